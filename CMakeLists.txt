@@ -1,0 +1,43 @@
+cmake_minimum_required(VERSION 3.24)
+project(nybble VERSION 0.1.0 LANGUAGES CXX)
+
+option(NYBBLE_BUILD_TESTS "Build the C++ tests" OFF)
+option(NYBBLE_WERROR "Treat warnings as errors" OFF)
+
+if(NOT CMAKE_BUILD_TYPE AND PROJECT_IS_TOP_LEVEL)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+include(cmake/dependencies.cmake)
+
+# What every source file of the project is compiled with. Encoders are bit-exact only without contraction.
+add_library(nybble_settings INTERFACE)
+target_include_directories(nybble_settings INTERFACE include src)
+target_link_libraries(nybble_settings INTERFACE fmt::fmt-header-only)
+target_compile_options(nybble_settings INTERFACE
+  "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-Wall;-Wextra;-Wshadow;-Wno-missing-field-initializers>"
+  "$<$<AND:$<COMPILE_LANGUAGE:CXX>,$<BOOL:${NYBBLE_WERROR}>>:-Werror>")
+
+# The library with its private symbols, for the command, the binding and the tests. Each folder adds its own
+# sources.
+add_library(nybble_internal STATIC
+  src/core/fail.cpp
+  src/core/tensor.cpp
+  src/formats/names.cpp
+  src/formats/reference.cpp
+  src/ops/dequantize.cpp
+  src/ops/info.cpp
+  src/ops/linear.cpp
+  src/ops/operands.cpp
+  src/ops/pack.cpp
+  src/ops/parts.cpp
+  src/ops/quantize.cpp)
+target_link_libraries(nybble_internal PUBLIC nybble_settings)
+set_source_files_properties(src/ops/info.cpp PROPERTIES COMPILE_DEFINITIONS NYBBLE_VERSION="${PROJECT_VERSION}")

@@ -1,0 +1,12 @@
+# Each dependency comes from the system, or else from a pinned download.
+include(FetchContent)
+
+macro(nybble_require package repository tag)
+  FetchContent_Declare(${package}
+    GIT_REPOSITORY https://github.com/${repository}.git GIT_TAG ${tag} GIT_SHALLOW ON
+    FIND_PACKAGE_ARGS ${ARGN} GLOBAL)
+  FetchContent_MakeAvailable(${package})
+endmacro()
+
+set(FMT_INSTALL OFF)
+nybble_require(fmt fmtlib/fmt 11.1.4 9)

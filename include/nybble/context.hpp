@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string_view>
+
+namespace nybble {
+
+enum class DeviceType : std::uint8_t { kCpu, kCuda, kHip };
+
+struct Device {
+  DeviceType type = DeviceType::kCpu;
+  int index = 0;
+
+  friend bool operator==(const Device&, const Device&) = default;
+};
+
+/// Returns `bytes` of uninitialized memory on `device`, aligned to 64 bytes. On a GPU, nybble drops scratch
+/// as soon as the work that uses it is queued, so reuse must be ordered on the call's stream.
+using Allocator = std::function<std::shared_ptr<void>(Device device, std::size_t bytes)>;
+
+namespace detail {
+
+/// Lets nybble's tests and benchmarks bypass kernel selection. Not a stable interface.
+struct Overrides {
+  std::string_view kernel;  ///< A name from `DeviceInfo::kernels`, or a prefix that several share.
+  int split_k = 0;
+  bool serial_launches = false;
+};
+
+}  // namespace detail
+
+/// How one call runs.
+struct Context {
+  void* stream = nullptr;  ///< A `cudaStream_t` or `hipStream_t`; null is the default stream.
+  Allocator allocator;     ///< For results and scratch. Empty: the heap, or the stream's memory pool.
+  int threads = 0;         ///< Most CPU threads to use. 0: as many as the caller may run on.
+  detail::Overrides overrides;
+};
+
+}  // namespace nybble

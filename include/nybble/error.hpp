@@ -1,0 +1,21 @@
+#pragma once
+
+#include <stdexcept>
+
+#define NYBBLE_API __attribute__((visibility("default")))
+
+namespace nybble {
+
+/// Base of every exception that nybble throws. Thrown as itself when a device or a file fails.
+class NYBBLE_API Error : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+/// A bad argument. The message names it, its value and the remedy.
+class NYBBLE_API ArgumentError : public Error {
+ public:
+  using Error::Error;
+};
+
+}  // namespace nybble

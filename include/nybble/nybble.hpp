@@ -1,0 +1,6 @@
+#pragma once
+
+// IWYU pragma: begin_exports
+#include "nybble/info.hpp"
+#include "nybble/ops.hpp"
+// IWYU pragma: end_exports

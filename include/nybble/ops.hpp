@@ -1,0 +1,80 @@
+#pragma once
+
+// The operations. Each runs on its tensors' device, takes any shape, strides and alignment, and throws
+// ArgumentError before it writes anything. "Floating" means float32, float16 or bfloat16.
+
+#include <cstdint>
+#include <optional>
+#include <string_view>
+
+#include "nybble/quantized.hpp"
+
+namespace nybble {
+
+/// How a block's scale is chosen. The last four are for the MX formats, where `kAbsmax` means `kFloor`.
+enum class ScaleRule : std::uint8_t {
+  kAbsmax,  ///< Map the largest magnitude to the largest code.
+  kSearch,  ///< The representable scale with the least squared error.
+  kFloor,   ///< Round the largest magnitude's exponent down, as the OCP specification does.
+  kCeil,    ///< Round it up.
+  kEven,    ///< Round the largest magnitude to the element's precision, then its exponent down.
+  kRceil,   ///< The least power of two under which nothing clips.
+};
+
+NYBBLE_API std::string_view name_of(ScaleRule rule);
+NYBBLE_API ScaleRule parse_scale_rule(std::string_view name);
+
+struct QuantizeOptions {
+  BlockSize block_size;
+  ScaleRule scale_rule = ScaleRule::kAbsmax;
+  /// nvfp4 only, shaped as in QuantizedTensor. Absent: one number, from the largest finite magnitude.
+  std::optional<Tensor> global_scale;
+  bool global_scale_divides = false;
+  bool double_quant = false;  ///< nf4 and fp4 only: store the scales in 8 bits.
+  ScaleLayout scale_layout = ScaleLayout::kRowMajor;
+  /// The result of an earlier call with the same shape, type and options, to be overwritten.
+  std::optional<QuantizedTensor> out;
+};
+
+/// Blocks run along the last axis of floating `x`; for nf4, fp4 and dynamic8, over all of it flattened.
+/// A block that holds NaN or infinity gets a NaN scale.
+NYBBLE_API QuantizedTensor quantize(const Tensor& x, Format format, const QuantizeOptions& options = {},
+                                    const Context& context = {});
+
+/// `quantize(silu(gate) * up)` in one pass. The product is computed in float32 and rounded to their type.
+NYBBLE_API QuantizedTensor silu_mul_quantize(const Tensor& gate, const Tensor& up, Format format,
+                                             const QuantizeOptions& options = {},
+                                             const Context& context = {});
+
+NYBBLE_API Tensor dequantize(const QuantizedTensor& q, DType dtype, const Context& context = {});
+NYBBLE_API Tensor dequantize(const PackedWeight& w, DType dtype, const Context& context = {});
+NYBBLE_API void dequantize(const QuantizedTensor& q, const Tensor& out, const Context& context = {});
+NYBBLE_API void dequantize(const PackedWeight& w, const Tensor& out, const Context& context = {});
+
+/// Reorders `q`, [N, K] or [E, N, K], for its device. The only operation that waits for the stream.
+NYBBLE_API PackedWeight pack(const QuantizedTensor& q, const Context& context = {});
+NYBBLE_API QuantizedTensor unpack(const PackedWeight& w, const Context& context = {});
+
+struct LinearOptions {
+  std::optional<Tensor> out;       ///< Floating; written and returned.
+  std::optional<DType> out_dtype;  ///< Default: that of `out`, else of `x`, else bfloat16.
+};
+
+/// `x[..., K] * w[N, K]^T + bias[N]`, summed in float32 and rounded once. `x` and `bias` are floating.
+NYBBLE_API Tensor linear(const Tensor& x, const PackedWeight& w, const std::optional<Tensor>& bias = {},
+                         const LinearOptions& options = {}, const Context& context = {});
+NYBBLE_API Tensor linear(const QuantizedTensor& x, const PackedWeight& w,
+                         const std::optional<Tensor>& bias = {}, const LinearOptions& options = {},
+                         const Context& context = {});
+
+/// `linear` for experts: `w` is [E, N, K] and `bias` is [E, N]. The rows of `x[M, K]` are sorted by expert,
+/// and `offsets[E]` (int32 or int64, on the device) holds their cumulative ends. Rows past the last end give
+/// zeros. Offsets that decrease or leave [0, M] cannot raise from a GPU, so they fill the result with NaN.
+NYBBLE_API Tensor grouped_linear(const Tensor& x, const PackedWeight& w, const Tensor& offsets,
+                                 const std::optional<Tensor>& bias = {}, const LinearOptions& options = {},
+                                 const Context& context = {});
+NYBBLE_API Tensor grouped_linear(const QuantizedTensor& x, const PackedWeight& w, const Tensor& offsets,
+                                 const std::optional<Tensor>& bias = {}, const LinearOptions& options = {},
+                                 const Context& context = {});
+
+}  // namespace nybble

@@ -1,0 +1,105 @@
+#pragma once
+
+// What ops/ asks of a back end. Arguments arrive checked, on the call's device, and never empty: every
+// extent is at least 1, except `cols` in `linear`.
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "formats/encoded.hpp"
+#include "formats/source.hpp"
+#include "nybble/info.hpp"
+
+namespace nybble {
+
+/// Where and how one operation runs.
+struct Call {
+  Device device;
+  const Context& context;
+};
+
+/// What a back end learned of a weight's values while it reordered them.
+struct Tiling {
+  int top_exponent = 0;   ///< Of the largest block scale.
+  int exponent_span = 0;  ///< From that down to the least scale that matters.
+};
+
+/// A packed weight. If `tiles` is null the back end declined to reorder it, and `encoded` is whole.
+/// Otherwise `tiles` replaces `encoded.codes` and, except for fp8, `encoded.scales`; those are null.
+struct Packed {
+  Encoded encoded;
+  uint8_t* tiles = nullptr;  ///< Aligned to 64 bytes.
+  Tiling tiling;
+};
+
+/// Rows of a floating type. A row's elements are adjacent, and aligned to their size.
+struct Rows {
+  void* data = nullptr;
+  DType dtype = DType::kFloat32;
+  int64_t stride = 0;  ///< Elements from one row to the next.
+};
+
+/// y[i, n] = x_scale(i) * global(n) * sum_k x[i, k] * w[n, k] + bias[n]. `y` overlaps no input.
+struct Linear {
+  Packed w;
+  int64_t tokens = 0;
+  Rows x;
+  GlobalScales x_scale;
+  Rows y;
+  const void* bias = nullptr;  ///< Contiguous: one for each row of each matrix.
+  DType bias_dtype = DType::kFloat32;
+  const void* offsets = nullptr;  ///< Set for grouped_linear, whose comment says what they mean.
+  bool offsets_are_64_bit = false;
+
+  [[nodiscard]] constexpr int64_t offset(int64_t expert) const {
+    return offsets_are_64_bit ? static_cast<const int64_t*>(offsets)[expert]
+                              : static_cast<const int32_t*>(offsets)[expert];
+  }
+};
+
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  [[nodiscard]] virtual std::vector<std::string> targets() const = 0;
+  [[nodiscard]] virtual std::vector<DeviceInfo> devices() const = 0;
+  virtual void synchronize(const Call& call) const = 0;
+
+  /// Used when the context has no allocator.
+  [[nodiscard]] virtual std::shared_ptr<void> allocate(size_t bytes, const Call& call) const = 0;
+  virtual void zero(void* data, size_t bytes, const Call& call) const = 0;
+  /// Equal shapes and types. On one device, any strides and any alignment; otherwise both are contiguous,
+  /// and the copy has finished on return.
+  virtual void copy(const Tensor& from, const Tensor& to, const Call& call) const = 0;
+
+  /// Writes the one global scale of `q`: Nvfp4::global_for of the largest finite magnitude.
+  virtual void choose_global_scale(const Source& x, const Encoded& q, const Call& call) const = 0;
+  /// As reference::quantize. The padding of swizzled scales is already zero.
+  virtual void quantize(const Source& x, const Encoded& q, ScaleRule rule, const Call& call) const = 0;
+  /// Writes reference::finite_mean of the scales to `q.nested_offset`.
+  virtual void choose_nested_offset(const float* scales, const Encoded& q, const Call& call) const = 0;
+  /// As reference::nest_scales.
+  virtual void nest_scales(const float* scales, const Encoded& q, const Call& call) const = 0;
+  /// reference::value of every element, rounded to `dtype`, into contiguous memory. `w` may be tiled.
+  virtual void dequantize(const Packed& w, void* out, DType dtype, const Call& call) const = 0;
+
+  /// Bytes of tiles for a weight of this shape, or 0 if it is never reordered. Reads no data.
+  [[nodiscard]] virtual int64_t tile_bytes(const Encoded& q) const = 0;
+  /// Fills `tiles`, or declines if the values need the general kernel. May synchronize.
+  virtual std::optional<Tiling> pack(const Encoded& q, uint8_t* tiles, const Call& call) const = 0;
+  /// The inverse: writes the parts of `q` that the tiles replaced.
+  virtual void unpack(const Packed& w, const Encoded& q, const Call& call) const = 0;
+
+  virtual void linear(const Linear& problem, const Call& call) const = 0;
+
+  /// Uninitialized memory, ordered on the call's stream.
+  [[nodiscard]] std::shared_ptr<void> scratch(size_t bytes, const Call& call) const {
+    return call.context.allocator ? call.context.allocator(call.device, bytes) : allocate(bytes, call);
+  }
+};
+
+const Backend& cpu_backend();
+const Backend& cuda_backend();
+
+}  // namespace nybble

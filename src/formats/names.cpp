@@ -1,0 +1,42 @@
+#include <algorithm>
+#include <array>
+
+#include "core/fail.hpp"
+#include "nybble/ops.hpp"
+
+namespace nybble {
+namespace {
+
+// In the order of their enums.
+constexpr std::array<std::string_view, 8> kFormats = {"nvfp4", "mxfp4", "mxfp8", "mxfp8_e5m2",
+                                                      "nf4",   "fp4",   "fp8",   "dynamic8"};
+constexpr std::array<std::string_view, 6> kScaleRules = {"absmax", "search", "floor",
+                                                         "ceil",   "even",   "rceil"};
+
+template <class Enum, std::size_t kCount>
+Enum parse(std::string_view argument, const std::array<std::string_view, kCount>& names,
+           std::string_view name) {
+  const auto* found = std::ranges::find(names, name);
+  if (found == names.end()) fail("`{}` is {:?}; use one of {}", argument, name, fmt::join(names, ", "));
+  return static_cast<Enum>(found - names.begin());
+}
+
+}  // namespace
+
+std::string_view name_of(Format format) { return kFormats.at(static_cast<std::size_t>(format)); }
+
+std::string_view name_of(ScaleRule rule) { return kScaleRules.at(static_cast<std::size_t>(rule)); }
+
+Format parse_format(std::string_view name) {
+  if (name.starts_with("int") || name.starts_with("uint")) {
+    fail("`format` is {:?}, but integer formats are not supported; use one of {}", name,
+         fmt::join(kFormats, ", "));
+  }
+  return parse<Format>("format", kFormats, name);
+}
+
+ScaleRule parse_scale_rule(std::string_view name) {
+  return parse<ScaleRule>("scale_rule", kScaleRules, name);
+}
+
+}  // namespace nybble

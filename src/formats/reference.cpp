@@ -1,0 +1,168 @@
+#include "formats/reference.hpp"
+
+#include <algorithm>
+
+namespace nybble::reference {
+namespace {
+
+struct Rectangle {
+  int64_t row, rows, col, cols;
+};
+
+float absmax(const Source& x, Rectangle block, bool skip_non_finite) {
+  uint32_t most = 0;
+  for (int64_t row = block.row; row < block.row + block.rows; ++row) {
+    for (int64_t col = block.col; col < block.col + block.cols; ++col) {
+      const float value = x.at(row, col);
+      if (is_finite(value) || !skip_non_finite) most = greater(most, magnitude_bits(value));
+    }
+  }
+  return float_of(most);
+}
+
+template <class F>
+void put_code(const Encoded& q, int64_t index, uint32_t code) {
+  if constexpr (F::kBits == 8) {
+    q.codes[index] = static_cast<uint8_t>(code);
+  } else {
+    const bool first = index % 2 == 0;
+    const uint32_t placed = first == (F::kBlocking == Blocking::kFlat) ? code << 4 : code;
+    q.codes[index / 2] = static_cast<uint8_t>(first ? placed : q.codes[index / 2] | placed);
+  }
+}
+
+template <class F>
+void quantize_along_rows(const Source& x, const Encoded& q, ScaleRule rule) {
+  for (int64_t row = 0; row < q.total_rows(); ++row) {
+    for (int64_t start = 0; start < q.cols; start += F::kBlockSize) {
+      const int64_t length = lesser<int64_t>(F::kBlockSize, q.cols - start);
+      const float most = absmax(x, {row, 1, start, length}, false);
+      uint32_t scale = 0;
+      if constexpr (MxFormat<F>)
+        scale = F::scale_for(most, rule);
+      else
+        scale = F::scale_for(most, q.global.at(row));
+      static_cast<uint8_t*>(q.scales)[q.scale_index<F>(row, start)] = static_cast<uint8_t>(scale);
+
+      for (int64_t i = 0; i < F::kBlockSize; ++i) {
+        uint32_t code = 0;
+        if (i < length && scale != F::Scale::kNanCode) {
+          const float value = x.at(row, start + i);
+          if constexpr (MxFormat<F>)
+            code = F::encode(value * F::inverse(scale));
+          else if (most != 0)
+            code = F::encode(value / F::step(scale, q.global.at(row)));
+        }
+        put_code<F>(q, row * q.code_cols<F>() + start + i, code);
+      }
+    }
+  }
+}
+
+template <class F>
+void quantize_flat(const Source& x, const Encoded& q) {
+  const auto at = [&](int64_t index) { return x.at(index / q.cols, index % q.cols); };
+  for (int64_t start = 0; start < q.numel(); start += q.block_cols) {
+    const int64_t end = lesser(start + q.block_cols, q.numel());
+    const bool is_short = end - start < q.block_cols;
+    uint32_t most = 0;
+    for (int64_t i = start; i < end; ++i) most = greater(most, magnitude_bits(at(i)));
+    const float scale = F::scale_for(float_of(most), is_short);
+    static_cast<float*>(q.scales)[start / q.block_cols] = scale;
+    for (int64_t i = start; i < end; ++i) {
+      put_code<F>(q, i, F::book().nearest(is_finite(scale) ? F::normalize(at(i), scale, is_short) : 0));
+    }
+  }
+  if (F::kBits == 4 && q.numel() % 2 == 1) put_code<F>(q, q.numel(), F::book().nearest(0));
+  if constexpr (F::kBits == 8) std::ranges::copy(F::book().values, q.code_book);
+}
+
+void quantize_rectangle(const Source& x, const Encoded& q, Rectangle block) {
+  const float scale = Fp8::scale_for(absmax(x, block, q.block_is_matrix()), x.dtype);
+  store_float(q.scales, q.scale_dtype, q.scale_index<Fp8>(block.row, block.col), scale);
+  for (int64_t row = block.row; row < block.row + block.rows; ++row) {
+    for (int64_t col = block.col; col < block.col + block.cols; ++col) {
+      put_code<Fp8>(q, row * q.cols + col, Fp8::encode(x.at(row, col), scale, x.dtype));
+    }
+  }
+}
+
+void quantize_rectangles(const Source& x, const Encoded& q) {
+  for (int64_t matrix = 0; matrix < q.matrices; ++matrix) {
+    for (int64_t row = 0; row < q.rows; row += q.block_rows) {
+      for (int64_t col = 0; col < q.cols; col += q.block_cols) {
+        quantize_rectangle(x, q,
+                           {matrix * q.rows + row, lesser(q.block_rows, q.rows - row), col,
+                            lesser(q.block_cols, q.cols - col)});
+      }
+    }
+  }
+}
+
+}  // namespace
+
+float finite_absmax(const Source& x, int64_t rows, int64_t cols) {
+  return absmax(x, {0, rows, 0, cols}, true);
+}
+
+void quantize(const Source& x, const Encoded& q, ScaleRule rule) {
+  visit_format(q.format, [&]<class F>(F) {
+    if constexpr (F::kBlocking == Blocking::kAlongRows)
+      quantize_along_rows<F>(x, q, rule);
+    else if constexpr (F::kBlocking == Blocking::kFlat)
+      quantize_flat<F>(x, q);
+    else
+      quantize_rectangles(x, q);
+  });
+}
+
+float finite_mean(const float* values, int64_t count) {
+  double sum = 0;
+  double finite = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    if (!is_finite(values[i])) continue;
+    sum += values[i];
+    ++finite;
+  }
+  return finite == 0 ? 0 : static_cast<float>(sum / finite);
+}
+
+void nest_scales(const float* scales, const Encoded& q) {
+  const int64_t count = ceil_div(q.numel(), q.block_cols);
+  const bool has_nan = !std::all_of(scales, scales + count, is_finite);
+  std::ranges::copy(kDynamic8Book.values, q.code_book);
+  if (has_nan) q.code_book[NestedScales::kNanCode] = kNan;
+
+  const auto centred = [&](int64_t i) { return is_finite(scales[i]) ? scales[i] - *q.nested_offset : 0; };
+  for (int64_t start = 0; start < count; start += NestedScales::kBlockSize) {
+    const int64_t end = lesser(start + NestedScales::kBlockSize, count);
+    const bool is_short = end - start < NestedScales::kBlockSize;
+    uint32_t most = 0;
+    for (int64_t i = start; i < end; ++i) most = greater(most, magnitude_bits(centred(i)));
+    const float scale = Dynamic8::scale_for(float_of(most), is_short);
+    q.nested_scales[start / NestedScales::kBlockSize] = scale;
+    for (int64_t i = start; i < end; ++i) {
+      const uint32_t nearest = kDynamic8Book.nearest(Dynamic8::normalize(centred(i), scale, is_short));
+      static_cast<uint8_t*>(q.scales)[i] =
+          static_cast<uint8_t>(NestedScales::encode(nearest, scales[i], has_nan));
+    }
+  }
+}
+
+float element(const Encoded& q, int64_t row, int64_t col) {
+  return visit_format(q.format, [&]<class F>(F) {
+    const uint32_t code = q.code<F>(row * q.code_cols<F>() + col);
+    if constexpr (F::kFormat == Format::kDynamic8)
+      return q.code_book[code];
+    else if constexpr (F::kBlocking == Blocking::kFlat)
+      return F::book().values[code];
+    else
+      return F::Element::decode(code);
+  });
+}
+
+float value(const Encoded& q, int64_t row, int64_t col) {
+  return element(q, row, col) * visit_format(q.format, [&]<class F>(F) { return q.step<F>(row, col); });
+}
+
+}  // namespace nybble::reference

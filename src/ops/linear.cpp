@@ -1,0 +1,150 @@
+#include "core/fail.hpp"
+#include "core/shape.hpp"
+#include "nybble/ops.hpp"
+#include "ops/packing.hpp"
+
+namespace nybble {
+namespace {
+
+/// Everything but the activations. `offsets` is null for a plain `linear`.
+struct Operands {
+  const PackedWeight& w;
+  const Tensor* offsets;
+  const std::optional<Tensor>& bias;
+  const LinearOptions& options;
+
+  [[nodiscard]] std::string_view operation() const {
+    return offsets != nullptr ? "grouped_linear" : "linear";
+  }
+};
+
+void check_offsets(const Operation& op, const Tensor& offsets, int64_t experts, const Shape& x) {
+  op.check_present("offsets", offsets);
+  if (x.size() != 2) fail("{}: `x` has shape {}; pass [tokens, in], sorted by expert", op.name, x);
+  if (offsets.dtype() != DType::kInt32 && offsets.dtype() != DType::kInt64) {
+    fail("{}: `offsets` is {}; use int32 or int64", op.name, name_of(offsets.dtype()));
+  }
+  if (offsets.shape() != Shape{experts}) {
+    fail("{}: `offsets` has shape {}, but `w` has {} experts; give each expert's last row plus one", op.name,
+         offsets.shape(), experts);
+  }
+  if (experts == 0) fail("{}: `w` has no experts; give it at least one", op.name);
+}
+
+void check_operands(const Operation& op, const Shape& x, const Operands& operands) {
+  const Shape& w = operands.w.shape();
+  const bool grouped = operands.offsets != nullptr;
+  if (w.size() != (grouped ? 3U : 2U)) {
+    fail("{}: `w` has shape {}; use {}", op.name, w,
+         grouped ? "linear for one matrix" : "grouped_linear for experts");
+  }
+  if (x.back() != w.back()) {
+    fail("{}: `x` has {} columns, but `w` is {}; pass the weight as [out, in]", op.name, x.back(),
+         fmt::join(w, " x "));
+  }
+  if (grouped) check_offsets(op, *operands.offsets, w[0], x);
+  if (operands.bias) {
+    op.check_input("bias", *operands.bias);
+    if (operands.bias->shape() != leading(w, 1)) {
+      fail("{}: `bias` has shape {}, but `w` is {}; give it shape {}", op.name, operands.bias->shape(),
+           fmt::join(w, " x "), leading(w, 1));
+    }
+  }
+}
+
+Tensor checked_result(const Operation& op, const Shape& x, DType default_dtype, const Operands& operands) {
+  check_operands(op, x, operands);
+  const auto& [out, out_dtype] = operands.options;
+  Shape shape = x;
+  shape.back() = operands.w.packing().view.encoded.rows;
+  if (!out) {
+    op.check_floating("out_dtype", out_dtype.value_or(default_dtype));
+    return op.empty(out_dtype.value_or(default_dtype), std::move(shape));
+  }
+  op.check_output(*out, shape);
+  if (out_dtype && *out_dtype != out->dtype()) {
+    fail("{}: `out` is {}, but `out_dtype` is {}; give only one of them", op.name, name_of(out->dtype()),
+         name_of(*out_dtype));
+  }
+  return *out;
+}
+
+void multiply(const Operation& op, const Tensor& x, GlobalScales x_scale, const Operands& operands,
+              const Tensor& out) {
+  if (out.numel() == 0) return;
+  const RowTensor x_rows = op.rows(x);
+  Linear problem{.w = operands.w.packing().view,
+                 .tokens = out.numel() / out.shape().back(),
+                 .x = x_rows.rows,
+                 .x_scale = x_scale};
+  bool overlaps = may_overlap(out, x);
+  std::optional<Tensor> bias;
+  std::optional<Tensor> offsets;
+  if (operands.bias) {
+    bias = op.dense(*operands.bias);
+    problem.bias = bias->data();
+    problem.bias_dtype = bias->dtype();
+    overlaps |= may_overlap(out, *bias);
+  }
+  if (operands.offsets != nullptr) {
+    offsets = op.dense(*operands.offsets);
+    problem.offsets = offsets->data();
+    problem.offsets_are_64_bit = offsets->dtype() == DType::kInt64;
+  }
+  if (const std::optional<Rows> y = as_rows(out); y && !overlaps) {
+    problem.y = *y;
+    return op.backend.linear(problem, op.call);
+  }
+  const Tensor y = op.empty(out.dtype(), out.shape());
+  problem.y = {y.data(), y.dtype(), y.shape().back()};
+  op.backend.linear(problem, op.call);
+  op.copy(y, out);
+}
+
+Tensor run(const Tensor& x, const Operands& operands, const Context& context) {
+  const Operation op(operands.operation(), operands.w.device(), context);
+  op.check_input("x", x);
+  Tensor out = checked_result(op, x.shape(), x.dtype(), operands);
+  multiply(op, x, {}, operands, out);
+  return out;
+}
+
+Tensor run(const QuantizedTensor& x, const Operands& operands, const Context& context) {
+  const Operation op(operands.operation(), operands.w.device(), context);
+  const QuantizedTensor parts = dense_parts(op, "x", x);
+  Tensor out = checked_result(op, x.shape, DType::kBFloat16, operands);
+  // Element times block scale is exact in bfloat16 for nvfp4 and MX; the global scale joins the sum.
+  Encoded encoded = encoded_view(parts);
+  const GlobalScales x_scale = std::exchange(encoded.global, {});
+  const bool narrow = blocking_of(x.format) == Blocking::kAlongRows;
+  const Tensor values = op.empty(narrow ? DType::kBFloat16 : DType::kFloat32, x.shape);
+  if (values.numel() > 0) op.backend.dequantize({.encoded = encoded}, values.data(), values.dtype(), op.call);
+  multiply(op, values, x_scale, operands, out);
+  return out;
+}
+
+}  // namespace
+
+Tensor linear(const Tensor& x, const PackedWeight& w, const std::optional<Tensor>& bias,
+              const LinearOptions& options, const Context& context) {
+  return run(x, {w, nullptr, bias, options}, context);
+}
+
+Tensor linear(const QuantizedTensor& x, const PackedWeight& w, const std::optional<Tensor>& bias,
+              const LinearOptions& options, const Context& context) {
+  return run(x, {w, nullptr, bias, options}, context);
+}
+
+Tensor grouped_linear(const Tensor& x, const PackedWeight& w, const Tensor& offsets,
+                      const std::optional<Tensor>& bias, const LinearOptions& options,
+                      const Context& context) {
+  return run(x, {w, &offsets, bias, options}, context);
+}
+
+Tensor grouped_linear(const QuantizedTensor& x, const PackedWeight& w, const Tensor& offsets,
+                      const std::optional<Tensor>& bias, const LinearOptions& options,
+                      const Context& context) {
+  return run(x, {w, &offsets, bias, options}, context);
+}
+
+}  // namespace nybble

@@ -1,0 +1,107 @@
+#include "core/fail.hpp"
+#include "nybble/ops.hpp"
+#include "ops/packing.hpp"
+
+namespace nybble {
+namespace {
+
+constexpr int64_t kPartAlignment = 64;
+
+bool tiles_replace(std::string_view part, Format format) {
+  return part == "codes" || (part == "scales" && format != Format::kFp8);
+}
+
+int64_t tile_bytes(const QuantizedTensor& q, Device device) {
+  const Encoded view = encoded_view(q);
+  return view.numel() == 0 ? 0 : backend_for(device).tile_bytes(view);
+}
+
+/// Points the parts into the memory at `base`, after `tiles` bytes. Returns the bytes used in all.
+int64_t place_parts(QuantizedTensor& q, int64_t tiles, uint8_t* base, Device device) {
+  int64_t used = tiles;
+  for_each_part(q, [&](std::string_view name, Tensor& part) {
+    const bool stored = tiles == 0 || !tiles_replace(name, q.format);
+    if (stored) used = round_up(used, kPartAlignment);
+    part = Tensor(stored && base != nullptr ? base + used : nullptr, part.dtype(), part.shape(), device);
+    if (stored) used += part.nbytes();
+  });
+  return used;
+}
+
+/// Copies each part that has memory on both sides.
+void copy_parts(const Operation& op, const QuantizedTensor& from, const QuantizedTensor& to) {
+  std::vector<const Tensor*> sources;
+  for_each_part(from, [&](std::string_view, const Tensor& part) { sources.push_back(&part); });
+  auto source = sources.begin();
+  for_each_part(to, [&](std::string_view, const Tensor& part) {
+    if (part.data() != nullptr && (*source)->data() != nullptr) op.copy(**source, part);
+    ++source;
+  });
+}
+
+Tensor allocate_storage(const Operation& op, QuantizedTensor parts, int64_t tiles) {
+  Tensor storage = op.empty(DType::kUInt8, {place_parts(parts, tiles, nullptr, op.call.device)});
+  // Gaps and padding are zero, so that equal weights pack to equal bytes.
+  if (storage.numel() > 0) op.backend.zero(storage.data(), static_cast<size_t>(storage.numel()), op.call);
+  return storage;
+}
+
+}  // namespace
+
+PackedWeight detail::assemble(QuantizedTensor parts, std::optional<Tiling> tiling, const Tensor& storage) {
+  auto* base = storage.data<uint8_t>();
+  const int64_t bytes =
+      place_parts(parts, tiling ? tile_bytes(parts, storage.device()) : 0, base, storage.device());
+  if (storage.nbytes() != bytes || !storage.is_contiguous() ||
+      reinterpret_cast<std::uintptr_t>(base) % kPartAlignment != 0) {
+    fail("a packed weight needs {} contiguous bytes aligned to {}, but has {} at {}; pack it again", bytes,
+         kPartAlignment, storage.nbytes(), storage.data());
+  }
+  const Packed view{encoded_view(parts), tiling ? base : nullptr, tiling.value_or(Tiling{})};
+  return PackedWeight(std::make_shared<const Packing>(Packing{storage, std::move(parts), tiling, view}));
+}
+
+Format PackedWeight::format() const { return packing_->parts.format; }
+const Shape& PackedWeight::shape() const { return packing_->parts.shape; }
+Device PackedWeight::device() const { return packing_->storage.device(); }
+int64_t PackedWeight::nbytes() const { return packing_->storage.nbytes(); }
+
+PackedWeight pack(const QuantizedTensor& q, const Context& context) {
+  const Operation op("pack", q.codes.device(), context);
+  const QuantizedTensor parts = dense_parts(op, "q", q);
+  if (q.format == Format::kDynamic8)
+    fail("pack: `q` is dynamic8, which cannot be multiplied; use fp8 or mxfp8");
+  if (q.shape.size() != 2 && q.shape.size() != 3) {
+    fail("pack: `q` has shape {}; pass a weight [out, in], or experts [experts, out, in]", q.shape);
+  }
+  Tensor storage;
+  std::optional<Tiling> tiling;
+  if (const int64_t tiles = tile_bytes(parts, op.call.device); tiles > 0) {
+    storage = allocate_storage(op, parts, tiles);
+    tiling = op.backend.pack(encoded_view(parts), storage.data<uint8_t>(), op.call);
+  }
+  if (!tiling) {
+    storage = {};
+    storage = allocate_storage(op, parts, 0);
+  }
+  PackedWeight w = detail::assemble(parts, tiling, storage);
+  copy_parts(op, parts, w.packing().parts);
+  return w;
+}
+
+QuantizedTensor unpack(const PackedWeight& w, const Context& context) {
+  const Operation op("unpack", w.device(), context);
+  const detail::Packing& packing = w.packing();
+  QuantizedTensor q = packing.parts;
+  for_each_part(q, [&](std::string_view, Tensor& part) { part = op.empty(part.dtype(), part.shape()); });
+  copy_parts(op, packing.parts, q);
+  if (packing.tiling) {
+    if (q.scale_layout == ScaleLayout::kSwizzled) {
+      op.backend.zero(q.scales.data(), static_cast<size_t>(q.scales.nbytes()), op.call);
+    }
+    op.backend.unpack(packing.view, encoded_view(q), op.call);
+  }
+  return q;
+}
+
+}  // namespace nybble

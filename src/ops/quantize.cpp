@@ -1,0 +1,110 @@
+#include <algorithm>
+
+#include "core/fail.hpp"
+#include "nybble/ops.hpp"
+#include "ops/parts.hpp"
+
+namespace nybble {
+namespace {
+
+/// `options.out`, once it is known to be what `wanted` outlines and safe to write.
+QuantizedTensor checked_out(const Operation& op, const QuantizedTensor& given, const QuantizedTensor& wanted,
+                            std::initializer_list<const Tensor*> inputs) {
+  QuantizedTensor out = check_parts(op.name, "out", given);
+  const auto describe = [](const QuantizedTensor& q) {
+    const Encoded view = encoded_view(q);
+    return text("{} of shape {} with {}{} scales in blocks of {} x {}{} and {} {} global scales",
+                name_of(q.format), q.shape, view.swizzled ? "swizzled " : "", name_of(view.scale_dtype),
+                view.block_rows, view.block_cols, q.nested_scales ? ", nested," : "",
+                q.global_scale ? q.global_scale->numel() : 0,
+                q.global_scale_divides ? "dividing" : "multiplying");
+  };
+  if (describe(out) != describe(wanted)) {
+    fail("{}: `out` is {}; these arguments give {}", op.name, describe(out), describe(wanted));
+  }
+  for_each_part(out, [&](std::string_view part, const Tensor& tensor) {
+    op.check_present(text("out.{}", part), tensor);
+    if (!is_dense(tensor) || std::ranges::any_of(inputs, [&](auto* x) { return may_overlap(tensor, *x); })) {
+      fail("{}: `out.{}` is strided, unaligned or shares memory with an input; give it memory of its own",
+           op.name, part);
+    }
+  });
+  return out;
+}
+
+/// The parts that even a tensor without elements has.
+void fill_constants(const Operation& op, const QuantizedTensor& q, bool global_scale_given) {
+  const auto fill = [&](const std::optional<Tensor>& part, const float* values) {
+    if (part) op.copy(Tensor(values, DType::kFloat32, part->shape()), *part);
+  };
+  const float one = 1;
+  const float zero = 0;
+  if (!global_scale_given) fill(q.global_scale, &one);
+  fill(q.nested_offset, &zero);
+  fill(q.code_book, kDynamic8Book.values.data());
+}
+
+void encode(const Operation& op, const Source& x, const QuantizedTensor& q, const QuantizeOptions& options) {
+  const Encoded view = encoded_view(q);
+  if (q.global_scale && !options.global_scale) op.backend.choose_global_scale(x, view, op.call);
+  if (!options.double_quant) return op.backend.quantize(x, view, options.scale_rule, op.call);
+
+  // The codes come from the exact scales, which are nested afterwards.
+  const Tensor scales = op.empty(DType::kFloat32, {q.scales.numel()});
+  const Encoded plain = encoded_view(
+      {.format = q.format, .shape = q.shape, .codes = q.codes, .scales = scales, .block_size = q.block_size});
+  op.backend.quantize(x, plain, options.scale_rule, op.call);
+  op.backend.choose_nested_offset(scales.data<float>(), view, op.call);
+  op.backend.nest_scales(scales.data<float>(), view, op.call);
+}
+
+/// Of `x`, or of silu(x) * up.
+QuantizedTensor quantize_checked(const Operation& op, const Tensor& x, const Tensor* up, Format format,
+                                 const QuantizeOptions& options) {
+  QuantizedTensor q = outline(op.name, format, x.shape(), x.dtype(), options);
+  if (options.global_scale) op.check_present("global_scale", *options.global_scale);
+  if (options.out) {
+    q = checked_out(op, *options.out, q, {&x, up != nullptr ? up : &x});
+  } else {
+    for_each_part(q, [&](std::string_view, Tensor& part) { part = op.empty(part.dtype(), part.shape()); });
+  }
+  if (options.global_scale && q.global_scale) {
+    const Tensor& given = *options.global_scale;
+    op.copy(given, Tensor(q.global_scale->data(), DType::kFloat32, given.shape(), op.call.device));
+  }
+  if (x.numel() == 0) {
+    fill_constants(op, q, options.global_scale.has_value());
+    return q;
+  }
+  if (q.scale_layout == ScaleLayout::kSwizzled) {
+    op.backend.zero(q.scales.data(), static_cast<size_t>(q.scales.nbytes()), op.call);
+  }
+  const RowTensor values = op.rows(x);
+  const RowTensor factors = up != nullptr ? op.rows(*up) : RowTensor{};
+  encode(op, {values.rows.data, factors.rows.data, x.dtype(), values.rows.stride, factors.rows.stride}, q,
+         options);
+  return q;
+}
+
+}  // namespace
+
+QuantizedTensor quantize(const Tensor& x, Format format, const QuantizeOptions& options,
+                         const Context& context) {
+  const Operation op("quantize", x.device(), context);
+  op.check_input("x", x);
+  return quantize_checked(op, x, nullptr, format, options);
+}
+
+QuantizedTensor silu_mul_quantize(const Tensor& gate, const Tensor& up, Format format,
+                                  const QuantizeOptions& options, const Context& context) {
+  const Operation op("silu_mul_quantize", gate.device(), context);
+  op.check_input("gate", gate);
+  op.check_input("up", up);
+  if (up.dtype() != gate.dtype() || up.shape() != gate.shape()) {
+    fail("{}: `gate` is {} of shape {}, but `up` is {} of shape {}; make them alike", op.name,
+         name_of(gate.dtype()), gate.shape(), name_of(up.dtype()), up.shape());
+  }
+  return quantize_checked(op, gate, &up, format, options);
+}
+
+}  // namespace nybble
