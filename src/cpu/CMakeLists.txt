@@ -1,0 +1,1 @@
+target_sources(nybble_internal PRIVATE backend.cpp)
