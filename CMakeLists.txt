@@ -42,4 +42,5 @@ add_library(nybble_internal STATIC
 target_link_libraries(nybble_internal PUBLIC nybble_settings)
 set_source_files_properties(src/ops/info.cpp PROPERTIES COMPILE_DEFINITIONS NYBBLE_VERSION="${PROJECT_VERSION}")
 
+add_subdirectory(src/checkpoint)
 add_subdirectory(src/cpu)

@@ -10,3 +10,4 @@ endmacro()
 
 set(FMT_INSTALL OFF)
 nybble_require(fmt fmtlib/fmt 11.1.4 9)
+nybble_require(nlohmann_json nlohmann/json v3.12.0 3.10)
