@@ -44,3 +44,8 @@ set_source_files_properties(src/ops/info.cpp PROPERTIES COMPILE_DEFINITIONS NYBB
 
 add_subdirectory(src/checkpoint)
 add_subdirectory(src/cpu)
+
+if(NYBBLE_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

@@ -1,0 +1,29 @@
+set(INSTALL_GTEST OFF)
+set(BUILD_GMOCK OFF)
+nybble_require(GTest google/googletest v1.15.2 1.11)
+
+add_library(nybble_test_support OBJECT
+  support/compare.cpp
+  support/data.cpp
+  support/device_test.cpp
+  support/product.cpp)
+target_include_directories(nybble_test_support PUBLIC .)
+target_link_libraries(nybble_test_support PUBLIC nybble_settings GTest::gtest)
+
+add_executable(nybble_tests
+  linear_test.cpp
+)
+target_link_libraries(nybble_tests PRIVATE nybble_test_support nybble_internal GTest::gtest_main)
+# The loops that take time are in the library and in support/.
+target_compile_options(nybble_tests PRIVATE -O0)
+
+# One process for each group: starting a GPU costs more than most tests.
+function(nybble_add_test name filter labels)
+  add_test(NAME ${name} COMMAND nybble_tests --gtest_brief=1 --gtest_filter=${filter})
+  set_tests_properties(${name} PROPERTIES LABELS "${labels}" SKIP_REGULAR_EXPRESSION "PASSED  \\] 0 tests.*no such device")
+endfunction()
+
+nybble_add_test(cpu "-Cuda*:*/Large.*" "")
+nybble_add_test(cpu_large "Cpu/Large.*" large)
+nybble_add_test(cuda "Cuda*-*/Large.*" gpu)
+nybble_add_test(cuda_large "Cuda/Large.*" "gpu;large")
