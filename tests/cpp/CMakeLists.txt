@@ -11,16 +11,30 @@ target_include_directories(nybble_test_support PUBLIC .)
 target_link_libraries(nybble_test_support PUBLIC nybble_settings GTest::gtest)
 
 add_executable(nybble_tests
+  arguments_test.cpp
+  elements_test.cpp
+  experts_test.cpp
+  large_test.cpp
   linear_test.cpp
+  numerics_test.cpp
+  pack_test.cpp
+  quantize_test.cpp
+  vectors_test.cpp
 )
 target_link_libraries(nybble_tests PRIVATE nybble_test_support nybble_internal GTest::gtest_main)
+if(NYBBLE_CUDA)
+  find_package(CUDAToolkit REQUIRED)
+  target_sources(nybble_tests PRIVATE streams_test.cpp)
+  target_link_libraries(nybble_tests PRIVATE CUDA::cudart_static)
+endif()
 # The loops that take time are in the library and in support/.
 target_compile_options(nybble_tests PRIVATE -O0)
 
 # One process for each group: starting a GPU costs more than most tests.
 function(nybble_add_test name filter labels)
   add_test(NAME ${name} COMMAND nybble_tests --gtest_brief=1 --gtest_filter=${filter})
-  set_tests_properties(${name} PROPERTIES LABELS "${labels}" SKIP_REGULAR_EXPRESSION "PASSED  \\] 0 tests.*no such device")
+  set_tests_properties(${name} PROPERTIES LABELS "${labels}"
+    SKIP_REGULAR_EXPRESSION "no such device;needs 12 GiB")
 endfunction()
 
 nybble_add_test(cpu "-Cuda*:*/Large.*" "")
