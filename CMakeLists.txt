@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.24)
 project(nybble VERSION 0.1.0 LANGUAGES CXX)
 
 option(NYBBLE_BUILD_TESTS "Build the C++ tests" OFF)
+option(NYBBLE_BUILD_PYTHON "Build the Python package, into <build>/python" OFF)
 option(NYBBLE_WERROR "Treat warnings as errors" OFF)
 
 if(NOT CMAKE_BUILD_TYPE AND PROJECT_IS_TOP_LEVEL)
@@ -48,4 +49,8 @@ add_subdirectory(src/cpu)
 if(NYBBLE_BUILD_TESTS)
   enable_testing()
   add_subdirectory(tests/cpp)
+endif()
+
+if(NYBBLE_BUILD_PYTHON)
+  add_subdirectory(python)
 endif()

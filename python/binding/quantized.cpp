@@ -1,0 +1,72 @@
+#include "quantized.hpp"
+
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "core/fail.hpp"
+#include "ops/parts.hpp"
+
+namespace nybble::python {
+namespace {
+
+constexpr std::string_view kRowMajor = "row_major";
+constexpr std::string_view kSwizzled = "swizzled";
+
+template <class T>
+T field(std::string_view argument, nb::handle q, const char* name, std::string_view expected) {
+  const nb::object value = q.attr(name);
+  if (T result; nb::try_cast(value, result)) return result;
+  fail("`{}.{}` is {}; give {}", argument, name, nb::repr(value).c_str(), expected);
+}
+
+}  // namespace
+
+BlockSize to_block_size(nb::handle block_size) {
+  if (block_size.is_none()) return {};
+  if (int64_t cols = 0; nb::try_cast(block_size, cols)) return {1, cols};
+  if (std::pair<int64_t, int64_t> both; nb::try_cast(block_size, both)) return {both.first, both.second};
+  fail("`block_size` is {}; give a number, or (rows, columns)", nb::repr(block_size).c_str());
+}
+
+ScaleLayout to_scale_layout(nb::handle name) {
+  std::string_view layout;
+  if (!nb::try_cast(name, layout) || (layout != kRowMajor && layout != kSwizzled)) {
+    fail("`scale_layout` is {}; use {} or {}", nb::repr(name).c_str(), kRowMajor, kSwizzled);
+  }
+  return layout == kSwizzled ? ScaleLayout::kSwizzled : ScaleLayout::kRowMajor;
+}
+
+QuantizedTensor to_quantized(std::string_view argument, nb::handle q, decltype(to_tensor)* read) {
+  const auto part = [&](const char* name) { return read(text("{}.{}", argument, name), q.attr(name)); };
+  const auto optional_part = [&](const char* name) {
+    return q.attr(name).is_none() ? std::nullopt : std::optional(part(name));
+  };
+  return {.format = parse_format(field<std::string_view>(argument, q, "format", "a format's name")),
+          .shape = field<Shape>(argument, q, "shape", "a sequence of lengths"),
+          .codes = part("codes"),
+          .scales = part("scales"),
+          .global_scale = optional_part("global_scale"),
+          .global_scale_divides = field<bool>(argument, q, "global_scale_divides", "True or False"),
+          .block_size = to_block_size(q.attr("block_size")),
+          .scale_layout = to_scale_layout(q.attr("scale_layout")),
+          .nested_scales = optional_part("nested_scales"),
+          .nested_offset = optional_part("nested_offset"),
+          .code_book = optional_part("code_book")};
+}
+
+nb::dict from_quantized(const QuantizedTensor& q, bool as_outline) {
+  const auto [rows, cols] = q.block_size;
+  nb::dict fields;
+  fields["format"] = name_of(q.format);
+  fields["shape"] = q.shape;
+  fields["global_scale_divides"] = q.global_scale_divides;
+  fields["block_size"] = q.format == Format::kFp8 ? nb::cast(std::pair(rows, cols)) : nb::cast(cols);
+  fields["scale_layout"] = q.scale_layout == ScaleLayout::kSwizzled ? kSwizzled : kRowMajor;
+  for_each_part(q, [&](std::string_view name, const Tensor& part) {
+    fields[nb::cast(name)] = from_tensor(part, as_outline);
+  });
+  return fields;
+}
+
+}  // namespace nybble::python

@@ -1,0 +1,185 @@
+#include "torch.hpp"
+
+#include <algorithm>
+#include <array>
+#include <string>
+
+#include "core/fail.hpp"
+#include "ops/operands.hpp"
+
+namespace nybble::python {
+namespace {
+
+constexpr size_t kDTypeCount = static_cast<size_t>(DType::kComplex64) + 1;
+
+nb::object interned(const char* name) { return nb::steal(PyUnicode_InternFromString(name)); }
+
+/// Looked up once, because a small multiply spends more time on the host than on the GPU.
+struct Torch {
+  nb::object module = nb::module_::import_("torch");
+  nb::object tensor_type = module.attr("Tensor");
+  nb::object empty = module.attr("empty");
+  nb::object get_num_threads = module.attr("get_num_threads");
+  nb::object raw_stream = nb::getattr(module.attr("_C"), "_cuda_getCurrentRawStream", nb::none());
+  nb::object cpu = module.attr("device")("cpu");
+  nb::object meta = module.attr("device")("meta");
+  nb::list gpus;
+  DeviceType gpu_type = module.attr("version").attr("hip").is_none() ? DeviceType::kCuda : DeviceType::kHip;
+  std::array<nb::object, kDTypeCount> dtypes;
+
+  nb::object data_ptr = interned("data_ptr");
+  nb::object dtype = interned("dtype");
+  nb::object get_device = interned("get_device");
+  nb::object is_cpu = interned("is_cpu");
+  nb::object is_cuda = interned("is_cuda");
+  nb::object is_neg = interned("is_neg");
+  nb::object shape = interned("shape");
+  nb::object stride = interned("stride");
+};
+
+// Never destroyed: the interpreter is gone by the time static destructors run.
+Torch* torch = nullptr;
+
+struct OwnedOverrides {
+  std::string kernel;
+  int split_k = 0;
+  bool serial_launches = false;
+};
+thread_local OwnedOverrides overrides;
+
+/// The deleter of memory that a torch tensor owns.
+struct TorchMemory {
+  nb::handle bytes;
+
+  void operator()(void* /*data*/) const {
+    const nb::gil_scoped_acquire acquire;
+    bytes.dec_ref();
+  }
+};
+
+Shape to_shape(const nb::object& sizes) {
+  const auto tuple = nb::borrow<nb::tuple>(sizes);
+  Shape shape(tuple.size());
+  for (size_t axis = 0; axis < shape.size(); ++axis) shape[axis] = nb::cast<int64_t>(tuple[axis]);
+  return shape;
+}
+
+nb::list from_shape(const Shape& shape) {
+  nb::list sizes;
+  for (const int64_t length : shape) sizes.append(length);
+  return sizes;
+}
+
+Device device_of(std::string_view argument, nb::handle tensor) {
+  if (nb::cast<bool>(tensor.attr(torch->is_cuda))) {
+    return {torch->gpu_type, nb::cast<int>(tensor.attr(torch->get_device)())};
+  }
+  if (!nb::cast<bool>(tensor.attr(torch->is_cpu))) {
+    fail("`{}` is on {}; move it to the CPU or a GPU", argument, nb::str(tensor.attr("device")).c_str());
+  }
+  return {};
+}
+
+nb::object from_device(Device device) {
+  if (device.type == DeviceType::kCpu) return torch->cpu;
+  while (torch->gpus.size() <= static_cast<size_t>(device.index)) {
+    torch->gpus.append(torch->module.attr("device")("cuda", torch->gpus.size()));
+  }
+  return torch->gpus[device.index];
+}
+
+void* data_of(nb::handle tensor) {
+  return reinterpret_cast<void*>(nb::cast<std::uintptr_t>(tensor.attr(torch->data_ptr)()));
+}
+
+void check_is_tensor(std::string_view argument, nb::handle tensor) {
+  if (nb::isinstance(tensor, torch->tensor_type)) return;
+  throw nb::type_error(text("`{}` is a {}; pass a tensor", argument, nb::inst_name(tensor).c_str()).c_str());
+}
+
+nb::object empty_on(DType dtype, const Shape& shape, nb::handle device) {
+  using namespace nb::literals;
+  return torch->empty(from_shape(shape), "dtype"_a = from_dtype(dtype), "device"_a = device);
+}
+
+std::shared_ptr<void> allocate(Device device, size_t size) {
+  const nb::gil_scoped_acquire acquire;
+  nb::object bytes = empty(DType::kUInt8, {static_cast<int64_t>(size)}, device);
+  void* data = data_of(bytes);
+  return {data, TorchMemory{bytes.release()}};
+}
+
+}  // namespace
+
+void import_torch() {
+  torch = new Torch;
+  for (size_t i = 0; i < kDTypeCount; ++i) {
+    torch->dtypes.at(i) = torch->module.attr(std::string(name_of(static_cast<DType>(i))).c_str());
+  }
+}
+
+DType to_dtype(std::string_view argument, nb::handle dtype) {
+  const auto* found = std::ranges::find_if(torch->dtypes, [&](const auto& known) { return known.is(dtype); });
+  if (found == torch->dtypes.end()) {
+    fail("`{}` has the type {}, which nybble does not take", argument, nb::repr(dtype).c_str());
+  }
+  return static_cast<DType>(found - torch->dtypes.begin());
+}
+
+nb::object from_dtype(DType dtype) { return torch->dtypes.at(static_cast<size_t>(dtype)); }
+
+Tensor to_tensor(std::string_view argument, nb::handle tensor) {
+  check_is_tensor(argument, tensor);
+  if (nb::cast<bool>(tensor.attr(torch->is_neg)())) {
+    fail("`{}` is a lazily negated view; call resolve_neg() on it", argument);
+  }
+  const Device device = device_of(argument, tensor);
+  return {data_of(tensor), to_dtype(argument, tensor.attr(torch->dtype)), to_shape(tensor.attr(torch->shape)),
+          device, to_shape(tensor.attr(torch->stride)())};
+}
+
+std::optional<Tensor> to_optional_tensor(std::string_view argument, nb::handle tensor) {
+  if (tensor.is_none()) return {};
+  return to_tensor(argument, tensor);
+}
+
+Tensor to_outline(std::string_view argument, nb::handle tensor) {
+  check_is_tensor(argument, tensor);
+  return {nullptr, to_dtype(argument, tensor.attr(torch->dtype)), to_shape(tensor.attr(torch->shape))};
+}
+
+nb::object from_tensor(const Tensor& tensor, bool as_outline) {
+  if (as_outline) return empty_on(tensor.dtype(), tensor.shape(), torch->meta);
+  if (tensor.numel() == 0) return empty(tensor.dtype(), tensor.shape(), tensor.device());
+  const auto* memory = std::get_deleter<TorchMemory>(tensor.owner());
+  if (memory != nullptr && tensor.data() == tensor.owner().get() && tensor.is_contiguous()) {
+    // Unlike `view(shape)`, this leaves autograd no base tensor to track.
+    return memory->bytes.attr("view")(from_dtype(tensor.dtype())).attr("resize_")(from_shape(tensor.shape()));
+  }
+  nb::object copy = empty(tensor.dtype(), tensor.shape(), tensor.device());
+  const Tensor target = to_tensor("copy", copy);
+  run_on(tensor.device(),
+         [&](const Context& context) { Operation("copy", tensor.device(), context).copy(tensor, target); });
+  return copy;
+}
+
+nb::object empty(DType dtype, const Shape& shape, Device device) {
+  return empty_on(dtype, shape, from_device(device));
+}
+
+Context torch_context(Device device) {
+  Context context{.allocator = allocate,
+                  .overrides = {overrides.kernel, overrides.split_k, overrides.serial_launches}};
+  if (device.type == DeviceType::kCpu) {
+    context.threads = nb::cast<int>(torch->get_num_threads());
+  } else {
+    context.stream = reinterpret_cast<void*>(nb::cast<std::uintptr_t>(torch->raw_stream(device.index)));
+  }
+  return context;
+}
+
+void set_overrides(std::string_view kernel, int split_k, bool serial_launches) {
+  overrides = {std::string(kernel), split_k, serial_launches};
+}
+
+}  // namespace nybble::python

@@ -1,0 +1,48 @@
+#pragma once
+
+// PyTorch as nybble sees it. Everything goes through its Python interface, so that one build serves every
+// version. Each function here needs the GIL.
+
+#include <nanobind/nanobind.h>
+
+#include <optional>
+#include <string_view>
+
+#include "nybble/quantized.hpp"
+
+namespace nybble::python {
+
+namespace nb = nanobind;
+
+/// Called once, when the module loads.
+void import_torch();
+
+DType to_dtype(std::string_view argument, nb::handle dtype);
+nb::object from_dtype(DType dtype);
+
+/// A view that does not keep `tensor` alive.
+Tensor to_tensor(std::string_view argument, nb::handle tensor);
+std::optional<Tensor> to_optional_tensor(std::string_view argument, nb::handle tensor);
+/// Only the type and shape, so `tensor` may be on the meta device.
+Tensor to_outline(std::string_view argument, nb::handle tensor);
+
+/// Takes over a tensor that a `torch_context` allocated, and copies any other. One without memory becomes a
+/// meta tensor if `as_outline`.
+nb::object from_tensor(const Tensor& tensor, bool as_outline = false);
+nb::object empty(DType dtype, const Shape& shape, Device device);
+
+/// torch's current stream, allocator and thread count. The allocator takes the GIL by itself.
+Context torch_context(Device device);
+
+/// Applies to the calling thread's later contexts.
+void set_overrides(std::string_view kernel, int split_k, bool serial_launches);
+
+/// Runs `work(context)` without the GIL.
+template <class Work>
+auto run_on(Device device, Work&& work) {
+  const Context context = torch_context(device);
+  const nb::gil_scoped_release release;
+  return work(context);
+}
+
+}  // namespace nybble::python

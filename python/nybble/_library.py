@@ -1,0 +1,211 @@
+"""The operations as `torch.library` operators, for autograd, tracing and torch.compile.
+
+An operator takes only tensors and constants. A PackedWeight enters as its storage and its layout, and a
+QuantizedTensor as what `flatten` returns.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.library import custom_op
+
+from . import _native
+from ._tensors import PARTS, BlockSize, QuantizedTensor, read_layout
+
+Flat = tuple[list[Tensor | None], str, list[int], list[int], bool, str]
+
+
+def rows_and_columns(block_size: BlockSize | None) -> list[int]:
+    if block_size is None:
+        return [1, 0]
+    return [1, block_size] if isinstance(block_size, int) else list(block_size)
+
+
+def flatten(q: QuantizedTensor) -> Flat:
+    parts = [getattr(q, name) for name in PARTS]
+    block_size = rows_and_columns(q.block_size)
+    return parts, q.format, list(q.shape), block_size, q.global_scale_divides, q.scale_layout
+
+
+def _unflatten(
+    parts: Sequence[Any],
+    format: str,
+    shape: Sequence[int],
+    block_size: Sequence[int],
+    divides: bool,
+    scale_layout: str,
+) -> QuantizedTensor:
+    return QuantizedTensor(
+        format=format,
+        shape=shape,
+        block_size=(block_size[0], block_size[1]),
+        global_scale_divides=divides,
+        scale_layout=scale_layout,
+        **dict(zip(PARTS, parts, strict=True)),
+    )
+
+
+def _assemble(storage: Tensor, layout: str) -> _native.Packed:
+    return read_layout(layout).native.assemble(storage)
+
+
+def _weight_shape(layout: str) -> Sequence[int]:
+    return read_layout(layout).outline.shape
+
+
+# A list of results cannot hold None, so a part that the format lacks is an empty tensor of this type.
+ABSENT = torch.bool
+
+
+@custom_op("nybble::quantize", mutates_args=())
+def quantize(
+    x: Tensor,
+    up: Tensor | None,
+    global_scale: Tensor | None,
+    format: str,
+    block_size: Sequence[int],
+    scale_rule: str,
+    divides: bool,
+    double_quant: bool,
+    scale_layout: str,
+) -> list[Tensor]:
+    fields = _native.quantize(
+        x, up, global_scale, format, block_size, scale_rule, divides, double_quant, scale_layout, None
+    )
+    return [fields[name] if name in fields else x.new_empty(0, dtype=ABSENT) for name in PARTS]
+
+
+@quantize.register_fake
+def _(x: Tensor, up: Tensor | None, global_scale: Tensor | None, *options: Any) -> list[Tensor]:
+    if global_scale is not None:
+        global_scale = global_scale.new_empty([int(length) for length in global_scale.shape])
+    fields = _native.outline([int(length) for length in x.shape], x.dtype, global_scale, *options)
+    return [
+        x.new_empty(fields[name].shape, dtype=fields[name].dtype)
+        if name in fields
+        else x.new_empty(0, dtype=ABSENT)
+        for name in PARTS
+    ]
+
+
+@custom_op("nybble::dequantize", mutates_args=())
+def dequantize(
+    dtype: torch.dtype,
+    parts: Sequence[Tensor | None],
+    format: str,
+    shape: Sequence[int],
+    block_size: Sequence[int],
+    divides: bool,
+    scale_layout: str,
+) -> Tensor:
+    return _native.dequantize(
+        _unflatten(parts, format, shape, block_size, divides, scale_layout), dtype, None
+    )
+
+
+@dequantize.register_fake
+def _(dtype: torch.dtype, parts: Sequence[Tensor], format: str, shape: Sequence[int], *_: Any) -> Tensor:
+    return parts[0].new_empty(shape, dtype=dtype)
+
+
+@custom_op("nybble::dequantize_packed", mutates_args=())
+def dequantize_packed(dtype: torch.dtype, storage: Tensor, layout: str) -> Tensor:
+    return _native.dequantize_packed(_assemble(storage, layout), dtype, None)
+
+
+@dequantize_packed.register_fake
+def _(dtype: torch.dtype, storage: Tensor, layout: str) -> Tensor:
+    return storage.new_empty(_weight_shape(layout), dtype=dtype)
+
+
+@custom_op("nybble::linear", mutates_args=())
+def linear(
+    storage: Tensor, layout: str, offsets: Tensor | None, bias: Tensor | None, dtype: torch.dtype, x: Tensor
+) -> Tensor:
+    """With `offsets`, this is grouped_linear."""
+    return _native.linear(x, _assemble(storage, layout), offsets, bias, None, dtype)
+
+
+@linear.register_fake
+def _(storage: Tensor, layout: str, offsets: Any, bias: Any, dtype: torch.dtype, x: Tensor) -> Tensor:
+    return x.new_empty((*x.shape[:-1], _weight_shape(layout)[-2]), dtype=dtype)
+
+
+@custom_op("nybble::linear_quantized", mutates_args=())
+def linear_quantized(
+    storage: Tensor,
+    layout: str,
+    offsets: Tensor | None,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    parts: Sequence[Tensor | None],
+    format: str,
+    shape: Sequence[int],
+    block_size: Sequence[int],
+    divides: bool,
+    scale_layout: str,
+) -> Tensor:
+    x = _unflatten(parts, format, shape, block_size, divides, scale_layout)
+    return _native.linear_quantized(x, _assemble(storage, layout), offsets, bias, None, dtype)
+
+
+@linear_quantized.register_fake
+def _(storage: Tensor, layout: str, offsets: Any, bias: Any, dtype: torch.dtype, *x: Any) -> Tensor:
+    _, _, shape, *_ = x
+    return storage.new_empty((*shape[:-1], _weight_shape(layout)[-2]), dtype=dtype)
+
+
+# Decoding and multiplying are one operator, so that no compiler keeps the dense weight from the forward pass.
+@custom_op("nybble::linear_backward", mutates_args=())
+def linear_backward(storage: Tensor, layout: str, grad: Tensor) -> Tensor:
+    weight = _native.dequantize_packed(_assemble(storage, layout), grad.dtype, None)
+    return torch.matmul(grad, weight, out=grad.new_empty((*grad.shape[:-1], weight.shape[-1])))
+
+
+@custom_op("nybble::grouped_linear_backward", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
+def grouped_linear_backward(storage: Tensor, layout: str, grad: Tensor, offsets: Tensor) -> Tensor:
+    weights = _native.dequantize_packed(_assemble(storage, layout), grad.dtype, None)
+    result = grad.new_zeros(len(grad), weights.shape[-1])
+    ends = offsets.tolist()
+    for weight, start, end in zip(weights, [0, *ends], ends, strict=False):
+        if start < end:
+            torch.mm(grad[start:end], weight, out=result[start:end])
+    return result
+
+
+@linear_backward.register_fake
+@grouped_linear_backward.register_fake
+def _(storage: Tensor, layout: str, grad: Tensor, *_: Any) -> Tensor:
+    return grad.new_empty((*grad.shape[:-1], _weight_shape(layout)[-1]))
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    storage, ctx.layout, offsets, _, _, x = inputs
+    ctx.save_for_backward(storage, offsets)
+    ctx.x_dtype = x.dtype
+
+
+def _bias_gradient(grad: Tensor, offsets: Tensor | None) -> Tensor:
+    if offsets is None:
+        return grad.unsqueeze(0).flatten(0, -2).sum(0, dtype=torch.float32)
+    rows = torch.arange(grad.shape[0], dtype=offsets.dtype, device=grad.device)
+    experts = torch.searchsorted(offsets.contiguous(), rows, right=True)
+    # The extra sum takes the rows that belong to no expert.
+    sums = grad.new_zeros((offsets.shape[0] + 1, grad.shape[1]), dtype=torch.float32)
+    return sums.index_add(0, experts, grad.float())[:-1]
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    storage, offsets = ctx.saved_tensors
+    _, _, _, needs_bias, _, needs_x = ctx.needs_input_grad
+    grad_x = None
+    if needs_x and offsets is None:
+        grad_x = linear_backward(storage, ctx.layout, grad.to(ctx.x_dtype))
+    elif needs_x:
+        grad_x = grouped_linear_backward(storage, ctx.layout, grad.to(ctx.x_dtype), offsets)
+    return None, None, None, _bias_gradient(grad, offsets) if needs_bias else None, None, grad_x
+
+
+linear.register_autograd(_backward, setup_context=_save)

@@ -1,0 +1,262 @@
+"""The operations. An eager call without gradients goes straight to C++, any other through an operator."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _library, _native
+from ._tensors import PARTS, BlockSize, PackedWeight, QuantizedTensor, check_type, parts_of
+
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+_DEFAULT_BLOCK_SIZES = {
+    format: _native.outline([1], torch.float32, None, format, None, "absmax", False, False, "row_major")[
+        "block_size"
+    ]
+    for format in ("nvfp4", "mxfp4", "mxfp8", "mxfp8_e5m2", "nf4", "fp4", "fp8", "dynamic8")
+}
+
+
+def _is_direct(*tensors: Tensor | None) -> bool:
+    """Whether nothing in PyTorch needs to see a call on these tensors."""
+    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
+        return False
+    for tensor in tensors:
+        if tensor is None:
+            continue
+        if type(tensor) not in _PLAIN_TYPES:
+            if isinstance(tensor, Tensor):  # C++ names any other argument in its error.
+                return False
+        elif tensor.is_meta or (tensor.requires_grad and torch.is_grad_enabled()):
+            return False
+    return True
+
+
+def _written(out: Tensor) -> Tensor:
+    """Tells autograd, which may have saved the old values."""
+    torch.autograd.graph.increment_version(out)
+    return out
+
+
+def _deliver(operation: str, result: Tensor, out: Tensor | None) -> Tensor:
+    """An operator's result, in `out` if there is one."""
+    if out is None:
+        return result
+    if out.shape != result.shape or out.dtype != result.dtype or out.device != result.device:
+        raise ValueError(
+            f"{operation}: `out` is {out.dtype} of shape {list(out.shape)} on {out.device}; "
+            f"the result is {result.dtype} of shape {list(result.shape)} on {result.device}"
+        )
+    return out.copy_(result)
+
+
+def _quantize(
+    operation: str,
+    x: Tensor,
+    up: Tensor | None,
+    format: str,
+    block_size: BlockSize | None,
+    scale_rule: str,
+    global_scale: Tensor | float | None,
+    divides: bool,
+    double_quant: bool,
+    scale_layout: str,
+    out: QuantizedTensor | None,
+) -> QuantizedTensor:
+    check_type(operation, "x" if up is None else "gate", x, Tensor, "pass a tensor")
+    check_type(operation, "format", format, str, 'pass a name, such as "nvfp4"')
+    if out is not None:
+        check_type(operation, "out", out, QuantizedTensor, "pass the result of an earlier call")
+    if global_scale is not None and not isinstance(global_scale, Tensor):
+        global_scale = torch.full((), global_scale, dtype=torch.float32, device=x.device)
+    inputs = [x, up, global_scale]
+    tracked = torch.is_grad_enabled() and (x.requires_grad or (up is not None and up.requires_grad))
+    if torch.is_grad_enabled():
+        inputs = [t.detach() if t is not None and t.requires_grad else t for t in inputs]
+    options = (scale_rule, divides, double_quant, scale_layout)
+
+    if _is_direct(*inputs):
+        fields = _native.quantize(x, up, global_scale, format, block_size, *options, out)
+        q = QuantizedTensor(**fields) if out is None else out
+        if out is not None:
+            torch.autograd.graph.increment_version(parts_of(out).values())
+    else:
+        block = _library.rows_and_columns(block_size or _DEFAULT_BLOCK_SIZES.get(format))
+        results = _library.quantize(*inputs, format, block, *options)
+        parts = {name: t for name, t in zip(PARTS, results, strict=True) if t.dtype != _library.ABSENT}
+        q = QuantizedTensor(
+            format=format,
+            shape=x.shape,
+            block_size=(block[0], block[1]) if format == "fp8" else block[1],
+            global_scale_divides=divides,
+            scale_layout=scale_layout,
+            **parts,
+        )
+        if out is not None:
+            if _library.flatten(out)[1:] != _library.flatten(q)[1:] or list(parts_of(out)) != list(parts):
+                raise ValueError(f"{operation}: `out` was made with another shape, format or options")
+            for name, part in parts.items():
+                _deliver(operation, part, getattr(out, name))
+            q = out
+    q._cuts_gradient = tracked
+    return q
+
+
+def quantize(
+    x: Tensor,
+    format: str,
+    *,
+    block_size: BlockSize | None = None,
+    scale_rule: str = "absmax",
+    global_scale: Tensor | float | None = None,
+    global_scale_divides: bool = False,
+    double_quant: bool = False,
+    scale_layout: str = "row_major",
+    out: QuantizedTensor | None = None,
+) -> QuantizedTensor:
+    """Quantizes `x` in blocks along its last axis; for nf4, fp4 and dynamic8, over all of it flattened.
+
+    A block that holds NaN or infinity gets a NaN scale. No gradient flows to `x`.
+
+    Args:
+        x: float32, float16 or bfloat16, with any strides.
+        format: "nvfp4", "mxfp4", "mxfp8", "mxfp8_e5m2", "nf4", "fp4", "fp8" or "dynamic8".
+        block_size: For nf4, fp4 and dynamic8, a power of two from 32 to 4096. For fp8, (rows, columns),
+            where -1 is a whole axis; the default is a scale per row.
+        scale_rule: "absmax" or "search"; for the MX formats also "floor", "ceil", "even" or "rceil".
+        global_scale: For nvfp4: one number, one per row or one per matrix. By default one number, from the
+            largest finite magnitude.
+        global_scale_divides: Whether values are divided by the global scale, not multiplied.
+        double_quant: For nf4 and fp4: store the scales in 8 bits.
+        scale_layout: "row_major", or "swizzled" for the 128 x 4 tiles that Blackwell reads.
+        out: The result of an earlier call with the same shape, type and options, to be overwritten.
+    """
+    options = (block_size, scale_rule, global_scale, global_scale_divides, double_quant, scale_layout)
+    return _quantize("quantize", x, None, format, *options, out)
+
+
+def silu_mul_quantize(
+    gate: Tensor,
+    up: Tensor,
+    format: str,
+    *,
+    block_size: BlockSize | None = None,
+    scale_rule: str = "absmax",
+    global_scale: Tensor | float | None = None,
+    global_scale_divides: bool = False,
+    double_quant: bool = False,
+    scale_layout: str = "row_major",
+    out: QuantizedTensor | None = None,
+) -> QuantizedTensor:
+    """`quantize(silu(gate) * up)` in one pass. The product is computed in float32 and rounded once."""
+    check_type("silu_mul_quantize", "up", up, Tensor, "pass a tensor")
+    options = (block_size, scale_rule, global_scale, global_scale_divides, double_quant, scale_layout)
+    return _quantize("silu_mul_quantize", gate, up, format, *options, out)
+
+
+def _result_dtype(dtype: torch.dtype | None, out: Tensor | None, default: torch.dtype) -> torch.dtype:
+    if dtype is not None:
+        return dtype
+    return default if out is None else out.dtype
+
+
+def dequantize(
+    q: QuantizedTensor | PackedWeight, dtype: torch.dtype | None = None, *, out: Tensor | None = None
+) -> Tensor:
+    """Decodes either form to `dtype`: float32, float16 or bfloat16. By default that of `out`, or bfloat16."""
+    dtype = _result_dtype(dtype, out, torch.bfloat16)
+    if out is not None and out.dtype != dtype:
+        raise ValueError(f"dequantize: `out` is {out.dtype}, but `dtype` is {dtype}; give only one of them")
+    if isinstance(q, PackedWeight):
+        if not _is_direct(q._storage, out):
+            return _deliver("dequantize", _library.dequantize_packed(dtype, q._storage, q._layout), out)
+        result = _native.dequantize_packed(q._native, dtype, out)
+    else:
+        check_type("dequantize", "q", q, QuantizedTensor, "pass a QuantizedTensor or a PackedWeight")
+        if not _is_direct(q.codes, q.scales, q.global_scale, out):
+            return _deliver("dequantize", _library.dequantize(dtype, *_library.flatten(q)), out)
+        result = _native.dequantize(q, dtype, out)
+    return result if out is None else _written(out)
+
+
+def _autocast(x: Tensor) -> Tensor:
+    device = x.device.type
+    if device != "meta" and x.is_floating_point() and torch.is_autocast_enabled(device):
+        return x.to(torch.get_autocast_dtype(device))
+    return x
+
+
+def _multiply(
+    operation: str,
+    x: Tensor | QuantizedTensor,
+    w: PackedWeight,
+    offsets: Tensor | None,
+    bias: Tensor | None,
+    out: Tensor | None,
+    out_dtype: torch.dtype | None,
+) -> Tensor:
+    if not isinstance(w, PackedWeight):
+        check_type(operation, "w", w, PackedWeight, "pass nybble.pack(q), made once for each weight")
+    result: Any
+    if isinstance(x, Tensor):
+        if torch._C._is_any_autocast_enabled():
+            x = _autocast(x)
+        if _is_direct(x, w._storage, offsets, bias, out):
+            result = _native.linear(x, w._native, offsets, bias, out, out_dtype)
+            return result if out is None else _written(out)
+        dtype = _result_dtype(out_dtype, out, x.dtype)
+        result = _library.linear(w._storage, w._layout, offsets, bias, dtype, x)
+    else:
+        check_type(operation, "x", x, QuantizedTensor, "pass a tensor or a QuantizedTensor")
+        if x._cuts_gradient and torch.is_grad_enabled():
+            raise ValueError(
+                f"{operation}: `x` was quantized from a tensor that requires a gradient, and quantization "
+                "has none; pass that tensor itself, or detach it"
+            )
+        if _is_direct(x.codes, x.scales, x.global_scale, w._storage, offsets, bias, out):
+            result = _native.linear_quantized(x, w._native, offsets, bias, out, out_dtype)
+            return result if out is None else _written(out)
+        dtype = _result_dtype(out_dtype, out, torch.bfloat16)
+        result = _library.linear_quantized(w._storage, w._layout, offsets, bias, dtype, *_library.flatten(x))
+    if w._storage.is_meta and x.device.type != "meta":
+        raise ValueError(f"{operation}: `w` is on meta, but `x` is on {x.device}; load the weight first")
+    return _deliver(operation, result, out)
+
+
+def linear(
+    x: Tensor | QuantizedTensor,
+    w: PackedWeight,
+    bias: Tensor | None = None,
+    *,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`x[..., K] @ w[N, K].T + bias[N]`, summed in float32 and rounded once.
+
+    Gradients flow to a tensor `x` and its `bias`. Under autocast, `x` is first cast as `F.linear` would.
+
+    Args:
+        x: float32, float16 or bfloat16, or a QuantizedTensor.
+        out: Written and returned.
+        out_dtype: By default that of `out`, else of `x`, else bfloat16.
+    """
+    return _multiply("linear", x, w, None, bias, out, out_dtype)
+
+
+def grouped_linear(
+    x: Tensor | QuantizedTensor,
+    w: PackedWeight,
+    offsets: Tensor,
+    bias: Tensor | None = None,
+    *,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`linear` for experts: `w` is [E, N, K], `bias` is [E, N], and `x[M, K]` is sorted by expert.
+
+    `offsets[E]`, int32 or int64 on the same device, holds the experts' cumulative ends. Rows past the last
+    end give zeros. Offsets that decrease or leave [0, M] fill the result with NaN.
+    """
+    check_type("grouped_linear", "offsets", offsets, Tensor, "pass a tensor on the weight's device")
+    return _multiply("grouped_linear", x, w, offsets, bias, out, out_dtype)

@@ -1,0 +1,227 @@
+"""The two forms of a weight, and the way between them."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import functools
+import json
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+from . import _native
+
+BlockSize: TypeAlias = int | tuple[int, int]
+Device: TypeAlias = torch.device | str | int
+
+PARTS = ("codes", "scales", "global_scale", "nested_scales", "nested_offset", "code_book")
+SETTINGS = ("format", "shape", "block_size", "global_scale_divides", "scale_layout")
+
+
+@dataclasses.dataclass(kw_only=True, eq=False, repr=False)
+class QuantizedTensor:
+    """The interchange form: row-major codes and scales, exactly as a checkpoint holds them.
+
+    The operations that take one check its parts against its format and shape.
+
+    Attributes:
+        format: Such as "nvfp4".
+        shape: Of the values that it stands for.
+        global_scale: For nvfp4, float32: one number, one per row or one per expert.
+        global_scale_divides: Whether values are divided by the global scale, not multiplied.
+        block_size: How many values share a scale. For fp8, (rows, columns), where -1 is a whole axis.
+        scale_layout: "row_major", or "swizzled" for the 128 x 4 tiles that Blackwell reads.
+        nested_scales: Under double quantization, block i's scale is
+            `code_book[scales[i]] * nested_scales[i // 256] + nested_offset`.
+    """
+
+    __module__ = "nybble"  # Pickles name the class where it will stay.
+
+    format: str
+    shape: Sequence[int]
+    codes: Tensor
+    scales: Tensor
+    global_scale: Tensor | None = None
+    global_scale_divides: bool = False
+    block_size: BlockSize | None = None
+    scale_layout: str = "row_major"
+    nested_scales: Tensor | None = None
+    nested_offset: Tensor | None = None
+    code_book: Tensor | None = None
+
+    # Set if it was made from a tensor that autograd tracks, whose gradient a multiply would silently lose.
+    _cuts_gradient = False
+
+    def __post_init__(self) -> None:
+        self.shape = torch.Size(self.shape)
+
+    @property
+    def device(self) -> torch.device:
+        return self.codes.device
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in parts_of(self).values())
+
+    def to(self, device: Device) -> QuantizedTensor:
+        """Returns the same bits on `device`."""
+        target = torch.device(device)
+        return map_parts(self, lambda part: part.to(target))
+
+    def __repr__(self) -> str:
+        return f"QuantizedTensor(format={self.format!r}, shape={list(self.shape)}, device='{self.device}')"
+
+    def __getstate__(self) -> dict[str, Any]:
+        # `pickle` cannot load tensors of 8-bit floats, so every one-byte part travels as plain bytes.
+        dtypes = {name: part.dtype for name, part in parts_of(self).items()}
+        plain = map_parts(self, lambda part: part.view(torch.uint8) if part.itemsize == 1 else part)
+        return {"settings": settings_of(self), "parts": parts_of(plain), "dtypes": dtypes}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        parts = {name: part.view(state["dtypes"][name]) for name, part in state["parts"].items()}
+        vars(self).update(vars(from_settings(state["settings"], parts)))
+
+
+def parts_of(q: QuantizedTensor) -> dict[str, Tensor]:
+    return {name: getattr(q, name) for name in PARTS if getattr(q, name) is not None}
+
+
+def map_parts(q: QuantizedTensor, function: Callable[[Tensor], Tensor]) -> QuantizedTensor:
+    mapped: dict[str, Any] = {name: function(part) for name, part in parts_of(q).items()}
+    return dataclasses.replace(q, **mapped)
+
+
+def settings_of(q: QuantizedTensor) -> dict[str, Any]:
+    """Everything but the parts, in types that JSON has."""
+    return {name: getattr(q, name) for name in SETTINGS} | {"shape": list(q.shape)}
+
+
+def from_settings(settings: dict[str, Any], parts: dict[str, Any]) -> QuantizedTensor:
+    q = QuantizedTensor(**settings, **parts)
+    if isinstance(settings["block_size"], list):
+        q.block_size = tuple(settings["block_size"])
+    return q
+
+
+class Layout(NamedTuple):
+    """What a packed weight's bytes mean. As text, it is a constant that a compiled graph can hold."""
+
+    outline: QuantizedTensor  # on the meta device
+    native: _native.Layout
+
+
+def write_layout(outline: QuantizedTensor, tiling: bytes) -> str:
+    parts = {
+        name: [str(part.dtype).removeprefix("torch."), part.shape] for name, part in parts_of(outline).items()
+    }
+    return json.dumps([settings_of(outline), parts, tiling.hex()], separators=(",", ":"))
+
+
+@functools.lru_cache(maxsize=4096)
+def read_layout(text: str) -> Layout:
+    settings, specs, tiling = json.loads(text)
+    # The result is cached, so it must not belong to whatever tracing mode is active now.
+    with torch.utils._python_dispatch._disable_current_modes():  # type: ignore[no-untyped-call]
+        parts = {
+            name: torch.empty(shape, dtype=getattr(torch, dtype), device="meta")
+            for name, (dtype, shape) in specs.items()
+        }
+        outline = from_settings(settings, parts)
+        return Layout(outline, _native.layout(outline, bytes.fromhex(tiling)))
+
+
+class PackedWeight:
+    """A quantized matrix [N, K], or a stack [E, N, K], in the order that one device's kernels read.
+
+    `pack` makes one, and it never changes. Pickling stores the interchange form.
+
+    Attributes:
+        format: Such as "nvfp4".
+        shape: Of the values that it stands for.
+        dtype: The floating type of the layer that holds it, for code that asks a layer's weight for that.
+            No result depends on it.
+    """
+
+    __module__ = "nybble"
+
+    def __init__(self, _storage: Tensor, _layout: str) -> None:
+        layout = read_layout(_layout)
+        self.format = layout.outline.format
+        self.shape = torch.Size(layout.outline.shape)
+        self.dtype = torch.bfloat16
+        # torch.compile takes a Parameter to stay where it is. Any other input of a CUDA graph is copied
+        # before each replay.
+        self._storage = torch.nn.Parameter(_storage, requires_grad=False)
+        self._layout = _layout
+        self._native: Any = None if _storage.is_meta else layout.native.assemble(_storage)
+
+    @property
+    def device(self) -> torch.device:
+        return self._storage.device
+
+    @property
+    def nbytes(self) -> int:
+        return self._storage.nbytes
+
+    def to(self, device: Device) -> PackedWeight:
+        """Returns the same weight, packed for `device`."""
+        target = torch.empty(0, device=device).device
+        if target == self.device:
+            return self
+        q = read_layout(self._layout).outline if target.type == "meta" else unpack(self)
+        return with_dtype(pack(q.to(target)), self.dtype)
+
+    def __repr__(self) -> str:
+        return f"PackedWeight(format={self.format!r}, shape={list(self.shape)}, device='{self.device}')"
+
+    def __copy__(self) -> PackedWeight:
+        return self._over(self._storage)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> PackedWeight:
+        return self._over(self._storage.clone())
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"weight": unpack(self), "dtype": self.dtype}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(vars(pack(state["weight"])), dtype=state["dtype"])
+
+    def _over(self, storage: Tensor) -> PackedWeight:
+        other = PackedWeight(storage, self._layout)
+        other.dtype = self.dtype
+        return other
+
+
+def with_dtype(w: PackedWeight, dtype: torch.dtype) -> PackedWeight:
+    if w.dtype != dtype:
+        w = copy.copy(w)
+        w.dtype = dtype
+    return w
+
+
+def check_type(operation: str, argument: str, value: object, wanted: type, remedy: str) -> None:
+    if not isinstance(value, wanted):
+        raise TypeError(f"{operation}: `{argument}` is a {type(value).__name__}; {remedy}")
+
+
+def pack(q: QuantizedTensor) -> PackedWeight:
+    """Reorders `q`, [N, K] or [E, N, K], for its device's kernels. Waits for the current stream."""
+    check_type("pack", "q", q, QuantizedTensor, "pass a QuantizedTensor, such as nybble.quantize returns")
+    if isinstance(q.codes, Tensor) and q.codes.is_meta:
+        return PackedWeight(torch.empty(q.nbytes, dtype=torch.uint8, device="meta"), write_layout(q, b""))
+    storage, outline, tiling = _native.pack(q)
+    return PackedWeight(storage, write_layout(QuantizedTensor(**outline), tiling))
+
+
+def unpack(w: PackedWeight) -> QuantizedTensor:
+    """Returns exactly what `pack` was given, on the same device."""
+    check_type("unpack", "w", w, PackedWeight, "pass a PackedWeight")
+    if w._native is None:
+        return map_parts(read_layout(w._layout).outline, torch.empty_like)
+    return QuantizedTensor(**_native.unpack(w._native))
+
+
+torch.serialization.add_safe_globals([QuantizedTensor, PackedWeight])
