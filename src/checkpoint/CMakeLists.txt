@@ -1,7 +1,19 @@
 set(sources
+  dialect.cpp
+  dialects/bitsandbytes.cpp
+  dialects/common.cpp
+  dialects/compressed_tensors.cpp
+  dialects/deepseek.cpp
+  dialects/gpt_oss.cpp
+  dialects/modelopt.cpp
   file.cpp
+  folder.cpp
   json.cpp
-  safetensors.cpp)
+  model.cpp
+  roles.cpp
+  safetensors.cpp
+  store.cpp
+  views.cpp)
 target_sources(nybble_internal PRIVATE ${sources})
 target_link_libraries(nybble_internal PUBLIC nlohmann_json::nlohmann_json)
 # No time is spent in these files, and their JSON templates are slow to optimize.

@@ -9,6 +9,15 @@
 #include <system_error>
 
 namespace nybble::checkpoint {
+namespace {
+
+struct Unmap {
+  size_t size;
+
+  void operator()(void* data) const { munmap(data, size); }
+};
+
+}  // namespace
 
 std::string printable(std::string_view raw) {
   const std::string quoted = text("{:?}", raw);
@@ -38,17 +47,22 @@ MappedFile map_file(const fs::path& path) {
   // MAP_NORESERVE lets a file larger than memory be mapped writable.
   void* data = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE, file.get(), 0);
   check_system_call(data == MAP_FAILED ? -1 : 0, path, "map it");
-  MappedFile mapped{{static_cast<const char*>(data), size}, {data, [size](void* at) { munmap(at, size); }}};
+  MappedFile mapped{{static_cast<const char*>(data), size}, {data, Unmap{size}}};
   if (mapped.bytes.starts_with("version https://git-lfs.")) {
     fail_in(path, "it is a Git LFS pointer, not the file itself; run `git lfs pull` in its folder");
   }
   return mapped;
 }
 
-void release_pages(const void* data, int64_t bytes) {
-  const size_t before = reinterpret_cast<std::uintptr_t>(data) % static_cast<size_t>(getpagesize());
-  char* page = const_cast<char*>(static_cast<const char*>(data)) - before;
-  if (bytes > 0) madvise(page, before + static_cast<size_t>(bytes), MADV_DONTNEED);
+void release_pages(const Tensor& view) {
+  if (view.numel() == 0 || std::get_deleter<Unmap>(view.owner()) == nullptr) return;
+  int64_t span = 1;
+  for (size_t axis = 0; axis < view.shape().size(); ++axis) {
+    span += (view.shape()[axis] - 1) * view.strides()[axis];
+  }
+  const int64_t before = reinterpret_cast<std::intptr_t>(view.data()) % getpagesize();
+  madvise(view.data<char>() - before, static_cast<size_t>(before + span * size_of(view.dtype())),
+          MADV_DONTNEED);
 }
 
 OutputFile::OutputFile(fs::path path, int64_t size)

@@ -9,6 +9,7 @@
 
 #include "core/fail.hpp"
 #include "core/math.hpp"
+#include "nybble/tensor.hpp"
 
 namespace nybble::checkpoint {
 
@@ -47,8 +48,9 @@ struct MappedFile {
 /// Copy-on-write, so that nothing done to the memory reaches the file. Refuses Git LFS pointers.
 MappedFile map_file(const fs::path& path);
 
-/// Takes the mapped pages out of this process's memory. Touching them reads the file again.
-void release_pages(const void* data, int64_t bytes);
+/// If `view` is of a mapped file, takes its pages out of this process's memory, with any changes made to
+/// them. Touching them reads the file again.
+void release_pages(const Tensor& view);
 
 /// A new file. Its whole size is reserved first, so that a full disk is found before any work is done.
 class OutputFile {

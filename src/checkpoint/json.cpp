@@ -105,11 +105,12 @@ Json parse_object(std::string_view source, const fs::path& file, std::string_vie
   return value;
 }
 
-Json read_json(const fs::path& file) {
-  const MappedFile mapped = map_file(file);
-  check_size(mapped.bytes, file, "it");
-  return parse_object(disguise_python_numbers(mapped.bytes), file, "it", RepeatedKeys::kLastWins);
+Json parse_python_object(std::string_view source, const fs::path& file) {
+  check_size(source, file, "it");
+  return parse_object(disguise_python_numbers(source), file, "it", RepeatedKeys::kLastWins);
 }
+
+Json read_json(const fs::path& file) { return parse_python_object(map_file(file).bytes, file); }
 
 void write_json(const fs::path& file, const Json& value) {
   std::string source = dump(value, 2) + '\n';

@@ -23,6 +23,7 @@ Json parse_object(std::string_view source, const fs::path& file, std::string_vie
                   RepeatedKeys repeated_keys = RepeatedKeys::kRefuse);
 
 /// An object as Python's `json` module reads and writes it. Its NaN and Infinity survive the round trip.
+Json parse_python_object(std::string_view source, const fs::path& file);
 Json read_json(const fs::path& file);
 void write_json(const fs::path& file, const Json& value);
 

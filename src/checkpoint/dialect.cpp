@@ -1,0 +1,58 @@
+#include "checkpoint/dialect.hpp"
+
+#include "checkpoint/json.hpp"
+#include "checkpoint/roles.hpp"
+#include "checkpoint/views.hpp"
+#include "core/shape.hpp"
+
+namespace nybble::checkpoint {
+
+std::string Parts::method() const { return string_of(member(quantization_, "quant_method")); }
+
+const Tensor* Parts::find(const std::string& name) const {
+  const auto found = tensors_.find(name);
+  return found == tensors_.end() ? nullptr : &found->second;
+}
+
+const Tensor& Parts::take(const std::string& name) {
+  const Tensor* tensor = find(name);
+  if (tensor == nullptr) refuse(name, "is absent, and its layer cannot be decoded without it");
+  taken_.push_back(name);
+  return *tensor;
+}
+
+Tensor Parts::take(const std::string& name, const Tensor& wanted) {
+  const Tensor& found = take(name);
+  const bool raw_bytes = found.dtype() == DType::kUInt8 && size_of(wanted.dtype()) == 1;
+  const bool exponents = found.dtype() == DType::kFloat8E8M0 && wanted.dtype() == DType::kUInt8;
+  if ((found.dtype() != wanted.dtype() && !raw_bytes && !exponents) ||
+      !same_but_for_ones(found.shape(), wanted.shape())) {
+    refuse(name, text("is {} of shape {}, but its layer needs {} of shape {}", name_of(found.dtype()),
+                      found.shape(), name_of(wanted.dtype()), wanted.shape()));
+  }
+  return view_as(found, wanted.dtype(), wanted.shape());
+}
+
+void Parts::refuse(const std::string& name, const std::string& cause) { throw Fault{name, cause}; }
+
+const Dialect& parse_dialect(std::string_view name) {
+  std::vector<std::string_view> names;
+  for (const Dialect* dialect : kDialects) {
+    if (dialect->name == name) return *dialect;
+    names.push_back(dialect->name);
+  }
+  fail("`dialect` is {:?}; use one of {}", name, fmt::join(names, ", "));
+}
+
+const Dialect& usual_dialect(Format format, std::string_view model_type) {
+  if (format == Format::kNf4 || format == Format::kFp4) return kBitsandbytes;
+  return format == Format::kMxfp4 && model_type == "gpt_oss" ? kGptOss : kCompressedTensors;
+}
+
+std::string input_scale_name(const Layer& layer) {
+  const std::string module = module_of(layer.name);
+  return module + (module == layer.name ? "_" : ".") +
+         (layer.weight.global_scale_divides ? "input_global_scale" : "input_scale");
+}
+
+}  // namespace nybble::checkpoint

@@ -1,0 +1,103 @@
+#pragma once
+
+// A dialect is one library's way to store quantized layers: names for the parts, and a quantization config.
+// Each has one adapter under dialects/.
+
+#include <array>
+#include <nlohmann/json_fwd.hpp>
+#include <optional>
+#include <vector>
+
+#include "checkpoint/safetensors.hpp"
+#include "nybble/quantized.hpp"
+
+namespace nybble::checkpoint {
+
+struct Dialect;
+
+/// A quantized layer, whatever its dialect.
+struct Layer {
+  std::string name;                ///< Of the parameter that it replaces.
+  QuantizedTensor weight;          ///< [out, in] or [experts, out, in], on the CPU.
+  DType dtype = DType::kBFloat16;  ///< Of the weight before it was quantized, where that is known.
+  /// The calibrated scale of its activations. It divides if the weight's global scale does.
+  std::optional<Tensor> input_scale;
+  bool dynamic_inputs = false;       ///< Whether its activations are quantized without calibration.
+  const Dialect* dialect = nullptr;  ///< The one that it was read from.
+};
+
+/// Something wrong with one tensor.
+struct Fault {
+  std::string tensor;
+  std::string cause;  ///< Follows the tensor's name in a sentence.
+};
+
+/// Hands a model's tensors to the adapter that reads one layer. `take` and `refuse` throw a Fault.
+class Parts {
+ public:
+  Parts(const Tensors& tensors, const nlohmann::json& quantization)
+      : tensors_(tensors), quantization_(quantization) {}
+
+  [[nodiscard]] const nlohmann::json& quantization() const { return quantization_; }
+  /// The config's `quant_method`.
+  [[nodiscard]] std::string method() const;
+  [[nodiscard]] const Tensor* find(const std::string& name) const;
+  [[nodiscard]] const std::vector<std::string>& taken() const { return taken_; }
+
+  const Tensor& take(const std::string& name);
+  /// Viewed with the type and shape of `wanted`, if it has them. Axes of length 1 do not count, and a type of
+  /// one byte may be stored as uint8.
+  Tensor take(const std::string& name, const Tensor& wanted);
+
+  [[noreturn]] static void refuse(const std::string& name, const std::string& cause);
+
+ private:
+  const Tensors& tensors_;
+  const nlohmann::json& quantization_;
+  std::vector<std::string> taken_;
+};
+
+/// What a quantization config is made from.
+struct Contents {
+  std::vector<Layer> layers;               ///< At least one. Their parts need no memory.
+  std::vector<std::string> dense_modules;  ///< Those that a reader might expect to be quantized, but are not.
+};
+
+struct Dialect {
+  std::string_view name;
+  std::string_view method;  ///< Its `quant_method`.
+  bool global_scale_divides = false;
+  BlockSize fp8_block_size;     ///< The default.
+  bool stacks_experts = false;  ///< Whether its readers want experts in one tensor.
+
+  /// The layer whose codes are the tensor `name`, if this dialect stores codes so.
+  std::optional<Layer> (*read)(Parts& parts, const std::string& name, const Tensor& codes);
+  /// Why its readers could not load such a weight. Empty if they could.
+  std::string (*objection)(const QuantizedTensor& weight);
+  /// The layer's tensors. Parts without memory give tensors of the same types and shapes.
+  Tensors (*store)(const Layer& layer);
+  nlohmann::json (*configure)(const Contents& contents);
+};
+
+extern const Dialect kBitsandbytes;
+extern const Dialect kCompressedTensors;
+extern const Dialect kDeepSeek;
+extern const Dialect kGptOss;
+extern const Dialect kModelOpt;
+
+/// The first that reads a layer has it.
+inline constexpr std::array kDialects = {&kBitsandbytes, &kGptOss, &kDeepSeek, &kModelOpt,
+                                         &kCompressedTensors};
+
+const Dialect& parse_dialect(std::string_view name);
+
+/// The dialect that most engines read this format in.
+const Dialect& usual_dialect(Format format, std::string_view model_type);
+
+/// What ModelOpt repeats of its quantization config in a file of its own.
+nlohmann::json modelopt_side_config(const nlohmann::json& quantization);
+
+/// The name of the tensor that holds a layer's `input_scale`.
+std::string input_scale_name(const Layer& layer);
+
+}  // namespace nybble::checkpoint

@@ -1,0 +1,53 @@
+#pragma once
+
+// What several dialects store alike.
+
+#include "checkpoint/dialect.hpp"
+#include "checkpoint/json.hpp"
+#include "checkpoint/roles.hpp"
+#include "checkpoint/views.hpp"
+#include "core/shape.hpp"
+#include "ops/parts.hpp"
+
+namespace nybble::checkpoint {
+
+/// `name` without `suffix`, if it ends so.
+std::optional<std::string> without_suffix(const std::string& name, std::string_view suffix);
+
+/// Whether it could hold a layer's codes, a byte or less each, under the parameter's own name.
+bool holds_codes(const std::string& name, const Tensor& tensor, DType dtype);
+
+/// E2M1 codes with `<layer>_scale`: nvfp4, or mxfp4 if the scales are exponents.
+Layer read_e2m1(Parts& parts, const std::string& layer, const std::string& codes_name,
+                const std::string& global_scale_name, bool divides);
+
+/// E4M3 codes: fp8 in the blocks that the config and the scales' shape give, or mxfp8.
+Layer read_e4m3(Parts& parts, const std::string& layer, const std::string& scales_name);
+
+/// The objection to a format that a dialect lacks.
+std::string lacks_format(const QuantizedTensor& weight);
+
+/// The objection to rows that are not whole blocks, or to swizzled scales or a global scale for each row.
+std::string irregularity(const QuantizedTensor& weight);
+
+/// fp8's blocks as checkpoints know them.
+enum class Fp8Blocks : uint8_t { kTensor, kRow, kRectangle };
+Fp8Blocks fp8_blocks(const QuantizedTensor& weight);
+
+/// With every part in the type and shape that `quantize` gives.
+QuantizedTensor canonical(const QuantizedTensor& weight);
+
+/// A scale for the whole tensor or for each matrix, in float32, inverted if `invert`. One number gets
+/// `scalar` as its shape.
+Tensor tensor_scale(const Tensor& scale, bool invert, const Shape& scalar);
+
+/// Adds the layer's `input_scale`, if it has one, in the convention of `dialect`.
+void store_input_scale(const Layer& layer, const Dialect& dialect, const Shape& scalar, Tensors& tensors);
+
+/// Throws unless `describe` says the same of every layer, since the dialect's config can say only one thing.
+Json common_to_all(const Contents& contents, const Dialect& dialect, Json (*describe)(const Layer& layer));
+
+/// The dense modules for readers that take each as a regular expression for a name's start, or as its end.
+Json modules_to_skip(const Contents& contents);
+
+}  // namespace nybble::checkpoint

@@ -1,0 +1,32 @@
+#pragma once
+
+// A checkpoint with its quantized layers put together from their parts.
+
+#include "checkpoint/dialect.hpp"
+#include "checkpoint/folder.hpp"
+#include "checkpoint/roles.hpp"
+
+namespace nybble::checkpoint {
+
+struct Model {
+  ModelFiles files;
+  Architecture architecture;
+  ByName<Layer> layers;
+  Tensors dense;              ///< Every tensor that is not part of a layer.
+  std::vector<Fault> faults;  ///< Of the layers that could not be read, whose parts are in `dense`.
+
+  /// Throws the first fault, if there is one.
+  void check() const;
+  [[noreturn]] void raise(const Fault& fault) const;
+
+  /// A dense parameter as [out, in] or [experts, out, in].
+  [[nodiscard]] Tensor oriented(const std::string& name) const;
+};
+
+/// Throws if the config names a scheme that nybble cannot run.
+Model assemble(ModelFiles files);
+
+/// `assemble(open_model(path))`, checked.
+Model read_model(const fs::path& path);
+
+}  // namespace nybble::checkpoint

@@ -1,0 +1,166 @@
+#include "checkpoint/roles.hpp"
+
+#include <fnmatch.h>
+
+#include <algorithm>
+
+#include "checkpoint/json.hpp"
+
+namespace nybble::checkpoint {
+namespace {
+
+using Patterns = std::initializer_list<std::string_view>;
+
+bool matches_any(Patterns patterns, std::string_view name) {
+  return std::ranges::any_of(patterns, [&](std::string_view pattern) { return matches(pattern, name); });
+}
+
+/// Cuts "a.b.c" into "a.b." and "c".
+std::pair<std::string, std::string> parent_and_leaf(const std::string& name) {
+  const size_t start = name.rfind('.') + 1;
+  return {name.substr(0, start), name.substr(start)};
+}
+
+std::string leaf_of(std::string_view name) { return parent_and_leaf(module_of(name)).second; }
+
+bool is_one_of(Patterns words, std::string_view word) { return std::ranges::count(words, word) > 0; }
+
+bool is_family(Patterns prefixes, const Architecture& architecture) {
+  return std::ranges::any_of(
+      prefixes, [&](std::string_view prefix) { return architecture.model_type.starts_with(prefix); });
+}
+
+/// Engines read these models' quantized experts one by one, but their unquantized ones only as stacks.
+bool stacks_dense_experts(const Architecture& architecture) {
+  return is_family({"llama4", "qwen3_vl_moe"}, architecture);
+}
+
+/// What the model calls an expert's gate, up and down layers, if engines read them one by one.
+std::optional<std::array<std::string_view, 3>> expert_layer_names(const Architecture& architecture) {
+  if (is_family({"mixtral", "minimax", "phimoe"}, architecture)) return {{"w1", "w3", "w2"}};
+  if (stacks_dense_experts(architecture) ||
+      is_family({"qwen2_moe", "qwen3_moe", "qwen3_next", "qwen3_5_moe", "qwen3_omni_moe", "deepseek_v",
+                 "glm4_moe", "glm4v_moe", "olmoe", "ernie4_5_moe", "hunyuan_v1_moe", "dots1"},
+                architecture)) {
+    return {{"gate_proj", "up_proj", "down_proj"}};
+  }
+  return {};
+}
+
+}  // namespace
+
+Architecture::Architecture(const Json& config) : model_type(string_of(member(config, "model_type"))) {
+  for (const Json* part : {&config, &member(config, "text_config")}) {
+    const Json& size = member(*part, "vocab_size");
+    if (size.is_number_integer()) vocabulary = size.get<int64_t>();
+  }
+}
+
+std::string module_of(std::string_view name) {
+  constexpr std::string_view kSuffix = ".weight";
+  return std::string(name.ends_with(kSuffix) ? name.substr(0, name.size() - kSuffix.size()) : name);
+}
+
+bool matches(std::string_view pattern, std::string_view name) {
+  return fnmatch(text("*.{}.*", pattern).c_str(), text(".{}.", name).c_str(), 0) == 0;
+}
+
+bool is_layer(std::string_view name, const Shape& shape) {
+  if (shape.size() == 3) return is_expert(name) && !matches_any({"*bias", "*scale*", "*_packed"}, name);
+  return shape.size() == 2 && (name == "weight" || name.ends_with(".weight"));
+}
+
+bool is_expert(std::string_view name) {
+  return matches_any({"experts", "block_sparse_moe.*put_linear", "moe.*_proj", "mlp[12]_weight"}, name);
+}
+
+std::string_view reason_to_keep(std::string_view name, const Shape& shape, const Architecture& architecture) {
+  if (!is_layer(name, shape)) return "not a linear layer";
+  const std::string leaf = leaf_of(name);
+  if (matches_any({"*lm_head", "cls.predictions"}, name) ||
+      is_one_of({"embed_out", "classifier", "score", "qa_outputs"}, leaf)) {
+    return "output head";
+  }
+  if (leaf.find("emb") != std::string::npos || leaf.ends_with("relative_attention_bias") ||
+      is_one_of({"wte", "wpe", "shared", "position_encoding", "codebook"}, leaf) ||
+      matches_any({"embed_tokens", "*embeddings.[0-9]*"}, name)) {
+    return "embedding";
+  }
+  if (shape[0] == architecture.vocabulary && !matches("[0-9]*", name)) return "output head";
+  if (is_one_of({"gate", "shared_expert_gate", "wg"}, leaf) || matches("router", name)) return "router";
+  if (matches_any({"visual", "vision_tower", "vision_model", "audio_tower", "multi_modal_projector"}, name)) {
+    return "image or audio encoder";
+  }
+  if (matches("DenseReluDense.wo", name)) return "transformers keeps T5's wo in float32";
+  return {};
+}
+
+std::string fused_group(std::string_view name) {
+  const auto [parent, leaf] = parent_and_leaf(module_of(name));
+  for (const Patterns group : std::initializer_list<Patterns>{{"q_proj", "k_proj", "v_proj"},
+                                                              {"gate_proj", "up_proj"},
+                                                              {"w1", "w3"},
+                                                              {"wq", "wk", "wv"},
+                                                              {"query", "key", "value"},
+                                                              {"q_a_proj", "kv_a_proj_with_mqa"},
+                                                              {"in_proj_qkv", "in_proj_z"},
+                                                              {"in_proj_b", "in_proj_a"}}) {
+    if (is_one_of(group, leaf)) return text("{}{{{}}}", parent, fmt::join(group, ","));
+  }
+  return std::string(name);
+}
+
+std::vector<std::string> tied_heads(const Architecture& architecture) {
+  if (is_family({"whisper"}, architecture)) return {"proj_out"};
+  if (is_family({"bert"}, architecture)) return {"cls.predictions.decoder"};
+  if (is_family({"roberta", "xlm-roberta"}, architecture)) return {"lm_head.decoder"};
+  if (is_family({"distilbert"}, architecture)) return {"vocab_projector"};
+  if (is_family({"gpt_neox"}, architecture)) return {"embed_out", "lm_head"};
+  return {"lm_head"};
+}
+
+bool is_transposed(std::string_view name, const Architecture& architecture, const Tensors& dense) {
+  const auto [parent, leaf] = parent_and_leaf(module_of(name));
+  if (is_one_of({"c_attn", "q_attn", "c_proj", "c_fc"}, leaf)) {
+    return is_one_of({"gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp"},
+                     architecture.model_type);
+  }
+  if (!parent.ends_with("experts.") || !is_one_of({"gate_up_proj", "down_proj"}, leaf)) return false;
+  if (is_family({"gpt_oss", "openai_privacy_filter", "llama4"}, architecture)) return true;
+  // [E, H, 2I] and [E, I, H] cannot be mistaken for [E, 2I, H] and [E, H, I], whatever H and I are.
+  const auto up = dense.find(parent + "gate_up_proj");
+  const auto down = dense.find(parent + "down_proj");
+  if (up == dense.end() || down == dense.end() || up->second.shape().size() != 3) return false;
+  const Shape& shape = up->second.shape();
+  return down->second.shape() == Shape{shape[0], shape[2] / 2, shape[1]};
+}
+
+std::vector<ExpertSlice> expert_slices(std::string_view name, const Shape& shape,
+                                       const Architecture& architecture) {
+  const auto names = expert_layer_names(architecture);
+  const auto [parent, leaf] = parent_and_leaf(module_of(name));
+  if (!names || shape.size() != 3 || !parent.ends_with("experts.")) return {};
+  std::vector<std::string_view> layers;
+  if (leaf == "gate_up_proj" && shape[1] % 2 == 0) layers = {(*names)[0], (*names)[1]};
+  if (leaf == "down_proj") layers = {(*names)[2]};
+  std::vector<ExpertSlice> slices;
+  for (int64_t expert = 0; expert < shape[0] && !layers.empty(); ++expert) {
+    const int64_t rows = shape[1] / std::ssize(layers);
+    for (size_t i = 0; i < layers.size(); ++i) {
+      slices.push_back({text("{}{}.{}.weight", parent, expert, layers[i]),
+                        {expert, static_cast<int64_t>(i) * rows, rows}});
+    }
+  }
+  return slices;
+}
+
+std::string required_stack(std::string_view name, const Architecture& architecture) {
+  constexpr std::string_view kExperts = ".experts.";
+  if (!stacks_dense_experts(architecture) || !matches("experts.[0-9]*.*_proj.weight", name)) return {};
+  const size_t at = name.rfind(kExperts);
+  if (at == std::string_view::npos) return {};
+  return text("{}{}", name.substr(0, at + kExperts.size()),
+              leaf_of(name) == "down_proj" ? "down_proj" : "gate_up_proj");
+}
+
+}  // namespace nybble::checkpoint

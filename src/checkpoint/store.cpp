@@ -1,0 +1,98 @@
+#include "checkpoint/store.hpp"
+
+#include <algorithm>
+#include <set>
+
+#include "checkpoint/json.hpp"
+#include "ops/parts.hpp"
+
+namespace nybble::checkpoint {
+namespace {
+
+/// One global scale in place of one for each row, if they are all the same.
+void merge_equal_global_scales(QuantizedTensor& q) {
+  if (!q.global_scale || q.global_scale->numel() <= matrix_count(q.shape)) return;
+  const Tensor scales = widened(*q.global_scale);
+  const std::set<float> values(scales.data<float>(), scales.data<float>() + scales.numel());
+  if (values.size() == 1) q.global_scale = float_tensor({*values.begin()}, {});
+}
+
+}  // namespace
+
+std::vector<Layer> layers_to_store(const Layer& layer, const Dialect& dialect,
+                                   const Architecture& architecture) {
+  std::vector<Layer> layers;
+  if (!dialect.stacks_experts && !layer.input_scale) {
+    for (const ExpertSlice& slice : expert_slices(layer.name, layer.weight.shape, architecture)) {
+      layers.push_back({.name = slice.name,
+                        .weight = rows_of(layer.weight, slice.rows),
+                        .dtype = layer.dtype,
+                        .dynamic_inputs = layer.dynamic_inputs});
+    }
+  }
+  if (layers.empty()) layers.push_back(layer);
+  for (Layer& each : layers) {
+    merge_equal_global_scales(each.weight);
+    if (const std::string objection = dialect.objection(each.weight); !objection.empty()) {
+      fail("the dialect {} cannot hold {:?}, which is {} of shape {}: {}", dialect.name, each.name,
+           name_of(each.weight.format), each.weight.shape, objection);
+    }
+  }
+  return layers;
+}
+
+Json quantization_config(const Dialect& dialect, std::vector<Layer> layers, const Tensors& dense,
+                         const Architecture& architecture) {
+  std::set<std::string> modules;
+  for (const std::string& head : tied_heads(architecture)) modules.insert(head);
+  for (const auto& [name, tensor] : dense) {
+    if (!is_layer(name, tensor.shape())) continue;
+    // A stack is a parameter of the module that holds the experts.
+    modules.insert(name.ends_with(".weight") ? module_of(name) : name.substr(0, name.rfind('.')));
+  }
+  for (const Layer& layer : layers) modules.erase(module_of(layer.name));
+  return dialect.configure({std::move(layers), {modules.begin(), modules.end()}});
+}
+
+StoredModel store_model(const Checkpoint& model, std::string_view config, std::string_view dialect) {
+  const Json fields = parse_python_object(config, "config.json");
+  const Architecture architecture(fields);
+  Tensors dense;
+  std::vector<Layer> whole_layers;
+  for (const auto& [name, value] : model) {
+    if (const auto* tensor = std::get_if<Tensor>(&value)) {
+      dense[name] = *tensor;
+      continue;
+    }
+    const Context context;
+    Layer layer{.name = name,
+                .weight = dense_parts({"save", {}, context}, name, std::get<QuantizedTensor>(value))};
+    for (const DType dtype : {DType::kFloat32, DType::kFloat16}) {
+      if (member(fields, "dtype") == name_of(dtype) || member(fields, "torch_dtype") == name_of(dtype))
+        layer.dtype = dtype;
+    }
+    const auto scale = model.find(input_scale_name(layer));
+    if (scale != model.end()) layer.input_scale = std::get<Tensor>(scale->second);
+    whole_layers.push_back(layer);
+  }
+  if (whole_layers.empty()) fail("save: the model has no quantized layer");
+  const bool only_stacks =
+      std::ranges::all_of(whole_layers, [](const Layer& layer) { return layer.weight.shape.size() == 3; });
+  const Dialect& chosen = dialect.empty() ? usual_dialect(whole_layers[0].weight.format,
+                                                          only_stacks ? architecture.model_type : "")
+                                          : parse_dialect(dialect);
+  std::vector<Layer> layers;
+  for (const Layer& layer : whole_layers) {
+    std::ranges::move(layers_to_store(layer, chosen, architecture), std::back_inserter(layers));
+  }
+  StoredModel stored;
+  for (const Layer& layer : layers) {
+    if (layer.input_scale) dense.erase(input_scale_name(layer));
+    stored.tensors.merge(chosen.store(layer));
+  }
+  stored.quantization_config = dump(quantization_config(chosen, std::move(layers), dense, architecture));
+  stored.tensors.merge(dense);
+  return stored;
+}
+
+}  // namespace nybble::checkpoint

@@ -1,0 +1,28 @@
+#pragma once
+
+// From layers to the tensors and the config of one dialect. The command and `save_pretrained` both come here.
+
+#include "checkpoint/dialect.hpp"
+#include "checkpoint/roles.hpp"
+#include "nybble/checkpoint.hpp"
+
+namespace nybble::checkpoint {
+
+/// `layer`, or a layer for each expert if the dialect's readers want them so. Throws if it cannot hold them.
+std::vector<Layer> layers_to_store(const Layer& layer, const Dialect& dialect,
+                                   const Architecture& architecture);
+
+/// The quantization config of a model with these layers and these other tensors.
+nlohmann::json quantization_config(const Dialect& dialect, std::vector<Layer> layers, const Tensors& dense,
+                                   const Architecture& architecture);
+
+struct StoredModel {
+  Tensors tensors;
+  std::string quantization_config;  ///< JSON.
+};
+
+/// The inverse of `load`, for CPU tensors with at least one quantized layer. `config` is the text of the
+/// model's config.json. An empty `dialect` means the usual one for the format.
+StoredModel store_model(const Checkpoint& model, std::string_view config, std::string_view dialect = {});
+
+}  // namespace nybble::checkpoint
