@@ -46,9 +46,12 @@ set_source_files_properties(src/ops/info.cpp PROPERTIES COMPILE_DEFINITIONS NYBB
 add_subdirectory(src/checkpoint)
 add_subdirectory(src/cpu)
 
+include(cmake/install.cmake)
+
 if(NYBBLE_BUILD_TESTS)
   enable_testing()
   add_subdirectory(tests/cpp)
+  add_subdirectory(tests/package)
 endif()
 
 if(NYBBLE_BUILD_PYTHON)

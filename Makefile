@@ -1,0 +1,35 @@
+# make run [MODEL=folder]   quantize and multiply a layer, or a model's, and print size, error and speed
+# make test                 the C++ and Python tests
+# make lint                 clang-format, clang-tidy, ruff and mypy
+
+PRESET ?= release
+# Compiling the GPU kernels takes minutes, which only a machine that can run them should spend.
+CUDA ?= $(shell nvidia-smi -L >/dev/null 2>&1 && command -v nvcc >/dev/null && echo ON || echo OFF)
+
+BUILD := $(CURDIR)/build/$(PRESET)
+VENV_PYTHON := $(CURDIR)/.venv/bin/python
+CONFIGURE = cmake --preset $(PRESET) --log-level=WARNING -DNYBBLE_CUDA=$(CUDA)
+
+.PHONY: run test lint configure-tests clean
+
+run:
+	@scripts/setup build
+	$(CONFIGURE) -DNYBBLE_BUILD_TESTS=OFF -DNYBBLE_BUILD_PYTHON=OFF
+	cmake --build "$(BUILD)" --target nybble_cli
+	"$(BUILD)/nybble" bench $(if $(value MODEL),--model "$$MODEL")
+
+test: configure-tests
+	cmake --build "$(BUILD)"
+	ctest --preset $(PRESET) --parallel $$(nproc)
+	PATH="$(BUILD):$$PATH" PYTHONPATH="$(BUILD)/python" "$(VENV_PYTHON)" -m pytest
+
+lint: configure-tests
+	@scripts/setup lint
+	scripts/lint "$(BUILD)"
+
+configure-tests:
+	@scripts/setup build test
+	$(CONFIGURE) -DNYBBLE_BUILD_TESTS=ON -DNYBBLE_BUILD_PYTHON=ON -DPython_EXECUTABLE="$(VENV_PYTHON)"
+
+clean:
+	rm -rf build
