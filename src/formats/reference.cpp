@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "formats/search.hpp"
+
 namespace nybble::reference {
 namespace {
 
@@ -31,6 +33,29 @@ void put_code(const Encoded& q, int64_t index, uint32_t code) {
   }
 }
 
+/// The sum of `term` over a power of two of indices, by a balanced tree.
+template <class Term>
+float tree_sum(int64_t first, int64_t count, const Term& term) {
+  if (count == 1) return term(first);
+  return tree_sum(first, count / 2, term) + tree_sum(first + count / 2, count / 2, term);
+}
+
+/// `at(i)` is value i of the block, or zero for padding.
+template <class F, class At>
+search::Scale<F> searched_scale(search::Scale<F> first, Global global, float most, int64_t block, At at) {
+  return search::best_scale<F>(first, global, [&](float step) {
+    return tree_sum(0, block, [&](int64_t i) {
+      const float quotient = search::quotient<F>(at(i), step);
+      float element = 0;
+      if constexpr (F::kBlocking == Blocking::kFlat)
+        element = F::book().values[F::book().nearest(quotient)];
+      else
+        element = F::Element::decode(F::encode(quotient));
+      return search::squared_error(at(i), element, step, search::error_unit(most));
+    });
+  });
+}
+
 template <class F>
 void quantize_along_rows(const Source& x, const Encoded& q, ScaleRule rule) {
   for (int64_t row = 0; row < q.total_rows(); ++row) {
@@ -42,6 +67,10 @@ void quantize_along_rows(const Source& x, const Encoded& q, ScaleRule rule) {
         scale = F::scale_for(most, rule);
       else
         scale = F::scale_for(most, q.global.at(row));
+      if (rule == ScaleRule::kSearch && most != 0 && scale != F::Scale::kNanCode) {
+        scale = searched_scale<F>(scale, q.global.at(row), most, F::kBlockSize,
+                                  [&](int64_t i) { return i < length ? x.at(row, start + i) : 0; });
+      }
       static_cast<uint8_t*>(q.scales)[q.scale_index<F>(row, start)] = static_cast<uint8_t>(scale);
 
       for (int64_t i = 0; i < F::kBlockSize; ++i) {
@@ -60,14 +89,19 @@ void quantize_along_rows(const Source& x, const Encoded& q, ScaleRule rule) {
 }
 
 template <class F>
-void quantize_flat(const Source& x, const Encoded& q) {
+void quantize_flat(const Source& x, const Encoded& q, ScaleRule rule) {
   const auto at = [&](int64_t index) { return x.at(index / q.cols, index % q.cols); };
   for (int64_t start = 0; start < q.numel(); start += q.block_cols) {
     const int64_t end = lesser(start + q.block_cols, q.numel());
     const bool is_short = end - start < q.block_cols;
     uint32_t most = 0;
     for (int64_t i = start; i < end; ++i) most = greater(most, magnitude_bits(at(i)));
-    const float scale = F::scale_for(float_of(most), is_short);
+    float scale = F::scale_for(float_of(most), is_short);
+    if constexpr (search::Searchable<F>) {
+      if (rule == ScaleRule::kSearch && most != 0 && is_finite(scale) && !is_short) {
+        scale = searched_scale<F>(scale, {}, scale, q.block_cols, [&](int64_t i) { return at(start + i); });
+      }
+    }
     static_cast<float*>(q.scales)[start / q.block_cols] = scale;
     for (int64_t i = start; i < end; ++i) {
       put_code<F>(q, i, F::book().nearest(is_finite(scale) ? F::normalize(at(i), scale, is_short) : 0));
@@ -110,7 +144,7 @@ void quantize(const Source& x, const Encoded& q, ScaleRule rule) {
     if constexpr (F::kBlocking == Blocking::kAlongRows)
       quantize_along_rows<F>(x, q, rule);
     else if constexpr (F::kBlocking == Blocking::kFlat)
-      quantize_flat<F>(x, q);
+      quantize_flat<F>(x, q, rule);
     else
       quantize_rectangles(x, q);
   });

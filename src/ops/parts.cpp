@@ -132,7 +132,8 @@ QuantizedTensor outline(std::string_view operation, Format format, const Shape& 
   if (rule != ScaleRule::kAbsmax && rule != ScaleRule::kSearch) {
     only_for(!is_mx(format), text("`scale_rule` {}", name_of(rule)), "the MX formats");
   }
-  if (rule == ScaleRule::kSearch) fail("{}: `scale_rule` search is not implemented; use absmax", operation);
+  only_for(rule == ScaleRule::kSearch && (format == Format::kFp8 || format == Format::kDynamic8),
+           "`scale_rule` search", "nvfp4, nf4, fp4 and the MX formats");
   only_for((options.global_scale || options.global_scale_divides) && format != Format::kNvfp4,
            "`global_scale`", "nvfp4");
   only_for(options.double_quant && (blocking != Blocking::kFlat || bits_of(format) != 4), "`double_quant`",
