@@ -1,1 +1,27 @@
-target_sources(nybble_internal PRIVATE backend.cpp)
+find_package(OpenMP REQUIRED COMPONENTS CXX GLOBAL)
+
+target_sources(nybble_internal PRIVATE
+  backend.cpp copy.cpp instruction_sets.cpp linear.cpp quantize.cpp threads.cpp tiles.cpp)
+target_link_libraries(nybble_internal PRIVATE OpenMP::OpenMP_CXX)
+
+# Compiles SOURCES for one instruction set. No flag here may widen the target: simd/target.hpp says why.
+function(nybble_cpu_kernels isa)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "HEADER" "SOURCES;DEFINITIONS")
+  add_library(nybble_cpu_${isa} OBJECT ${arg_SOURCES})
+  target_link_libraries(nybble_cpu_${isa} PRIVATE nybble_settings)
+  target_compile_definitions(nybble_cpu_${isa} PRIVATE
+    NYBBLE_ISA=${isa} NYBBLE_ISA_HEADER="cpu/simd/${arg_HEADER}" ${arg_DEFINITIONS})
+  # Loops over the formats' scalar functions become vector code only with these. Neither changes a result.
+  target_compile_options(nybble_cpu_${isa} PRIVATE -fno-trapping-math $<$<NOT:$<CONFIG:Debug>>:-O3>)
+  target_sources(nybble_internal PRIVATE $<TARGET_OBJECTS:nybble_cpu_${isa}>)
+endfunction()
+
+set(kernels kernels/convert.cpp kernels/encode.cpp kernels/multiply.cpp)
+nybble_cpu_kernels(portable HEADER portable.hpp SOURCES ${kernels})
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|amd64)$")
+  nybble_cpu_kernels(avx2 HEADER avx2.hpp SOURCES ${kernels})
+  nybble_cpu_kernels(avx512 HEADER avx512.hpp SOURCES ${kernels})
+  nybble_cpu_kernels(avx512_bf16 HEADER avx512.hpp SOURCES kernels/multiply.cpp DEFINITIONS NYBBLE_ISA_DOTS_PAIRS)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
+  nybble_cpu_kernels(neon HEADER neon.hpp SOURCES ${kernels})
+endif()

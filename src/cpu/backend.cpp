@@ -1,84 +1,60 @@
 #include "backend/backend.hpp"
 
+#include <sys/mman.h>
+
 #include <cstring>
 #include <new>
 
-#include "core/fail.hpp"
+#include "cpu/instruction_sets.hpp"
+#include "cpu/operations.hpp"
 #include "formats/reference.hpp"
 
 namespace nybble {
 namespace {
 
-void copy_from_axis(const Tensor& from, const Tensor& to, size_t axis, const char* source, char* target) {
-  const int64_t size = size_of(from.dtype());
-  if (axis == from.shape().size()) {
-    std::memcpy(target, source, static_cast<size_t>(size));
-    return;
-  }
-  for (int64_t i = 0; i < from.shape()[axis]; ++i) {
-    copy_from_axis(from, to, axis + 1, source + i * from.strides()[axis] * size,
-                   target + i * to.strides()[axis] * size);
-  }
-}
-
-void multiply(const Linear& p, int64_t matrix, int64_t first, int64_t last) {
-  Encoded w = p.w.encoded;
-  w.global = {};
-  std::vector<float> weights(static_cast<size_t>(w.cols));
-  for (int64_t n = 0; n < w.rows && first < last; ++n) {
-    const int64_t row = matrix * w.rows + n;
-    for (int64_t k = 0; k < w.cols; ++k) weights[k] = reference::value(w, row, k);
-    for (int64_t token = first; token < last; ++token) {
-      float sum = 0;
-      for (int64_t k = 0; k < w.cols; ++k) {
-        sum += load_float(p.x.data, p.x.dtype, token * p.x.stride + k) * weights[k];
-      }
-      sum = p.x_scale.at(token).apply(p.w.encoded.global.at(row).apply(sum));
-      if (p.bias != nullptr) sum += load_float(p.bias, p.bias_dtype, row);
-      store_float(p.y.data, p.y.dtype, token * p.y.stride + n, sum);
-    }
-  }
-}
-
-void fill_rows(const Linear& p, int64_t first, float value) {
-  for (int64_t token = first; token < p.tokens; ++token) {
-    for (int64_t n = 0; n < p.w.encoded.rows; ++n) {
-      store_float(p.y.data, p.y.dtype, token * p.y.stride + n, value);
-    }
-  }
-}
-
 class CpuBackend final : public Backend {
  public:
-  [[nodiscard]] std::vector<std::string> targets() const override { return {"portable"}; }
+  [[nodiscard]] std::vector<std::string> targets() const override {
+    std::vector<std::string> names;
+    for (const cpu::InstructionSet& set : cpu::instruction_sets()) names.emplace_back(set.name);
+    return names;
+  }
 
   [[nodiscard]] std::vector<DeviceInfo> devices() const override {
-    return {{.name = "CPU", .architecture = "portable", .kernels = {{"portable", Proof::kHardware}}}};
+    DeviceInfo info{.name = "CPU"};
+    for (const cpu::InstructionSet& set : cpu::instruction_sets()) {
+      if (set.runs_here()) info.kernels.push_back({std::string(set.name), set.proof});
+    }
+    info.architecture = info.kernels.front().name;
+    return {info};
   }
 
   void synchronize(const Call& /*call*/) const override {}
 
   [[nodiscard]] std::shared_ptr<void> allocate(size_t bytes, const Call& /*call*/) const override {
-    constexpr std::align_val_t kAlignment{64};
-    return {::operator new(bytes, kAlignment), [](void* data) { ::operator delete(data, kAlignment); }};
+    constexpr size_t kHugePage = size_t{2} << 20;
+    const bool huge = bytes >= 2 * kHugePage;
+    const std::align_val_t alignment{huge ? kHugePage : 64};
+    void* memory = ::operator new(bytes, alignment);
+#ifdef MADV_HUGEPAGE
+    // Small pages cost a fault each when first written and a page walk each when streamed.
+    if (huge) madvise(memory, bytes, MADV_HUGEPAGE);
+#endif
+    return {memory, [alignment](void* data) { ::operator delete(data, alignment); }};
   }
 
   void zero(void* data, size_t bytes, const Call& /*call*/) const override { std::memset(data, 0, bytes); }
 
-  void copy(const Tensor& from, const Tensor& to, const Call& /*call*/) const override {
-    if (from.is_contiguous() && to.is_contiguous()) {
-      std::memcpy(to.data(), from.data(), static_cast<size_t>(from.nbytes()));
-    } else {
-      copy_from_axis(from, to, 0, from.data<char>(), to.data<char>());
-    }
+  void copy(const Tensor& from, const Tensor& to, const Call& call) const override {
+    cpu::copy(from, to, call);
   }
 
-  void choose_global_scale(const Source& x, const Encoded& q, const Call& /*call*/) const override {
-    *q.global.data = Nvfp4::global_for(reference::finite_absmax(x, q.total_rows(), q.cols), q.global.divides);
+  void choose_global_scale(const Source& x, const Encoded& q, const Call& call) const override {
+    *q.global.data = Nvfp4::global_for(cpu::finite_absmax(x, q, call), q.global.divides);
   }
 
-  void quantize(const Source& x, const Encoded& q, ScaleRule rule, const Call& /*call*/) const override {
-    reference::quantize(x, q, rule);
+  void quantize(const Source& x, const Encoded& q, ScaleRule rule, const Call& call) const override {
+    cpu::quantize(x, q, rule, call);
   }
 
   void choose_nested_offset(const float* scales, const Encoded& q, const Call& /*call*/) const override {
@@ -89,38 +65,21 @@ class CpuBackend final : public Backend {
     reference::nest_scales(scales, q);
   }
 
-  void dequantize(const Packed& w, void* out, DType dtype, const Call& /*call*/) const override {
-    const Encoded& q = w.encoded;
-    for (int64_t row = 0; row < q.total_rows(); ++row) {
-      for (int64_t col = 0; col < q.cols; ++col) {
-        store_float(out, dtype, row * q.cols + col, reference::value(q, row, col));
-      }
-    }
+  void dequantize(const Packed& w, void* out, DType dtype, const Call& call) const override {
+    cpu::dequantize(w, out, dtype, call);
   }
 
-  [[nodiscard]] int64_t tile_bytes(const Encoded& /*q*/) const override { return 0; }
+  [[nodiscard]] int64_t tile_bytes(const Encoded& q) const override { return cpu::tile_bytes(q); }
 
-  std::optional<Tiling> pack(const Encoded& /*q*/, uint8_t* /*tiles*/, const Call& /*call*/) const override {
-    return {};
+  std::optional<Tiling> pack(const Encoded& q, uint8_t* tiles, const Call& call) const override {
+    return cpu::pack(q, tiles, call);
   }
 
-  void unpack(const Packed& /*w*/, const Encoded& /*q*/, const Call& /*call*/) const override {}
-
-  void linear(const Linear& problem, const Call& call) const override {
-    if (const std::string_view kernel = call.context.overrides.kernel;
-        !kernel.empty() && kernel != "portable") {
-      fail("this CPU has no kernel \"{}\"; choose portable", kernel);
-    }
-    if (problem.offsets == nullptr) return multiply(problem, 0, 0, problem.tokens);
-    int64_t first = 0;
-    for (int64_t expert = 0; expert < problem.w.encoded.matrices; ++expert) {
-      const int64_t last = problem.offset(expert);
-      if (last < first || last > problem.tokens) return fill_rows(problem, 0, kNan);
-      multiply(problem, expert, first, last);
-      first = last;
-    }
-    fill_rows(problem, first, 0);
+  void unpack(const Packed& w, const Encoded& q, const Call& call) const override {
+    cpu::unpack(w.tiles, q, call);
   }
+
+  void linear(const Linear& problem, const Call& call) const override { cpu::linear(problem, call); }
 };
 
 }  // namespace

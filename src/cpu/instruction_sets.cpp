@@ -1,0 +1,74 @@
+#include "cpu/instruction_sets.hpp"
+
+#include <cstdlib>
+
+#include "core/fail.hpp"
+
+namespace nybble::cpu {
+
+#define NYBBLE_DECLARE_KERNELS(isa)    \
+  namespace isa {                      \
+  extern const Codec kCodec;           \
+  extern const Multiplier kMultiplier; \
+  }
+NYBBLE_DECLARE_KERNELS(portable)
+NYBBLE_DECLARE_KERNELS(avx2)
+NYBBLE_DECLARE_KERNELS(avx512)
+NYBBLE_DECLARE_KERNELS(avx512_bf16)
+NYBBLE_DECLARE_KERNELS(neon)
+
+namespace {
+
+bool always() { return true; }
+
+#ifdef __x86_64__
+// Every processor with these two has F16C, which older compilers cannot ask about.
+bool has_avx2() { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
+
+bool has_avx512() {
+  return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+}
+
+bool has_avx512_bf16() { return has_avx512() && __builtin_cpu_supports("avx512bf16"); }
+#endif
+
+constexpr InstructionSet kInstructionSets[] = {
+#ifdef __x86_64__
+    {"avx512_bf16", Proof::kCompiled, has_avx512_bf16, avx512::kCodec, avx512::kMultiplier,
+     &avx512_bf16::kMultiplier},
+    {"avx512", Proof::kCompiled, has_avx512, avx512::kCodec, avx512::kMultiplier},
+    {"avx2", Proof::kHardware, has_avx2, avx2::kCodec, avx2::kMultiplier},
+#elif defined(__aarch64__)
+    {"neon", Proof::kCompiled, always, neon::kCodec, neon::kMultiplier},
+#endif
+    {"portable", Proof::kHardware, always, portable::kCodec, portable::kMultiplier},
+};
+
+std::string_view name_from_environment() {
+  static const std::string name = [] {
+    const char* value = std::getenv("NYBBLE_CPU_KERNEL");
+    return value != nullptr ? value : "";
+  }();
+  return name;
+}
+
+}  // namespace
+
+std::span<const InstructionSet> instruction_sets() { return kInstructionSets; }
+
+const InstructionSet& instruction_set_for(const Call& call) {
+  const std::string_view forced = call.context.overrides.kernel;
+  const std::string_view name = forced.empty() ? name_from_environment() : forced;
+  for (const InstructionSet& set : kInstructionSets) {
+    if ((name.empty() || name == set.name) && set.runs_here()) return set;
+  }
+  std::vector<std::string_view> names;
+  for (const InstructionSet& set : kInstructionSets) {
+    if (set.runs_here()) names.push_back(set.name);
+  }
+  fail("{} is \"{}\", which this CPU does not run; choose from {}",
+       forced.empty() ? "NYBBLE_CPU_KERNEL" : "`kernel`", name, fmt::join(names, ", "));
+}
+
+}  // namespace nybble::cpu

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <span>
+
+#include "cpu/kernels.hpp"
+
+namespace nybble::cpu {
+
+struct InstructionSet {
+  std::string_view name;
+  Proof proof;
+  bool (*runs_here)();
+  const Codec& codec;
+  const Multiplier& multiplier;
+  const Multiplier* bfloat16_multiplier = nullptr;  ///< Faster, for the operands that it takes.
+};
+
+/// Those built in, best first. The last runs everywhere.
+std::span<const InstructionSet> instruction_sets();
+
+/// The one that the call's overrides name, else that NYBBLE_CPU_KERNEL names, else the best that runs here.
+const InstructionSet& instruction_set_for(const Call& call);
+
+}  // namespace nybble::cpu

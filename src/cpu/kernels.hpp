@@ -1,0 +1,68 @@
+#pragma once
+
+// What the sources in kernels/ export. They are compiled once for each instruction set and run on one thread;
+// the files beside this one split the work.
+
+#include "backend/backend.hpp"
+#include "cpu/tiles.hpp"
+
+namespace nybble::cpu {
+
+/// The most values that one call of a codec's kernel takes, unless it is a `load` or a `store`. Every
+/// block length of nf4, fp4 and dynamic8 divides it.
+inline constexpr int kMaxRun = 4096;
+
+/// Adjacent values of one row.
+struct Run {
+  int64_t row;
+  int64_t col;
+  int count;
+};
+
+/// Conversions, each bit for bit as the scalar reference has it.
+struct Codec {
+  void (*load)(const void* from, DType dtype, int64_t count, float* to);
+  void (*store)(const float* from, int64_t count, void* to, DType dtype);
+  /// reference::value of each.
+  void (*decode)(const Encoded& q, Run run, float* to);
+  /// The greatest of their magnitude_bits.
+  uint32_t (*largest)(const Source& x, Run run, bool skip_non_finite);
+  /// Codes and scales, from the start of a block. For flat formats the run may go on into later rows.
+  void (*encode_blocks)(const Source& x, const Encoded& q, ScaleRule rule, Run run);
+  void (*encode_fp8)(const Source& x, const Encoded& q, float scale, Run run);
+};
+
+/// A product goes through K in chunks of this many columns.
+inline constexpr int kChunkCols = 256;
+/// The shortest stretch of columns that tiles let share a scale.
+inline constexpr int kLeastSpan = 16;
+inline constexpr int kMaxPanelRows = 32;
+
+/// One thread's memory for a product.
+struct alignas(64) Workspace {
+  float scales[kChunkCols / kLeastSpan * kStripRows];
+  uint32_t panel[kChunkCols * kMaxPanelRows];
+};
+
+/// sums[t][n] = x[t, :] * w[first_row + n, :] for one strip, without the global scale. Sums for rows past the
+/// end of the matrix mean nothing.
+struct StripProduct {
+  const Packed& w;
+  int64_t matrix;
+  int64_t first_row;  ///< Within the matrix.
+  int tokens;
+  const uint8_t* x;  ///< [chunk][token][kChunkCols] of the multiplier's `operand` type.
+  int64_t x_chunk_bytes;
+  bool x_was_bfloat16;  ///< Then a code book may be rounded to bfloat16 too.
+  float* sums;          ///< [tokens][kStripRows]
+  Workspace& workspace;
+  const Codec& codec;
+};
+
+struct Multiplier {
+  /// float32, or bfloat16 for one that needs tiles and takes subnormals for zero.
+  DType operand;
+  void (*multiply)(const StripProduct& product);
+};
+
+}  // namespace nybble::cpu

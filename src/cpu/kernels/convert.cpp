@@ -1,0 +1,146 @@
+// To and from float32: the floating types, and row-major codes.
+
+#include "cpu/kernels/convert.hpp"
+
+#include "cpu/kernels/elements.hpp"
+
+NYBBLE_BEGIN_ISA
+namespace nybble::cpu::NYBBLE_ISA {
+namespace {
+
+constexpr std::array<float, 256> kE4M3Values = [] {
+  std::array<float, 256> values{};
+  for (uint32_t code = 0; code < 256; ++code) values[code] = E4M3::decode(code);
+  return values;
+}();
+
+/// One nibble for each lane, in its low bits.
+template <bool kHighFirst>
+NYBBLE_INLINE inline Words spread_nibbles(const uint8_t* codes) {
+  static constexpr uint32_t kLane[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  const auto lane = load<Words>(kLane);
+  Words words = splat(uint32_t{load<std::conditional_t<kLanes == 4, uint16_t, uint32_t>>(codes)});
+  if constexpr (kLanes == 16) words = lane < 8 ? words : splat(load<uint32_t>(codes + 4));
+  return words >> ((lane % 8 ^ (kHighFirst ? 1U : 0U)) * 4);
+}
+
+/// The elements of one format, by the index of their codes.
+template <class F>
+struct Elements {
+  static constexpr int kPerByte = 8 / F::kBits;
+
+  const Encoded q;
+  const float* table = F::kBits == 4 ? nibble_values(F::kFormat) : q.code_book;
+
+  [[nodiscard]] float one(int64_t index) const {
+    if constexpr (F::kBits == 4 || F::kBlocking == Blocking::kFlat) {
+      return table[q.code<F>(index)];
+    } else {
+      return F::Element::decode(q.code<F>(index));
+    }
+  }
+
+  /// From the start of a byte.
+  [[nodiscard]] NYBBLE_INLINE Floats vector(int64_t index) const {
+    if constexpr (F::kBits == 4) {
+      return lookup(table, spread_nibbles<F::kBlocking == Blocking::kFlat>(q.codes + (index >> 1)));
+    } else if constexpr (F::kBlocking == Blocking::kFlat) {
+      Floats values{};
+      for (int i = 0; i < kLanes; ++i) values[i] = one(index + i);
+      return values;
+    } else {
+      return decode_bytes<typename F::Element>(q.codes + index);
+    }
+  }
+
+  NYBBLE_INLINE void scale(int64_t index, int count, float step, float* to) const {
+    int i = 0;
+    if (index % kPerByte != 0) to[i++] = one(index) * step;
+    for (; i + kLanes <= count; i += kLanes) store(to + i, vector(index + i) * step);
+    for (; i < count; ++i) to[i] = one(index + i) * step;
+  }
+};
+
+/// Runs start at a block.
+template <class F>
+void decode_along_rows(const Encoded& encoded, Run run, float* to) {
+  const Elements<F> elements{encoded};
+  const Encoded& q = elements.q;
+  const Global global = q.global.at(run.row);
+  const auto step = [&](int i) NYBBLE_INLINE {
+    const uint8_t scale = static_cast<const uint8_t*>(q.scales)[q.scale_index<F>(run.row, run.col + i)];
+    return MxFormat<F> ? E8M0::decode(scale) : global.apply(kE4M3Values[scale]);
+  };
+  const int64_t first = run.row * q.code_cols<F>() + run.col;
+  int i = 0;
+  for (; i + F::kBlockSize <= run.count; i += F::kBlockSize) {
+    const float block_step = step(i);
+    for (int j = 0; j < F::kBlockSize; j += kLanes)
+      store(to + i + j, elements.vector(first + i + j) * block_step);
+  }
+  if (i < run.count) elements.scale(first + i, run.count - i, step(i), to + i);
+}
+
+/// Runs start anywhere, and the blocks that they cross have adjacent scales.
+template <class F>
+void decode_across_blocks(const Encoded& encoded, Run run, float* to) {
+  const Elements<F> elements{encoded};
+  const Encoded& q = elements.q;
+  const int64_t first = run.row * q.cols + run.col;
+  int64_t block = q.scale_index<F>(run.row, run.col);
+  int64_t block_end = q.block_cols - (F::kBlocking == Blocking::kFlat ? first : run.col) % q.block_cols;
+  for (int i = 0; i < run.count; ++block, block_end += q.block_cols) {
+    const auto end = static_cast<int>(lesser<int64_t>(block_end, run.count));
+    elements.scale(first + i, end - i, q.scale<F>(block), to + i);
+    i = end;
+  }
+}
+
+}  // namespace
+
+void load_floats(const void* from, DType dtype, int64_t count, float* to) {
+  if (dtype == DType::kFloat32) {
+    std::memcpy(to, from, static_cast<size_t>(count) * sizeof(float));
+    return;
+  }
+  const auto* codes = static_cast<const uint16_t*>(from);
+  int64_t i = 0;
+  if (dtype == DType::kBFloat16) {
+    for (; i < count; ++i) to[i] = BFloat16::decode(codes[i]);
+    return;
+  }
+  for (; i + kLanes <= count; i += kLanes) store(to + i, from_float16(load<Halves>(codes + i)));
+  for (; i < count; ++i) to[i] = Float16::decode(codes[i]);
+}
+
+void store_floats(const float* from, int64_t count, void* to, DType dtype) {
+  if (dtype == DType::kFloat32) {
+    std::memcpy(to, from, static_cast<size_t>(count) * sizeof(float));
+    return;
+  }
+  auto* codes = static_cast<uint16_t*>(to);
+  int64_t i = 0;
+  if (dtype == DType::kBFloat16) {
+    for (; i < count; ++i) codes[i] = static_cast<uint16_t>(BFloat16::encode(from[i]));
+    return;
+  }
+  for (; i + kLanes <= count; i += kLanes) {
+    // Hardware keeps a NaN's payload, where the reference has one NaN.
+    const auto bits = load<Words>(from + i);
+    store(codes + i, to_float16(as_floats((bits & 0x7FFFFFFF) > kInfinityBits ? splat(0x7FFFFFFFU) : bits)));
+  }
+  for (; i < count; ++i) codes[i] = static_cast<uint16_t>(Float16::encode(from[i]));
+}
+
+void decode(const Encoded& q, Run run, float* to) {
+  visit_format(q.format, [&]<class F>(F) {
+    if constexpr (F::kBlocking == Blocking::kAlongRows) {
+      decode_along_rows<F>(q, run, to);
+    } else {
+      decode_across_blocks<F>(q, run, to);
+    }
+  });
+}
+
+}  // namespace nybble::cpu::NYBBLE_ISA
+NYBBLE_END_ISA

@@ -1,0 +1,296 @@
+// The encoders. Each is a few passes over a run of floats in the first-level cache, and most passes are plain
+// loops over the formats' own scalar functions, which the compiler vectorizes. So the arithmetic is written
+// once, and is bit-exact by construction.
+
+#include <algorithm>
+
+#include "cpu/kernels/convert.hpp"
+#include "formats/search.hpp"
+
+NYBBLE_BEGIN_ISA
+namespace nybble::cpu::NYBBLE_ISA {
+namespace {
+
+constexpr int kMaxBlocks = kMaxRun / Nvfp4::kBlockSize;
+
+template <class T, int kCount = kMaxRun>
+struct alignas(64) Buffer : std::array<T, kCount> {};
+
+/// to[i] = value(i). Everything that `value` calls is inlined, or the loop would stay scalar.
+template <class T, class Value>
+__attribute__((flatten, noinline)) void generate(T* __restrict to, int count, Value value) {
+  for (int i = 0; i < count; ++i) to[i] = static_cast<T>(value(i));
+}
+
+/// Reduces each block of `value(i)` by a balanced tree of adjacent pairs. The result lies in `levels`.
+template <class T, class Value, class Combine>
+const T* fold_blocks(Buffer<T>& levels, int count, int block, Value value, Combine combine) {
+  T* level = levels.data();
+  generate(level, count /= 2, [=](int i) { return combine(value(2 * i), value(2 * i + 1)); });
+  for (; block > 2; block /= 2) {
+    const T* below = level;
+    level += count;
+    generate(level, count /= 2, [=](int i) { return combine(below[2 * i], below[2 * i + 1]); });
+  }
+  return level;
+}
+
+void round_all(float* values, int count, DType dtype) {
+  if (dtype == DType::kFloat32) return;
+  Buffer<uint16_t> narrow;
+  store_floats(values, count, narrow.data(), dtype);
+  load_floats(narrow.data(), dtype, count, values);
+}
+
+/// Source::at of each.
+void read(const Source& x, Run run, float* to) {
+  const auto load_from = [&](const void* rows, int64_t stride, float* values) {
+    const int64_t offset = (run.row * stride + run.col) * (x.dtype == DType::kFloat32 ? 4 : 2);
+    load_floats(static_cast<const uint8_t*>(rows) + offset, x.dtype, run.count, values);
+  };
+  if (x.up == nullptr) return load_from(x.values, x.stride, to);
+  Buffer<float> gate;
+  Buffer<float> up;
+  load_from(x.values, x.stride, gate.data());
+  load_from(x.up, x.up_stride, up.data());
+  generate(to, run.count, [&](int i) { return silu_mul(gate[i], up[i]); });
+  round_all(to, run.count, x.dtype);
+}
+
+/// Replaces each value with the entry of `by_rank` for the code book's nearest value.
+void snap_to_book(float* values, int count, const CodeBook<16>& book, const float* by_rank) {
+  for (int i = 0; i < count; i += kLanes) {
+    const auto value = load<Floats>(values + i);
+    Words rank{};
+    NYBBLE_UNROLL
+    for (int bound = 0; bound < 15; ++bound) rank -= reinterpret_cast<Words>(value > book.bounds[bound]);
+    store(values + i, lookup(by_rank, rank));
+  }
+}
+
+template <class F>
+constexpr auto by_rank(bool values) {
+  std::array<float, 16> table{};
+  for (int rank = 0; rank < 16; ++rank) {
+    const uint8_t code = F::book().code_of_rank[rank];
+    table[rank] = values ? F::book().values[code] : static_cast<float>(code);
+  }
+  return table;
+}
+
+/// Encodes one run of a format whose blocks are one-dimensional.
+template <class F>
+class BlockEncoder {
+ public:
+  BlockEncoder(const Source& x, const Encoded& q, Run run)
+      : q_(q),
+        run_(run),
+        block_(static_cast<int>(q.block_cols)),
+        blocks_(ceil_div(run.count, block_)),
+        padded_(blocks_ * block_),
+        short_block_(kFlat && padded_ != run.count ? blocks_ - 1 : -1),
+        global_(q.global.at(run.row)) {
+    for (int done = 0; done < run.count; ++run.row, run.col = 0) {
+      const auto count = static_cast<int>(lesser<int64_t>(run.count - done, q.cols - run.col));
+      read(x, {run.row, run.col, count}, &values_[done]);
+      done += count;
+    }
+    std::fill(values_.data() + run.count, values_.data() + padded_, 0.0F);
+  }
+
+  void encode(ScaleRule rule) {
+    choose_scales(rule);
+    if constexpr (search::Searchable<F>) {
+      if (rule == ScaleRule::kSearch) search_scales();
+    }
+    write_scales();
+    write_codes();
+  }
+
+ private:
+  static constexpr bool kFlat = F::kBlocking == Blocking::kFlat;
+  using Scale = search::Scale<F>;
+
+  /// Whether all of a block's codes are those of zero, whatever its values.
+  [[nodiscard]] bool is_blank(int b) const {
+    if constexpr (kFlat) {
+      return !is_finite(scales_[b]);
+    } else {
+      return scales_[b] == F::Scale::kNanCode || (!MxFormat<F> && absmax_[b] == 0);
+    }
+  }
+
+  /// Gives each value its block's `value(b)`.
+  template <class Value>
+  void spread(Buffer<float>& to, Value value) const {
+    Buffer<float, kMaxBlocks> by_block;
+    generate(by_block.data(), blocks_, value);
+    const int block = kFlat ? block_ : F::kBlockSize;
+    for (int b = 0, blocks = blocks_; b < blocks; ++b) {
+      for (int i = 0; i < block; i += kLanes) store(&to[b * block + i], splat(by_block[b]));
+    }
+  }
+
+  void choose_scales(ScaleRule rule) {
+    Buffer<uint32_t> levels;
+    const uint32_t* most = fold_blocks(
+        levels, padded_, block_, [this](int i) { return magnitude_bits(values_[i]); },
+        [](uint32_t a, uint32_t b) { return greater(a, b); });
+    std::memcpy(absmax_.data(), most, static_cast<size_t>(blocks_) * sizeof(float));
+    generate(scales_.data(), blocks_, [this, rule, global = global_, short_block = short_block_](int b) {
+      if constexpr (kFlat) {
+        return F::scale_for(absmax_[b], b == short_block);
+      } else if constexpr (MxFormat<F>) {
+        return F::scale_for(absmax_[b], rule);
+      } else {
+        return F::scale_for(absmax_[b], global);
+      }
+    });
+  }
+
+  /// search::best_scale, for all blocks side by side.
+  void search_scales() {
+    Buffer<float> units;
+    Buffer<float> elements;
+    Buffer<float> levels;
+    spread(units, [this](int b) { return search::error_unit(absmax_[b]); });
+    const auto errors_under = [&](const Scale* scales) {
+      spread(steps_, [scales, global = global_](int b) { return search::step<F>(scales[b], global); });
+      generate(elements.data(), padded_, [this](int i) {
+        const float quotient = search::quotient<F>(values_[i], steps_[i]);
+        if constexpr (kFlat) {
+          return quotient;
+        } else {
+          return search::nearest<typename F::Element>(quotient);
+        }
+      });
+      if constexpr (kFlat) {
+        static constexpr auto kValues = by_rank<F>(true);
+        snap_to_book(elements.data(), padded_, F::book(), kValues.data());
+      }
+      Buffer<float> errors;
+      generate(errors.data(), padded_,
+               [&](int i) { return search::squared_error(values_[i], elements[i], steps_[i], units[i]); });
+      return fold_blocks(levels, padded_, block_, [&](int i) { return errors[i]; }, std::plus());
+    };
+
+    Buffer<search::Choice<Scale>, kMaxBlocks> choices;
+    const float* errors = errors_under(scales_.data());
+    for (int b = 0; b < blocks_; ++b) choices[b] = search::Choice<Scale>::first(scales_[b], errors[b]);
+    for (int index = 0; index < search::kRivals<F>; ++index) {
+      Buffer<Scale, kMaxBlocks> rivals;
+      generate(rivals.data(), blocks_, [this, index](int b) { return search::rival<F>(scales_[b], index); });
+      errors = errors_under(rivals.data());
+      for (int b = 0; b < blocks_; ++b) choices[b].consider(rivals[b], errors[b]);
+    }
+    for (int b = 0; b < blocks_; ++b) {
+      if (!is_blank(b) && absmax_[b] != 0 && b != short_block_) scales_[b] = choices[b].scale;
+    }
+  }
+
+  void write_scales() const {
+    const int64_t first = q_.scale_index<F>(run_.row, run_.col);
+    auto* scales = static_cast<std::conditional_t<kFlat, float, uint8_t>*>(q_.scales);
+    if (!q_.swizzled) return generate(scales + first, blocks_, [this](int b) { return scales_[b]; });
+    for (int b = 0; b < blocks_; ++b) {
+      scales[q_.scale_index<F>(run_.row, run_.col + int64_t{b} * block_)] = static_cast<uint8_t>(scales_[b]);
+    }
+  }
+
+  /// A code for each value, in a byte of its own.
+  void find_codes(uint8_t* codes) {
+    if constexpr (kFlat) {
+      Buffer<float> normalized;
+      spread(steps_, [this](int b) { return F::inverse(scales_[b]); });
+      generate(normalized.data(), padded_, [this](int i) { return values_[i] * steps_[i]; });
+      for (int b = 0; b < blocks_; ++b) {
+        if (b != short_block_ && !is_blank(b)) continue;
+        for (int i = b * block_; i < (b + 1) * block_; ++i) {
+          normalized[i] = is_blank(b) ? 0 : F::normalize(values_[i], scales_[b], true);
+        }
+      }
+      if constexpr (F::kBits == 4) {
+        static constexpr auto kCodes = by_rank<F>(false);
+        snap_to_book(normalized.data(), padded_, F::book(), kCodes.data());
+        generate(codes, padded_, [&](int i) { return static_cast<int>(normalized[i]); });
+      } else {
+        generate(codes, padded_, [&](int i) { return F::book().nearest(normalized[i]); });
+      }
+    } else {
+      if constexpr (MxFormat<F>) {
+        spread(steps_, [this](int b) { return F::inverse(scales_[b]); });
+        generate(codes, padded_, [this](int i) { return F::encode(values_[i] * steps_[i]); });
+      } else {
+        spread(steps_, [this, global = global_](int b) { return F::step(scales_[b], global); });
+        generate(codes, padded_, [this](int i) { return F::encode(values_[i] / steps_[i]); });
+      }
+      for (int b = 0; b < blocks_; ++b) {
+        if (is_blank(b)) std::fill_n(codes + b * F::kBlockSize, F::kBlockSize, 0);
+      }
+      std::fill(codes + run_.count, codes + padded_, 0);
+    }
+  }
+
+  void write_codes() {
+    Buffer<uint8_t> codes;
+    find_codes(codes.data());
+    const int count = kFlat ? run_.count : padded_;
+    uint8_t* to = q_.codes + (run_.row * q_.code_cols<F>() + run_.col) * F::kBits / 8;
+    if constexpr (F::kBits == 8) {
+      std::memcpy(to, codes.data(), static_cast<size_t>(count));
+    } else {
+      generate(to, ceil_div(count, 2), [&](int i) {
+        return kFlat ? codes[2 * i] << 4 | codes[2 * i + 1] : codes[2 * i] | codes[2 * i + 1] << 4;
+      });
+    }
+  }
+
+  const Encoded& q_;
+  Run run_;
+  int block_;
+  int blocks_;
+  int padded_;       ///< The count of values, with zeros up to a whole block.
+  int short_block_;  ///< A flat format's short last block, or -1.
+  Global global_;
+  Buffer<float> values_;
+  Buffer<float> steps_;  ///< Each value's step, or its inverse.
+  Buffer<float, kMaxBlocks> absmax_;
+  Buffer<Scale, kMaxBlocks> scales_;
+};
+
+void encode_blocks(const Source& x, const Encoded& q, ScaleRule rule, Run run) {
+  visit_format(q.format, [&]<class F>(F) {
+    if constexpr (F::kBlocking != Blocking::kRectangles) BlockEncoder<F>(x, q, run).encode(rule);
+  });
+}
+
+void encode_fp8(const Source& x, const Encoded& q, float scale, Run run) {
+  Buffer<float> values;
+  read(x, run, values.data());
+  const auto encode_from = [&]<DType kDType>() {
+    generate(q.codes + run.row * q.cols + run.col, run.count,
+             [&values, scale](int i) { return Fp8::encode(values[i], scale, kDType); });
+  };
+  if (x.dtype == DType::kFloat32) encode_from.operator()<DType::kFloat32>();
+  if (x.dtype == DType::kFloat16) encode_from.operator()<DType::kFloat16>();
+  if (x.dtype == DType::kBFloat16) encode_from.operator()<DType::kBFloat16>();
+}
+
+uint32_t largest(const Source& x, Run run, bool skip_non_finite) {
+  Buffer<float> values;
+  read(x, run, values.data());
+  const uint32_t limit = skip_non_finite ? kInfinityBits : ~0U;
+  uint32_t most = 0;
+  for (int i = 0; i < run.count; ++i) {
+    const uint32_t bits = magnitude_bits(values[i]);
+    most = greater(most, bits & (bits < limit ? ~0U : 0U));
+  }
+  return most;
+}
+
+}  // namespace
+
+extern const Codec kCodec = {load_floats, store_floats, decode, largest, encode_blocks, encode_fp8};
+
+}  // namespace nybble::cpu::NYBBLE_ISA
+NYBBLE_END_ISA

@@ -1,0 +1,302 @@
+// sums[tokens][64] = x[tokens, K] * strip[64, K]^T, a chunk of K at a time. Lanes are weight rows, and
+// activations are broadcast.
+//
+// Few tokens    Bound by memory. Weights are decoded in registers and used at once; a block's products are
+//               summed first and scaled after, which costs one operation a block rather than one a weight.
+// Many tokens   Bound by arithmetic. Two vectors of rows are decoded and scaled into a panel in the
+//               first-level cache, and all tokens stream past it. Weights without tiles always go this way.
+// Operands      A lane of an operand is one float32 or, with a bfloat16 dot product, two adjacent columns.
+//               Either way, one such step along K is four bytes of a token.
+
+#include <algorithm>
+#include <utility>
+
+#include "cpu/kernels/decoders.hpp"
+#include "cpu/kernels/strip_scales.hpp"
+
+NYBBLE_BEGIN_ISA
+namespace nybble::cpu::NYBBLE_ISA {
+namespace {
+
+#ifdef NYBBLE_ISA_DOTS_PAIRS
+constexpr int kStepCols = 2;
+
+NYBBLE_INLINE inline Floats accumulate(Words w, Words x, Floats sum) { return dot_pairs(w, x, sum); }
+
+/// Calls `use(step, operand)` for a group of weights times `scale`.
+template <class Decoder, class Use>
+NYBBLE_INLINE inline void scaled_operands(const Decoder& decoder, const uint8_t* group, int row, Floats scale,
+                                          Use use) {
+  Floats values[kGroupCols];
+  decoder(group, row, [&](int col, Floats value) NYBBLE_INLINE { values[col] = value * scale; });
+  NYBBLE_UNROLL
+  for (int col = 0; col < kGroupCols; col += 2) use(col / 2, make_pairs(values[col], values[col + 1]));
+}
+
+template <class Decoder, class Use>
+NYBBLE_INLINE inline void operands(const Decoder& decoder, const uint8_t* group, int row, Use use) {
+  if constexpr (Decoder::kBits == 4) {
+    decoder.pairs(group, row, use);
+  } else {
+    scaled_operands(decoder, group, row, splat(1.0F), use);
+  }
+}
+#else
+constexpr int kStepCols = 1;
+
+NYBBLE_INLINE inline Floats accumulate(Words w, Words x, Floats sum) {
+  return multiply_add(as_floats(w), as_floats(x), sum);
+}
+
+template <class Decoder, class Use>
+NYBBLE_INLINE inline void scaled_operands(const Decoder& decoder, const uint8_t* group, int row, Floats scale,
+                                          Use use) {
+  decoder(group, row, [&](int col, Floats value) NYBBLE_INLINE { use(col, as_words(value * scale)); });
+}
+
+template <class Decoder, class Use>
+NYBBLE_INLINE inline void operands(const Decoder& decoder, const uint8_t* group, int row, Use use) {
+  decoder(group, row, [&](int col, Floats value) NYBBLE_INLINE { use(col, as_words(value)); });
+}
+#endif
+
+constexpr int kChunkSteps = kChunkCols / kStepCols;
+constexpr int kGroupSteps = kGroupCols / kStepCols;
+constexpr int kTokenBytes = 4 * kChunkSteps;
+
+constexpr int kMaxStreamTokens = kRegisters / 4;
+constexpr int kPanelVectors = 2;
+constexpr int kPanelRows = kPanelVectors * kLanes;
+constexpr int kMaxPanelTokens = kRegisters * 3 / 4 / kPanelVectors;
+static_assert(kPanelRows <= kMaxPanelRows);
+
+/// Far enough ahead to cover the latency of memory at one core's bandwidth.
+constexpr int kPrefetchBytes = 4096;
+
+NYBBLE_INLINE inline Words activation(const uint8_t* x, int token, int step) {
+  return splat(load<uint32_t>(x + token * kTokenBytes + 4 * step));
+}
+
+NYBBLE_INLINE inline void add_scaled(float* sums, Floats part, Floats scale) {
+  store(sums, multiply_add(part, scale, load<Floats>(sums)));
+}
+
+/// The columns of a strip that are being multiplied.
+struct Chunk {
+  const uint8_t* codes;
+  const float* scales;  ///< [span][row]
+  const uint8_t* x;
+  float* sums;
+  int cols;
+  int span;
+};
+
+template <class Decoder, int kTokens>
+void stream_chunk(const Decoder& shared_decoder, Chunk chunk) {
+  constexpr int kColBytes = kStripRows * Decoder::kBits / 8;
+  // Enough independent sums to hide the latency of adding to one.
+  constexpr int kVectors = kRegisters == 32 ? (kTokens <= 4 ? 4 : 2) : (kTokens <= 2 ? 2 : 1);
+  constexpr int kChains = kTokens * kVectors < 4 ? 2 : 1;
+  constexpr int kPassBytes = kLeastSpan * kVectors * kLanes * Decoder::kBits / 8;
+
+  const Decoder decoder = shared_decoder;  // a copy that no store can alias
+  const uint8_t* ahead = chunk.codes + kPrefetchBytes;
+  const float* scales = chunk.scales;
+  for (int start = 0; start < chunk.cols; start += chunk.span, scales += kStripRows) {
+    const int end = lesser(start + chunk.span, chunk.cols);
+    for (int row = 0; row < kStripRows; row += kVectors * kLanes) {
+      Floats parts[kTokens][kVectors][kChains] = {};
+      const uint8_t* codes = chunk.codes + start * kColBytes;
+      const uint8_t* x = chunk.x + start / kStepCols * 4;
+      for (int col = start; col < end; col += kLeastSpan, ahead += kPassBytes) {
+        NYBBLE_UNROLL
+        for (int line = 0; line < kPassBytes; line += 64) __builtin_prefetch(ahead + line);
+        NYBBLE_UNROLL
+        for (int group = 0; group < kLeastSpan / kGroupCols; ++group) {
+          NYBBLE_UNROLL
+          for (int v = 0; v < kVectors; ++v) {
+            operands(decoder, codes, row + v * kLanes, [&](int step, Words w) NYBBLE_INLINE {
+              NYBBLE_UNROLL
+              for (int t = 0; t < kTokens; ++t) {
+                Floats& part = parts[t][v][step % kChains];
+                part = accumulate(w, activation(x, t, step), part);
+              }
+            });
+          }
+          codes += kGroupCols * kColBytes;
+          x += kGroupSteps * 4;
+        }
+      }
+      NYBBLE_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        const auto scale = load<Floats>(scales + row + v * kLanes);
+        NYBBLE_UNROLL
+        for (int t = 0; t < kTokens; ++t) {
+          const Floats part = kChains == 1 ? parts[t][v][0] : parts[t][v][0] + parts[t][v][kChains - 1];
+          add_scaled(chunk.sums + t * kStripRows + row + v * kLanes, part, scale);
+        }
+      }
+    }
+  }
+}
+
+/// sums[t][row] += scales[row] * sum of x[t][step] * panel[step][row]
+template <int kTokens>
+void multiply_panel(const uint32_t* panel, int steps, const uint8_t* x, const float* scales, float* sums) {
+  Floats parts[kTokens][kPanelVectors] = {};
+  _Pragma("GCC unroll 4") for (int step = 0; step < steps; ++step, panel += kPanelRows, x += 4) {
+    Words w[kPanelVectors];
+    NYBBLE_UNROLL
+    for (int v = 0; v < kPanelVectors; ++v) w[v] = load<Words>(panel + v * kLanes);
+    NYBBLE_UNROLL
+    for (int t = 0; t < kTokens; ++t) {
+      NYBBLE_UNROLL
+      for (int v = 0; v < kPanelVectors; ++v)
+        parts[t][v] = accumulate(w[v], activation(x, t, 0), parts[t][v]);
+    }
+  }
+  NYBBLE_UNROLL
+  for (int t = 0; t < kTokens; ++t) {
+    NYBBLE_UNROLL
+    for (int v = 0; v < kPanelVectors; ++v) {
+      add_scaled(sums + t * kStripRows + v * kLanes, parts[t][v], load<Floats>(scales + v * kLanes));
+    }
+  }
+}
+
+// Each kernel's instances, for 1, 2, ... tokens.
+template <class Decoder>
+constexpr auto kStreamKernels = []<int... kIndex>(std::integer_sequence<int, kIndex...>) {
+  return std::array{stream_chunk<Decoder, kIndex + 1>...};
+}(std::make_integer_sequence<int, kMaxStreamTokens>());
+
+constexpr auto kPanelKernels = []<int... kIndex>(std::integer_sequence<int, kIndex...>) {
+  return std::array{multiply_panel<kIndex + 1>...};
+}(std::make_integer_sequence<int, kMaxPanelTokens>());
+
+constexpr auto kOnes = [] {
+  std::array<float, kPanelRows> ones{};
+  ones.fill(1);
+  return ones;
+}();
+
+/// In groups of nearly equal size, since a very small one cannot keep the arithmetic units busy.
+void multiply_all_tokens(const uint32_t* panel, int steps, const uint8_t* x, int tokens, const float* scales,
+                         float* sums) {
+  for (int groups = ceil_div(tokens, kMaxPanelTokens); groups > 0; --groups) {
+    const int count = ceil_div(tokens, groups);
+    kPanelKernels[count - 1](panel, steps, x, scales, sums);
+    tokens -= count;
+    x += count * kTokenBytes;
+    sums += count * kStripRows;
+  }
+}
+
+/// Decodes the rows from `row` on. Without `scaled`, it leaves the block scales out.
+template <class Decoder>
+void fill_panel(const Decoder& shared_decoder, Chunk chunk, int row, bool scaled, uint32_t* panel) {
+  constexpr int kGroupBytes = kStripRows * Decoder::kBits;
+  constexpr int kPassBytes = kPanelRows * Decoder::kBits;
+  const Decoder decoder = shared_decoder;
+  const uint8_t* codes = chunk.codes;
+  const uint8_t* ahead = codes + kChunkCols / kGroupCols * (kGroupBytes + row * Decoder::kBits);
+  for (int start = 0; start < chunk.cols; start += chunk.span, chunk.scales += kStripRows) {
+    const float* scales = scaled ? chunk.scales + row : kOnes.data();
+    for (int col = start; col < lesser(start + chunk.span, chunk.cols); col += kGroupCols) {
+      NYBBLE_UNROLL
+      for (int line = 0; line < kPassBytes; line += 64) __builtin_prefetch(ahead + line, 0, 2);
+      NYBBLE_UNROLL
+      for (int v = 0; v < kPanelVectors; ++v) {
+        scaled_operands(decoder, codes, row + v * kLanes, load<Floats>(scales + v * kLanes),
+                        [&](int step, Words w)
+                            NYBBLE_INLINE { store(panel + step * kPanelRows + v * kLanes, w); });
+      }
+      ahead += kPassBytes;
+      codes += kGroupBytes;
+      panel += kGroupSteps * kPanelRows;
+    }
+  }
+}
+
+template <class Decoder>
+void panel_chunk(const Decoder& decoder, Chunk chunk, const StripProduct& p) {
+  // An element times one of fp8's scales is not exact in an operand, so those scale the sums instead.
+  const bool scaled = p.w.encoded.format != Format::kFp8;
+  uint32_t* panel = p.workspace.panel;
+  for (int row = 0; row < kStripRows && p.first_row + row < p.w.encoded.rows; row += kPanelRows) {
+    fill_panel(decoder, chunk, row, scaled, panel);
+    const int span = scaled ? chunk.cols : chunk.span;
+    for (int col = 0; col < chunk.cols; col += span) {
+      const int step = col / kStepCols;
+      multiply_all_tokens(
+          panel + step * kPanelRows, lesser(span, chunk.cols - col) / kStepCols, chunk.x + 4 * step, p.tokens,
+          scaled ? kOnes.data() : chunk.scales + col / span * kStripRows + row, chunk.sums + row);
+    }
+  }
+}
+
+template <class Decoder>
+void multiply_tiles(const Decoder& decoder, const StripProduct& p) {
+  const Encoded& q = p.w.encoded;
+  const TileLayout layout(q);
+  StripScales scales(p, layout);
+  Chunk chunk{.codes = p.w.tiles + layout.codes_at(p.matrix, p.first_row),
+              .scales = p.workspace.scales,
+              .x = p.x,
+              .sums = p.sums,
+              .span = scales.span()};
+  for (int64_t col = 0; col < q.cols; col += kChunkCols) {
+    chunk.cols = static_cast<int>(lesser<int64_t>(kChunkCols, q.cols - col));
+    scales.decode(col, chunk.cols, p.workspace.scales);
+    if (p.tokens <= kMaxStreamTokens) {
+      kStreamKernels<Decoder>[p.tokens - 1](decoder, chunk);
+    } else {
+      panel_chunk(decoder, chunk, p);
+    }
+    chunk.codes += chunk.cols * kStripRows * Decoder::kBits / 8;
+    chunk.x += p.x_chunk_bytes;
+  }
+}
+
+/// For weights in the interchange form, and float32 operands.
+void multiply_rows(const StripProduct& p) {
+  Encoded q = p.w.encoded;
+  q.global = {};
+  uint32_t* panel = p.workspace.panel;
+  for (int row = 0; row < kStripRows && p.first_row + row < q.rows; row += kPanelRows) {
+    const uint8_t* x = p.x;
+    for (int64_t col = 0; col < q.cols; col += kChunkCols, x += p.x_chunk_bytes) {
+      const auto cols = static_cast<int>(lesser<int64_t>(kChunkCols, q.cols - col));
+      for (int lane = 0; lane < kPanelRows; lane += 4) {
+        float values[4][kChunkCols];
+        for (int i = 0; i < 4; ++i) {
+          const int64_t in_matrix = lesser(p.first_row + row + lane + i, q.rows - 1);
+          p.codec.decode(q, {p.matrix * q.rows + in_matrix, col, cols}, values[i]);
+        }
+        for (int k = 0; k < cols; ++k) {
+          for (int i = 0; i < 4; ++i) panel[k * kPanelRows + lane + i] = bits_of(values[i][k]);
+        }
+      }
+      multiply_all_tokens(panel, cols, x, p.tokens, kOnes.data(), p.sums + row);
+    }
+  }
+}
+
+void multiply(const StripProduct& p) {
+  const Format format = p.w.encoded.format;
+  std::fill_n(p.sums, p.tokens * kStripRows, 0.0F);
+  if (p.w.tiles == nullptr) return multiply_rows(p);
+  if (format == Format::kMxfp8E5M2) return multiply_tiles(ByteDecoder<E5M2>(), p);
+  if (bits_of(format) == 8) return multiply_tiles(ByteDecoder<E4M3>(), p);
+  if (blocking_of(format) == Blocking::kFlat && !p.x_was_bfloat16) {
+    return multiply_tiles(NibbleDecoder(nibble_values(format)), p);
+  }
+  multiply_tiles(NarrowNibbleDecoder(nibble_values(format)), p);
+}
+
+}  // namespace
+
+extern const Multiplier kMultiplier = {kStepCols == 1 ? DType::kFloat32 : DType::kBFloat16, multiply};
+
+}  // namespace nybble::cpu::NYBBLE_ISA
+NYBBLE_END_ISA

@@ -1,0 +1,98 @@
+#pragma once
+
+#include <numeric>
+
+#include "cpu/kernels.hpp"
+#include "cpu/kernels/elements.hpp"
+
+NYBBLE_BEGIN_ISA
+namespace nybble::cpu::NYBBLE_ISA {
+
+/// Decodes a strip's block scales, a chunk at a time, so that the multiply loops need not know the format.
+class StripScales {
+ public:
+  StripScales(const StripProduct& p, const TileLayout& layout)
+      : q_(p.w.encoded),
+        codec_(p.codec),
+        stored_(p.w.tiles + layout.scales_at(p.matrix, p.first_row)),
+        block_bytes_(layout.scale_size * kStripRows),
+        span_(q_.block_cols >= q_.cols ? kChunkCols : static_cast<int>(std::gcd(q_.block_cols, kChunkCols))) {
+    if (q_.format != Format::kFp8 && q_.nested_scales == nullptr) return;
+    for (int lane = 0; lane < kStripRows; ++lane) {
+      const int64_t row = p.matrix * q_.rows + lesser(p.first_row + lane, q_.rows - 1);
+      first_index_[lane] =
+          q_.format == Format::kFp8 ? q_.scale_index<Fp8>(row, 0) : row * q_.blocks_per_row();
+    }
+  }
+
+  /// Chunks are cut into spans of this many columns, none of which crosses a block.
+  [[nodiscard]] int span() const { return span_; }
+
+  /// Writes [span][row] for the chunk at `col`. Chunks must come in order.
+  void decode(int64_t col, int cols, float* to) {
+    if (q_.format == Format::kFp8) {
+      for (int k = 0; k < cols; k += span_, to += kStripRows) gather((col + k) / q_.block_cols, to);
+      return;
+    }
+    const int64_t block = col / q_.block_cols;
+    const int count = ceil_div(cols, span_) * kStripRows;
+    const uint8_t* from = stored_ + block * block_bytes_;
+    const int64_t bytes = count / kStripRows * block_bytes_;
+    for (int64_t line = 0; line < bytes; line += 64) __builtin_prefetch(from + 2 * bytes + line);
+
+    if (q_.format == Format::kNvfp4) {
+      for (int i = 0; i < count; i += kLanes) store(to + i, decode_bytes<E4M3>(from + i));
+    } else if (is_mx(q_.format)) {
+      decode_exponents(from, count, to);
+    } else if (q_.nested_scales != nullptr) {
+      for (int i = 0; i < count; i += kStripRows) decode_nested(block + i / kStripRows, from + i, to + i);
+    } else {
+      codec_.load(from, q_.scale_dtype, count, to);
+    }
+  }
+
+ private:
+  static void decode_exponents(const uint8_t* __restrict from, int count, float* __restrict to) {
+    for (int i = 0; i < count; ++i) to[i] = E8M0::decode(from[i]);
+  }
+
+  void gather(int64_t block, float* to) {
+    if (block >= next_refresh_) {
+      for (int lane = 0; lane < kStripRows; ++lane) {
+        held_[lane] = load_float(q_.scales, q_.scale_dtype, first_index_[lane] + block);
+      }
+      next_refresh_ = block + 1;
+    }
+    std::memcpy(to, held_, sizeof held_);
+  }
+
+  void decode_nested(int64_t block, const uint8_t* __restrict codes, float* __restrict to) {
+    constexpr int64_t kShared = NestedScales::kBlockSize;
+    if (block >= next_refresh_) {
+      int64_t furthest = 0;
+      for (int lane = 0; lane < kStripRows; ++lane) {
+        held_[lane] = q_.nested_scales[(first_index_[lane] + block) / kShared];
+        furthest = greater(furthest, (first_index_[lane] + block) % kShared);
+      }
+      next_refresh_ = block + kShared - furthest;
+    }
+    const float* book = q_.code_book;
+    const float offset = *q_.nested_offset;
+    for (int lane = 0; lane < kStripRows; ++lane)
+      to[lane] = NestedScales::decode(book[codes[lane]], held_[lane], offset);
+  }
+
+  const Encoded& q_;
+  const Codec& codec_;
+  const uint8_t* stored_;
+  int64_t block_bytes_;
+  int span_;
+
+  // Scales that stay outside the tiles, fp8's and the nested ones, are fetched only when they change.
+  int64_t first_index_[kStripRows];  ///< Of each row's first block.
+  float held_[kStripRows];
+  int64_t next_refresh_ = 0;  ///< The first block for which `held_` is stale.
+};
+
+}  // namespace nybble::cpu::NYBBLE_ISA
+NYBBLE_END_ISA

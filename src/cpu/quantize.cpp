@@ -1,0 +1,112 @@
+// quantize and dequantize: cuts a tensor into runs for the codec.
+
+#include <algorithm>
+#include <vector>
+
+#include "cpu/instruction_sets.hpp"
+#include "cpu/operations.hpp"
+#include "cpu/threads.hpp"
+
+namespace nybble::cpu {
+namespace {
+
+/// Short enough that a kernel's passes over a run stay in the first-level cache.
+constexpr int64_t kRun = 1024;
+
+struct Rectangle {
+  int64_t row, rows, col, cols;
+};
+
+Rectangle whole(const Encoded& q) { return {0, q.total_rows(), 0, q.cols}; }
+
+template <class Visit>
+void for_each_run(const Team& team, Rectangle area, Visit visit) {
+  const int64_t across = ceil_div(area.cols, kRun);
+  team.for_each(area.rows * across, [&](int64_t index, int worker) {
+    const int64_t col = index % across * kRun;
+    visit(Run{area.row + index / across, area.col + col, static_cast<int>(lesser(kRun, area.cols - col))},
+          worker);
+  });
+}
+
+float absmax(const Team& team, const Codec& codec, const Source& x, Rectangle area, bool skip_non_finite) {
+  std::vector<uint32_t> most(static_cast<size_t>(team.size()));
+  for_each_run(team, area, [&](Run run, int worker) {
+    // Writing only on a new record keeps the workers from fighting over the cache line.
+    if (const uint32_t bits = codec.largest(x, run, skip_non_finite); bits > most[worker])
+      most[worker] = bits;
+  });
+  return float_of(std::ranges::max(most));
+}
+
+void quantize_rectangles(const Team& team, const Codec& codec, const Source& x, const Encoded& q) {
+  const int64_t across = q.blocks_per_row();
+  const int64_t down = ceil_div(q.rows, q.block_rows);
+  const int64_t blocks = q.matrices * down * across;
+  // Threads share out the blocks or, if those are few, the runs of each.
+  const bool few = blocks < 4 * int64_t{team.size()};
+  const Team within = few ? team : Team();
+  (few ? Team() : team).for_each(blocks, [&](int64_t index, int /*worker*/) {
+    const int64_t row = index / across % down * q.block_rows;
+    const int64_t col = index % across * q.block_cols;
+    const Rectangle block{index / across / down * q.rows + row, lesser(q.block_rows, q.rows - row), col,
+                          lesser(q.block_cols, q.cols - col)};
+    const float scale = Fp8::scale_for(absmax(within, codec, x, block, q.block_is_matrix()), x.dtype);
+    store_float(q.scales, q.scale_dtype, index, scale);
+    for_each_run(within, block, [&](Run run, int) { codec.encode_fp8(x, q, scale, run); });
+  });
+}
+
+void quantize_flat(const Team& team, const Codec& codec, const Source& x, const Encoded& q, ScaleRule rule) {
+  const int64_t length = greater(kRun, q.block_cols);
+  team.for_each(ceil_div(q.numel(), length), [&](int64_t index, int /*worker*/) {
+    const int64_t first = index * length;
+    codec.encode_blocks(
+        x, q, rule, {first / q.cols, first % q.cols, static_cast<int>(lesser(length, q.numel() - first))});
+  });
+  if (q.format == Format::kDynamic8) std::ranges::copy(kDynamic8Book.values, q.code_book);
+}
+
+}  // namespace
+
+float finite_absmax(const Source& x, const Encoded& q, const Call& call) {
+  return absmax(Team(call, q.numel()), instruction_set_for(call).codec, x, whole(q), true);
+}
+
+void quantize(const Source& x, const Encoded& q, ScaleRule rule, const Call& call) {
+  const Codec& codec = instruction_set_for(call).codec;
+  const Team team(call, q.numel());
+  switch (blocking_of(q.format)) {
+    case Blocking::kAlongRows:
+      return for_each_run(team, whole(q), [&](Run run, int) { codec.encode_blocks(x, q, rule, run); });
+    case Blocking::kFlat:
+      return quantize_flat(team, codec, x, q, rule);
+    case Blocking::kRectangles:
+      return quantize_rectangles(team, codec, x, q);
+  }
+}
+
+void dequantize(const Packed& w, void* out, DType dtype, const Call& call) {
+  const Codec& codec = instruction_set_for(call).codec;
+  Encoded q = w.encoded;
+  std::shared_ptr<void> unpacked;
+  if (w.tiles != nullptr) {
+    const int64_t code_bytes = q.numel() * bits_of(q.format) / 8;
+    const int64_t scale_bytes = q.total_rows() * q.blocks_per_row() * TileLayout(q).scale_size;
+    unpacked = cpu_backend().scratch(static_cast<size_t>(code_bytes + scale_bytes), call);
+    q.codes = static_cast<uint8_t*>(unpacked.get());
+    if (scale_bytes > 0) q.scales = q.codes + code_bytes;
+    q.swizzled = false;
+    unpack(w.tiles, q, call);
+  }
+  const int64_t size = size_of(dtype);
+  for_each_run(Team(call, q.numel()), whole(q), [&](Run run, int /*worker*/) {
+    void* target = static_cast<uint8_t*>(out) + (run.row * q.cols + run.col) * size;
+    if (dtype == DType::kFloat32) return codec.decode(q, run, static_cast<float*>(target));
+    alignas(64) float values[kRun];
+    codec.decode(q, run, values);
+    codec.store(values, run.count, target, dtype);
+  });
+}
+
+}  // namespace nybble::cpu

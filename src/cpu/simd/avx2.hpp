@@ -1,0 +1,58 @@
+#pragma once
+
+#include <immintrin.h>
+
+#include "core/math.hpp"
+#include "cpu/simd/target.hpp"
+
+#define NYBBLE_BEGIN_ISA NYBBLE_PUSH_TARGET("avx2,fma,f16c")
+#define NYBBLE_END_ISA NYBBLE_POP_TARGET
+#define NYBBLE_ISA_SHUFFLES_BYTES
+
+NYBBLE_BEGIN_ISA
+namespace nybble::cpu::avx2 {
+
+inline constexpr int kLanes = 8;
+inline constexpr int kRegisters = 16;
+
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+
+inline __m256i raw(Words words) { return reinterpret_cast<__m256i>(words); }
+inline Words words_of(__m256i bits) { return reinterpret_cast<Words>(bits); }
+
+inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+
+inline Floats lookup(const float* table, Words index) {
+  return _mm256_blendv_ps(_mm256_permutevar8x32_ps(_mm256_loadu_ps(table), raw(index)),
+                          _mm256_permutevar8x32_ps(_mm256_loadu_ps(table + 8), raw(index)),
+                          reinterpret_cast<Floats>(index << 28));
+}
+
+inline Halves load_signed_bytes(const uint8_t* bytes) {
+  return reinterpret_cast<Halves>(_mm_cvtepi8_epi16(_mm_loadu_si64(bytes)));
+}
+
+inline Floats from_float16(Halves halves) { return _mm256_cvtph_ps(reinterpret_cast<__m128i>(halves)); }
+
+inline Halves to_float16(Floats floats) {
+  return reinterpret_cast<Halves>(_mm256_cvtps_ph(floats, _MM_FROUND_TO_NEAREST_INT));
+}
+
+// Byte shuffles, where they beat `lookup`. Each 16 bytes of a vector are shuffled on their own.
+
+inline Words repeat_16_bytes(const uint8_t* bytes) {
+  return words_of(_mm256_broadcastsi128_si256(_mm_loadu_si128(reinterpret_cast<const __m128i*>(bytes))));
+}
+
+inline Words shuffle_bytes(Words table, Words index) {
+  return words_of(_mm256_shuffle_epi8(raw(table), raw(index)));
+}
+inline Words zip_low_bytes(Words a, Words b) { return words_of(_mm256_unpacklo_epi8(raw(a), raw(b))); }
+inline Words zip_high_bytes(Words a, Words b) { return words_of(_mm256_unpackhi_epi8(raw(a), raw(b))); }
+inline Words zip_low_halves(Words a, Words b) { return words_of(_mm256_unpacklo_epi16(raw(a), raw(b))); }
+inline Words zip_high_halves(Words a, Words b) { return words_of(_mm256_unpackhi_epi16(raw(a), raw(b))); }
+
+}  // namespace nybble::cpu::avx2
+NYBBLE_END_ISA

@@ -1,0 +1,171 @@
+#include "cpu/tiles.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+#include <vector>
+
+#include "cpu/kernels.hpp"
+#include "cpu/threads.hpp"
+
+namespace nybble::cpu {
+namespace {
+
+static_assert(std::endian::native == std::endian::little);
+
+/// Exchanges the bits under `mask` with those `distance` above them.
+constexpr uint32_t swap_bits(uint32_t word, uint32_t mask, int distance) {
+  const uint32_t differing = (word ^ word >> distance) & mask;
+  return word ^ differing ^ differing << distance;
+}
+
+constexpr uint32_t to_tile_order(uint32_t word, bool high_first) {
+  if (high_first) word = swap_bits(word, 0x0F0F0F0F, 4);
+  return swap_bits(swap_bits(word, 0x00F000F0, 4), 0x0000FF00, 8);
+}
+
+constexpr uint32_t from_tile_order(uint32_t word, bool high_first) {
+  word = swap_bits(swap_bits(word, 0x0000FF00, 8), 0x00F000F0, 4);
+  return high_first ? swap_bits(word, 0x0F0F0F0F, 4) : word;
+}
+
+static_assert(to_tile_order(0x76543210, false) == 0x75316420);
+static_assert(from_tile_order(0x75316420, true) == 0x67452301);
+
+enum class Direction : uint8_t { kPack, kUnpack };
+
+/// Moves one strip between the two forms.
+template <Direction kDirection>
+struct StripMover {
+  using TileByte = std::conditional_t<kDirection == Direction::kPack, uint8_t, const uint8_t>;
+
+  Encoded q;
+  int64_t matrix;
+  int64_t first_row;
+
+  /// Transposes `units` items a row. `index(row, unit)` places one among the `plain` ones.
+  template <class Unit, class Index, class Convert = std::identity>
+  void transpose(void* plain, TileByte* tiled, int64_t units, Index index, Convert convert = {}) const {
+    constexpr int64_t kUnitsInCache = 64;
+    const int64_t rows = lesser<int64_t>(kStripRows, q.rows - first_row);
+    for (int64_t start = 0; start < units; start += kUnitsInCache) {
+      const int64_t end = lesser(start + kUnitsInCache, units);
+      for (int64_t lane = 0; lane < (kDirection == Direction::kPack ? kStripRows : rows); ++lane) {
+        const int64_t row = matrix * q.rows + first_row + lesser(lane, rows - 1);
+        for (int64_t unit = start; unit < end; ++unit) {
+          uint8_t* in_row = static_cast<uint8_t*>(plain) + index(row, unit) * int64_t{sizeof(Unit)};
+          TileByte* in_tile = tiled + (unit * kStripRows + lane) * int64_t{sizeof(Unit)};
+          Unit item;
+          std::memcpy(&item, kDirection == Direction::kPack ? in_row : in_tile, sizeof item);
+          item = convert(item);
+          if constexpr (kDirection == Direction::kPack) {
+            std::memcpy(in_tile, &item, sizeof item);
+          } else {
+            std::memcpy(in_row, &item, sizeof item);
+          }
+        }
+      }
+    }
+  }
+
+  static auto row_major(int64_t units) {
+    return [units](int64_t row, int64_t unit) { return row * units + unit; };
+  }
+
+  void move_codes(TileByte* tiled) const {
+    if (bits_of(q.format) == 8) return transpose<uint8_t>(q.codes, tiled, q.cols, row_major(q.cols));
+    const bool high_first = blocking_of(q.format) == Blocking::kFlat;
+    const int64_t words = q.cols / kGroupCols;
+    transpose<uint32_t>(q.codes, tiled, words, row_major(words), [high_first](uint32_t word) {
+      return kDirection == Direction::kPack ? to_tile_order(word, high_first)
+                                            : from_tile_order(word, high_first);
+    });
+  }
+
+  void move_scales(TileByte* tiled, int64_t size) const {
+    const int64_t blocks = q.blocks_per_row();
+    if (q.swizzled) {
+      return transpose<uint8_t>(q.scales, tiled, blocks, [blocks](int64_t row, int64_t block) {
+        return swizzled_index(row, block, blocks);
+      });
+    }
+    if (size == 1) transpose<uint8_t>(q.scales, tiled, blocks, row_major(blocks));
+    if (size == 2) transpose<uint16_t>(q.scales, tiled, blocks, row_major(blocks));
+    if (size == 4) transpose<uint32_t>(q.scales, tiled, blocks, row_major(blocks));
+  }
+};
+
+template <Direction kDirection>
+void move_strips(const Encoded& q, typename StripMover<kDirection>::TileByte* tiles, const Call& call) {
+  const TileLayout layout(q);
+  Team(call, q.numel()).for_each(q.matrices * layout.strips, [&](int64_t strip, int /*worker*/) {
+    const StripMover<kDirection> mover{q, strip / layout.strips, strip % layout.strips * kStripRows};
+    mover.move_scales(tiles + layout.scales_at(mover.matrix, mover.first_row), layout.scale_size);
+    mover.move_codes(tiles + layout.codes_at(mover.matrix, mover.first_row));
+  });
+}
+
+/// The range of the scales that are finite and not zero. MX gives a block of zeros its least scale, so such
+/// blocks do not count either.
+template <class F>
+Tiling scale_range(const Encoded& q, const Call& call) {
+  struct Range {
+    uint32_t least = kInfinityBits;
+    uint32_t most = 0;
+  };
+  const int64_t blocks = q.blocks_per_row();
+  const auto holds_only_zeros = [&](int64_t block) {
+    constexpr int64_t kBytes = F::kBlockSize * F::kBits / 8;
+    return std::all_of(q.codes + block * kBytes, q.codes + (block + 1) * kBytes,
+                       [](uint8_t codes) { return (codes & (F::kBits == 4 ? 0x77 : 0x7F)) == 0; });
+  };
+  const Team team(call, q.total_rows() * blocks * 8);
+  std::vector<Range> ranges(static_cast<size_t>(team.size()));
+  team.for_each(q.total_rows(), [&](int64_t row, int worker) {
+    Range range = ranges[worker];
+    for (int64_t block = 0; block < blocks; ++block) {
+      const int64_t index = q.swizzled ? swizzled_index(row, block, blocks) : row * blocks + block;
+      const uint32_t scale = magnitude_bits(q.scale<F>(index));
+      if (scale == 0 || scale >= kInfinityBits || (scale >= range.least && scale <= range.most)) continue;
+      if (MxFormat<F> && holds_only_zeros(row * blocks + block)) continue;
+      ranges[worker] = range = {lesser(range.least, scale), greater(range.most, scale)};
+    }
+  });
+  Range all;
+  for (const Range& range : ranges) all = {lesser(all.least, range.least), greater(all.most, range.most)};
+  if (all.most == 0) return {};
+  const auto top = static_cast<int>(all.most >> 23);
+  return {.top_exponent = top - 127, .exponent_span = top - static_cast<int>(all.least >> 23)};
+}
+
+}  // namespace
+
+TileLayout::TileLayout(const Encoded& q)
+    : strips(ceil_div(q.rows, kStripRows)),
+      scale_size(q.format == Format::kFp8 ? 0 : size_of(q.scale_dtype)),
+      scale_bytes(q.blocks_per_row() * scale_size * kStripRows),
+      code_bytes(q.cols * bits_of(q.format) / 8 * kStripRows) {}
+
+int64_t tile_bytes(const Encoded& q) {
+  const bool whole_blocks = q.format == Format::kFp8 || q.cols % q.block_cols == 0;
+  if (!whole_blocks || q.cols % kLeastSpan != 0 || q.block_cols % kLeastSpan != 0) return 0;
+  return TileLayout(q).scales_at(q.matrices, 0);
+}
+
+Tiling pack(const Encoded& q, uint8_t* tiles, const Call& call) {
+  move_strips<Direction::kPack>(q, tiles, call);
+  return visit_format(q.format, [&]<class F>(F) {
+    // nvfp4's scales have a narrow range, and fp8's multiply sums rather than weights.
+    if constexpr (MxFormat<F> || F::kBlocking == Blocking::kFlat) {
+      return scale_range<F>(q, call);
+    } else {
+      return Tiling{};
+    }
+  });
+}
+
+void unpack(const uint8_t* tiles, const Encoded& q, const Call& call) {
+  move_strips<Direction::kUnpack>(q, tiles, call);
+}
+
+}  // namespace nybble::cpu
