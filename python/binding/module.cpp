@@ -6,7 +6,7 @@
 
 #include <cstring>
 
-#include "core/fail.hpp"
+#include "checkpoint.hpp"
 #include "core/shape.hpp"
 #include "nybble/nybble.hpp"
 #include "ops/packing.hpp"
@@ -139,16 +139,14 @@ void define(nb::module_& module, const char* name, Function function) {
 }
 
 void define_operations(nb::module_& module) {
-  // Models commonly live until the interpreter exits, and their weights are no leak.
-  nb::set_leak_warnings(false);
-  nb::register_exception_translator(translate_error);
-  import_torch();
-
   const nb::class_<PackedWeight> packed(module, "Packed");
   nb::class_<Layout>(module, "Layout").def("assemble", [](const Layout& layout, nb::handle storage) {
     return detail::assemble(layout.parts, layout.tiling, to_tensor("storage", storage));
   });
   module.def("layout", to_layout);
+  module.def("check", [](std::string_view operation, std::string_view argument, nb::handle q) {
+    return from_quantized(check_parts(operation, argument, to_quantized(argument, q, to_outline)), true);
+  });
   module.def("pack", pack_tensor);
   module.def("unpack", [](const PackedWeight& w) {
     return from_quantized(run_on(w.device(), [&](const Context& context) { return unpack(w, context); }));
@@ -182,4 +180,12 @@ void define_operations(nb::module_& module) {
 }  // namespace
 }  // namespace nybble::python
 
-NB_MODULE(_native, module) { nybble::python::define_operations(module); }
+NB_MODULE(_native, module) {
+  using namespace nybble::python;
+  // Models commonly live until the interpreter exits, and their weights are no leak.
+  nb::set_leak_warnings(false);
+  nb::register_exception_translator(translate_error);
+  import_torch();
+  define_operations(module);
+  define_checkpoints(module);
+}

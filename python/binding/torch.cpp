@@ -1,5 +1,7 @@
 #include "torch.hpp"
 
+#include <nanobind/ndarray.h>
+
 #include <algorithm>
 #include <array>
 #include <string>
@@ -109,6 +111,13 @@ std::shared_ptr<void> allocate(Device device, size_t size) {
   return {data, TorchMemory{bytes.release()}};
 }
 
+/// A tensor over the same memory, which it keeps alive.
+nb::object share(const Tensor& tensor) {
+  const nb::capsule owner(new Tensor(tensor), [](void* kept) noexcept { delete static_cast<Tensor*>(kept); });
+  nb::ndarray<nb::pytorch, uint8_t> bytes(tensor.data(), {static_cast<size_t>(tensor.nbytes())}, owner);
+  return bytes.cast().attr("view")(from_dtype(tensor.dtype())).attr("view")(from_shape(tensor.shape()));
+}
+
 }  // namespace
 
 void import_torch() {
@@ -156,6 +165,7 @@ nb::object from_tensor(const Tensor& tensor, bool as_outline) {
     // Unlike `view(shape)`, this leaves autograd no base tensor to track.
     return memory->bytes.attr("view")(from_dtype(tensor.dtype())).attr("resize_")(from_shape(tensor.shape()));
   }
+  if (tensor.owner() && tensor.device().type == DeviceType::kCpu && is_dense(tensor)) return share(tensor);
   nb::object copy = empty(tensor.dtype(), tensor.shape(), tensor.device());
   const Tensor target = to_tensor("copy", copy);
   run_on(tensor.device(),

@@ -26,8 +26,8 @@ std::optional<Tensor> to_optional_tensor(std::string_view argument, nb::handle t
 /// Only the type and shape, so `tensor` may be on the meta device.
 Tensor to_outline(std::string_view argument, nb::handle tensor);
 
-/// Takes over a tensor that a `torch_context` allocated, and copies any other. One without memory becomes a
-/// meta tensor if `as_outline`.
+/// Shares memory that a `torch_context` allocated or that has an owner on the CPU, and copies any other.
+/// `as_outline` gives a meta tensor instead.
 nb::object from_tensor(const Tensor& tensor, bool as_outline = false);
 nb::object empty(DType dtype, const Shape& shape, Device device);
 

@@ -1,19 +1,46 @@
 """Makes and multiplies 4- and 8-bit weights at memory speed."""
 
-from . import _native
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from . import _native, nn
+from ._lora import merge_lora
+from ._models import Footprint, footprint, quantize_model
 from ._ops import dequantize, grouped_linear, linear, quantize, silu_mul_quantize
-from ._tensors import PackedWeight, QuantizedTensor, pack, unpack
+from ._tensors import PackedWeight, QuantizedTensor, load, pack, unpack
 
 __version__ = _native.version()
 
 __all__ = [
+    "Footprint",
+    "NybbleConfig",
     "PackedWeight",
     "QuantizedTensor",
     "dequantize",
+    "footprint",
+    "from_pretrained",
     "grouped_linear",
     "linear",
+    "load",
+    "merge_lora",
+    "nn",
     "pack",
     "quantize",
+    "quantize_model",
     "silu_mul_quantize",
     "unpack",
 ]
+
+if TYPE_CHECKING:
+    from . import compat as compat
+    from . import distributed as distributed
+    from ._transformers import NybbleConfig, from_pretrained
+else:
+
+    def __getattr__(name: str) -> Any:
+        """Imports on first use what is slow to import or needs another package."""
+        if name in ("NybbleConfig", "from_pretrained"):
+            return getattr(importlib.import_module("._transformers", __name__), name)
+        if name in ("compat", "distributed"):
+            return importlib.import_module(f".{name}", __name__)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -4,6 +4,7 @@ An operator takes only tensors and constants. A PackedWeight enters as its stora
 QuantizedTensor as what `flatten` returns.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch import Tensor
 from torch.library import custom_op
 
 from . import _native
-from ._tensors import PARTS, BlockSize, QuantizedTensor, read_layout
+from ._tensors import PARTS, BlockSize, PackedWeight, QuantizedTensor, read_layout
 
 Flat = tuple[list[Tensor | None], str, list[int], list[int], bool, str]
 
@@ -157,22 +158,36 @@ def _(storage: Tensor, layout: str, offsets: Any, bias: Any, dtype: torch.dtype,
     return storage.new_empty((*shape[:-1], _weight_shape(layout)[-2]), dtype=dtype)
 
 
+def _input_gradient(w: _native.Packed, offsets: Tensor | None, grad: Tensor) -> Tensor:
+    weight = _native.dequantize_packed(w, grad.dtype, None)
+    if offsets is None:
+        return (grad @ weight).to(grad.dtype)  # Autocast may have chosen another type.
+    result = grad.new_zeros(len(grad), weight.shape[-1])
+    for expert, (start, end) in enumerate(itertools.pairwise([0, *offsets.tolist()])):
+        if start < end:
+            result[start:end] = grad[start:end] @ weight[expert]
+    return result
+
+
+def _bias_gradient(offsets: Tensor | None, grad: Tensor) -> Tensor:
+    if offsets is None:
+        return grad.unsqueeze(0).flatten(0, -2).sum(0, dtype=torch.float32)
+    rows = torch.arange(grad.shape[0], dtype=offsets.dtype, device=grad.device)
+    experts = torch.searchsorted(offsets.contiguous(), rows, right=True)
+    # The extra sum takes the rows that belong to no expert.
+    sums = grad.new_zeros((offsets.shape[0] + 1, grad.shape[1]), dtype=torch.float32)
+    return sums.index_add(0, experts, grad.float())[:-1]
+
+
 # Decoding and multiplying are one operator, so that no compiler keeps the dense weight from the forward pass.
 @custom_op("nybble::linear_backward", mutates_args=())
 def linear_backward(storage: Tensor, layout: str, grad: Tensor) -> Tensor:
-    weight = _native.dequantize_packed(_assemble(storage, layout), grad.dtype, None)
-    return torch.matmul(grad, weight, out=grad.new_empty((*grad.shape[:-1], weight.shape[-1])))
+    return _input_gradient(_assemble(storage, layout), None, grad)
 
 
 @custom_op("nybble::grouped_linear_backward", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
 def grouped_linear_backward(storage: Tensor, layout: str, grad: Tensor, offsets: Tensor) -> Tensor:
-    weights = _native.dequantize_packed(_assemble(storage, layout), grad.dtype, None)
-    result = grad.new_zeros(len(grad), weights.shape[-1])
-    ends = offsets.tolist()
-    for weight, start, end in zip(weights, [0, *ends], ends, strict=False):
-        if start < end:
-            torch.mm(grad[start:end], weight, out=result[start:end])
-    return result
+    return _input_gradient(_assemble(storage, layout), offsets, grad)
 
 
 @linear_backward.register_fake
@@ -187,16 +202,6 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.x_dtype = x.dtype
 
 
-def _bias_gradient(grad: Tensor, offsets: Tensor | None) -> Tensor:
-    if offsets is None:
-        return grad.unsqueeze(0).flatten(0, -2).sum(0, dtype=torch.float32)
-    rows = torch.arange(grad.shape[0], dtype=offsets.dtype, device=grad.device)
-    experts = torch.searchsorted(offsets.contiguous(), rows, right=True)
-    # The extra sum takes the rows that belong to no expert.
-    sums = grad.new_zeros((offsets.shape[0] + 1, grad.shape[1]), dtype=torch.float32)
-    return sums.index_add(0, experts, grad.float())[:-1]
-
-
 def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     storage, offsets = ctx.saved_tensors
     _, _, _, needs_bias, _, needs_x = ctx.needs_input_grad
@@ -205,7 +210,26 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
         grad_x = linear_backward(storage, ctx.layout, grad.to(ctx.x_dtype))
     elif needs_x:
         grad_x = grouped_linear_backward(storage, ctx.layout, grad.to(ctx.x_dtype), offsets)
-    return None, None, None, _bias_gradient(grad, offsets) if needs_bias else None, None, grad_x
+    return None, None, None, _bias_gradient(offsets, grad) if needs_bias else None, None, grad_x
 
 
 linear.register_autograd(_backward, setup_context=_save)
+
+
+class EagerLinear(torch.autograd.Function):
+    """`linear` for eager training, where the operator's host time would exceed that of many a kernel."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, w: PackedWeight, offsets: Tensor | None, bias: Tensor | None, dtype: torch.dtype, x: Tensor
+    ) -> Tensor:
+        ctx.w, ctx.x_dtype = w, x.dtype
+        ctx.save_for_backward(offsets)
+        return _native.linear(x, w._native, offsets, bias, None, dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+        (offsets,) = ctx.saved_tensors
+        _, _, needs_bias, _, needs_x = ctx.needs_input_grad
+        grad_x = _input_gradient(ctx.w._native, offsets, grad.to(ctx.x_dtype)) if needs_x else None
+        return None, None, _bias_gradient(offsets, grad) if needs_bias else None, None, grad_x

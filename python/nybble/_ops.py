@@ -18,7 +18,7 @@ _DEFAULT_BLOCK_SIZES = {
 }
 
 
-def _is_direct(*tensors: Tensor | None) -> bool:
+def _is_direct(*tensors: Tensor | None, despite_autograd: bool = False) -> bool:
     """Whether nothing in PyTorch needs to see a call on these tensors."""
     if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
         return False
@@ -28,7 +28,7 @@ def _is_direct(*tensors: Tensor | None) -> bool:
         if type(tensor) not in _PLAIN_TYPES:
             if isinstance(tensor, Tensor):  # C++ names any other argument in its error.
                 return False
-        elif tensor.is_meta or (tensor.requires_grad and torch.is_grad_enabled()):
+        elif tensor.is_meta or (tensor.requires_grad and torch.is_grad_enabled() and not despite_autograd):
             return False
     return True
 
@@ -206,7 +206,10 @@ def _multiply(
             result = _native.linear(x, w._native, offsets, bias, out, out_dtype)
             return result if out is None else _written(out)
         dtype = _result_dtype(out_dtype, out, x.dtype)
-        result = _library.linear(w._storage, w._layout, offsets, bias, dtype, x)
+        if _is_direct(x, w._storage, offsets, bias, despite_autograd=True):
+            result = _library.EagerLinear.apply(w, offsets, bias, dtype, x)  # type: ignore[no-untyped-call]
+        else:
+            result = _library.linear(w._storage, w._layout, offsets, bias, dtype, x)
     else:
         check_type(operation, "x", x, QuantizedTensor, "pass a tensor or a QuantizedTensor")
         if x._cuts_gradient and torch.is_grad_enabled():
@@ -219,8 +222,10 @@ def _multiply(
             return result if out is None else _written(out)
         dtype = _result_dtype(out_dtype, out, torch.bfloat16)
         result = _library.linear_quantized(w._storage, w._layout, offsets, bias, dtype, *_library.flatten(x))
-    if w._storage.is_meta and x.device.type != "meta":
-        raise ValueError(f"{operation}: `w` is on meta, but `x` is on {x.device}; load the weight first")
+    if x.device != w.device:  # With a meta tensor among its arguments, an operator checks nothing.
+        raise ValueError(
+            f"{operation}: `w` is on {w.device}, but `x` is on {x.device}; move them to one device"
+        )
     return _deliver(operation, result, out)
 
 

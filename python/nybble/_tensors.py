@@ -6,8 +6,9 @@ import copy
 import dataclasses
 import functools
 import json
+import os
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import torch
 from torch import Tensor
@@ -177,6 +178,26 @@ class PackedWeight:
     def __repr__(self) -> str:
         return f"PackedWeight(format={self.format!r}, shape={list(self.shape)}, device='{self.device}')"
 
+    @classmethod
+    def __torch_function__(
+        cls, function: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Tensor:
+        """Serves models that pass a layer's weight to `F.linear` themselves."""
+        from ._ops import linear
+
+        if function is not torch.nn.functional.linear:
+            raise TypeError(f"{function.__name__} cannot take a PackedWeight; pass nybble.dequantize(weight)")
+        given = dict(zip(("input", "weight", "bias"), args, strict=False)) | (kwargs or {})
+        return linear(given["input"], given["weight"], given.get("bias"))
+
+    @property
+    def data(self) -> NoReturn:
+        """Where code that edits weights in place, such as peft's merge, arrives."""
+        raise AttributeError(
+            "a PackedWeight has no values to edit; use nybble.dequantize(weight) to read them, "
+            "or nybble.merge_lora(model) to merge adapters"
+        )
+
     def __copy__(self) -> PackedWeight:
         return self._over(self._storage)
 
@@ -193,6 +214,12 @@ class PackedWeight:
         other = PackedWeight(storage, self._layout)
         other.dtype = self.dtype
         return other
+
+
+def packed_on(weight: QuantizedTensor | PackedWeight, device: Device | None) -> PackedWeight:
+    if device is not None:
+        weight = weight.to(device)
+    return weight if isinstance(weight, PackedWeight) else pack(weight)
 
 
 def with_dtype(w: PackedWeight, dtype: torch.dtype) -> PackedWeight:
@@ -222,6 +249,16 @@ def unpack(w: PackedWeight) -> QuantizedTensor:
     if w._native is None:
         return map_parts(read_layout(w._layout).outline, torch.empty_like)
     return QuantizedTensor(**_native.unpack(w._native))
+
+
+def load(path: str | os.PathLike[str]) -> dict[str, Tensor | QuantizedTensor]:
+    """Opens a model's folder, or one safetensors file, in any dialect that nybble reads.
+
+    A quantized layer appears once, as [out, in] or [experts, out, in], under the name of the parameter that
+    it replaces. Values are on the CPU and are read when first touched. Writing to one leaves its file alone.
+    """
+    values = _native.load(path)
+    return {name: v if isinstance(v, Tensor) else QuantizedTensor(**v) for name, v in values.items()}
 
 
 torch.serialization.add_safe_globals([QuantizedTensor, PackedWeight])

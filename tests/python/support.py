@@ -1,5 +1,7 @@
 """What several test files share."""
 
+import copy
+
 import pytest
 import torch
 
@@ -70,15 +72,72 @@ def weight_dtype(format, activations):
     return activations if format in ("nf4", "fp4") else torch.float32
 
 
+TINY = {
+    "vocab_size": 256,
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+}
+
+
 def tiny_llama(**overrides):
     transformers = pytest.importorskip("transformers")
-    config = transformers.LlamaConfig(
-        vocab_size=256,
-        hidden_size=128,
-        intermediate_size=256,
-        num_hidden_layers=2,
-        num_attention_heads=4,
-        num_key_value_heads=2,
-        **overrides,
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**TINY | overrides)).eval()
+
+
+def tiny_experts(family):
+    transformers = pytest.importorskip("transformers")
+    own = {
+        "mixtral": {"num_local_experts": 4},
+        "qwen3_moe": {"num_experts": 4, "moe_intermediate_size": 64},
+        "gpt_oss": {"num_local_experts": 4},
+    }
+    config = transformers.AutoConfig.for_model(
+        family, **TINY, head_dim=32, num_experts_per_tok=2, **own[family]
     )
-    return transformers.LlamaForCausalLM(config).eval()
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    for name, parameter in model.named_parameters():
+        if name.endswith("_proj_bias"):
+            torch.nn.init.normal_(parameter, std=0.1)
+    return model
+
+
+def dense_twin(original, packed):
+    """A copy of `original` that holds the values of the weights of `packed`."""
+    twin = copy.deepcopy(original).to(next(packed.parameters()).device)
+    for path, module in packed.named_modules():
+        if isinstance(module, nybble.nn.Linear | nybble.nn.GroupedLinear):
+            name = f"{path}.weight" if isinstance(module, nybble.nn.Linear) else path
+            owner = twin.get_submodule(name.rpartition(".")[0])
+            values = nybble.dequantize(module.weight, torch.float32)
+            transposed = getattr(owner, "is_transposed", False) or type(owner).__name__ == "Conv1D"
+            twin.get_parameter(name).data.copy_(values.mT if transposed else values)
+    return twin
+
+
+def token_ids(device="cpu"):
+    return torch.randint(256, (2, 12), generator=torch.Generator().manual_seed(1)).to(device)
+
+
+@torch.no_grad()
+def logits(model):
+    return model(token_ids(next(model.parameters()).device)).logits
+
+
+def assert_near(actual, expected, tolerance=2e-5):
+    """For whole float32 models, whose sums differ only in order."""
+    torch.testing.assert_close(
+        actual, expected, rtol=0, atol=tolerance * float(expected.detach().abs().max())
+    )
+
+
+def with_lora(model, size=0.05, **options):
+    peft = pytest.importorskip("peft")
+    torch.manual_seed(2)
+    model = peft.get_peft_model(model, peft.LoraConfig(**{"r": 4, "target_modules": "all-linear"} | options))
+    for name, parameter in model.named_parameters():
+        if "lora_" in name:
+            parameter.data.copy_(torch.randn(parameter.shape) * size)
+    return model

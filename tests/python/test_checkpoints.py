@@ -1,0 +1,213 @@
+"""load, from_pretrained, quantizing while loading, and save_pretrained."""
+
+import copy
+import json
+
+import pytest
+import torch
+
+import nybble
+from support import (
+    RECIPES,
+    assert_near,
+    assert_same_weight,
+    dense_twin,
+    every_recipe,
+    logits,
+    tiny_experts,
+    tiny_llama,
+)
+
+transformers = pytest.importorskip("transformers")
+safetensors = pytest.importorskip("safetensors.torch")
+AutoModel = transformers.AutoModelForCausalLM
+
+SAMPLES = ["llama-bnb-nf4", "llama-ct-nvfp4", "llama-modelopt-nvfp4"]
+
+
+def saved(model, folder):
+    model.save_pretrained(folder)
+    return folder
+
+
+def edit(folder, change):
+    tensors = safetensors.load_file(folder / "model.safetensors")
+    change(tensors)
+    safetensors.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
+def assert_same_layers(a, b):
+    assert nybble.footprint(a).packed.keys() == nybble.footprint(b).packed.keys() != set()
+    for name in nybble.footprint(a).packed:
+        assert_same_weight(a.get_submodule(name).weight, b.get_submodule(name).weight)
+
+
+@pytest.mark.filterwarnings("ignore:.*calibrated")
+@pytest.mark.parametrize("name", SAMPLES)
+def test_a_peers_checkpoint_gives_its_logits(device, vectors, name):
+    expected = safetensors.load_file(vectors / "checkpoints" / f"{name}.expected.safetensors")
+    model = nybble.from_pretrained(vectors / "checkpoints" / name, dtype=torch.float32, device_map=device)
+    assert len(nybble.footprint(model).packed) == 14
+    for path in nybble.footprint(model).packed:
+        assert torch.equal(
+            nybble.dequantize(model.get_submodule(path).weight).cpu(), expected[f"{path}.weight"]
+        )
+    # The expected logits come from weights rounded to bfloat16, and nybble's are not rounded.
+    actual = model(expected["input_ids"][None].to(device)).logits[0].cpu()
+    assert_near(actual, expected["logits"], torch.finfo(torch.bfloat16).eps)
+
+
+@pytest.mark.parametrize("name", ["llama-modelopt-nvfp4", "llama-modelopt-fp8"])
+def test_a_checkpoint_with_activation_scales_says_so_once(vectors, name):
+    with pytest.warns(UserWarning, match="leaves them in the model's type") as caught:
+        model, info = nybble.from_pretrained(vectors / "checkpoints" / name, output_loading_info=True)
+    assert len(caught) == 1
+    assert not info["missing_keys"]
+    assert not info["unexpected_keys"]
+    assert logits(model).dtype == torch.bfloat16
+
+
+def test_transformers_alone_does_not_misread_a_foreign_checkpoint(vectors):
+    with pytest.raises(ValueError, match=r"nybble\.from_pretrained"):
+        AutoModel.from_pretrained(
+            vectors / "checkpoints/llama-modelopt-fp8", quantization_config=nybble.NybbleConfig()
+        )
+
+
+def test_load_gives_views_that_leave_the_file_alone(tmp_path):
+    model = nybble.quantize_model(tiny_llama(), "nf4", double_quant=True)
+    values = nybble.load(saved(model, tmp_path))
+    assert_same_weight(values["model.layers.1.mlp.up_proj.weight"], model.model.layers[1].mlp.up_proj.weight)
+    other = nybble.quantize_model(tiny_llama(), "fp8")
+    other.load_state_dict(values)
+    assert torch.equal(logits(other), logits(model))
+    values["lm_head.weight"].zero_()
+    assert torch.equal(nybble.load(str(tmp_path))["lm_head.weight"], model.lm_head.weight)
+    with pytest.raises(RuntimeError, match="absent"):
+        nybble.load(tmp_path / "absent")
+
+
+@every_recipe
+def test_quantizing_while_loading_equals_quantizing_afterwards(device, recipe, tmp_path):
+    original = tiny_llama(attention_bias=True, tie_word_embeddings=True)
+    config = nybble.NybbleConfig(**recipe, skip="o_proj")
+    model = AutoModel.from_pretrained(
+        saved(original, tmp_path), quantization_config=config, device_map=device
+    )
+    expected = nybble.quantize_model(original.to(device), **recipe, skip="o_proj")
+    assert_same_layers(model, expected)
+    assert torch.equal(logits(model), logits(expected))
+
+
+@every_recipe
+def test_a_saved_model_loads_again(device, recipe, tmp_path):
+    model = nybble.quantize_model(tiny_llama(tie_word_embeddings=True).to(device), **recipe)
+    model.generation_config.max_new_tokens = 7
+    model.save_pretrained(tmp_path, max_shard_size="100KB")
+    method = json.loads((tmp_path / "config.json").read_text())["quantization_config"]["quant_method"]
+    assert method == ("bitsandbytes" if recipe["format"] in ("nf4", "fp4") else "compressed-tensors")
+    loaded = nybble.from_pretrained(tmp_path, device_map=device)
+    assert (loaded.name_or_path, loaded.generation_config.max_new_tokens) == (str(tmp_path), 7)
+    assert_near(logits(loaded), logits(model))
+    # Over the very files that it was read from.
+    expected = logits(loaded)
+    assert_same_layers(nybble.from_pretrained(saved(loaded, tmp_path)), loaded)
+    assert torch.equal(logits(loaded), expected)
+
+
+@pytest.mark.parametrize("name", ["nvfp4", "mxfp4", "fp8", "nf4-nested"])
+def test_the_dialects_own_reader_loads_what_is_saved(name, tmp_path):
+    pytest.importorskip("bitsandbytes" if "nf4" in name else "compressed_tensors")
+    model = nybble.quantize_model(tiny_llama().bfloat16(), **RECIPES[name])
+    theirs = AutoModel.from_pretrained(saved(model, tmp_path), device_map="cpu")
+    assert_near(logits(theirs), logits(model), 4 * torch.finfo(torch.bfloat16).eps)
+
+
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [
+        ("mixtral", "nvfp4"),
+        ("mixtral", "nf4"),
+        ("qwen3_moe", "nf4-nested"),
+        ("qwen3_moe", "fp8-tensor"),
+        ("gpt_oss", "mxfp4"),
+    ],
+)
+def test_experts_are_saved_and_loaded_packed(device, family, name, tmp_path):
+    original = tiny_experts(family)
+    config = nybble.NybbleConfig(**RECIPES[name], skip="self_attn" if family == "gpt_oss" else ())
+    model = nybble.from_pretrained(
+        saved(original, tmp_path / "dense"), quantization_config=config, device_map=device
+    )
+    twin = dense_twin(original, model)
+    twin.set_experts_implementation("eager")
+    assert_near(logits(model), logits(twin))
+    for _ in range(2):
+        loaded = nybble.from_pretrained(saved(model, tmp_path / "packed"), device_map=device)
+        assert nybble.load(tmp_path / "packed").keys() == nybble.load(tmp_path / "dense").keys()
+        assert all(parameter.ndim < 3 for parameter in loaded.parameters())
+        assert_near(logits(loaded), logits(model))
+
+
+def test_experts_stored_apart_keep_their_own_global_scales(tmp_path):
+    original = tiny_experts("mixtral")
+    folder = saved(nybble.quantize_model(copy.deepcopy(original), "nvfp4"), tmp_path)
+    before = nybble.dequantize(nybble.from_pretrained(folder).model.layers[0].mlp.experts.gate_up_proj.weight)
+    edit(folder, lambda t: t["model.layers.0.block_sparse_moe.experts.2.w3.weight_global_scale"].div_(2))
+    after = nybble.dequantize(nybble.from_pretrained(folder).model.layers[0].mlp.experts.gate_up_proj.weight)
+    before[2, 256:] *= 2
+    assert torch.equal(after, before)
+
+
+def test_gpt2s_transposed_layers(tmp_path):
+    config = transformers.GPT2Config(vocab_size=256, n_embd=64, n_layer=1, n_head=2)
+    original = transformers.GPT2LMHeadModel(config).eval()
+    model = AutoModel.from_pretrained(
+        saved(original, tmp_path / "a"), quantization_config=nybble.NybbleConfig("nf4")
+    )
+    assert len(nybble.footprint(model).packed) == 4
+    assert_near(logits(model), logits(dense_twin(original, model)))
+    assert torch.equal(logits(nybble.from_pretrained(saved(model, tmp_path / "b"))), logits(model))
+
+
+def test_another_head_on_a_packed_model(tmp_path):
+    folder = saved(nybble.quantize_model(tiny_llama(), "nvfp4"), tmp_path)
+    model = nybble.from_pretrained(
+        folder, model_class=transformers.AutoModelForSequenceClassification, num_labels=3
+    )
+    assert len(nybble.footprint(model).packed) == 14
+    assert model(torch.tensor([[1, 2]])).logits.shape == (1, 3)
+
+
+SCALE = "model.layers.1.mlp.up_proj.weight_scale"
+DAMAGE = {
+    "absent scale": (SCALE, lambda t: t.pop(SCALE)),
+    "short scale": (SCALE, lambda t: t.update({SCALE: t[SCALE][1:].clone()})),
+    "short norm": ("model.norm.weight", lambda t: t.update({"model.norm.weight": torch.ones(1)})),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_checkpoint_is_refused_by_name(damage, tmp_path):
+    name, change = DAMAGE[damage]
+    edit(saved(nybble.quantize_model(tiny_llama(), "nvfp4"), tmp_path), change)
+    with pytest.raises((RuntimeError, ValueError), match=name):
+        nybble.from_pretrained(tmp_path)
+
+
+def test_weights_that_do_not_fit_the_config_are_refused_by_name(tmp_path):
+    with pytest.raises(ValueError, match=r"mlp.down_proj.weight has shape \[128, 256\]"):
+        nybble.from_pretrained(
+            saved(nybble.quantize_model(tiny_llama(), "nvfp4"), tmp_path), intermediate_size=64
+        )
+
+
+def test_a_nan_met_while_loading_is_named(tmp_path):
+    edit(saved(tiny_llama(), tmp_path), lambda t: t["model.layers.1.mlp.up_proj.weight"][0].fill_(torch.nan))
+    with pytest.raises(ValueError, match=r"layers.1.mlp.up_proj.weight holds NaN"):
+        AutoModel.from_pretrained(tmp_path, quantization_config=nybble.NybbleConfig())
+
+
+def test_a_path_that_is_no_folder_is_not_taken_for_a_hub_name(tmp_path):
+    with pytest.raises(FileNotFoundError, match="not a folder"):
+        nybble.from_pretrained(tmp_path / "absent")

@@ -1,0 +1,135 @@
+import copy
+import inspect
+
+import pytest
+import torch
+
+import nybble
+from nybble.compat import bitsandbytes as ours
+from nybble.compat import fbgemm
+from support import assert_is_product, assert_near, assert_same_bits, exact
+
+every_quant_type = pytest.mark.parametrize("quant_type", ["nf4", "fp4"])
+
+
+@pytest.fixture
+def bnb():
+    return pytest.importorskip("bitsandbytes")
+
+
+def test_signatures_are_those_of_bitsandbytes(bnb):
+    def signature(function):
+        return [(p.name, p.default) for p in inspect.signature(function).parameters.values()]
+
+    for name in ours.__all__:
+        theirs = next(getattr(place, name) for place in (bnb, bnb.functional, bnb.nn) if hasattr(place, name))
+        assert signature(getattr(ours, name)) == signature(theirs)
+
+
+@every_quant_type
+@pytest.mark.parametrize("storage", [torch.uint8, torch.bfloat16], ids=str)
+def test_4bit_results_are_those_of_bitsandbytes(bnb, device, quant_type, storage):
+    x, options = (
+        torch.randn(48, 128, dtype=torch.bfloat16),
+        {"quant_type": quant_type, "quant_storage": storage},
+    )
+    their_codes, their_state = bnb.functional.quantize_4bit(x, **options)
+    codes, state = ours.quantize_4bit(x.to(device), **options)
+    assert (codes.shape, codes.dtype) == (their_codes.shape, storage)
+    assert_same_bits(codes, their_codes)
+    for key, value in their_state.as_dict(packed=True).items():
+        assert_same_bits(state.as_dict(packed=True)[key], value)
+    expected = bnb.functional.dequantize_4bit(their_codes, their_state)
+    assert torch.equal(ours.dequantize_4bit(codes, state).cpu(), expected)
+    assert torch.equal(ours.dequantize_4bit(codes.t(), state).cpu(), expected.t())
+    out = torch.empty_like(x, device=device)
+    ours.dequantize_4bit(codes, absmax=state.absmax, out=out, quant_type=quant_type)
+    assert torch.equal(out.cpu(), expected)
+
+
+@every_quant_type
+def test_nested_states_pass_both_ways(bnb, quant_type):
+    x = torch.randn(300, 128)
+    for writer, reader in [(ours, bnb.functional), (bnb.functional, ours)]:
+        codes, state = writer.quantize_4bit(x, compress_statistics=True, quant_type=quant_type)
+        passed = reader.QuantState.from_dict(state.as_dict(packed=True), "cpu")
+        assert passed.nested
+        torch.testing.assert_close(
+            reader.dequantize_4bit(codes, passed), writer.dequantize_4bit(codes, state)
+        )
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_blockwise(bnb, device, nested):
+    x = torch.randn(7, 1000, device=device)
+    codes, state = ours.quantize_blockwise(x, blocksize=256, nested=nested)
+    values = ours.dequantize_blockwise(codes, state)
+    assert (values - x).abs().max() < 0.02 * x.abs().max()
+    state.to("cpu")
+    assert torch.equal(state.code, bnb.functional.create_dynamic_map())
+    torch.testing.assert_close(bnb.functional.dequantize_blockwise(codes.cpu(), state), values.cpu())
+    with pytest.raises(ValueError, match="dynamic map"):
+        ours.quantize_blockwise(x, code=torch.linspace(-1, 1, 256))
+
+
+def test_blockwise_codes_are_the_known_ones(vectors):
+    known = pytest.importorskip("safetensors.torch").load_file(vectors / "bnb_dynamic8_b256.safetensors")
+    codes, state = ours.quantize_blockwise(known["input"], blocksize=256)
+    assert torch.equal(codes, known["codes"])
+    assert torch.equal(ours.dequantize_blockwise(codes, state), known["dequant"])
+
+
+def test_matmul_4bit_follows_its_weight(device):
+    x, bias = torch.randn(3, 128, device=device, requires_grad=True), torch.randn(64, device=device)
+    codes, state = ours.quantize_4bit(torch.randn(64, 128, device=device), compress_statistics=True)
+    for change in (lambda: None, lambda: codes.bitwise_xor_(0x11), lambda: state.offset.add_(1)):
+        change()
+        y, weight = ours.matmul_4bit(x, codes.t(), state, bias=bias), ours.dequantize_4bit(codes, state)
+        assert_is_product(y, x, weight, bias)
+        assert_near(torch.autograd.grad(y.sum(), x)[0][0], weight.sum(0))
+
+
+@every_quant_type
+def test_linear4bit_trades_state_with_bitsandbytes(bnb, device, quant_type):
+    dense, x = torch.nn.Linear(128, 64), torch.randn(3, 128)
+    layer = ours.Linear4bit(128, 64, compress_statistics=False, quant_type=quant_type)
+    theirs = bnb.nn.Linear4bit(128, 64, compress_statistics=False, quant_type=quant_type)
+    for each in (layer, theirs):
+        each.load_state_dict(dense.state_dict())
+    state, expected = layer.to(device).state_dict(), theirs.to("cpu").state_dict()
+    assert state.keys() == expected.keys()
+    for key, value in expected.items():
+        assert_same_bits(state[key], value)
+    assert_near(layer(x.to(device)).cpu(), theirs(x))
+    for other in (ours.Linear4bit(128, 64), ours.Linear4bit(128, 64).to(device)):
+        other.load_state_dict(expected)
+        assert torch.equal(copy.deepcopy(other).to(device)(x.to(device)), layer(x.to(device)))
+
+
+def test_linear4bit_loads_a_known_layer(vectors):
+    known = pytest.importorskip("safetensors.torch").load_file(vectors / "bnb_linear4bit_nf4.safetensors")
+    layer = ours.Linear4bit(*reversed(known["input"].shape))
+    layer.load_state_dict({key: value for key, value in known.items() if key.startswith(("weight", "bias"))})
+    assert_near(layer(known["x"]), known["y"], torch.finfo(known["input"].dtype).eps * 8)
+
+
+def test_fbgemm_nvfp4(device):
+    x, w = (torch.randn(shape, dtype=torch.bfloat16, device=device) for shape in ((2, 5, 96), (144, 96)))
+    x_global, w_global = (2688 / tensor.abs().max().float() for tensor in (x, w))
+    (xq, x_scale), (wq, w_scale) = fbgemm.scaled_fp4_quant(x, x_global), fbgemm.scaled_fp4_quant(w, w_global)
+    assert (xq.shape, xq.dtype) == ((10, 48), torch.uint8)
+    assert (w_scale.shape, w_scale.dtype) == ((256, 8), torch.float8_e4m3fn)
+    y = fbgemm.f4f4bf16(xq, wq, x_scale, w_scale, 1 / (x_global * w_global))
+    x_values, w_values = (
+        exact(nybble.quantize(tensor.flatten(0, -2), "nvfp4", global_scale=scale, global_scale_divides=True))
+        for tensor, scale in ((x, x_global), (w, w_global))
+    )
+    assert y.dtype == torch.bfloat16
+    assert_is_product(y, x_values, w_values)
+
+
+def test_fbgemm_mxfp4(device):
+    x, w = (
+        nybble.quantize(torch.randn(n, 64, device=device), "mxfp4", scale_layout="swizzled") for n in (3, 32)
+    )
+    assert_is_product(fbgemm.f4f4bf16(x.codes, w.codes, x.scales, w.scales, use_mx=True), exact(x), exact(w))
