@@ -45,6 +45,10 @@ set_source_files_properties(src/ops/info.cpp PROPERTIES COMPILE_DEFINITIONS NYBB
 
 add_subdirectory(src/checkpoint)
 add_subdirectory(src/cpu)
+include(cmake/cuda.cmake)
+if(NYBBLE_CUDA)
+  add_subdirectory(src/gpu)
+endif()
 
 include(cmake/install.cmake)
 

@@ -101,6 +101,17 @@ struct Encoded {
     return block_scale;
   }
 
+  /// The same arrays as one long row, where that moves no code or scale. It spares kernels a division.
+  [[nodiscard]] constexpr Encoded as_one_row_if_possible() const {
+    const Blocking blocking = blocking_of(format);
+    const bool rows_matter = cols % block_cols != 0 || swizzled || global.rows_each != 0;
+    if (blocking == Blocking::kRectangles || (blocking == Blocking::kAlongRows && rows_matter)) return *this;
+    Encoded flat = *this;
+    flat.cols = numel();
+    flat.matrices = flat.rows = 1;
+    return flat;
+  }
+
   /// For fp8: whether the block maximum skips NaN and infinity. See Fp8::scale_for.
   [[nodiscard]] constexpr bool block_is_matrix() const {
     return rows > 1 && block_rows == rows && block_cols == cols;

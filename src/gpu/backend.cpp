@@ -1,0 +1,74 @@
+#include "gpu/operations.hpp"
+
+namespace nybble {
+namespace {
+
+using gpu::Stream;
+
+class GpuBackend final : public Backend {
+ public:
+  [[nodiscard]] std::vector<std::string> targets() const override { return gpu::built_targets(); }
+
+  [[nodiscard]] std::vector<DeviceInfo> devices() const override {
+    std::vector<DeviceInfo> all;
+    for (const gpu::Gpu& one : gpu::gpus()) {
+      all.push_back({one.device, one.name, one.architecture, gpu::linear_kernels(one)});
+    }
+    return all;
+  }
+
+  void synchronize(const Call& call) const override { Stream(call).synchronize(); }
+
+  [[nodiscard]] std::shared_ptr<void> allocate(size_t bytes, const Call& call) const override {
+    return Stream(call).allocate(bytes);
+  }
+
+  void zero(void* data, size_t bytes, const Call& call) const override { Stream(call).zero(data, bytes); }
+
+  void copy(const Tensor& from, const Tensor& to, const Call& call) const override {
+    const Stream stream(call);
+    gpu::copy(from, to, stream);
+    if (from.device() != to.device()) stream.synchronize();
+  }
+
+  void choose_global_scale(const Source& x, const Encoded& q, const Call& call) const override {
+    gpu::choose_global_scale(x, q, Stream(call));
+  }
+
+  void quantize(const Source& x, const Encoded& q, ScaleRule rule, const Call& call) const override {
+    gpu::quantize(x, q, rule, Stream(call));
+  }
+
+  void choose_nested_offset(const float* scales, const Encoded& q, const Call& call) const override {
+    gpu::choose_nested_offset(scales, q, Stream(call));
+  }
+
+  void nest_scales(const float* scales, const Encoded& q, const Call& call) const override {
+    gpu::nest_scales(scales, q, Stream(call));
+  }
+
+  void dequantize(const Packed& w, void* out, DType dtype, const Call& call) const override {
+    gpu::dequantize(w, out, dtype, Stream(call));
+  }
+
+  [[nodiscard]] int64_t tile_bytes(const Encoded& q) const override { return gpu::tile_bytes(q); }
+
+  std::optional<Tiling> pack(const Encoded& q, uint8_t* tiles, const Call& call) const override {
+    return gpu::pack(q, tiles, Stream(call));
+  }
+
+  void unpack(const Packed& w, const Encoded& q, const Call& call) const override {
+    gpu::unpack(w, q, Stream(call));
+  }
+
+  void linear(const Linear& problem, const Call& call) const override { gpu::linear(problem, Stream(call)); }
+};
+
+}  // namespace
+
+const Backend& cuda_backend() {
+  static const GpuBackend backend;
+  return backend;
+}
+
+}  // namespace nybble

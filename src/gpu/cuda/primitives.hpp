@@ -1,0 +1,245 @@
+#pragma once
+
+// The primitives on CUDA, for sm_80 and later. Included by gpu/primitives.hpp.
+
+#include <atomic>
+#include <type_traits>
+
+#define NYBBLE_DEVICE __device__ __forceinline__
+#define NYBBLE_DEVICE_COLD __device__ __noinline__ inline
+#define NYBBLE_UNROLL _Pragma("unroll")
+#define NYBBLE_NO_UNROLL _Pragma("unroll 1")
+
+namespace nybble::gpu {
+
+inline constexpr int kWaveSize = 32;
+
+// Launching.
+
+template <class Kernel>
+__global__ void __launch_bounds__(Kernel::kThreads, Kernel::kBlocksPerMultiprocessor)
+    entry(const __grid_constant__ Kernel kernel) {
+  kernel();
+}
+
+/// `configured` remembers, by device, that the function's shared memory limit has been raised.
+void launch_function(const void* function, const void* argument, const Grid& grid, const Stream& stream,
+                     std::atomic<uint64_t>& configured);
+
+template <class Kernel>
+void launch(const Kernel& kernel, Grid grid, const Stream& stream) {
+  static std::atomic<uint64_t> configured;
+  if (grid.threads == 0) grid.threads = Kernel::kThreads;
+  launch_function(reinterpret_cast<const void*>(&entry<Kernel>), &kernel, grid, stream, configured);
+}
+
+/// Lets the stream's next kernel start, if it was launched to overlap.
+NYBBLE_DEVICE void release_successor() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+/// Returns once the stream's earlier kernels have ended and their writes are visible.
+NYBBLE_DEVICE void wait_for_predecessor() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Threads.
+
+NYBBLE_DEVICE uint32_t thread_index() { return threadIdx.x; }
+NYBBLE_DEVICE uint32_t block_index() { return blockIdx.x; }
+NYBBLE_DEVICE uint32_t block_threads() { return blockDim.x; }
+NYBBLE_DEVICE uint32_t grid_blocks() { return gridDim.x; }
+
+NYBBLE_DEVICE void sync_block() { __syncthreads(); }
+/// Among the block's first `threads` threads, a whole number of waves.
+NYBBLE_DEVICE void sync_first(int threads) { asm volatile("bar.sync 1, %0;" ::"r"(threads) : "memory"); }
+NYBBLE_DEVICE void sync_wave() { __syncwarp(); }
+
+template <class T>
+NYBBLE_DEVICE T shuffle(T value, int lane) {
+  return __shfl_sync(~0U, value, lane);
+}
+
+template <class T>
+NYBBLE_DEVICE T shuffle_xor(T value, int distance) {
+  return __shfl_xor_sync(~0U, value, distance);
+}
+
+/// How many lanes pass `true`.
+NYBBLE_DEVICE int count_lanes(bool vote) { return __popc(__ballot_sync(~0U, vote)); }
+
+// Memory.
+
+NYBBLE_DEVICE uint8_t* shared_memory() {
+  extern __shared__ __align__(1024) uint8_t memory[];
+  return memory;
+}
+
+NYBBLE_DEVICE uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+NYBBLE_DEVICE void atomic_max(uint32_t* address, uint32_t value) { atomicMax(address, value); }
+
+/// A hint, which reads nothing that the kernel could observe.
+NYBBLE_DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+/// Starts to copy a chunk from global to shared memory. Bytes past the first `bytes` become zero.
+NYBBLE_DEVICE void copy_async(void* to, const void* from, int bytes = sizeof(Chunk)) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(bytes)
+               : "memory");
+}
+
+/// Closes a group of this thread's copies.
+NYBBLE_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+/// Waits until at most `kPending` of this thread's groups are unfinished.
+template <int kPending>
+NYBBLE_DEVICE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+/// Four 8 x 8 matrices of 16-bit numbers. Lane l names row l % 8 of matrix l / 8, and receives columns
+/// 2 * (l % 4) and the next of row l / 4 of each.
+NYBBLE_DEVICE Chunk load_matrices(const void* row) {
+  Chunk c;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(c.word[0]), "=r"(c.word[1]), "=r"(c.word[2]), "=r"(c.word[3])
+               : "r"(shared_address(row))
+               : "memory");
+  return c;
+}
+
+// Arithmetic. `T` is BFloat16 or Float16, and a pair is two of them in one register.
+
+NYBBLE_DEVICE float fused_multiply_add(float a, float b, float c) { return __fmaf_rn(a, b, c); }
+/// To two units in the last place, and without the call that exact division makes.
+NYBBLE_DEVICE float divide_roughly(float a, float b) {
+  asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+NYBBLE_DEVICE float absolute(float a) { return fabsf(a); }
+NYBBLE_DEVICE float minimum(float a, float b) { return fminf(a, b); }
+
+/// The upper word of `high:low` shifted left.
+NYBBLE_DEVICE uint32_t funnel_left(uint32_t high, uint32_t low, int bits) {
+  return __funnelshift_l(low, high, bits);
+}
+
+/// Bits of `a` where `mask` is set, else of `b`.
+NYBBLE_DEVICE uint32_t select_bits(uint32_t mask, uint32_t a, uint32_t b) {
+  uint32_t result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xCA;" : "=r"(result) : "r"(mask), "r"(a), "r"(b));
+  return result;
+}
+
+/// Bytes `2 * kPair` and the next, each sign-extended to 16 bits.
+template <int kPair>
+NYBBLE_DEVICE uint32_t widen_signed_bytes(uint32_t word) {
+  uint32_t result;
+  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(result) : "r"(word), "n"(0x9180 + 0x2222 * kPair));
+  return result;
+}
+
+/// `sum` plus the products of the unsigned bytes of `a` and `b`.
+NYBBLE_DEVICE uint32_t dot_bytes(uint32_t a, uint32_t b, uint32_t sum) { return __dp4a(a, b, sum); }
+
+/// Of unsigned 16-bit halves.
+NYBBLE_DEVICE uint32_t max_halves(uint32_t a, uint32_t b) { return __vmaxu2(a, b); }
+
+/// One half, in both. It costs nothing as the operand of a pair multiply.
+NYBBLE_DEVICE uint32_t broadcast(uint32_t pair, Half half) {
+  uint32_t result;
+  if (half == Half::kLow) {
+    asm("{.reg .b16 l, h; mov.b32 {l, h}, %1; mov.b32 %0, {l, l};}" : "=r"(result) : "r"(pair));
+  } else {
+    asm("{.reg .b16 l, h; mov.b32 {l, h}, %1; mov.b32 %0, {h, h};}" : "=r"(result) : "r"(pair));
+  }
+  return result;
+}
+
+template <class T>
+NYBBLE_DEVICE uint32_t round_pair(float low, float high) {
+  uint32_t pair;
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
+
+template <class T>
+NYBBLE_DEVICE float widen(uint32_t pair, Half half) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    return float_of(half == Half::kLow ? pair << 16 : pair & 0xFFFF0000);
+  } else {
+    float result;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(result) : "h"(static_cast<uint16_t>(half == Half::kLow ? pair : pair >> 16)));
+    return result;
+  }
+}
+
+/// Rounds once, and keeps subnormals.
+template <class T>
+NYBBLE_DEVICE uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c) {
+  uint32_t result;
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  } else {
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  }
+  return result;
+}
+
+template <class T>
+NYBBLE_DEVICE uint32_t multiply_pairs(uint32_t a, uint32_t b) {
+#if __CUDA_ARCH__ >= 900
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+  }
+#endif
+  return multiply_add_pairs<T>(a, b, 0x80008000);
+}
+
+/// `Element::saturate` of two numbers, in two bytes. `Element` is E4M3 or E5M2.
+template <class Element>
+NYBBLE_DEVICE uint32_t saturate_two(float low, float high) {
+#if __CUDA_ARCH__ >= 890
+  uint16_t codes;
+  if constexpr (std::is_same_v<Element, E4M3>) {
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(codes) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(codes) : "f"(high), "f"(low));
+  }
+  return codes;
+#else
+  return Element::saturate(low) | Element::saturate(high) << 8;
+#endif
+}
+
+/// d[16 x 8] += a[16 x 16] * b[16 x 8]. With g = lane / 4 and t = lane % 4, word i of `a` is row
+/// g + 8 * (i % 2), columns 2t + 8 * (i / 2) and the next; `b0` and `b1` are column g, rows 2t and 2t + 8
+/// and the next of each; d[i] is row g + 8 * (i / 2), column 2t + i % 2.
+template <class T>
+NYBBLE_DEVICE void mma_16x8x16(float* d, const Chunk& a, uint32_t b0, uint32_t b1) {
+#define NYBBLE_MMA(type)                                                                    \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                                \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                      \
+      : "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3]), "r"(b0), "r"(b1))
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    NYBBLE_MMA("bf16");
+  } else {
+    NYBBLE_MMA("f16");
+  }
+#undef NYBBLE_MMA
+}
+
+}  // namespace nybble::gpu

@@ -1,0 +1,135 @@
+#pragma once
+
+// Barriers in shared memory, bulk copies and clusters: sm_90 and later.
+
+#include <cuda.h>
+
+#include "gpu/primitives.hpp"
+
+namespace nybble::gpu {
+
+/// True in one lane of a converged warp.
+NYBBLE_DEVICE bool elect_one() {
+  uint32_t elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.b32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected != 0;
+}
+
+template <int kRegisters>
+NYBBLE_DEVICE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+NYBBLE_DEVICE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+#define NYBBLE_SPECIAL_REGISTER(function, name) \
+  NYBBLE_DEVICE int function() { \
+    int value; \
+    asm("mov.u32 %0, %%" name ";" : "=r"(value)); \
+    return value; \
+  }
+NYBBLE_SPECIAL_REGISTER(cluster_rank, "cluster_ctarank")
+NYBBLE_SPECIAL_REGISTER(cluster_index, "clusterid.x")
+NYBBLE_SPECIAL_REGISTER(grid_clusters, "nclusterid.x")
+#undef NYBBLE_SPECIAL_REGISTER
+
+/// The same place in the shared memory of the cluster's block `rank`.
+NYBBLE_DEVICE uint32_t in_block(const void* pointer, int rank) {
+  uint32_t shared = shared_address(pointer);
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(shared) : "r"(rank));
+  return shared;
+}
+
+/// Waits for the cluster's threads that have not exited. Of memory, it publishes only new barriers.
+NYBBLE_DEVICE void sync_cluster() {
+  asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+}
+
+/// A phase ends when all arrivals are in and all expected bytes have landed.
+struct Barrier {
+  uint64_t state;
+
+  NYBBLE_DEVICE void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
+  }
+
+  /// Between init() and the block's or the cluster's next barrier.
+  static NYBBLE_DEVICE void publish() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
+  NYBBLE_DEVICE void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+
+  NYBBLE_DEVICE void arrive_in(int rank) {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_block(this, rank)) : "memory");
+  }
+
+  NYBBLE_DEVICE void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes) : "memory");
+  }
+
+  /// Until the phase of this parity has ended. On a new barrier, parity 1 has.
+  NYBBLE_DEVICE void wait(uint32_t parity) {
+    asm volatile(
+        "{.reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again;}" ::"r"(shared_address(this)),
+        "r"(parity)
+        : "memory");
+  }
+};
+
+/// An L2 policy. Data that is read once should not push out data that is not.
+NYBBLE_DEVICE uint64_t cache_policy(bool read_once) {
+  uint64_t policy;
+  if (read_once) asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  else asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
+/// Addresses and `bytes` are multiples of 16, here and in the next.
+NYBBLE_DEVICE void bulk_prefetch(const void* from, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+}
+
+NYBBLE_DEVICE void bulk_copy(void* to, const void* from, int bytes, Barrier& done, uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(to)),
+      "l"(from), "r"(bytes), "r"(shared_address(&done)), "l"(policy)
+      : "memory");
+}
+
+NYBBLE_DEVICE void prefetch_tensor_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+}
+
+/// The map's box at (row, col). What lies outside the tensor arrives as zeros.
+NYBBLE_DEVICE void copy_box(void* to, const CUtensorMap& map, int row, int col, Barrier& done) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];" ::"r"(shared_address(to)),
+      "l"(&map), "r"(col), "r"(row), "r"(shared_address(&done))
+      : "memory");
+}
+
+/// The same into each of the cluster's first `blocks` blocks, signalling the barrier in each.
+NYBBLE_DEVICE void multicast_box(void* to, const CUtensorMap& map, int row, int col, Barrier& done, int blocks) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+      " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(shared_address(to)),
+      "l"(&map), "r"(col), "r"(row), "r"(shared_address(&done)), "h"(static_cast<uint16_t>((1 << blocks) - 1))
+      : "memory");
+}
+
+/// Four floats to block `rank`, counted as 16 bytes on its barrier.
+NYBBLE_DEVICE void send(void* to, const float* four, Barrier& done, int rank) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(
+                   in_block(to, rank)),
+               "f"(four[0]), "f"(four[1]), "f"(four[2]), "f"(four[3]), "r"(in_block(&done, rank))
+               : "memory");
+}
+
+/// Rows of 16-bit numbers, in boxes of `box_rows` x 64 under the 128-byte swizzle.
+CUtensorMap swizzled_tensor_map(const Rows& matrix, int64_t rows, int64_t cols, int box_rows);
+
+}  // namespace nybble::gpu

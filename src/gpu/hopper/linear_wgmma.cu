@@ -1,0 +1,411 @@
+// y[M, N] = x[M, K] * w[N, K]^T on sm_90a. It is computed transposed: wgmma takes only its left operand from
+// registers, and the weights are decoded there.
+//
+// Tile     kShape.rows() weight rows x up to kShape.tokens tokens, chosen for each item.
+// Roles    One warp copies. One plans: it finds each item and loads its scales and biases, which keeps that
+//          latency and state out of the main loop. kShape.groups warpgroups each decode and multiply a panel.
+// Memory   Barriers and plans, the decoder's tables, then the stages. A stage holds each panel's codes, each
+//          panel's scales, and from the next 1024-byte boundary each tile's activations.
+// Cluster  Either its blocks split K, and each finishes a share of the sums; or they take neighbouring rows
+//          and multicast half of the activations each. Without a split, blocks loop over items.
+// Keeps    A stage is released only after the last wgmma that reads it has finished. Sums are float32 and
+//          added in rank order, so reruns match bit for bit. Before the previous kernel ends, global memory
+//          is only prefetched.
+// Avoids   Anything that compiles to a call, such as exact or 64-bit division: it would serialize the wgmmas.
+
+#include "gpu/decoders.hpp"
+#include "gpu/epilogue.hpp"
+#include "gpu/hopper/async.hpp"
+#include "gpu/hopper/wgmma.hpp"
+
+namespace nybble::gpu {
+namespace {
+
+/// A place in a ring of buffers, and the parity of the lap.
+struct Ring {
+  int index = 0;
+  uint32_t parity = 0;
+
+  NYBBLE_DEVICE void advance(int size) {
+    parity ^= ++index == size ? 1 : 0;
+    index = index == size ? 0 : index;
+  }
+};
+
+template <Decoding kDecoding, class T, WgmmaShape kShape>
+struct WgmmaLinear {
+  using Decode = Decoder<kDecoding, T>;
+
+  static constexpr int kWarps = kShape.groups * 4;  // that multiply
+  static constexpr int kCopyWarp = kWarps;
+  static constexpr int kPlanWarp = kWarps + 1;
+  // Registers move only between whole warpgroups, so a kernel that needs more pads the other warps to one.
+  static constexpr bool kIsWide = kShape.tokens > 128;
+  static constexpr int kThreads = (kWarps + (kIsWide ? 4 : 2)) * kWaveSize;
+  static constexpr int kBlocksPerMultiprocessor = kShape.blocks_per_multiprocessor;
+
+  static constexpr int kTokenBytes = kTileCols * 2;
+  static constexpr int kCodeTileBytes = Decode::kChunks * kChunkPlaneBytes;
+  static constexpr int kPanelCodeBytes = kShape.stage_tiles * kCodeTileBytes;
+  static constexpr int kScalesAt = kShape.groups * kPanelCodeBytes;
+  static constexpr int kStagesAt = kShape.header_bytes() + table_bytes(kDecoding);
+  static constexpr int kPlans = 2;
+  // Narrow wgmmas are too short to hide a wait each. Wide kernels cannot afford longer batches: ptxas keeps a
+  // batch's operand registers for every width.
+  static constexpr int kBatch = kIsWide ? 1 : 2;
+
+  /// This block's share of an item.
+  struct Share {
+    Work work;
+    TileRange<int> tiles;
+  };
+
+  struct Plan {
+    Share share;
+    RowTerms terms[kShape.rows()];
+  };
+
+  struct Header {
+    Barrier full[kMaxWgmmaStages];
+    Barrier empty[kMaxWgmmaStages];
+    Barrier planned[kPlans];
+    Barrier plan_read[kPlans];
+    Barrier sums_arrived;
+    Plan plans[kPlans];
+  };
+  static_assert(sizeof(Header) <= kShape.header_bytes());
+
+  CUtensorMap x_map;
+  Multiply p;
+  int stages;
+  int stage_bytes;
+  int x_at;  ///< Within a stage.
+  int x_tile_bytes;
+  int box_tokens;  ///< That one block copies.
+  int multicast;
+
+  static NYBBLE_DEVICE Header& header() { return at<Header>(shared_memory()); }
+
+  [[nodiscard]] NYBBLE_DEVICE bool multicasts() const { return kIsWide && multicast > 1; }
+
+  [[nodiscard]] NYBBLE_DEVICE Share share_of(WorkFinder& finder, uint32_t item) const {
+    Work work = finder.find(item);
+    if (multicasts()) work.first_row += cluster_rank() * kShape.rows();
+    return {work, TileRange<int>::of(work, p.layout.k_tiles, cluster_rank(), p.schedule.split)};
+  }
+
+  NYBBLE_DEVICE void operator()() const {
+    const int warp = shuffle(static_cast<int>(thread_index()) / kWaveSize, 0);
+    const Decode decoder{{p, shared_memory() + kShape.header_bytes()}};
+    release_successor();
+    if (warp == 0) init_barriers();
+    decoder.prepare();
+    sync_block();
+    if (multicasts()) sync_cluster();
+
+    if (warp < kWarps) {
+      if constexpr (kIsWide) grow_registers<224>();
+      wait_for_predecessor();
+      decoder.finish_preparing(kWarps * kWaveSize);
+      compute(decoder, warp);
+      // A block's barriers must outlive its neighbour's last release.
+      if (multicasts()) sync_cluster();
+      return;
+    }
+    if constexpr (kIsWide) shrink_registers<56>();
+    if (warp > kPlanWarp) return;
+
+    WorkFinder finder(p);
+    if (p.offsets != nullptr) {
+      wait_for_predecessor();
+      finder.start();
+    }
+    Ring ring;
+    for (uint32_t item = cluster_index();; item += grid_clusters()) {
+      const Share share = share_of(finder, item);
+      if (item == cluster_index()) {
+        if (warp == kPlanWarp) prefetch(share);
+        wait_for_predecessor();
+      }
+      if (warp == kPlanWarp) plan(share, ring);
+      if (share.work.tokens == 0) return;
+      if (warp == kCopyWarp) copy(share, ring);
+    }
+  }
+
+  NYBBLE_DEVICE void init_barriers() const {
+    const int lane = lane_index();
+    if (lane < stages) {
+      header().full[lane].init(1);
+      header().empty[lane].init(multicasts() ? kWarps * multicast : kWarps);
+    }
+    if (lane < kPlans) {
+      header().planned[lane].init(kWaveSize);
+      header().plan_read[lane].init(kWarps * kWaveSize);
+    }
+    if (lane == 0) header().sums_arrived.init(kWarps);
+    Barrier::publish();
+  }
+
+  /// A group past the last panel multiplies that one again, and stores nothing.
+  [[nodiscard]] NYBBLE_DEVICE int panel_of(const Work& work, int group) const {
+    return work.matrix * p.layout.panels + lesser(work.first_row / kPanelRows + group, p.layout.panels - 1);
+  }
+
+  /// Of the scale tiles that serve `count` code tiles from `k_tile` on.
+  [[nodiscard]] NYBBLE_DEVICE int scale_bytes(int k_tile, int count) const {
+    return (Decode::scale_tile(p, k_tile + count - 1) - Decode::scale_tile(p, k_tile) + 1) * Decode::scale_tile_bytes(p);
+  }
+
+  NYBBLE_DEVICE void prefetch(const Share& share) const {
+    if (!elect_one()) return;
+    prefetch_tensor_map(x_map);
+    if (p.w.encoded.global.data != nullptr) prefetch_to_l2(p.w.encoded.global.data);
+    constexpr int kTilesAtOnce = 8;
+    const int end = lesser(share.tiles.end, share.tiles.begin + p.prefetch_tiles);
+    NYBBLE_NO_UNROLL
+    for (int k_tile = share.tiles.begin; k_tile < end; k_tile += kTilesAtOnce) {
+      const int count = lesser(kTilesAtOnce, end - k_tile);
+      NYBBLE_NO_UNROLL
+      for (int group = 0; group < kShape.groups; ++group) {
+        const int panel = panel_of(share.work, group);
+        bulk_prefetch(p.w.tiles + p.layout.code_offset(panel, k_tile), count * kCodeTileBytes);
+        if (!Decode::kScalesSums) bulk_prefetch(p.w.tiles + p.layout.scale_offset(panel, k_tile), scale_bytes(k_tile, count));
+      }
+    }
+  }
+
+  NYBBLE_DEVICE void plan(const Share& share, Ring& ring) const {
+    constexpr int kEach = kShape.rows() / kWaveSize;
+    RowTerms terms[kEach] = {};
+    NYBBLE_UNROLL
+    for (int i = 0; i < kEach; ++i) {
+      if (share.work.tokens > 0) terms[i] = RowTerms::of(p, share.work, share.work.first_row + i * kWaveSize + lane_index());
+    }
+    Plan& next = header().plans[ring.index];
+    header().plan_read[ring.index].wait(ring.parity ^ 1);
+    if (lane_index() == 0) next.share = share;
+    NYBBLE_UNROLL
+    for (int i = 0; i < kEach; ++i) next.terms[i * kWaveSize + lane_index()] = terms[i];
+    header().planned[ring.index].arrive();
+    ring.advance(kPlans);
+  }
+
+  NYBBLE_DEVICE void copy(const Share& share, Ring& ring) const {
+    if (!elect_one()) return;  // the same lane every time, and the only one whose ring is used
+    const uint64_t policy = cache_policy(p.weights_read_once);
+    const int skipped_tokens = multicasts() ? cluster_rank() * box_tokens : 0;
+    const int token = share.work.first_token + skipped_tokens;
+    const int x_bytes = box_tokens * (multicasts() ? multicast : 1) * kTokenBytes;
+    const uint8_t* codes[kShape.groups];
+    const uint8_t* scales[kShape.groups];
+    NYBBLE_UNROLL
+    for (int group = 0; group < kShape.groups; ++group) {
+      codes[group] = p.w.tiles + p.layout.code_offset(panel_of(share.work, group), 0);
+      scales[group] = p.w.tiles + p.layout.scale_offset(panel_of(share.work, group), 0);
+    }
+    NYBBLE_NO_UNROLL
+    for (int k_tile = share.tiles.begin; k_tile < share.tiles.end; k_tile += kShape.stage_tiles) {
+      const int count = lesser(kShape.stage_tiles, share.tiles.end - k_tile);
+      const int scale_run = scale_bytes(k_tile, count);
+      uint8_t* stage = shared_memory() + kStagesAt + ring.index * stage_bytes;
+      Barrier& landed = header().full[ring.index];
+      header().empty[ring.index].wait(ring.parity ^ 1);
+      landed.arrive_expecting(count * (x_bytes + kShape.groups * kCodeTileBytes) + kShape.groups * scale_run);
+      NYBBLE_UNROLL
+      for (int group = 0; group < kShape.groups; ++group) {
+        bulk_copy(stage + group * kPanelCodeBytes, codes[group] + int64_t{k_tile} * kCodeTileBytes, count * kCodeTileBytes, landed, policy);
+        if (Decode::kScalesSums) continue;
+        bulk_copy(stage + scales_at(group), scales[group] + int64_t{Decode::scale_tile(p, k_tile)} * Decode::scale_tile_bytes(p),
+                  scale_run, landed, policy);
+      }
+      NYBBLE_UNROLL
+      for (int tile = 0; tile < kShape.stage_tiles; ++tile) {
+        if (tile > 0 && tile >= count) break;
+        uint8_t* to = stage + x_at + tile * x_tile_bytes + skipped_tokens * kTokenBytes;
+        if (multicasts()) multicast_box(to, x_map, token, (k_tile + tile) * kTileCols, landed, multicast);
+        else copy_box(to, x_map, token, (k_tile + tile) * kTileCols, landed);
+      }
+      ring.advance(stages);
+    }
+  }
+
+  [[nodiscard]] NYBBLE_DEVICE int scales_at(int group) const {
+    return kScalesAt + group * kShape.stage_tiles * Decode::scale_tile_bytes(p);
+  }
+
+  NYBBLE_DEVICE void compute(const Decode& decoder, int warp) const {
+    const int row = slot_row(static_cast<int>(thread_index()), 0);
+    const int token = lane_index() % 4 * 2;
+    Ring ring;
+    for (Ring plans;; plans.advance(kPlans)) {
+      const Plan& current = header().plans[plans.index];
+      header().planned[plans.index].wait(plans.parity);
+      const Work& work = current.share.work;
+      const int tokens = shuffle(work.tokens, 0);  // shuffled values are known to be uniform
+      if (tokens == 0) return;
+      const TileRange<int> tiles{shuffle(current.share.tiles.begin, 0), shuffle(current.share.tiles.end, 0)};
+      const auto epilogue = [&] { return Epilogue<T>(p, work, work.first_row + row, current.terms[row], current.terms[row + 1]); };
+
+      FourSums spilled[kShape.tokens / 8];
+      with_width(tokens, [&]<int kTokens>(std::integral_constant<int, kTokens>) {
+        float sums[kTokens / 2] = {};
+        multiply<kTokens>(decoder, decoder.rows(work.matrix, work.first_row + row, tiles.begin), tiles, warp / 4, ring, sums);
+        if (p.schedule.split > 1) return send_sums<kTokens / 8>(warp, sums);
+        if (p.stores_pairs) return epilogue().template store_pairs<kTokens / 8>(token, sums);
+        NYBBLE_UNROLL
+        for (int unit = 0; unit < kTokens / 8; ++unit) spilled[unit] = FourSums::of(sums + unit * 4);
+      });
+      if (p.schedule.split > 1) return add_received_sums(epilogue(), round_up(tokens, kShape.granule) / 8, warp);
+      NYBBLE_NO_UNROLL
+      for (int unit = 0; !p.stores_pairs && unit * 8 < tokens; ++unit) epilogue().store_any(unit * 8 + token, spilled[unit]);
+      header().plan_read[plans.index].arrive();
+    }
+  }
+
+  /// Calls `body` with the least multiple of the granule that holds `tokens`.
+  template <int kTokens = kShape.granule, class Body>
+  static NYBBLE_DEVICE void with_width(int tokens, Body&& body) {
+    if constexpr (kTokens < kShape.tokens) {
+      if (tokens > kTokens) return with_width<kTokens + kShape.granule>(tokens, body);
+    }
+    body(std::integral_constant<int, kTokens>{});
+  }
+
+  /// One arrival for each warp, in each block that the stage's activations came from. -1 is no stage.
+  NYBBLE_DEVICE void release(int stage) const {
+    if constexpr (kIsWide) {
+      if (stage >= 0 && lane_index() < multicast) header().empty[stage].arrive_in(cluster_rank() ^ lane_index());
+    } else {
+      if (stage >= 0 && lane_index() == 0) header().empty[stage].arrive();
+    }
+  }
+
+  /// The main loop. One batch of steps is decoded while the one before is multiplied.
+  template <int kTokens>
+  NYBBLE_DEVICE void multiply(const Decode& decoder, typename Decode::Rows rows, TileRange<int> tiles, int group, Ring& ring,
+                              float* sums) const {
+    const int slot = static_cast<int>(thread_index()) % kTileSlots;
+    int previous_stage = -1;
+    pin<kTokens / 2>(sums);
+    NYBBLE_NO_UNROLL
+    for (int first = tiles.begin; first < tiles.end; first += kShape.stage_tiles) {
+      const uint8_t* stage = shared_memory() + kStagesAt + ring.index * stage_bytes;
+      const uint32_t x = wgmma_start(stage + x_at);
+      header().full[ring.index].wait(ring.parity);
+      Chunk codes[kShape.stage_tiles][Decode::kChunks];
+      typename Decode::Staged staged[kShape.stage_tiles];
+      NYBBLE_UNROLL
+      for (int tile = 0; tile < kShape.stage_tiles; ++tile) {
+        NYBBLE_UNROLL
+        for (int c = 0; c < Decode::kChunks; ++c) {
+          codes[tile][c] = at<Chunk>(stage, group * kPanelCodeBytes + tile * kCodeTileBytes + c * kChunkPlaneBytes + slot * 16);
+        }
+        const int scale_tile = Decode::scale_tile(p, first + tile) - Decode::scale_tile(p, first);
+        staged[tile] = decoder.read(stage + scales_at(group) + scale_tile * Decode::scale_tile_bytes(p), slot_row(slot, 0), rows, first + tile);
+      }
+      NYBBLE_UNROLL
+      for (int tile = 0; tile < kShape.stage_tiles; ++tile) {
+        if (tile > 0 && first + tile >= tiles.end) break;
+        if constexpr (Decode::kScalesSums) {
+          decoder.enter(rows, first + tile, [&](const float (&ratio)[2]) {
+            wgmma_wait<0>();
+            pin<kTokens / 2>(sums);
+            scale_sums<kTokens / 2>(sums, ratio);
+            pin<kTokens / 2>(sums);
+          });
+        }
+        const auto scales = decoder.scales(staged[tile]);
+        const uint32_t x_tile = x + tile * (x_tile_bytes / kWgmmaStartUnit);
+        NYBBLE_UNROLL
+        for (int step = 0; step < kTileSteps; step += kBatch) {
+          Chunk a[kBatch];
+          NYBBLE_UNROLL
+          for (int i = 0; i < kBatch; ++i) a[i] = decoder.operand(codes[tile], scales, step + i);
+          wgmma_fence();
+          NYBBLE_UNROLL
+          for (int i = 0; i < kBatch; ++i) wgmma<T, kTokens>(sums, a[i], x_tile + (step + i) * kWgmmaStep);
+          wgmma_commit();
+          wgmma_wait<1>();
+          if (tile == 0 && step == 0) release(previous_stage);
+        }
+      }
+      previous_stage = ring.index;
+      ring.advance(stages);
+    }
+    wgmma_wait<0>();
+    pin<kTokens / 2>(sums);
+    release(previous_stage);
+    if constexpr (Decode::kScalesSums) scale_sums<kTokens / 2>(sums, rows.scale);
+  }
+
+  // A warp's sums for eight tokens are a unit, and units are dealt to the cluster's blocks in rounds. Each is
+  // sent to its owner, into what were the stages, where the same warp adds them up.
+
+  [[nodiscard]] NYBBLE_DEVICE FourSums& received(int round, int sender) const {
+    return at<FourSums>(shared_memory(), kStagesAt + ((round * p.schedule.split + sender) * kWaveSize + lane_index()) * 16);
+  }
+
+  template <int kUnits>
+  NYBBLE_DEVICE void send_sums(int warp, const float* sums) const {
+    const int split = p.schedule.split;
+    int round = p.schedule.divide_by_split(warp * kUnits);
+    int owner = warp * kUnits - round * split;
+    sync_cluster();  // no block reads its stages any more
+    NYBBLE_UNROLL
+    for (int unit = 0; unit < kUnits; ++unit) {
+      send(&received(round, cluster_rank()), sums + unit * 4, header().sums_arrived, owner);
+      round += ++owner == split ? 1 : 0;
+      owner = owner == split ? 0 : owner;
+    }
+  }
+
+  NYBBLE_DEVICE void add_received_sums(const Epilogue<T>& epilogue, int units, int warp) const {
+    const int split = p.schedule.split;
+    const auto rounds_before = [&](int unit) { return p.schedule.divide_by_split(unit + split - 1 - cluster_rank()); };
+    const int first = rounds_before(warp * units);
+    const int end = rounds_before((warp + 1) * units);
+    if (lane_index() == 0) header().sums_arrived.arrive_expecting((end - first) * split * kWaveSize * 16);
+    header().sums_arrived.wait(0);
+    NYBBLE_NO_UNROLL
+    for (int round = first; round < end; ++round) {
+      FourSums total = received(round, 0);
+      NYBBLE_UNROLL
+      for (int sender = 1; sender < kMaxClusterSize; ++sender) {
+        if (sender < split) total += received(round, sender);
+      }
+      epilogue.store((round * split + cluster_rank() - warp * units) * 8 + lane_index() % 4 * 2, total);
+    }
+  }
+};
+
+}  // namespace
+
+template <Decoding kDecoding, WgmmaShape kShape>
+void launch_wgmma(const Multiply& problem, const Launch& plan, const Stream& stream) {
+  const int tile_tokens = problem.schedule.tile_tokens;
+  // Halves of a multicast keep the swizzle's period of eight rows. A lone block copies no token in vain.
+  const int box_tokens = static_cast<int>(plan.multicast > 1 ? tile_tokens / plan.multicast : lesser<int64_t>(tile_tokens, problem.tokens));
+  const Grid grid{.blocks = plan.blocks, .shared_bytes = plan.shared_bytes, .cluster = plan.multicast * problem.schedule.split, .overlaps = true};
+  const auto run = [&]<class T>(T) {
+    launch(WgmmaLinear<kDecoding, T, kShape>{.x_map = swizzled_tensor_map(problem.x, problem.tokens, problem.w.encoded.cols, box_tokens),
+                                             .p = problem,
+                                             .stages = plan.stages,
+                                             .stage_bytes = kShape.stage_bytes(problem.layout, tile_tokens),
+                                             .x_at = kShape.stage_bytes(problem.layout, 0),
+                                             .x_tile_bytes = tile_tokens * kTileCols * 2,
+                                             .box_tokens = box_tokens,
+                                             .multicast = plan.multicast},
+           grid, stream);
+  };
+  if (problem.x.dtype == DType::kBFloat16) run(BFloat16{});
+#ifndef NYBBLE_QUICK
+  else run(Float16{});
+#endif
+}
+
+template void launch_wgmma<Decoding::NYBBLE_DECODING, kWgmma16>(const Multiply&, const Launch&, const Stream&);
+template void launch_wgmma<Decoding::NYBBLE_DECODING, kWgmma64>(const Multiply&, const Launch&, const Stream&);
+template void launch_wgmma<Decoding::NYBBLE_DECODING, kWgmma256>(const Multiply&, const Launch&, const Stream&);
+
+}  // namespace nybble::gpu

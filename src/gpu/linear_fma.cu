@@ -1,0 +1,127 @@
+// The general kernel: any weight, either form, any activations, in float32 FMAs. It takes what the tensor
+// cores cannot take exactly.
+//
+// Tile     64 weight rows x 64 tokens x 64 of K, both operands widened to float32 in shared memory.
+// Thread   4 rows, 16 apart, x 8 neighbouring tokens. Threads whose tokens do not exist skip the arithmetic.
+
+#include "gpu/tiles.hpp"
+#include "gpu/work.hpp"
+
+namespace nybble::gpu {
+namespace {
+
+template <class F>
+struct FmaLinear {
+  static constexpr int kThreads = kTileSlots;
+  static constexpr int kBlocksPerMultiprocessor = 4;
+  static constexpr int kRows = 4;
+  static constexpr int kTokens = 8;
+  static constexpr int kRowThreads = kPanelRows / kRows;
+  static constexpr int kStride = TileReader<F>::kStride;
+  static constexpr int kSharedBytes = 2 * TileReader<F>::kBytes + ElementTable<F>::kBytes;
+  static_assert(kThreads / kRowThreads * kTokens == kFmaTokens && kFmaTokens == kPanelRows);
+
+  Multiply p;
+  TileReader<F> reader;  ///< Without the global scale, which applies to the sums.
+
+  NYBBLE_DEVICE void operator()() const {
+    const Encoded& q = p.w.encoded;
+    auto* w = &at<float>(shared_memory());
+    float* x = w + kPanelRows * kStride;
+    float* table = x + kFmaTokens * kStride;
+    reader.elements.fill(table, q);
+    const int part = static_cast<int>(block_index() % p.schedule.split);
+    WorkFinder finder(p);
+    finder.start();
+    const Work work = finder.find(block_index() / p.schedule.split);
+    if (work.tokens == 0) return;
+
+    const int row = static_cast<int>(thread_index()) % kRowThreads;
+    const int token = static_cast<int>(thread_index()) / kRowThreads * kTokens;
+    float sums[kRows][kTokens] = {};
+    const auto tiles = TileRange<int64_t>::of(work, ceil_div(q.cols, kTileCols), part, p.schedule.split);
+    for (int64_t k_tile = tiles.begin; k_tile < tiles.end; ++k_tile) {
+      sync_block();
+      reader.read({work.matrix, work.first_row / kPanelRows, k_tile}, table, w);
+      for (int i = static_cast<int>(thread_index()); i < work.tokens * kTileCols; i += kThreads) {
+        const int64_t col = k_tile * kTileCols + i % kTileCols;
+        x[i / kTileCols * kStride + i % kTileCols] =
+            col < q.cols ? load_float(p.x.data, p.x.dtype, (work.first_token + i / kTileCols) * p.x.stride + col) : 0;
+      }
+      sync_block();
+      if (token < work.tokens) multiply_tile(w + row * kStride, x + token * kStride, sums);
+    }
+
+    NYBBLE_UNROLL
+    for (int i = 0; i < kRows * kTokens; ++i) {
+      const int64_t out_row = work.first_row + row + i % kRows * kRowThreads;
+      if (out_row < q.rows && token + i / kRows < work.tokens) {
+        store(work.first_token + token + i / kRows, work.matrix, out_row, part, work.multiplies,
+              work.multiplies ? sums[i % kRows][i / kRows] : work.fill);
+      }
+    }
+  }
+
+  static NYBBLE_DEVICE void multiply_tile(const float* w, const float* x, float (&sums)[kRows][kTokens]) {
+    for (int k = 0; k < kTileCols; k += 4) {
+      Chunk weights[kRows];
+      NYBBLE_UNROLL
+      for (int r = 0; r < kRows; ++r) weights[r] = at<Chunk>(w + r * kRowThreads * kStride + k);
+      NYBBLE_UNROLL
+      for (int t = 0; t < kTokens; ++t) {
+        const Chunk values = at<Chunk>(x + t * kStride + k);
+        NYBBLE_UNROLL
+        for (int i = 0; i < kRows * 4; ++i) {
+          float& sum = sums[i % kRows][t];
+          sum = fused_multiply_add(float_of(weights[i % kRows].word[i / kRows]), float_of(values.word[i / kRows]), sum);
+        }
+      }
+    }
+  }
+
+  NYBBLE_DEVICE_COLD void store(int64_t token, int64_t matrix, int64_t row, int part, bool is_sum, float value) const {
+    const int64_t index = matrix * p.w.encoded.rows + row;
+    if (is_sum) value = p.x_scale.at(token).apply(p.w.encoded.global.at(index).apply(value));
+    if (is_sum && part == 0 && p.bias != nullptr) value += load_float(p.bias, p.bias_dtype, index);
+    store_float(p.y.data, p.y.dtype, part * p.split_stride + token * p.y.stride + row, value);
+  }
+};
+
+struct SumSplits {
+  static constexpr int kThreads = 256;
+  static constexpr int kBlocksPerMultiprocessor = 1;
+
+  const float* parts;
+  int split;
+  int64_t tokens;
+  int64_t rows;
+  Rows y;
+
+  NYBBLE_DEVICE void operator()() const {
+    release_successor();
+    wait_for_predecessor();
+    const int64_t i = grid_thread_index();
+    if (i >= tokens * rows) return;
+    float sum = parts[i];
+    for (int part = 1; part < split; ++part) sum += parts[part * tokens * rows + i];
+    store_float(y.data, y.dtype, i / rows * y.stride + i % rows, sum);
+  }
+};
+
+}  // namespace
+
+void launch_fma(const Multiply& problem, const Launch& plan, const Stream& stream) {
+  Packed unscaled = problem.w;
+  unscaled.encoded.global = {};
+  visit_weight_format(unscaled.encoded.format, [&]<class F>(F) {
+    launch(FmaLinear<F>{problem, TileReader<F>(unscaled)}, {plan.blocks, FmaLinear<F>::kSharedBytes}, stream);
+  });
+}
+
+void sum_splits(const Linear& problem, const float* parts, int split, const Stream& stream) {
+  const int64_t rows = problem.w.encoded.rows;
+  launch(SumSplits{parts, split, problem.tokens, rows, problem.y},
+         {.blocks = ceil_div(problem.tokens * rows, SumSplits::kThreads), .overlaps = true}, stream);
+}
+
+}  // namespace nybble::gpu

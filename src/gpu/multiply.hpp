@@ -1,0 +1,133 @@
+#pragma once
+
+// What kernel selection hands to a multiply kernel.
+
+#include "gpu/runtime.hpp"
+#include "gpu/tile_layout.hpp"
+
+namespace nybble::gpu {
+
+/// Formats that decode alike share kernels, and differ only in DecodeConstants.
+enum class Decoding : uint8_t { kNvfp4, kMxfp4, kMxfp8, kFp8, kCodeBook };
+
+/// The numbers by which a decoder turns one weight's bits into one activation type. See decoders.hpp.
+struct DecodeConstants {
+  Decoding decoding = Decoding::kNvfp4;
+  float restore = 1;  ///< The power of two that a decoded weight falls short by.
+  uint32_t element_multiplier = 0;  ///< 8-bit elements: moves their exponent into place...
+  uint32_t element_mask = 0;        ///< ...and keeps it, the sign and the mantissa.
+  uint32_t scale_bias = 0;          ///< A pair. MX: added to shifted scales. fp8: the constant multiplier.
+  uint32_t scale_floor = 0;         ///< A pair. MX in float16: the least scale byte with a multiplier.
+  int sum_shift = 0;                ///< fp8: tile t uses scale t >> sum_shift of its row.
+  float normalize = 1;              ///< Code books: 1 / restore.
+  std::array<uint16_t, 16> book{};
+};
+
+/// Nothing if tensor cores cannot take this weight exactly, or not with these activations.
+std::optional<DecodeConstants> decode_constants(const Packed& w, DType activations);
+
+/// Shared memory that a decoder needs for its tables.
+constexpr int table_bytes(Decoding decoding) { return decoding == Decoding::kCodeBook ? 33 * 1024 : 0; }
+
+/// How the output is cut into items, and each item's K among blocks.
+struct Schedule {
+  int tile_rows = 0;
+  int tile_tokens = 0;  ///< The most in one item.
+  int granule = 0;      ///< Tokens are dealt to items in multiples of this.
+  int split = 1;
+  int split_reciprocal = 0;  ///< 2^16 / split, rounded up.
+  uint32_t row_tiles = 0;
+  uint32_t token_tiles = 0;  ///< With experts, an upper bound.
+  uint32_t band = 0;         ///< Row tiles that pass over all tokens before the next ones start.
+
+  [[nodiscard]] constexpr int64_t items() const { return int64_t{row_tiles} * token_tiles; }
+
+  /// For small numbers.
+  [[nodiscard]] constexpr int divide_by_split(int n) const { return n * split_reciprocal >> 16; }
+};
+
+struct Multiply : Linear {
+  TileLayout layout;
+  DecodeConstants constants;
+  Schedule schedule;
+  /// Without clusters, split K goes through memory: float32 [split][tokens][rows], which `y` then names.
+  int64_t split_stride = 0;
+  /// `y` has the activations' type, its rows come in aligned pairs, and no token has a scale of its own.
+  bool stores_pairs = false;
+  bool weights_read_once = false;
+  int prefetch_tiles = 0;  ///< Of each panel, into L2, while the previous kernel still runs.
+};
+
+/// The shape of an mma.sync kernel. A team of `row_waves` waves shares a ring of stages, and a block's teams
+/// take turns along K.
+struct MmaShape {
+  int tokens;
+  int row_waves;
+  int max_teams;
+  int stages;
+
+  static constexpr int kWaveRows = 32;
+
+  [[nodiscard]] constexpr int rows() const { return row_waves * kWaveRows; }
+
+  [[nodiscard]] constexpr int stage_bytes(const TileLayout& layout) const {
+    return tokens * kTileCols * 2 + rows() * (layout.code_tile_bytes / kPanelRows + layout.scale_row_bytes);
+  }
+};
+
+inline constexpr MmaShape kMma16{.tokens = 16, .row_waves = 1, .max_teams = 8, .stages = 4};
+inline constexpr MmaShape kMma64{.tokens = 64, .row_waves = 2, .max_teams = 4, .stages = 4};
+inline constexpr MmaShape kMma128{.tokens = 128, .row_waves = 4, .max_teams = 1, .stages = 3};
+
+/// The shape of a wgmma kernel. An item runs at the least multiple of `granule` that holds its tokens.
+struct WgmmaShape {
+  int tokens;
+  int granule;
+  int groups;  ///< Warpgroups that multiply, a panel each.
+  int stage_tiles;
+  int blocks_per_multiprocessor;
+
+  [[nodiscard]] constexpr int rows() const { return groups * kPanelRows; }
+
+  /// For barriers and plans. Like the next, a multiple of the swizzle's period.
+  [[nodiscard]] constexpr int header_bytes() const { return 1024 + groups * 1024; }
+
+  [[nodiscard]] constexpr int stage_bytes(const TileLayout& layout, int tile_tokens) const {
+    const int panels = stage_tiles * groups * (layout.code_tile_bytes + layout.scale_tile_bytes());
+    return round_up(panels, 1024) + stage_tiles * tile_tokens * kTileCols * 2;
+  }
+};
+
+// Bound by weight traffic. Two blocks fit, so the next launch can prefetch while this one runs.
+inline constexpr WgmmaShape kWgmma64{
+    .tokens = 64, .granule = 32, .groups = 2, .stage_tiles = 2, .blocks_per_multiprocessor = 2};
+inline constexpr WgmmaShape kWgmma16{
+    .tokens = 16, .granule = 16, .groups = 2, .stage_tiles = 4, .blocks_per_multiprocessor = 2};
+// Bound by the tensor cores: spread each decode over many tokens.
+inline constexpr WgmmaShape kWgmma256{
+    .tokens = 256, .granule = 32, .groups = 2, .stage_tiles = 1, .blocks_per_multiprocessor = 1};
+
+inline constexpr int kMaxWgmmaStages = 15;
+inline constexpr int kFmaTokens = 64;
+
+/// What selection decided, beyond the schedule.
+struct Launch {
+  int64_t blocks = 0;
+  int teams = 1;      ///< mma
+  int stages = 0;     ///< wgmma
+  int multicast = 1;  ///< wgmma: blocks that share their activations
+  int shared_bytes = 0;
+};
+
+// Each is compiled once for each Decoding, in a translation unit of its own.
+template <Decoding kDecoding, MmaShape kShape>
+void launch_mma(const Multiply& problem, const Launch& plan, const Stream& stream);
+template <Decoding kDecoding, WgmmaShape kShape>
+void launch_wgmma(const Multiply& problem, const Launch& plan, const Stream& stream);
+
+void launch_fma(const Multiply& problem, const Launch& plan, const Stream& stream);
+
+/// Adds the float32 `parts`, in order, into `problem.y`.
+void sum_splits(const Linear& problem, const float* parts, int split, const Stream& stream);
+
+}  // namespace nybble::gpu

@@ -1,0 +1,56 @@
+#pragma once
+
+// Everything that a portable kernel may ask of the hardware. A platform supplies one header with the same
+// functions as cuda/primitives.hpp, and an implementation of runtime.hpp.
+//
+// A kernel is a struct: its members are its arguments, `operator()` is its body, and `kThreads` and
+// `kBlocksPerMultiprocessor` bound its launch. All shared memory is dynamic.
+
+#include "formats/elements.hpp"
+#include "gpu/runtime.hpp"
+
+namespace nybble::gpu {
+
+/// The unit of every wide load and store.
+struct alignas(16) Chunk {
+  uint32_t word[4];
+};
+
+/// The halves of a 32-bit register that holds two 16-bit numbers.
+enum class Half : uint8_t { kLow, kHigh };
+
+}  // namespace nybble::gpu
+
+#ifdef NYBBLE_PRIMITIVES
+#include NYBBLE_PRIMITIVES  // IWYU pragma: export
+#else
+#include "gpu/cuda/primitives.hpp"  // IWYU pragma: export
+#endif
+
+namespace nybble::gpu {
+
+NYBBLE_DEVICE int lane_index() { return static_cast<int>(thread_index() % kWaveSize); }
+NYBBLE_DEVICE int64_t grid_thread_index() { return int64_t{block_index()} * block_threads() + thread_index(); }
+NYBBLE_DEVICE int64_t grid_threads() { return int64_t{grid_blocks()} * block_threads(); }
+
+template <class T>
+NYBBLE_DEVICE T& at(void* base, int64_t byte_offset = 0) {
+  return *reinterpret_cast<T*>(static_cast<uint8_t*>(base) + byte_offset);
+}
+
+template <class T>
+NYBBLE_DEVICE const T& at(const void* base, int64_t byte_offset = 0) {
+  return *reinterpret_cast<const T*>(static_cast<const uint8_t*>(base) + byte_offset);
+}
+
+/// Over each aligned run of `lanes` lanes, a power of two. Every lane of the wave must call it.
+NYBBLE_DEVICE uint32_t wave_max(uint32_t value, int lanes = kWaveSize) {
+  for (int distance = 1; distance < lanes; distance *= 2) value = greater(value, shuffle_xor(value, distance));
+  return value;
+}
+
+inline bool is_aligned(const void* pointer, size_t bytes) {
+  return reinterpret_cast<std::uintptr_t>(pointer) % bytes == 0;
+}
+
+}  // namespace nybble::gpu

@@ -1,0 +1,87 @@
+#pragma once
+
+// Everything that the back end's host code asks of a GPU runtime. Failures throw Error.
+
+#include <array>
+#include <string>
+#include <vector>
+
+#include "backend/backend.hpp"
+
+namespace nybble::gpu {
+
+inline constexpr int kMaxClusterSize = 8;
+
+/// The facts that kernel selection needs.
+struct Gpu {
+  Device device;
+  std::string name;
+  std::string architecture;
+  int multiprocessors = 0;
+  int wave_size = 0;
+  int shared_per_block = 0;  ///< Bytes, as is the next.
+  int shared_per_multiprocessor = 0;
+  bool has_code = false;  ///< Whether this build holds kernels that it can run.
+  bool has_wgmma = false;
+  bool overlaps_launches = false;
+  Proof proof = Proof::kCompiled;
+  /// By cluster size: how many clusters run at once when each block has a multiprocessor to itself.
+  std::array<int, kMaxClusterSize + 1> clusters{};
+};
+
+std::vector<std::string> built_targets();
+
+/// Empty if there is no driver.
+const std::vector<Gpu>& gpus();
+
+/// A call's stream. Its device is current for as long as it lives.
+class Stream {
+ public:
+  explicit Stream(const Call& call);
+  Stream(const Stream&) = delete;
+  Stream& operator=(const Stream&) = delete;
+  ~Stream();
+
+  [[nodiscard]] const Gpu& gpu() const { return *gpu_; }
+  [[nodiscard]] const Context& context() const { return call_.context; }
+
+  /// From the runtime's pool, and freed in stream order.
+  [[nodiscard]] std::shared_ptr<void> allocate(size_t bytes) const;
+  void zero(void* data, size_t bytes) const;
+  /// Either side may be host memory.
+  void copy(void* to, const void* from, size_t bytes) const;
+  void synchronize() const;
+
+  [[nodiscard]] std::shared_ptr<void> scratch(int64_t bytes) const {
+    const auto size = static_cast<size_t>(bytes);
+    return call_.context.allocator ? call_.context.allocator(call_.device, size) : allocate(size);
+  }
+
+  [[nodiscard]] std::shared_ptr<void> zeroed_scratch(int64_t bytes) const {
+    std::shared_ptr<void> memory = scratch(bytes);
+    zero(memory.get(), static_cast<size_t>(bytes));
+    return memory;
+  }
+
+ private:
+  Call call_;
+  const Gpu* gpu_ = nullptr;
+  int previous_device_ = 0;
+};
+
+struct Grid {
+  int64_t blocks = 1;
+  int shared_bytes = 0;
+  int threads = 0;  ///< 0: the kernel's kThreads.
+  int cluster = 1;
+  /// The kernel may start before its predecessor ends. It must call wait_for_predecessor() before it reads
+  /// or writes global memory.
+  bool overlaps = false;
+};
+
+/// Blocks for a kernel whose threads stride over `items`: enough to fill the device, and no more.
+inline int64_t blocks_to_stride(const Gpu& gpu, int64_t items, int threads) {
+  return lesser<int64_t>(ceil_div(items, threads), int64_t{gpu.multiprocessors} * (2048 / threads));
+}
+
+}  // namespace nybble::gpu

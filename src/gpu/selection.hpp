@@ -1,0 +1,38 @@
+#pragma once
+
+// Which kernel runs a multiply, and how the work is cut: the cheapest choice under a small model of the GPU.
+
+#include <span>
+#include <string_view>
+
+#include "gpu/multiply.hpp"
+
+namespace nybble::gpu {
+
+using Launcher = void (*)(const Multiply&, const Launch&, const Stream&);
+
+/// A row of the kernel table. With neither shape it is the general kernel.
+struct Kernel {
+  std::string_view name;
+  std::optional<MmaShape> mma;
+  std::optional<WgmmaShape> wgmma;
+  std::array<Launcher, 5> launchers;  ///< By Decoding.
+
+  [[nodiscard]] bool runs_on(const Gpu& gpu) const { return gpu.has_code && (!wgmma || gpu.has_wgmma); }
+};
+
+std::span<const Kernel> kernel_table();
+
+struct Choice {
+  const Kernel* kernel = nullptr;
+  Schedule schedule;
+  Launch launch;
+  int prefetch_tiles = 0;
+  double cycles = 0;
+};
+
+/// `decoding` is absent if only the general kernel can take the problem.
+Choice choose(const Linear& problem, const TileLayout& layout, std::optional<Decoding> decoding, const Gpu& gpu,
+              const detail::Overrides& overrides);
+
+}  // namespace nybble::gpu

@@ -1,0 +1,128 @@
+#pragma once
+
+// The packed form on a GPU, which every multiply kernel reads.
+//
+// A matrix is cut into panels of 64 rows, and a panel into tiles of 64 columns, padded with zeros. All codes
+// come first, by matrix, panel and tile, so that a run of K in one panel is one contiguous copy. Scales
+// follow in the same order.
+//
+// Codes    A tile is 128 slots, one for each thread of a warpgroup, and a slot is that thread's left operand
+//          for four k16 steps of mma or wgmma. Slot s holds rows 2 * (s / 4) and the next, so that a thread
+//          ends up with neighbouring outputs. Pair p of step j is two neighbouring codes of row p % 2, at
+//          column 16j + 8 * (p / 2) + 2 * (s % 4). At 4 bits a slot is one chunk, a word per step; at 8 bits
+//          it is two chunks, 2 KiB apart, and two words per step.
+// Scales   A scale tile is 64 rows of the blocks in 64 columns, row-major. A longer block's scale tile serves
+//          several code tiles. fp8's scales are not tiled.
+
+#include "formats/encoded.hpp"
+
+namespace nybble::gpu {
+
+inline constexpr int kPanelRows = 64;
+inline constexpr int kTileCols = 64;
+inline constexpr int kTileSlots = 128;
+inline constexpr int kTileSteps = 4;
+inline constexpr int kChunkPlaneBytes = kTileSlots * 16;
+
+constexpr int slot_row(int slot, int pair) { return slot / 4 * 2 + pair % 2; }
+constexpr int slot_col(int slot, int step, int pair) { return step * 16 + pair / 2 * 8 + slot % 4 * 2; }
+
+constexpr int floor_log2(int64_t x) {
+  int log = 0;
+  while (x >> (log + 1) != 0) ++log;
+  return log;
+}
+
+struct TileLayout {
+  int panels = 0;  ///< Of one matrix.
+  int k_tiles = 0;
+  int code_tile_bytes = 0;
+  int scale_tiles = 0;  ///< Of one panel.
+  int scale_shift = 0;  ///< Code tile t uses scale tile t >> scale_shift.
+  int blocks_per_tile = 0;
+  int scale_row_bytes = 0;
+  int64_t scales_start = 0;
+  int64_t bytes = 0;  ///< 0 if the weight cannot be tiled.
+
+  TileLayout() = default;
+
+  explicit TileLayout(const Encoded& q) {
+    constexpr int64_t kMaxExtent = int64_t{1} << 30;
+    const Blocking blocking = blocking_of(q.format);
+    const bool straddles = blocking == Blocking::kFlat && q.cols % q.block_cols != 0;
+    if (straddles || q.total_rows() > kMaxExtent || q.cols > kMaxExtent) return;
+    panels = static_cast<int>(ceil_div(q.rows, kPanelRows));
+    k_tiles = static_cast<int>(ceil_div(q.cols, kTileCols));
+    code_tile_bytes = kPanelRows * kTileCols * bits_of(q.format) / 8;
+    if (blocking != Blocking::kRectangles) {
+      scale_shift = floor_log2(ceil_div(q.block_cols, kTileCols));
+      scale_tiles = k_tiles >> scale_shift;
+      blocks_per_tile = static_cast<int>(ceil_div(kTileCols, q.block_cols));
+      scale_row_bytes = blocks_per_tile * static_cast<int>(size_of(q.scale_dtype));
+    }
+    scales_start = code_offset(q.matrices * panels, 0);
+    bytes = scale_offset(q.matrices * panels, 0);
+  }
+
+  [[nodiscard]] constexpr int scale_tile_bytes() const { return scale_row_bytes * kPanelRows; }
+
+  /// `panel` counts through all matrices.
+  [[nodiscard]] constexpr int64_t code_offset(int64_t panel, int k_tile) const {
+    return (panel * k_tiles + k_tile) * code_tile_bytes;
+  }
+
+  [[nodiscard]] constexpr int64_t scale_offset(int64_t panel, int k_tile) const {
+    return scales_start + (panel * scale_tiles + (k_tile >> scale_shift)) * scale_tile_bytes();
+  }
+};
+
+/// E2M1 codes lie in a word where a shift and a mask leave a pair of bfloat16, each worth its code times
+/// 2^-126. Pairs 0 and 1 come from the word and the word shifted by 3. Their leftover bits make pairs 2 and 3
+/// in the same way, once gathered by a select between two rotations.
+struct E2M1Word {
+  static constexpr uint32_t kPairMask = 0x81C081C0;
+  static constexpr uint32_t kNearMask = 0x80C880C8;
+  static constexpr int kNear = 6;
+  static constexpr int kFar = 10;
+
+  /// Code i of the step, for i = 2 * pair + element, is nibble i of `codes`.
+  static constexpr uint32_t scatter(uint32_t codes) {
+    const uint32_t rest = two_pairs(codes >> 16);
+    return two_pairs(codes) | std::rotr(rest & kNearMask, kNear) | std::rotr(rest & ~kNearMask, kFar);
+  }
+
+  static constexpr uint32_t gather(uint32_t word) {
+    const uint32_t rest = (std::rotl(word, kNear) & kNearMask) | (std::rotl(word, kFar) & ~kNearMask);
+    return pair_codes(word) | pair_codes(word << 3) << 8 | pair_codes(rest) << 16 | pair_codes(rest << 3) << 24;
+  }
+
+ private:
+  static constexpr uint32_t pair_bits(uint32_t byte) {
+    const uint32_t halves = (byte & 15) | (byte & 0xF0) << 12;
+    return (halves & 0x00080008) << 12 | (halves & 0x00070007) << 6;
+  }
+
+  static constexpr uint32_t two_pairs(uint32_t codes) { return pair_bits(codes) | pair_bits(codes >> 8) >> 3; }
+
+  static constexpr uint32_t pair_codes(uint32_t bits) {
+    const uint32_t halves = (bits >> 12 & 0x00080008) | (bits >> 6 & 0x00070007);
+    return (halves | halves >> 12) & 0xFF;
+  }
+};
+static_assert(E2M1Word::scatter(0xFFFFFFFF) == 0xFFFFFFFF);
+static_assert(E2M1Word::gather(E2M1Word::scatter(0x9E3C57A1)) == 0x9E3C57A1);
+
+/// A positive E4M3 scale with its subnormals normalized: 5 exponent bits, biased by 22, and 3 of mantissa.
+/// It then becomes a 16-bit number by a shift. Zero stays 0, which reads as a tiny scale, so it is tiled only
+/// over codes of zero.
+struct NormalScale {
+  static constexpr uint32_t kExponentOffset = (127 - 22) << 3;
+
+  static constexpr uint32_t from_e4m3(uint32_t code) {
+    return code == 0 ? 0 : (bits_of(E4M3::decode(code)) >> 20) - kExponentOffset;
+  }
+
+  static constexpr float value(uint32_t code) { return code == 0 ? 0 : float_of((code + kExponentOffset) << 20); }
+};
+
+}  // namespace nybble::gpu
