@@ -72,7 +72,7 @@ def as_stored(model: Any, conversions: list[Any] | None, state: dict[str, Any]) 
         kept = model.__dict__.get("_weight_conversions")
         model._weight_conversions = chosen
         try:
-            return loading.revert_weight_conversion(model, values)  # type: ignore[no-any-return]
+            return loading.revert_weight_conversion(model, values)
         finally:
             model._weight_conversions = kept
 

@@ -25,7 +25,7 @@ def _merged_weight(adapted: Any, base: Linear) -> Tensor:
     adapted.base_layer = _dense_layer(dequantize(base.weight, torch.float32), base.bias)
     try:
         adapted.merge(safe_merge=True)
-        return adapted.base_layer.weight.detach()  # type: ignore[no-any-return]
+        return adapted.base_layer.weight.detach()
     finally:
         adapted.base_layer = base
 
@@ -69,4 +69,4 @@ def merge_lora(model: Any, *, requantize: bool = False) -> torch.nn.Module:
     plain = model.merge_and_unload()
     if not packed_weights(plain) and getattr(plain, "hf_quantizer", None) is not None:
         plain.hf_quantizer.remove_quantization_config(plain)
-    return plain  # type: ignore[no-any-return]
+    return plain

@@ -109,8 +109,9 @@ def quantize_group(
         scale = quantize(extremes, format, **options).global_scale
     quantized = {}
     for name, weight in weights.items():
-        here = scale.to(weight.device) if isinstance(scale, Tensor) else scale
-        quantized[name] = quantize(weight.detach(), format, **options | {"global_scale": here})
+        own = dict(options)
+        own["global_scale"] = scale.to(weight.device) if isinstance(scale, Tensor) else scale
+        quantized[name] = quantize(weight.detach(), format, **own)
     return quantized
 
 

@@ -207,7 +207,7 @@ def _multiply(
             return result if out is None else _written(out)
         dtype = _result_dtype(out_dtype, out, x.dtype)
         if _is_direct(x, w._storage, offsets, bias, despite_autograd=True):
-            result = _library.EagerLinear.apply(w, offsets, bias, dtype, x)  # type: ignore[no-untyped-call]
+            result = _library.EagerLinear.apply(w, offsets, bias, dtype, x)
         else:
             result = _library.linear(w._storage, w._layout, offsets, bias, dtype, x)
     else:

@@ -125,7 +125,7 @@ def write_layout(outline: QuantizedTensor, tiling: bytes) -> str:
 def read_layout(text: str) -> Layout:
     settings, specs, tiling = json.loads(text)
     # The result is cached, so it must not belong to whatever tracing mode is active now.
-    with torch.utils._python_dispatch._disable_current_modes():  # type: ignore[no-untyped-call]
+    with torch.utils._python_dispatch._disable_current_modes():
         parts = {
             name: torch.empty(shape, dtype=getattr(torch, dtype), device="meta")
             for name, (dtype, shape) in specs.items()

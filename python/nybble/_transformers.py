@@ -71,7 +71,7 @@ class _Loader(ConversionOps):  # type: ignore[misc]
         self, input_dict: dict[str, Any], model: Any, missing_keys: set[str], **_: Any
     ) -> dict[str, Any]:
         """Returns the parameters that stay dense."""
-        dense = {}
+        dense: dict[str, Tensor] = {}
         for name, values in input_dict.items():
             missing_keys.discard(name)
             try:
@@ -187,9 +187,10 @@ class _Quantizer(HfQuantizer):  # type: ignore[misc]
         for path, weight in _models.packed_weights(model).items():
             state[path if len(weight.shape) == 3 else f"{path}.weight"] = _pop_weight(f"{path}.weight", state)
         # The conversions are undone here, on whole weights. transformers must not repeat that on their parts.
-        conversions = vars(self).setdefault("_conversions", getattr(model, "_weight_conversions", None))
+        if not hasattr(self, "_conversions"):
+            self._conversions = getattr(model, "_weight_conversions", None)
         model._weight_conversions = []
-        state = as_stored(model, conversions, state)
+        state = as_stored(model, self._conversions, state)
         dense = {name: value for name, value in state.items() if isinstance(value, Tensor)}
         quantized = {name: value for name, value in state.items() if name not in dense}
         tensors, config = _native.store(quantized, dense, model.config.to_json_string(use_diff=False))

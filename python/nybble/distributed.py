@@ -26,7 +26,7 @@ def _keep(x: Tensor, group: Any) -> Tensor:
 
 
 def _sum(x: Tensor, group: Any) -> Tensor:
-    return collectives.wait_tensor(collectives.all_reduce(x, "sum", group))  # type: ignore[no-any-return]
+    return collectives.wait_tensor(collectives.all_reduce(x, "sum", group))
 
 
 def _split(x: Tensor, group: Any) -> Tensor:
@@ -76,7 +76,7 @@ class _ParallelLinear(_PackedModule):
 
     def _exchange(self, x: Tensor, step: _Step, adjoint: _Step) -> Tensor:
         group = dist.group.WORLD if self.group is None else self.group
-        return _Exchange.apply(x, step, adjoint, group)  # type: ignore[no-untyped-call,no-any-return]
+        return _Exchange.apply(x, step, adjoint, group)
 
 
 class ColumnParallelLinear(_ParallelLinear):

@@ -67,7 +67,7 @@ class _PackedModule(torch.nn.Module):
             zeros = map_parts(unpack(self.weight), lambda part: torch.zeros_like(part, device=probe.device))
             self.weight = pack(zeros)
         self.weight = with_dtype(self.weight.to(probe.device), probe.dtype)
-        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        super()._apply(fn, recurse)
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
@@ -77,7 +77,7 @@ class _PackedModule(torch.nn.Module):
             destination[f"{prefix}weight.{name}"] = part
         settings = list(json.dumps(settings_of(q)).encode())
         destination[f"{prefix}weight.settings"] = torch.tensor(settings, dtype=torch.uint8, device="cpu")
-        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(
         self,
@@ -102,7 +102,7 @@ class _PackedModule(torch.nn.Module):
         except (ValueError, TypeError) as error:
             # An error, not a missing key: even a load that is not strict must never take half a weight.
             error_msgs.append(str(error))
-        super()._load_from_state_dict(  # type: ignore[no-untyped-call]
+        super()._load_from_state_dict(
             rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
 
@@ -206,7 +206,7 @@ class Linear(_PackedModule, torch.nn.Linear):
         dtype: torch.dtype | None = None,
     ) -> Self:
         """A layer on the device of `weight`, [out, in]. `dtype` is the type of the layer that it replaces."""
-        return _from_weight(cls, 2, weight, bias, dtype)  # type: ignore[no-any-return]
+        return _from_weight(cls, 2, weight, bias, dtype)
 
     def forward(self, input: Tensor) -> Tensor:
         return linear(input, self.weight, self.bias)
@@ -243,7 +243,7 @@ class GroupedLinear(_PackedModule):
         dtype: torch.dtype | None = None,
     ) -> Self:
         """As `Linear.from_weight`, from a `weight` [experts, out, in] and a `bias` [experts, out]."""
-        return _from_weight(cls, 3, weight, bias, dtype)  # type: ignore[no-any-return]
+        return _from_weight(cls, 3, weight, bias, dtype)
 
     @property
     def num_experts(self) -> int:

@@ -17,7 +17,7 @@ def packed_once(
     if any(tensor.is_inference() for tensor in sources):  # They do not count their changes.
         return pack(build())
     stamp = (settings, [(tensor.data_ptr(), tensor.numel(), tensor._version) for tensor in sources])
-    entry = _packed.get(owner)  # type: ignore[no-untyped-call]
+    entry = _packed.get(owner)
     if entry is None or entry[0] != stamp:
         # Holding the storages keeps their addresses from passing to other tensors.
         entry = _packed[owner] = (stamp, pack(build()), [tensor.untyped_storage() for tensor in sources])

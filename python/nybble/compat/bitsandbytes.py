@@ -75,15 +75,15 @@ class QuantState:
         return tensors | {_PACKED_STATE + self.quant_type: text}
 
     @classmethod
-    def from_dict(cls, qs_dict: dict[str, Any], device: Device) -> Self:
+    def from_dict(cls, qs_dict: dict[str, Any], device: Device) -> QuantState:
         """The inverse of `as_dict`. The keys may have a prefix."""
-        fields = {}
+        fields: dict[str, Any] = {}
         for key, value in qs_dict.items():
             fields |= (
                 json.loads(bytes(value.tolist())) if _PACKED_STATE in key else {key.split(".")[-1]: value}
             )
 
-        def state(prefix: str) -> Self:
+        def state(prefix: str) -> QuantState:
             try:
                 return cls(
                     absmax=fields[f"{prefix}absmax"],
@@ -146,7 +146,7 @@ def _to_4bit(codes: Tensor, state: QuantState) -> QuantizedTensor:
 def _plain_absmax(state: QuantState) -> Tensor:
     if not state.nested:
         return state.absmax
-    return (dequantize_blockwise(state.absmax, state.state2) + state.offset).float()  # type: ignore[no-any-return]
+    return (dequantize_blockwise(state.absmax, state.state2) + state.offset).float()
 
 
 def _into(out: Tensor | None, value: Tensor) -> Tensor:
@@ -301,7 +301,7 @@ class Linear4bit(_PackedModule, torch.nn.Linear):
         if not self._is_dense():
             return super()._apply(fn, recurse)
         dtype, device = self.weight.dtype, self.weight.device
-        torch.nn.Linear._apply(self, fn, recurse)  # type: ignore[no-untyped-call]
+        torch.nn.Linear._apply(self, fn, recurse)
         only_cast = self.weight.dtype != dtype and self.weight.device == device
         if not only_cast and not self.weight.is_meta:
             self._pack(self.weight)
@@ -312,9 +312,9 @@ class Linear4bit(_PackedModule, torch.nn.Linear):
             codes, state = _from_4bit(unpack(self.weight), self.weight.dtype, self.quant_storage)
             destination[f"{prefix}weight"] = codes
             destination.update({f"{prefix}weight.{k}": v for k, v in state.as_dict(packed=True).items()})
-        torch.nn.Linear._save_to_state_dict(self, destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        torch.nn.Linear._save_to_state_dict(self, destination, prefix, keep_vars)
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         name = f"{prefix}weight"
         others = dict(state_dict)
         parts = {key: others.pop(key) for key in state_dict if key.startswith(f"{name}.")}
@@ -330,4 +330,4 @@ class Linear4bit(_PackedModule, torch.nn.Linear):
         elif not self._is_dense():
             _, _, missing_keys, _, _ = rest
             missing_keys.append(name)
-        torch.nn.Linear._load_from_state_dict(self, others, prefix, *rest)  # type: ignore[no-untyped-call]
+        torch.nn.Linear._load_from_state_dict(self, others, prefix, *rest)
