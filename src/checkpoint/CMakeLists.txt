@@ -1,4 +1,6 @@
-set(sources
+# These files spend no time running and much on parsing JSON's templates, so they compile as one, lightly.
+add_library(nybble_checkpoint OBJECT
+  convert.cpp
   dialect.cpp
   dialects/bitsandbytes.cpp
   dialects/common.cpp
@@ -8,13 +10,19 @@ set(sources
   dialects/modelopt.cpp
   file.cpp
   folder.cpp
+  inspect.cpp
   json.cpp
   model.cpp
+  output.cpp
+  quantize_model.cpp
   roles.cpp
   safetensors.cpp
+  staging.cpp
   store.cpp
   views.cpp)
-target_sources(nybble_internal PRIVATE ${sources})
+set_target_properties(nybble_checkpoint PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+target_compile_options(nybble_checkpoint PRIVATE -Og)
+target_link_libraries(nybble_checkpoint PRIVATE nybble_settings nlohmann_json::nlohmann_json)
+
+target_sources(nybble_internal PRIVATE chunks.cpp $<TARGET_OBJECTS:nybble_checkpoint>)
 target_link_libraries(nybble_internal PUBLIC nlohmann_json::nlohmann_json)
-# No time is spent in these files, and their JSON templates are slow to optimize.
-set_source_files_properties(${sources} TARGET_DIRECTORY nybble_internal PROPERTIES COMPILE_OPTIONS -Og)

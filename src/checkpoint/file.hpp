@@ -19,8 +19,7 @@ namespace fs = std::filesystem;
 std::string printable(std::string_view raw);
 
 template <class... Args>
-[[noreturn]] void fail_in(const fs::path& file, fmt::format_string<const Args&...> cause,
-                          const Args&... args) {
+[[noreturn]] void fail_in(const fs::path& file, fmt::format_string<Args...> cause, Args&&... args) {
   fail<Error>("{}: {}", printable(file.native()), vtext(cause, fmt::make_format_args(args...)));
 }
 

@@ -105,6 +105,11 @@ Tensor Model::oriented(const std::string& name) const {
                                                                                     : tensor;
 }
 
+std::string why_dense(const Model& model, const std::string& name) {
+  const std::string_view reason = reason_to_keep(name, model.dense.at(name).shape(), model.architecture);
+  return std::string(reason.empty() ? "linear layer" : reason);
+}
+
 Model assemble(ModelFiles files) {
   if (const std::string scheme = foreign_scheme(files.quantization); !scheme.empty()) {
     fail_in(files.path, "its config names {}, which nybble cannot run", scheme);

@@ -23,6 +23,9 @@ struct Model {
   [[nodiscard]] Tensor oriented(const std::string& name) const;
 };
 
+/// For a report: the role of a dense tensor in a model that was quantized earlier.
+std::string why_dense(const Model& model, const std::string& name);
+
 /// Throws if the config names a scheme that nybble cannot run.
 Model assemble(ModelFiles files);
 

@@ -119,6 +119,12 @@ Shape byte_shape(const Entry& entry) {
 
 }  // namespace
 
+int64_t total_bytes(const Tensors& tensors) {
+  int64_t bytes = 0;
+  for (const auto& [name, tensor] : tensors) bytes += tensor.nbytes();
+  return bytes;
+}
+
 Safetensors parse_safetensors(const MappedFile& file, const fs::path& path) {
   const std::string_view header_text = header_of(file.bytes, path);
   const std::string_view data = file.bytes.substr(kLengthBytes + header_text.size());

@@ -15,6 +15,8 @@ template <class Value>
 using ByName = std::map<std::string, Value, std::less<>>;
 using Tensors = ByName<Tensor>;
 
+int64_t total_bytes(const Tensors& tensors);
+
 /// How a header describes a tensor.
 struct StoredType {
   std::string dtype;

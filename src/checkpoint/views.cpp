@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "core/fail.hpp"
+#include "checkpoint/file.hpp"
 #include "core/shape.hpp"
 #include "ops/parts.hpp"
 
@@ -118,6 +118,10 @@ QuantizedTensor rows_of(const QuantizedTensor& q, RowRange range) {
                                     rows_each == 1 ? Shape{range.count} : Shape{});
   }
   return part;
+}
+
+void release_pages(const QuantizedTensor& q) {
+  for_each_part(q, [](std::string_view, const Tensor& part) { release_pages(part); });
 }
 
 int64_t nbytes(const QuantizedTensor& q) {

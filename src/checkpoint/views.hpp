@@ -40,6 +40,9 @@ int64_t row_step(const QuantizedTensor& q);
 /// Of checked, contiguous parts. Nested scales are copied to the float32 values that they stand for.
 QuantizedTensor rows_of(const QuantizedTensor& q, RowRange range);
 
+/// Of all its parts.
+void release_pages(const QuantizedTensor& q);
+
 /// The bytes of all its parts.
 int64_t nbytes(const QuantizedTensor& q);
 

@@ -8,6 +8,7 @@
 #include "checkpoint/dialects/common.hpp"
 
 namespace nybble::checkpoint {
+namespace bitsandbytes {
 namespace {
 
 const Tensor& quant_map(Format format) {
@@ -142,12 +143,13 @@ Json configure(const Contents& contents) {
 }
 
 }  // namespace
+}  // namespace bitsandbytes
 
 const Dialect kBitsandbytes = {.name = "bitsandbytes",
                                .method = "bitsandbytes",
-                               .read = read,
-                               .objection = objection,
-                               .store = store,
-                               .configure = configure};
+                               .read = bitsandbytes::read,
+                               .objection = bitsandbytes::objection,
+                               .store = bitsandbytes::store,
+                               .configure = bitsandbytes::configure};
 
 }  // namespace nybble::checkpoint

@@ -10,6 +10,7 @@
 #include "checkpoint/dialects/common.hpp"
 
 namespace nybble::checkpoint {
+namespace compressed_tensors {
 namespace {
 
 bool quantizes_inputs_dynamically(const Json& quantization, Format format) {
@@ -126,13 +127,14 @@ Json configure(const Contents& contents) {
 }
 
 }  // namespace
+}  // namespace compressed_tensors
 
 const Dialect kCompressedTensors = {.name = "compressed-tensors",
                                     .method = "compressed-tensors",
                                     .global_scale_divides = true,
-                                    .read = read,
-                                    .objection = objection,
-                                    .store = store,
-                                    .configure = configure};
+                                    .read = compressed_tensors::read,
+                                    .objection = compressed_tensors::objection,
+                                    .store = compressed_tensors::store,
+                                    .configure = compressed_tensors::configure};
 
 }  // namespace nybble::checkpoint

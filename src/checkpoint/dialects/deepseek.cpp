@@ -3,6 +3,7 @@
 #include "checkpoint/dialects/common.hpp"
 
 namespace nybble::checkpoint {
+namespace deepseek {
 namespace {
 
 std::optional<Layer> read(Parts& parts, const std::string& name, const Tensor& codes) {
@@ -42,13 +43,14 @@ Json configure(const Contents& contents) {
 }
 
 }  // namespace
+}  // namespace deepseek
 
 const Dialect kDeepSeek = {.name = "deepseek",
                            .method = "fp8",
                            .fp8_block_size = {128, 128},
-                           .read = read,
-                           .objection = objection,
-                           .store = store,
-                           .configure = configure};
+                           .read = deepseek::read,
+                           .objection = deepseek::objection,
+                           .store = deepseek::store,
+                           .configure = deepseek::configure};
 
 }  // namespace nybble::checkpoint

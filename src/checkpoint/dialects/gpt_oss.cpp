@@ -4,6 +4,7 @@
 #include "checkpoint/dialects/common.hpp"
 
 namespace nybble::checkpoint {
+namespace gpt_oss {
 namespace {
 
 Shape blocks_shape(const QuantizedTensor& q) { return appended(q.scales.shape(), Mxfp4::kBlockSize / 2); }
@@ -39,13 +40,14 @@ Json configure(const Contents& contents) {
 }
 
 }  // namespace
+}  // namespace gpt_oss
 
 const Dialect kGptOss = {.name = "gpt-oss",
                          .method = "mxfp4",
                          .stacks_experts = true,
-                         .read = read,
-                         .objection = objection,
-                         .store = store,
-                         .configure = configure};
+                         .read = gpt_oss::read,
+                         .objection = gpt_oss::objection,
+                         .store = gpt_oss::store,
+                         .configure = gpt_oss::configure};
 
 }  // namespace nybble::checkpoint

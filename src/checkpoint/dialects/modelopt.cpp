@@ -7,6 +7,7 @@
 #include "nybble/info.hpp"
 
 namespace nybble::checkpoint {
+namespace modelopt {
 namespace {
 
 std::optional<Layer> read(Parts& parts, const std::string& name, const Tensor& codes) {
@@ -63,13 +64,14 @@ Json configure(const Contents& contents) {
 }
 
 }  // namespace
+}  // namespace modelopt
 
 const Dialect kModelOpt = {.name = "modelopt",
                            .method = "modelopt",
-                           .read = read,
-                           .objection = objection,
-                           .store = store,
-                           .configure = configure};
+                           .read = modelopt::read,
+                           .objection = modelopt::objection,
+                           .store = modelopt::store,
+                           .configure = modelopt::configure};
 
 Json modelopt_side_config(const Json& quantization) {
   Json fields = {{"quant_algo", member(quantization, "quant_algo")},

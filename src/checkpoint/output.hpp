@@ -1,0 +1,57 @@
+#pragma once
+
+// A new model folder. Its tensors are planned first and computed afterwards, one step at a time, straight
+// into their shards.
+
+#include "checkpoint/commands.hpp"
+#include "checkpoint/model.hpp"
+#include "checkpoint/staging.hpp"
+
+namespace nybble::checkpoint {
+
+class Output {
+ public:
+  using Step = std::function<void(SafetensorsWriter& shard)>;
+
+  /// `source` must outlive it.
+  Output(const Model& source, const Destination& destination);
+
+  /// Plans a step that writes the tensors that `layout` describes. `weights` is its share of the work.
+  void plan(const Tensors& layout, int64_t weights, Step step);
+
+  /// Plans a copy of one of the source's dense tensors.
+  void plan_copy(const std::string& name, std::string reason);
+
+  /// Plans a step that writes what `compute` returns, which must have the types and shapes of `layer`.
+  void plan_layer(const Layer& layer, const Dialect& dialect, std::function<Layer()> compute);
+
+  [[nodiscard]] Report& report() { return report_; }
+
+  /// Runs the steps, adds the configs and the source's side files, and puts the folder in its place.
+  /// `quantization` replaces the config that the planned layers imply.
+  Report write(const Progress& progress, const Json& quantization = {});
+
+ private:
+  struct Shard {
+    Safetensors layout;
+    int64_t bytes = 0;
+    std::vector<std::pair<int64_t, Step>> steps;
+  };
+
+  const Model& source_;
+  int64_t shard_bytes_;
+  Staging staging_;
+  std::vector<Shard> shards_;
+  ByName<size_t> shard_of_;
+  int64_t weights_ = 0;
+  const Dialect* dialect_ = nullptr;
+  std::vector<Layer> layers_;
+  Tensors copied_;
+  Report report_;
+
+  void write_shards(const Progress& progress);
+  void write_configs(Json quantization);
+  void copy_side_files();
+};
+
+}  // namespace nybble::checkpoint

@@ -1,0 +1,104 @@
+#include "checkpoint/staging.hpp"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstdio>
+
+namespace nybble::checkpoint {
+namespace {
+
+fs::path resolved(const fs::path& path) {
+  const fs::path full = fs::weakly_canonical(fs::absolute(path));
+  return full.has_filename() ? full : full.parent_path();
+}
+
+/// Whether `inner` is `outer` or lies below it. Both are resolved.
+bool lies_within(const fs::path& inner, const fs::path& outer) {
+  return std::mismatch(outer.begin(), outer.end(), inner.begin(), inner.end()).first == outer.end();
+}
+
+bool is_occupied(const fs::path& path) {
+  return fs::exists(path) && !(fs::is_directory(path) && fs::is_empty(path));
+}
+
+bool is_mount_point(const fs::path& path) {
+  struct stat own{};
+  struct stat parent{};
+  return stat(path.c_str(), &own) == 0 && stat(path.parent_path().c_str(), &parent) == 0 &&
+         own.st_dev != parent.st_dev;
+}
+
+void check_apart(const fs::path& folder, const ModelFiles& source) {
+  std::vector<fs::path> inputs = source.shards;
+  inputs.push_back(source.path);
+  for (const fs::path& file : side_files(source).wanted) inputs.push_back(source.path / file);
+  for (const fs::path& input : inputs) {
+    if (lies_within(resolved(input), folder) || lies_within(folder, resolved(input))) {
+      fail_in(folder, "writing here would change the source, {:?}; choose a folder apart from it",
+              source.path.native());
+    }
+  }
+  if (lies_within(fs::current_path(), folder)) {
+    fail_in(folder, "it would be replaced, but it holds the current folder; name a new folder");
+  }
+}
+
+void sync_folder(const fs::path& folder) {
+  // Some file systems cannot, and the files themselves are safe by now.
+  fsync(Descriptor(folder, O_RDONLY | O_DIRECTORY).get());
+}
+
+}  // namespace
+
+Staging::Staging(const fs::path& destination, const ModelFiles& source, bool overwrite)
+    : destination_(resolved(destination)),
+      root_(destination_.parent_path() / text(".{}.nybble-partial", destination_.filename().native())),
+      folder_(root_ / "new"),
+      overwrite_(overwrite) {
+  check_apart(destination_, source);
+  check_apart(root_, source);
+  if (is_occupied(destination_) && !overwrite)
+    fail_in(destination, "it already exists; pass --force to replace it");
+  if (is_mount_point(destination_))
+    fail_in(destination, "a mount point cannot be replaced; name a new folder inside it");
+
+  std::error_code error;
+  fs::create_directories(root_, error);
+  if (error) fail_in(destination, "cannot create it: {}", error.message());
+  lock_.emplace(root_, O_RDONLY | O_DIRECTORY | O_NOFOLLOW);
+  if (flock(lock_->get(), LOCK_EX | LOCK_NB) < 0 && errno == EWOULDBLOCK) {
+    fail_in(destination, "another run of nybble is writing it");
+  }
+  for (const char* leftover : {"new", "old"}) fs::remove_all(root_ / leftover);
+  fs::create_directory(folder_);
+}
+
+Staging::~Staging() {
+  std::error_code ignored;
+  fs::remove_all(root_, ignored);
+}
+
+void Staging::commit() {
+  sync_folder(folder_);
+  if (!overwrite_ || !is_occupied(destination_)) {
+    // This replaces an empty folder, and fails if anything else has appeared there.
+    check_system_call(std::rename(folder_.c_str(), destination_.c_str()), destination_, "create it");
+  } else if (renameat2(AT_FDCWD, folder_.c_str(), AT_FDCWD, destination_.c_str(), RENAME_EXCHANGE) < 0) {
+    // Network file systems cannot swap.
+    fs::rename(destination_, root_ / "old");
+    std::error_code error;
+    fs::rename(folder_, destination_, error);
+    if (error) {
+      fs::rename(root_ / "old", destination_);
+      fail_in(destination_, "cannot replace it: {}", error.message());
+    }
+  }
+  sync_folder(destination_.parent_path());
+}
+
+}  // namespace nybble::checkpoint

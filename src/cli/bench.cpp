@@ -1,0 +1,267 @@
+#include "cli/bench.hpp"
+
+#include <algorithm>
+#include <random>
+
+#include "checkpoint/chunks.hpp"
+#include "checkpoint/model.hpp"
+#include "core/shape.hpp"
+#include "ops/parts.hpp"
+
+namespace nybble::cli {
+namespace {
+
+using checkpoint::Deviation;
+
+constexpr DType kActivations = DType::kBFloat16;
+/// Timed passes go through at least this much, so that weights come from memory, as a large model's do.
+constexpr int64_t kUncachedBytes = int64_t{288} << 20;
+/// Of a large model, the first layers stand for the rest.
+constexpr int64_t kMostWeights = 1'000'000'000;
+
+/// Standard normal values, drawn from a pool because drawing each afresh would take longer than the
+/// benchmark.
+Tensor gaussian(const Shape& shape) {
+  constexpr int64_t kPoolSize = 1'000'003;
+  static const std::vector<uint16_t> kPool = [] {
+    std::mt19937 generator(0);  // NOLINT(*-random-generator-seed): runs should be alike.
+    std::normal_distribution<float> normal;
+    std::vector<uint16_t> pool(kPoolSize);
+    for (uint16_t& value : pool) value = static_cast<uint16_t>(BFloat16::encode(normal(generator)));
+    return pool;
+  }();
+  Tensor tensor = Tensor::empty(kActivations, shape);
+  for (int64_t first = 0; first < tensor.numel(); first += kPoolSize) {
+    std::copy_n(kPool.begin(), lesser(kPoolSize, tensor.numel() - first), tensor.data<uint16_t>() + first);
+  }
+  return tensor;
+}
+
+/// Matrices [out, in] on the CPU.
+struct Subject {
+  std::string title;
+  std::vector<Tensor> dense;
+  std::map<Format, std::vector<QuantizedTensor>> quantized;
+};
+
+Subject read_subject(const std::filesystem::path& path) {
+  const checkpoint::Model model = checkpoint::read_model(path);
+  Subject subject;
+  int64_t layers = 0;
+  int64_t weights = 0;
+  const auto each_matrix = [&](const Shape& shape, const std::function<void(checkpoint::RowRange)>& add) {
+    for (int64_t matrix = 0; matrix < checkpoint::matrix_count(shape) && weights < kMostWeights;
+         ++matrix, ++layers) {
+      add({matrix, 0, checkpoint::row_count(shape)});
+      weights += checkpoint::row_count(shape) * shape.back();
+    }
+  };
+  for (const auto& entry : model.layers) {
+    const QuantizedTensor& q = entry.second.weight;
+    each_matrix(q.shape, [&](auto rows) {
+      subject.quantized[q.format].push_back(q.shape.size() == 2 ? q : checkpoint::rows_of(q, rows));
+    });
+  }
+  for (const auto& [name, tensor] : model.dense) {
+    if (!model.layers.empty() || !is_floating(tensor.dtype()) || tensor.numel() == 0 ||
+        !reason_to_keep(name, tensor.shape(), model.architecture).empty()) {
+      continue;
+    }
+    const Tensor values = model.oriented(name);
+    const std::vector<float> largest =
+        weights < kMostWeights ? checkpoint::largest_magnitudes(values, {}) : std::vector<float>();
+    if (!std::ranges::all_of(largest, [](float x) { return is_finite(x); }))
+      model.raise({name, "holds NaN or infinity"});
+    each_matrix(values.shape(),
+                [&](auto rows) { subject.dense.push_back(checkpoint::rows_of(values, rows)); });
+  }
+  if (layers == 0) checkpoint::fail_in(path, "it has no linear layer to multiply");
+  subject.title =
+      text("{}{} layers of {}, {:.0f} million weights", weights < kMostWeights ? "" : "the first ", layers,
+           checkpoint::printable(path.native()), static_cast<double>(weights) / 1e6);
+  return subject;
+}
+
+QuantizedTensor moved(QuantizedTensor q, Device device, const Context& context) {
+  for_each_part(q, [&](std::string_view, Tensor& part) { part = part.to(device, context); });
+  return q;
+}
+
+/// One format's results.
+class Trial {
+ public:
+  Trial(const Benchmark& benchmark, const Context& context)
+      : batches_(benchmark.batches), device_(benchmark.device.device), context_(context) {}
+
+  void add_dense(const Tensor& weight, Format format) {
+    const Tensor values = weight.to(device_, context_);
+    // The first call loads the kernel and touches the memory.
+    const QuantizedTensor q = quantize(values, format, {}, context_);
+    quantize_seconds_ += timed([&] { quantize(values, format, {.out = q}, context_); });
+    const QuantizedTensor on_host = moved(q, {}, context_);
+    deviation_ += checkpoint::deviation_in_chunks(weight, on_host, context_);
+    add(on_host);
+  }
+
+  /// Of a weight on the CPU.
+  void add(const QuantizedTensor& q) {
+    packed_.push_back(pack(moved(q, device_, context_), context_));
+    layers_.push_back(q);
+    weights_ += checked_numel(q.shape);
+    bytes_ += checkpoint::nbytes(q);
+    for (const int64_t batch : batches_) check_product(q, packed_.back(), batch);
+  }
+
+  Json finish() {
+    constexpr int64_t kMostLayers = 4096;
+    const int64_t copies =
+        lesser(ceil_div(kUncachedBytes, bytes_), ceil_div(kMostLayers, std::ssize(layers_)));
+    for (int64_t copy = 1; copy < copies; ++copy) {
+      for (const QuantizedTensor& q : layers_) packed_.push_back(pack(moved(q, device_, context_), context_));
+    }
+    const auto weights = static_cast<double>(weights_);
+    const bool was_dense = quantize_seconds_ > 0;
+    Json result = {{"format", name_of(layers_.front().format)},
+                   {"weights", weights_},
+                   {"bytes", bytes_},
+                   {"relative_error", was_dense ? Json(deviation_.relative()) : Json()},
+                   {"quantized_weights_per_second", was_dense ? Json(weights / quantize_seconds_) : Json()}};
+    for (const int64_t batch : batches_) {
+      const double seconds = seconds_per_pass(batch) / static_cast<double>(copies);
+      result["linear"].push_back({{"batch", batch},
+                                  {"seconds", seconds},
+                                  {"bytes_per_second", static_cast<double>(bytes_) / seconds}});
+    }
+    return result;
+  }
+
+ private:
+  std::vector<int64_t> batches_;
+  Device device_;
+  const Context& context_;
+  std::vector<QuantizedTensor> layers_;
+  std::vector<PackedWeight> packed_;
+  int64_t weights_ = 0;
+  int64_t bytes_ = 0;
+  Deviation deviation_;
+  double quantize_seconds_ = 0;
+
+  double timed(const std::function<void()>& work) const {
+    synchronize(device_, context_);
+    const Stopwatch stopwatch;
+    work();
+    synchronize(device_, context_);
+    return stopwatch.seconds();
+  }
+
+  /// Compares a sample of the outputs with sums in double over the decoded weight.
+  void check_product(const QuantizedTensor& q, const PackedWeight& w, int64_t batch) const {
+    constexpr int64_t kSamples = 8;
+    constexpr double kTolerance = 0x1p-7;  // A code book's weight may be rounded to bfloat16 twice.
+    const int64_t rows = q.shape[0];
+    const int64_t cols = q.shape[1];
+    const Tensor x = gaussian({batch, cols});
+    const Tensor y =
+        linear(x.to(device_, context_), w, {}, {.out_dtype = DType::kFloat32}, context_).to({}, context_);
+    const int64_t step = checkpoint::row_step(q);
+    for (int64_t sample = 0; sample < kSamples; ++sample) {
+      const int64_t token = (batch - 1) * sample / (kSamples - 1);
+      const int64_t row = (rows - 1) * sample / (kSamples - 1);
+      const Tensor decoded =
+          dequantize(checkpoint::rows_of(q, {0, row - row % step, row % step + 1}), DType::kFloat32);
+      double sum = 0;
+      double squares = 0;
+      for (int64_t col = 0; col < cols; ++col) {
+        const double term = double{load_float(x.data(), kActivations, token * cols + col)} *
+                            decoded.data<float>()[row % step * cols + col];
+        sum += term;
+        squares += term * term;
+      }
+      // Roundings are independent, so their sum is within a few times their root sum of squares.
+      const float found = y.data<float>()[token * rows + row];
+      if (!(std::abs(found - sum) <= 4 * kTolerance * std::sqrt(squares))) {
+        fail<Error>("{} of shape {} at batch {}: output [{}, {}] is {}, but should be {}", name_of(q.format),
+                    q.shape, batch, token, row, found, sum);
+      }
+    }
+  }
+
+  /// The median over passes through every packed weight.
+  [[nodiscard]] double seconds_per_pass(int64_t batch) const {
+    std::map<Shape, std::pair<Tensor, LinearOptions>> operands;
+    std::vector<const std::pair<Tensor, LinearOptions>*> of_layer;
+    for (const PackedWeight& w : packed_) {
+      if (!operands.contains(w.shape())) {
+        operands[w.shape()] = {
+            gaussian({batch, w.shape()[1]}).to(device_, context_),
+            {.out = Tensor::empty(kActivations, {batch, w.shape()[0]}, device_, context_)}};
+      }
+      of_layer.push_back(&operands[w.shape()]);
+    }
+    const auto pass = [&] {
+      for (size_t i = 0; i < packed_.size(); ++i)
+        linear(of_layer[i]->first, packed_[i], {}, of_layer[i]->second, context_);
+    };
+    // A GPU runs several passes in a row, so that waiting for it costs little beside them.
+    const int repeats = device_.type == DeviceType::kCpu ? 1 : 10;
+    std::vector<double> times;
+    for (const Stopwatch total; times.size() < 3 || total.seconds() < 0.3;) {
+      times.push_back(timed([&] {
+                        for (int i = 0; i < repeats; ++i) pass();
+                      }) /
+                      repeats);
+    }
+    std::ranges::sort(times);
+    return times[times.size() / 2];
+  }
+};
+
+std::vector<std::string> row_of(const Json& result) {
+  const auto number = [](const Json& value) { return value.get<double>(); };
+  const bool was_dense = !result["relative_error"].is_null();
+  std::vector<std::string> row = {
+      result["format"], size_text(result["bytes"]),
+      text("{:.2f}", 8 * number(result["bytes"]) / number(result["weights"])),
+      was_dense ? percent_text(number(result["relative_error"])) : "-",
+      was_dense ? text("{:.2f} G/s", number(result["quantized_weights_per_second"]) / 1e9) : "-"};
+  for (const Json& timing : result["linear"]) {
+    const double seconds = number(timing["seconds"]);
+    row.push_back(seconds < 1e-3 ? text("{:.1f} us", seconds * 1e6) : text("{:.2f} ms", seconds * 1e3));
+    row.push_back(text("{:.1f}", number(timing["bytes_per_second"]) / 1e9));
+  }
+  return row;
+}
+
+}  // namespace
+
+Outcome bench(const Benchmark& benchmark, const Context& context) {
+  const Subject subject = benchmark.model.empty()
+                              ? Subject{"one Gaussian layer of 14336 x 4096", {gaussian({14336, 4096})}}
+                              : read_subject(benchmark.model);
+  Json results = Json::array();
+  for (const auto& [format, layers] : subject.quantized) {
+    Trial trial(benchmark, context);
+    for (const QuantizedTensor& q : layers) trial.add(q);
+    results.push_back(trial.finish());
+  }
+  for (const Format format : subject.dense.empty() ? std::vector<Format>() : benchmark.formats) {
+    Trial trial(benchmark, context);
+    for (const Tensor& weight : subject.dense) trial.add_dense(weight, format);
+    results.push_back(trial.finish());
+  }
+
+  std::vector<std::vector<std::string>> rows = {{"format", "size", "bits", "error", "quantize"}};
+  for (const int64_t batch : benchmark.batches)
+    rows[0].insert(rows[0].end(), {text("batch {}", batch), "GB/s"});
+  for (const Json& result : results) rows.push_back(row_of(result));
+  const DeviceInfo& device = benchmark.device;
+  return {{{"device", name_of(device.device)}, {"device_name", device.name}, {"results", results}},
+          text("{}\non {}: {} ({})\n\n{}\n"
+               "error: relative RMS of the weights. quantize: billions of weights a second.\n"
+               "batch: time to multiply that many bfloat16 rows by the weights, and the rate at which they "
+               "are read.\n",
+               subject.title, name_of(device.device), device.name, device.architecture,
+               table("<" + std::string(rows[0].size() - 1, '>'), rows))};
+}
+
+}  // namespace nybble::cli

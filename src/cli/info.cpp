@@ -1,0 +1,44 @@
+#include "cli/info.hpp"
+
+#include <array>
+
+namespace nybble::cli {
+
+DeviceInfo choose_device(const std::string& name) {
+  const std::vector<DeviceInfo> present = devices();
+  std::vector<std::string> names;
+  for (const DeviceInfo& each : present) {
+    names.push_back(name_of(each.device));
+    const bool is_usable_gpu = each.device.type != DeviceType::kCpu && !each.kernels.empty();
+    if (name == names.back() || name + ":0" == names.back() || (name == "auto" && is_usable_gpu)) return each;
+  }
+  if (name != "auto") fail("--device is {:?}; this machine and build have {}", name, fmt::join(names, ", "));
+  return present.front();
+}
+
+Outcome info() {
+  // In the order of Proof.
+  constexpr std::array<const char*, 3> kProofs = {"compiled", "simulated", "hardware"};
+  constexpr std::array<const char*, 3> kProofTexts = {"only compiled", "run in the simulator",
+                                                      "run on hardware"};
+  Outcome outcome{.json = {{"version", version()}, {"targets", targets()}, {"devices", Json::array()}},
+                  .text = text("nybble {}\ntargets: {}\n", version(), fmt::join(targets(), ", "))};
+  for (const DeviceInfo& device : devices()) {
+    Json kernels = Json::array();
+    std::vector<std::vector<std::string>> rows;
+    for (const KernelInfo& kernel : device.kernels) {
+      const auto proof = static_cast<size_t>(kernel.proof);
+      kernels.push_back({{"name", kernel.name}, {"proof", kProofs.at(proof)}});
+      rows.push_back({"  " + kernel.name, kProofTexts.at(proof)});
+    }
+    outcome.json["devices"].push_back({{"device", name_of(device.device)},
+                                       {"name", device.name},
+                                       {"architecture", device.architecture},
+                                       {"kernels", kernels}});
+    outcome.text += text("\n{}: {} ({})\n{}", name_of(device.device), device.name, device.architecture,
+                         rows.empty() ? "  this build has no kernels for it\n" : table("<<", rows));
+  }
+  return outcome;
+}
+
+}  // namespace nybble::cli

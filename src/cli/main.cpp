@@ -1,0 +1,219 @@
+// The arguments of the `nybble` command. docs/command.md is its manual.
+
+#include <CLI/CLI.hpp>
+#include <charconv>
+#include <csignal>
+#include <cstdio>
+
+#include "cli/bench.hpp"
+#include "cli/info.hpp"
+#include "cli/report.hpp"
+
+namespace nybble::cli {
+namespace {
+
+constexpr int kFailure = 1;
+constexpr int kBadUsage = 2;
+
+/// What every subcommand shares.
+struct Command {
+  CLI::App app{"Makes and multiplies 4- and 8-bit weights.", "nybble"};
+  bool json = false;
+  Context context;
+  std::string device = "auto";
+  std::string source;
+  std::string folder;
+  checkpoint::Destination destination;
+  std::function<Outcome()> chosen;
+
+  CLI::App& add(const std::string& name, const std::string& description, std::function<Outcome()> run) {
+    CLI::App& subcommand = *app.add_subcommand(name, description);
+    subcommand.add_flag("--json", json, "Print one JSON object instead of text");
+    subcommand.callback([this, run = std::move(run)] { chosen = run; });
+    return subcommand;
+  }
+
+  void add_threads(CLI::App& subcommand) {
+    subcommand.add_option("--threads", context.threads, "Most CPU threads to use [all]")
+        ->check(CLI::Range(1, 4096));
+  }
+
+  void add_device(CLI::App& subcommand) {
+    subcommand.add_option("--device", device, "cpu, cuda, cuda:1 and so on [the best one present]");
+  }
+
+  void add_source_and_destination(CLI::App& subcommand) {
+    subcommand.add_option("SRC", source, "A model's folder, or one safetensors file")->required();
+    subcommand.add_option("DST", folder, "The folder to create")->required();
+    subcommand.add_flag("--force", destination.overwrite, "Replace DST if it exists");
+    subcommand.add_option("--shard-size", destination.shard_bytes, "Largest file to write [5GB]")
+        ->transform(CLI::AsSizeValue(true));
+    add_threads(subcommand);
+  }
+
+  Outcome write(const std::function<checkpoint::Report(const checkpoint::Progress&)>& work) {
+    if (folder.empty()) fail("DST is empty; name the folder to create");
+    destination.folder = folder;
+    const Stopwatch stopwatch;
+    ProgressBar bar;
+    const checkpoint::Report report = work(std::ref(bar));
+    return describe_written(report, destination.folder, stopwatch.seconds());
+  }
+};
+
+BlockSize parse_block_size(std::string_view given) {
+  if (given.empty()) return {};
+  if (given == "tensor") return {BlockSize::kWhole, BlockSize::kWhole};
+  if (given == "row") return {1, BlockSize::kWhole};
+  const auto length = [&](std::string_view digits) {
+    int32_t value = 0;
+    if (std::from_chars(digits.begin(), digits.end(), value).ptr != digits.end() || value < 1) {
+      fail("--block-size is {:?}; give a length such as 64, or for fp8 128x128, row or tensor", given);
+    }
+    return value;
+  };
+  const size_t cross = given.find('x');
+  if (cross == std::string_view::npos) return {1, length(given)};
+  return {length(given.substr(0, cross)), length(given.substr(cross + 1))};
+}
+
+void add_quantize(Command& command) {
+  struct Arguments {
+    std::string format;
+    std::string scale_rule;
+    std::string block_size;
+    std::string dialect;
+    checkpoint::Recipe recipe;
+  };
+  const auto given = std::make_shared<Arguments>();
+  CLI::App& app = command.add("quantize", "Quantize a model's linear layers", [&command, given] {
+    checkpoint::Recipe& recipe = given->recipe;
+    recipe.format = parse_format(given->format);
+    recipe.options.scale_rule =
+        given->scale_rule.empty() ? ScaleRule::kAbsmax : parse_scale_rule(given->scale_rule);
+    recipe.options.block_size = parse_block_size(given->block_size);
+    if (!given->dialect.empty()) recipe.dialect = &checkpoint::parse_dialect(given->dialect);
+    recipe.device = choose_device(command.device).device;
+    Outcome outcome = command.write([&](const checkpoint::Progress& progress) {
+      return quantize_model(command.source, command.destination, recipe, command.context, progress);
+    });
+    outcome.json.update(
+        {{"scale_rule", name_of(recipe.options.scale_rule)}, {"device", name_of(recipe.device)}});
+    return outcome;
+  });
+  app.add_option("--format", given->format, "nvfp4, mxfp4, mxfp8, nf4, fp4 or fp8")->required();
+  app.add_option("--scale-rule", given->scale_rule,
+                 "absmax, search, or for MX formats floor, ceil, even, rceil [the most accurate]");
+  app.add_option("--block-size", given->block_size,
+                 "nf4 and fp4: 32 to 4096 [64]. fp8: row, tensor or such as 128x128");
+  app.add_flag("--double-quant", given->recipe.options.double_quant,
+               "nf4 and fp4: store the scales in 8 bits");
+  app.add_option("--dialect", given->dialect,
+                 "compressed-tensors, modelopt, bitsandbytes, gpt-oss or deepseek [the format's usual one]");
+  app.add_option("--skip", given->recipe.skip,
+                 "Leave layers as they are, such as layers.0 or 'mlp.*_proj'; may be repeated")
+      ->allow_extra_args(false);
+  command.add_device(app);
+  command.add_source_and_destination(app);
+}
+
+void add_convert(Command& command) {
+  const auto target = std::make_shared<std::string>();
+  CLI::App& app =
+      command.add("convert", "Rewrite a quantized model in another dialect, or in bf16", [&command, target] {
+        const checkpoint::Dialect* dialect =
+            *target == "bf16" ? nullptr : &checkpoint::parse_dialect(*target);
+        return command.write([&](const checkpoint::Progress& progress) {
+          return convert_model(command.source, command.destination, dialect, command.context, progress);
+        });
+      });
+  std::vector<std::string> targets = {"bf16"};
+  for (const checkpoint::Dialect* dialect : checkpoint::kDialects) targets.emplace_back(dialect->name);
+  app.add_option("--to", *target, "A dialect, or bf16")->required()->check(CLI::IsMember(targets));
+  command.add_source_and_destination(app);
+}
+
+void add_inspect(Command& command) {
+  const auto original = std::make_shared<std::string>();
+  CLI::App& app =
+      command.add("inspect", "List a model's layers and check their health", [&command, original] {
+        ProgressBar bar;
+        return describe_inspected(
+            checkpoint::inspect_model(command.source, *original, command.context, std::ref(bar)));
+      });
+  app.add_option("MODEL", command.source, "A model's folder, or one safetensors file")->required();
+  app.add_option("--original", *original, "The unquantized model, to measure each layer's error");
+  command.add_threads(app);
+}
+
+void add_bench(Command& command) {
+  struct Arguments {
+    std::vector<std::string> formats = {"nvfp4", "mxfp4", "nf4", "fp8"};
+    std::vector<int64_t> batches = {1, 16};
+  };
+  const auto given = std::make_shared<Arguments>();
+  CLI::App& app =
+      command.add("bench", "Quantize and multiply; print size, error and speed", [&command, given] {
+        Benchmark benchmark{
+            .model = command.source, .batches = given->batches, .device = choose_device(command.device)};
+        for (const std::string& format : given->formats) benchmark.formats.push_back(parse_format(format));
+        return bench(benchmark, command.context);
+      });
+  app.add_option("--model", command.source, "A model whose weights to use [one built-in layer]");
+  app.add_option("--format", given->formats, "Formats to try [nvfp4,mxfp4,nf4,fp8]")->delimiter(',');
+  app.add_option("--batch", given->batches, "Rows of activations [1,16]")
+      ->delimiter(',')
+      ->check(CLI::Range(1, 65536));
+  command.add_device(app);
+  command.add_threads(app);
+}
+
+void print_error(const std::string& message, bool json) {
+  std::fputs(text("nybble: {}\n", message).c_str(), stderr);
+  if (json) std::puts(checkpoint::dump({{"error", message}}).c_str());
+}
+
+int run(int argc, char** argv) {
+  Command command;
+  command.app.set_version_flag("--version", text("nybble {}", version()));
+  command.app.require_subcommand(0, 1);
+  add_quantize(command);
+  add_convert(command);
+  add_inspect(command);
+  add_bench(command);
+  command.add("info", "List the targets built in and the devices present", info);
+  try {
+    command.app.parse(argc, argv);
+    if (!command.chosen) {
+      std::fputs(command.app.help().c_str(), stderr);
+      return kBadUsage;
+    }
+    const Outcome outcome = command.chosen();
+    const std::string printed = command.json ? checkpoint::dump(outcome.json, 2) + '\n' : outcome.text;
+    if (std::fputs(printed.c_str(), stdout) < 0 || std::fflush(stdout) != 0)
+      fail<Error>("cannot write to standard output");
+    return outcome.is_healthy ? 0 : kFailure;
+  } catch (const CLI::Success& request) {
+    return command.app.exit(request);
+  } catch (const CLI::ParseError& error) {
+    print_error(checkpoint::printable(error.what()) + "; see --help", command.json);
+    return kBadUsage;
+  } catch (const Error& error) {
+    print_error(error.what(), command.json);
+  } catch (const std::bad_alloc&) {
+    print_error("out of memory", command.json);
+  } catch (const std::exception& error) {
+    print_error(checkpoint::printable(error.what()), command.json);
+  }
+  if (interrupting_signal() != 0) std::raise(interrupting_signal());
+  return kFailure;
+}
+
+}  // namespace
+}  // namespace nybble::cli
+
+int main(int argc, char** argv) {
+  // Past a limit on file sizes, let the write fail as it does on a full disk.
+  std::signal(SIGXFSZ, SIG_IGN);
+  return nybble::cli::run(argc, argv);
+}
