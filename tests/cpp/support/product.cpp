@@ -39,6 +39,17 @@ double relative_tolerance(const Product& product) {
   return summing + (2 + unit) * unit;
 }
 
+/// What two roundings to float16 can add to a code-book weight that is subnormal there. Small weights get
+/// less than that: only what is left once the largest scale has been moved up to 2^14.
+double subnormal_tolerance(const Product& product, const Encoded& w) {
+  if (blocking_of(w.format) != Blocking::kFlat || product.quantized_x || product.x.dtype() != DType::kFloat16)
+    return 0;
+  double largest = 0;
+  for (int64_t i = 0; i < product.w.scales.numel(); ++i)
+    largest = std::fmax(largest, std::abs(w.scale<Nf4>(i)));
+  return 2 * 0x1p-25 * lesser(largest * 0x1p-14, 1.0);
+}
+
 struct Sum {
   double value = 0;
   double magnitude = 0;
@@ -75,10 +86,13 @@ Expected::Expected(const Product& product)
   const int64_t tokens = checked_numel(leading(product.out_shape(), 1));
   const Sample sample = sample_for(tokens, w);
   const double tolerance = relative_tolerance(product);
-  const double underflow = static_cast<double>(w.cols) * 0x1p-126;
-  const auto interval_of = [&](Sum sum) {
+  std::vector<double> underflow(tokens, static_cast<double>(w.cols) * 0x1p-126);
+  if (const double each = subnormal_tolerance(product, w); each > 0) {
+    for (int64_t i = 0; i < std::ssize(x); ++i) underflow[i / w.cols] += each * std::abs(x[i]);
+  }
+  const auto interval_of = [&](Sum sum, int64_t token) {
     const double error =
-        sum.magnitude == 0 || std::isinf(sum.value) ? 0 : tolerance * sum.magnitude + underflow;
+        sum.magnitude == 0 || std::isinf(sum.value) ? 0 : tolerance * sum.magnitude + underflow[token];
     return Interval{round_to(product.out_dtype, static_cast<float>(sum.value - error)),
                     round_to(product.out_dtype, static_cast<float>(sum.value + error))};
   };
@@ -97,7 +111,7 @@ Expected::Expected(const Product& product)
         Sum sum;
         for (int64_t k = 0; k < w.cols; ++k) sum.add(double{x[token * w.cols + k]} * weights[k]);
         sum.add(bias[row]);
-        intervals_[token * cols_ + col] = interval_of(sum);
+        intervals_[token * cols_ + col] = interval_of(sum, token);
       }
     }
     begin = end;
