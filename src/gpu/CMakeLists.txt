@@ -28,5 +28,5 @@ if("90a" IN_LIST nybble_cuda_targets)
 endif()
 
 target_sources(nybble_internal PRIVATE backend.cpp decode_constants.cpp linear.cpp selection.cpp)
-target_compile_definitions(nybble_internal PRIVATE NYBBLE_WITH_CUDA)
+target_compile_definitions(nybble_internal PRIVATE NYBBLE_WITH_CUDA NYBBLE_WITH_MMA)
 target_link_libraries(nybble_internal PUBLIC CUDA::cudart_static)

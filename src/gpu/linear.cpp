@@ -31,9 +31,11 @@ constexpr std::array kKernels = {
     wgmma<kWgmma64>("wgmma_64"),
     wgmma<kWgmma256>("wgmma_256"),
 #endif
+#ifdef NYBBLE_WITH_MMA
     mma<kMma16>("mma_16"),
     mma<kMma64>("mma_64"),
     mma<kMma128>("mma_128"),
+#endif
     Kernel{"fma", {}, {}, {launch_fma, launch_fma, launch_fma, launch_fma, launch_fma}},
 };
 
