@@ -19,6 +19,7 @@ add_executable(nybble_tests
   numerics_test.cpp
   pack_test.cpp
   quantize_test.cpp
+  target_test.cpp
   vectors_test.cpp
 )
 target_link_libraries(nybble_tests PRIVATE nybble_test_support nybble_internal GTest::gtest_main)
