@@ -57,6 +57,7 @@ if(NYBBLE_BUILD_TESTS)
   enable_testing()
   add_subdirectory(tests/cpp)
   add_subdirectory(tests/package)
+  add_subdirectory(tests/sim)
   add_subdirectory(tests/targets)
 endif()
 

@@ -10,25 +10,30 @@ add_library(nybble_test_support OBJECT
 target_include_directories(nybble_test_support PUBLIC .)
 target_link_libraries(nybble_test_support PUBLIC nybble_settings GTest::gtest)
 
-add_executable(nybble_tests
+# What runs on every device, the simulator included.
+add_library(nybble_device_tests OBJECT
   arguments_test.cpp
-  elements_test.cpp
   experts_test.cpp
-  large_test.cpp
   linear_test.cpp
   numerics_test.cpp
   pack_test.cpp
   quantize_test.cpp
+  vectors_test.cpp)
+target_link_libraries(nybble_device_tests PUBLIC nybble_test_support nybble_internal GTest::gtest_main)
+
+add_executable(nybble_tests
+  elements_test.cpp
+  large_test.cpp
   target_test.cpp
-  vectors_test.cpp
 )
-target_link_libraries(nybble_tests PRIVATE nybble_test_support nybble_internal GTest::gtest_main)
+target_link_libraries(nybble_tests PRIVATE nybble_device_tests nybble_test_support)
 if(NYBBLE_CUDA)
   find_package(CUDAToolkit REQUIRED)
   target_sources(nybble_tests PRIVATE streams_test.cpp)
   target_link_libraries(nybble_tests PRIVATE CUDA::cudart_static)
 endif()
 # The loops that take time are in the library and in support/.
+target_compile_options(nybble_device_tests PRIVATE -O0)
 target_compile_options(nybble_tests PRIVATE -O0)
 
 # One process for each group: starting a GPU costs more than most tests.

@@ -1,7 +1,6 @@
 // Known answers from the peers' own code, in the folder that NYBBLE_TEST_VECTORS names.
 
 #include <cmath>
-#include <cstdlib>
 #include <filesystem>
 
 #include "checkpoint/json.hpp"
@@ -22,12 +21,11 @@ struct Vector {
   Tensor operator[](const std::string& key) const { return file.tensors.at(key).to({}); }
 };
 
-const char* vector_folder() { return std::getenv("NYBBLE_TEST_VECTORS"); }  // NOLINT(concurrency-mt-unsafe)
-
 void for_each_vector(std::string_view prefix, const std::function<void(const Vector&)>& check) {
-  if (vector_folder() == nullptr) GTEST_SKIP() << "NYBBLE_TEST_VECTORS is not set";
+  const std::string folder = setting("NYBBLE_TEST_VECTORS", "");
+  if (folder.empty()) GTEST_SKIP() << "NYBBLE_TEST_VECTORS is not set";
   int count = 0;
-  for (const auto& entry : std::filesystem::directory_iterator(vector_folder())) {
+  for (const auto& entry : std::filesystem::directory_iterator(folder)) {
     const std::string name = entry.path().stem();
     if (!name.starts_with(prefix) || entry.path().extension() != ".safetensors") continue;
     SCOPED_TRACE(name);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstdlib>
 #include <cstring>
 
 #include "core/fail.hpp"
@@ -65,6 +66,11 @@ void randomize_scales(Random& random, const QuantizedTensor& q, ScaleRange range
 }
 
 }  // namespace
+
+std::string setting(const char* name, std::string_view otherwise) {
+  const char* value = std::getenv(name);
+  return std::string(value != nullptr ? value : otherwise);
+}
 
 uint64_t Random::bits() {
   uint64_t z = state_ += 0x9E3779B97F4A7C15;

@@ -15,6 +15,9 @@ namespace nybble::test {
 inline constexpr std::array kFloatingTypes = {DType::kBFloat16, DType::kFloat16, DType::kFloat32};
 inline constexpr float kInfinity = float_of(kInfinityBits);
 
+/// An environment variable.
+std::string setting(const char* name, std::string_view otherwise);
+
 /// SplitMix64. The standard distributions differ between libraries, and a failure must repeat everywhere.
 class Random {
  public:

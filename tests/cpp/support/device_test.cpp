@@ -201,19 +201,21 @@ void DeviceTest::check_once(const std::string& subject, const std::string& detai
 
 void DeviceTest::for_each_kernel(const std::string& details, Splits splits,
                                  const std::function<testing::AssertionResult(const Context&)>& check) {
-  const char* only = std::getenv("NYBBLE_TEST_KERNELS");  // NOLINT(concurrency-mt-unsafe)
+  const std::string only = setting("NYBBLE_TEST_KERNELS", "");
+  const size_t one_in = std::stoul(setting("NYBBLE_TEST_ONE_IN", "1"));
   std::vector<std::string> names = {""};
   for (const KernelInfo& kernel : info().kernels) names.push_back(kernel.name);
   size_t turn = turn_++;
   for (const std::string& name : names) {
     const std::string label = name.empty() ? "auto" : name;
-    if (only != nullptr && !label.starts_with(only)) continue;
+    if (!label.starts_with(only)) continue;
     std::vector<int> counts = {0};
     if (GetParam() != DeviceType::kCpu) {
       if (splits == Splits::kAll) counts.insert(counts.end(), kForcedSplits.begin(), kForcedSplits.end());
       if (splits == Splits::kOneInTurn) counts.push_back(kForcedSplits.at(turn++ % kForcedSplits.size()));
     }
     for (const int split_k : counts) {
+      if (multiplies_++ % one_in != 0) continue;
       Context forced = context;
       forced.overrides = {.kernel = name, .split_k = split_k};
       check_once("kernel " + label, text("split_k {}, {}", split_k, details), [&] { return check(forced); });

@@ -4,6 +4,7 @@
 //
 // NYBBLE_TEST_KERNELS, if set, is the prefix of the only kernels to multiply with. It isolates one that
 // takes the device down. Automatic selection goes by "auto".
+// NYBBLE_TEST_ONE_IN, if set, thins the multiplies to one in so many, which the simulator needs to be quick.
 
 #include <gtest/gtest.h>
 
@@ -85,6 +86,7 @@ class DeviceTest : public testing::TestWithParam<DeviceType> {
  private:
   std::set<std::string> failed_;
   size_t turn_ = 0;
+  size_t multiplies_ = 0;
 };
 
 /// Poisoned memory. Without guard bands, it is a sanitizer that notices a stray access.

@@ -1,0 +1,169 @@
+// The operations in which a wave's lanes take part together, and asynchronous copies of chunks.
+
+#include <algorithm>
+
+#include "gpu/hopper/wgmma.hpp"
+#include "gpu/primitives.hpp"
+
+namespace nybble::sim {
+namespace {
+
+using gpu::Chunk;
+using Lanes = std::span<void* const>;
+
+template <class Operands>
+Operands& of(Lanes lanes, int lane) {
+  if (lane < 0 || lane >= std::ssize(lanes)) fault("a lane that the wave does not have");
+  return *static_cast<Operands*>(lanes[lane]);
+}
+
+const uint8_t* shared_chunk(int64_t address) {
+  return checked_shared(*current->block, address, sizeof(Chunk));
+}
+
+/// The value of every 16-bit pattern.
+const float* values_of(DType dtype) {
+  const auto tabulate = [](auto decode) {
+    std::vector<float> table(65536);
+    for (uint32_t bits = 0; bits < table.size(); ++bits) table[bits] = decode(bits);
+    return table;
+  };
+  static const std::vector<float> bfloat16 = tabulate(BFloat16::decode);
+  static const std::vector<float> float16 = tabulate(Float16::decode);
+  return (dtype == DType::kBFloat16 ? bfloat16 : float16).data();
+}
+
+/// The 16 x 16 left operand of mma and of wgmma, whose layouts agree.
+class LeftOperand {
+ public:
+  template <class WordsOfLane>
+  LeftOperand(DType dtype, WordsOfLane words_of) : values_(values_of(dtype)) {
+    for (int lane = 0; lane < 32; ++lane) {
+      const uint32_t* words = words_of(lane);
+      for (int i = 0; i < 8; ++i) {
+        by_k_[lane % 4 * 2 + i / 4 * 8 + i % 2][lane / 4 + i / 2 % 2 * 8] =
+            values_[words[i / 2] >> i % 2 * 16 & 0xFFFF];
+      }
+    }
+  }
+
+  /// Adds its product with one column of the right operand to the sums of the lanes that hold that column.
+  template <class SumsOfLane>
+  void multiply(const std::array<uint16_t, 16>& b, int col, SumsOfLane sums_of) const {
+    std::array<float, 16> products{};
+    for (int k = 0; k < 16; ++k) {
+      for (int row = 0; row < 16; ++row) products[row] += by_k_[k][row] * values_[b[k]];
+    }
+    for (int row = 0; row < 16; ++row) {
+      sums_of(row % 8 * 4 + col % 8 / 2)[col / 8 * 4 + row / 8 * 2 + col % 2] += products[row];
+    }
+  }
+
+ private:
+  const float* values_;
+  std::array<std::array<float, 16>, 16> by_k_;
+};
+
+/// Of wgmma's right operand: rows of 128 bytes, swizzled.
+std::array<uint16_t, 16> swizzled_column(uint32_t start, int col) {
+  std::array<uint16_t, 16> column;
+  for (size_t half = 0; half < 2; ++half) {
+    const auto address = static_cast<uint32_t>(start + col * 128 + half * 16);
+    std::memcpy(&column[half * 8], shared_chunk(swizzled(address)), sizeof(Chunk));
+  }
+  return column;
+}
+
+}  // namespace
+
+uint64_t exchange(uint64_t value, int lane) {
+  struct Operands {
+    uint64_t value;
+    int source;
+    uint64_t result;
+  } mine{value, lane};
+  together(&mine, [](Lanes lanes) {
+    for (void* lane_operands : lanes) {
+      auto& operands = *static_cast<Operands*>(lane_operands);
+      operands.result = of<Operands>(lanes, operands.source).value;
+    }
+  });
+  return mine.result;
+}
+
+int count_votes(bool vote) {
+  int mine = vote ? 1 : 0;
+  together(&mine, [](Lanes lanes) {
+    int count = 0;
+    for (void* lane : lanes) count += *static_cast<int*>(lane);
+    for (void* lane : lanes) *static_cast<int*>(lane) = count;
+  });
+  return mine;
+}
+
+void copy_async(void* to, const void* from, int bytes) {
+  check_global(from, bytes);
+  std::fill_n(checked_shared(*current->block, gpu::shared_address(to), sizeof(Chunk)), sizeof(Chunk),
+              kPoison);
+  current->copies.add({to, from, bytes});
+}
+
+void wait_for_copies(int pending) {
+  for (const ChunkCopy& copy : current->copies.take(pending)) {
+    std::memset(copy.to, 0, sizeof(Chunk));
+    std::memcpy(copy.to, copy.from, copy.bytes);
+  }
+}
+
+Chunk load_matrices(const void* row) {
+  struct Operands {
+    const uint8_t* row;
+    Chunk result;
+  } mine{shared_chunk(gpu::shared_address(row))};
+  together(&mine, [](Lanes lanes) {
+    for (int i = 0; i < 32 * 4; ++i) {
+      const int lane = i / 4;
+      const int matrix = i % 4;
+      of<Operands>(lanes, lane).result.word[matrix] =
+          gpu::at<Chunk>(of<Operands>(lanes, matrix * 8 + lane / 4).row).word[lane % 4];
+    }
+  });
+  return mine.result;
+}
+
+void mma_16x8x16(float* d, const Chunk& a, uint32_t b0, uint32_t b1, DType dtype) {
+  struct Operands {
+    float* d;
+    const uint32_t* a;
+    std::array<uint32_t, 2> b;
+    DType dtype;
+  } mine{d, a.word, {b0, b1}, dtype};
+  together(&mine, [](Lanes lanes) {
+    const LeftOperand left(of<Operands>(lanes, 0).dtype,
+                           [&](int lane) { return of<Operands>(lanes, lane).a; });
+    for (int col = 0; col < 8; ++col) {
+      std::array<uint32_t, 8> pairs;
+      for (int i = 0; i < 8; ++i) pairs[i] = of<Operands>(lanes, col * 4 + i % 4).b[i / 4];
+      left.multiply(std::bit_cast<std::array<uint16_t, 16>>(pairs), col,
+                    [&](int lane) { return of<Operands>(lanes, lane).d; });
+    }
+  });
+}
+
+// A wgmma reads shared memory and writes its sums only now, as late as the hardware may.
+void wait_for_wgmmas(int pending) {
+  using Operands = std::span<const Wgmma>;
+  Operands mine = current->wgmmas.take(pending);
+  together(&mine, [](Lanes lanes) {
+    for (size_t i = 0; i < of<Operands>(lanes, 0).size(); ++i) {
+      const Wgmma& first = of<Operands>(lanes, 0)[i];
+      const LeftOperand left(first.dtype, [&](int lane) { return of<Operands>(lanes, lane)[i].a.data(); });
+      for (int col = 0; col < first.tokens; ++col) {
+        left.multiply(swizzled_column(first.b_address, col), col,
+                      [&](int lane) { return of<Operands>(lanes, lane)[i].sums; });
+      }
+    }
+  });
+}
+
+}  // namespace nybble::sim

@@ -1,0 +1,161 @@
+#pragma once
+
+// The primitives in the simulator. gpu/cuda/primitives.hpp says what each does.
+
+#include <cmath>
+#include <cstring>
+#include <type_traits>
+
+#include "sim/machine.hpp"
+
+#define NYBBLE_DEVICE inline
+#define NYBBLE_DEVICE_COLD inline
+#define NYBBLE_UNROLL
+#define NYBBLE_NO_UNROLL
+
+namespace nybble::sim {
+
+template <class T>
+inline constexpr DType kDTypeOf = std::is_same_v<T, BFloat16> ? DType::kBFloat16 : DType::kFloat16;
+
+void launch(const gpu::Grid& grid, int most_threads, const gpu::Stream& stream,
+            const std::function<void()>& body);
+uint64_t exchange(uint64_t value, int lane);
+int count_votes(bool vote);
+void copy_async(void* to, const void* from, int bytes);
+void wait_for_copies(int pending);
+gpu::Chunk load_matrices(const void* row);
+void mma_16x8x16(float* d, const gpu::Chunk& a, uint32_t b0, uint32_t b1, DType dtype);
+
+}  // namespace nybble::sim
+
+namespace nybble::gpu {
+
+inline constexpr int kWaveSize = NYBBLE_SIM_WAVE_SIZE;
+
+template <class Kernel>
+void launch(const Kernel& kernel, Grid grid, const Stream& stream) {
+  if (grid.threads == 0) grid.threads = Kernel::kThreads;
+  sim::launch(grid, Kernel::kThreads, stream, std::cref(kernel));
+}
+
+inline void release_successor() {}
+inline void wait_for_predecessor() { sim::current->follows_predecessor = true; }
+
+inline uint32_t thread_index() { return sim::current->index; }
+inline uint32_t block_index() { return sim::current->block->index; }
+inline uint32_t block_threads() { return sim::cluster.grid.threads; }
+inline uint32_t grid_blocks() { return static_cast<uint32_t>(sim::cluster.grid.blocks); }
+
+inline void sync_block() { sim::current->block->meeting.arrive("the rest of its block"); }
+inline void sync_first(int threads) {
+  sim::Meeting& meeting = sim::current->block->first_threads;
+  if (meeting.members == 0) meeting = {threads, threads};
+  meeting.arrive("the first threads of its block");
+}
+inline void sync_wave() {
+  sim::together(nullptr, [](std::span<void* const>) {});
+}
+
+template <class T>
+T shuffle(T value, int lane) {
+  uint64_t bits = 0;
+  std::memcpy(&bits, &value, sizeof(T));
+  bits = sim::exchange(bits, lane);
+  std::memcpy(&value, &bits, sizeof(T));
+  return value;
+}
+
+template <class T>
+T shuffle_xor(T value, int distance) {
+  return shuffle(value, sim::current->lane ^ distance);
+}
+
+inline int count_lanes(bool vote) { return sim::count_votes(vote); }
+
+inline uint8_t* shared_memory() { return sim::current->block->shared; }
+inline uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(static_cast<const uint8_t*>(pointer) - shared_memory());
+}
+
+inline void atomic_max(uint32_t* address, uint32_t value) { *address = greater(*address, value); }
+inline void prefetch_to_l2(const void* /*address*/) {}
+
+inline void copy_async(void* to, const void* from, int bytes = sizeof(Chunk)) {
+  sim::copy_async(to, from, bytes);
+}
+inline void commit_copies() { sim::current->copies.commit(); }
+
+template <int kPending>
+void wait_for_copies() {
+  sim::wait_for_copies(kPending);
+}
+
+inline Chunk load_matrices(const void* row) { return sim::load_matrices(row); }
+
+template <class T>
+void mma_16x8x16(float* d, const Chunk& a, uint32_t b0, uint32_t b1) {
+  sim::mma_16x8x16(d, a, b0, b1, sim::kDTypeOf<T>);
+}
+
+inline float fused_multiply_add(float a, float b, float c) { return std::fma(a, b, c); }
+inline float divide_roughly(float a, float b) { return a / b; }
+inline float absolute(float a) { return std::abs(a); }
+inline float minimum(float a, float b) { return std::fmin(a, b); }
+
+inline uint32_t funnel_left(uint32_t high, uint32_t low, int bits) {
+  return static_cast<uint32_t>((uint64_t{high} << 32 | low) << bits % 32 >> 32);
+}
+
+inline uint32_t select_bits(uint32_t mask, uint32_t a, uint32_t b) { return (a & mask) | (b & ~mask); }
+
+template <int kPair>
+uint32_t widen_signed_bytes(uint32_t word) {
+  const auto widened = [&](int byte) -> uint32_t {
+    return static_cast<uint16_t>(static_cast<int8_t>(word >> 8 * byte));
+  };
+  return widened(2 * kPair) | widened(2 * kPair + 1) << 16;
+}
+
+inline uint32_t dot_bytes(uint32_t a, uint32_t b, uint32_t sum) {
+  for (int shift = 0; shift < 32; shift += 8) sum += (a >> shift & 0xFF) * (b >> shift & 0xFF);
+  return sum;
+}
+
+inline uint32_t max_halves(uint32_t a, uint32_t b) {
+  return greater(a & 0xFFFF, b & 0xFFFF) | greater(a >> 16, b >> 16) << 16;
+}
+
+inline uint32_t broadcast(uint32_t pair, Half half) {
+  return (half == Half::kLow ? pair & 0xFFFF : pair >> 16) * 0x10001;
+}
+
+template <class T>
+uint32_t round_pair(float low, float high) {
+  return T::encode(low) | T::encode(high) << 16;
+}
+
+template <class T>
+float widen(uint32_t pair, Half half) {
+  return T::decode(half == Half::kLow ? pair & 0xFFFF : pair >> 16);
+}
+
+/// The product is exact in float32. The sum passes through it, which can move a near tie.
+template <class T>
+uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c) {
+  const auto one = [&](Half half) { return widen<T>(a, half) * widen<T>(b, half) + widen<T>(c, half); };
+  return round_pair<T>(one(Half::kLow), one(Half::kHigh));
+}
+
+template <class T>
+uint32_t multiply_pairs(uint32_t a, uint32_t b) {
+  const auto one = [&](Half half) { return widen<T>(a, half) * widen<T>(b, half); };
+  return round_pair<T>(one(Half::kLow), one(Half::kHigh));
+}
+
+template <class Element>
+uint32_t saturate_two(float low, float high) {
+  return Element::saturate(low) | Element::saturate(high) << 8;
+}
+
+}  // namespace nybble::gpu
