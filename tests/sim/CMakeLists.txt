@@ -4,9 +4,14 @@ if(NOT CMAKE_SYSTEM_NAME STREQUAL Linux OR NOT CMAKE_SYSTEM_PROCESSOR STREQUAL x
 endif()
 
 set(gpu ${PROJECT_SOURCE_DIR}/src/gpu)
-file(GLOB kernels CONFIGURE_DEPENDS ${gpu}/*.cu)
+file(GLOB kernels CONFIGURE_DEPENDS ${gpu}/*.cu ${gpu}/hopper/linear_*.cu)
 file(GLOB host_sources CONFIGURE_DEPENDS ${gpu}/*.cpp)
-set(tensor_core_kernels ${gpu}/linear_mma.cu ${gpu}/hopper/linear_wgmma.cu)
+foreach(kernel IN LISTS kernels)
+  file(STRINGS ${kernel} is_built_for_each_decoding REGEX NYBBLE_DECODING)
+  if(is_built_for_each_decoding)
+    list(APPEND tensor_core_kernels ${kernel})
+  endif()
+endforeach()
 list(REMOVE_ITEM kernels ${tensor_core_kernels})
 list(REMOVE_ITEM host_sources ${gpu}/linear.cpp)  # Its table differs with the wave size.
 # Warnings about kernels are left to the compilers that they are written for.
