@@ -17,7 +17,7 @@ using Checkpoint = std::map<std::string, std::variant<Tensor, QuantizedTensor>, 
 /// of the parameter that it replaces: `<module>.weight`. Every other tensor keeps its name and type.
 ///
 /// Tensors are copy-on-write views of the files, read when first touched, and need not be aligned. Each keeps
-/// its own file open, so it may outlive the map. Throws Error, naming the file, the tensor and the cause.
+/// its own file mapped, so it may outlive the map. Throws Error, naming the file, the tensor and the cause.
 NYBBLE_API Checkpoint load(const std::filesystem::path& path);
 
 }  // namespace nybble

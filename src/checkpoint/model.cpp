@@ -70,12 +70,15 @@ void check_leftover(const Parts& parts, const std::string& name, const Tensor& t
   if (name.ends_with(".qweight"))
     Parts::refuse(name, "holds GPTQ or AWQ integers, and nybble has no integer formats");
   const bool is_plain = is_floating(tensor.dtype()) || tensor.dtype() == DType::kFloat64;
-  if (!is_plain && is_layer(name, tensor.shape())) {
+  if (!is_plain &&
+      (is_layer(name, tensor.shape()) || name.ends_with(".weight") || name.ends_with(".weight_packed"))) {
     const std::string module = module_of(name);
     if (model_is_quantized || parts.find(name + "_scale") != nullptr ||
         parts.find(module + ".SCB") != nullptr || parts.find(module + ".scales") != nullptr) {
-      Parts::refuse(name, text("is {}, without its scales or in a scheme that nybble cannot run",
-                               name_of(tensor.dtype())));
+      Parts::refuse(
+          name,
+          text("is {} of shape {}: misshapen, without its scales, or in a scheme that nybble cannot run",
+               name_of(tensor.dtype()), tensor.shape()));
     }
   }
   for (const char* suffix : {"_scale", "_scale_inv", ".absmax", "_scales", ".scales"}) {

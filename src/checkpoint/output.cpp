@@ -113,7 +113,7 @@ void Output::write_shards(const Progress& progress) {
   };
   int64_t done = 0;
   for (size_t index = 0; index < shards_.size(); ++index) {
-    SafetensorsWriter writer(staging_.folder() / file_name(index), shards_[index].layout);
+    SafetensorsWriter writer(staging_.folder() / file_name(index), lay_out(shards_[index].layout));
     for (const auto& [weights, step] : shards_[index].steps) {
       step(writer);
       done += weights;

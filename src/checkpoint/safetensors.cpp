@@ -157,54 +157,56 @@ Safetensors parse_safetensors(const MappedFile& file, const fs::path& path) {
 
 Safetensors read_safetensors(const fs::path& path) { return parse_safetensors(map_file(path), path); }
 
-SafetensorsWriter::SafetensorsWriter(const fs::path& path, const Safetensors& layout)
-    : path_(path), header_(lay_out(layout)), file_(path, std::ssize(header_) + data_bytes_) {
-  file_.write(0, header_);
-}
-
-std::string SafetensorsWriter::lay_out(const Safetensors& layout) {
+SafetensorsLayout lay_out(const Safetensors& contents) {
+  SafetensorsLayout result;
   Json header = Json::object();
-  for (const auto& [key, value] : layout.metadata) header[kMetadataKey][key] = value;
+  for (const auto& [key, value] : contents.metadata) header[kMetadataKey][key] = value;
   // The format allows no padding, so the widest elements go first.
   for (const int64_t width : {8, 4, 2, 1}) {
-    for (const auto& [name, tensor] : layout.tensors) {
+    for (const auto& [name, tensor] : contents.tensors) {
       if (size_of(tensor.dtype()) != width) continue;
       const auto* element = std::ranges::find(kElementTypes, tensor.dtype(), &ElementType::dtype);
-      const StoredType type = layout.sub_byte.contains(name)
-                                  ? layout.sub_byte.at(name)
+      const StoredType type = contents.sub_byte.contains(name)
+                                  ? contents.sub_byte.at(name)
                                   : StoredType{std::string(element->name), tensor.shape()};
-      const Unwritten range{data_bytes_, data_bytes_ + tensor.nbytes()};
+      const SafetensorsLayout::Range range{result.data_bytes, result.data_bytes + tensor.nbytes()};
       header[name] = {
           {"dtype", type.dtype}, {"shape", type.shape}, {"data_offsets", {range.begin, range.end}}};
-      unwritten_[name] = range;
-      data_bytes_ = range.end;
+      result.ranges[name] = range;
+      result.data_bytes = range.end;
     }
   }
   std::string json = dump(header);
   json.resize(round_up(json.size(), kLengthBytes), ' ');
   const auto length = std::bit_cast<std::array<char, kLengthBytes>>(uint64_t{json.size()});
-  return std::string(length.begin(), length.end()) + json;
+  result.header = std::string(length.begin(), length.end()) + json;
+  return result;
+}
+
+SafetensorsWriter::SafetensorsWriter(const fs::path& path, SafetensorsLayout layout)
+    : path_(path), layout_(std::move(layout)), file_(path, std::ssize(layout_.header) + layout_.data_bytes) {
+  file_.write(0, layout_.header);
 }
 
 void SafetensorsWriter::append(std::string_view name, const Tensor& piece) {
-  const auto found = unwritten_.find(name);
-  if (found == unwritten_.end() || piece.nbytes() > found->second.end - found->second.begin) {
+  const auto found = layout_.ranges.find(name);
+  if (found == layout_.ranges.end() || piece.nbytes() > found->second.end - found->second.begin) {
     fail_in(path_, "its header has no room for {} more bytes of tensor {:?}", piece.nbytes(), name);
   }
-  file_.write(std::ssize(header_) + found->second.begin,
+  file_.write(std::ssize(layout_.header) + found->second.begin,
               {piece.data<char>(), static_cast<size_t>(piece.nbytes())});
   found->second.begin += piece.nbytes();
 }
 
 void SafetensorsWriter::finish() const {
-  for (const auto& [name, range] : unwritten_) {
+  for (const auto& [name, range] : layout_.ranges) {
     if (range.begin != range.end) fail_in(path_, "tensor {:?} was not written to its end", name);
   }
   file_.sync();
 }
 
 void write_safetensors(const fs::path& path, const Safetensors& contents) {
-  SafetensorsWriter writer(path, contents);
+  SafetensorsWriter writer(path, lay_out(contents));
   for (const auto& [name, tensor] : contents.tensors) writer.append(name, tensor);
   writer.finish();
 }

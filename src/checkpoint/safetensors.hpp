@@ -34,11 +34,24 @@ struct Safetensors {
 Safetensors read_safetensors(const fs::path& path);
 Safetensors parse_safetensors(const MappedFile& file, const fs::path& path);
 
-/// Writes a file whose tensors arrive one by one, in any order. Each is aligned to its element.
+struct SafetensorsLayout {
+  struct Range {
+    int64_t begin = 0;
+    int64_t end = 0;
+  };
+
+  std::string header;    ///< With the length before it.
+  ByName<Range> ranges;  ///< Counted from the header's end.
+  int64_t data_bytes = 0;
+};
+
+/// Aligns each tensor to its element. The tensors need no memory.
+SafetensorsLayout lay_out(const Safetensors& contents);
+
+/// Writes a file whose tensors arrive one by one, in any order.
 class SafetensorsWriter {
  public:
-  /// The tensors of `layout` give names, types and shapes, and need no memory.
-  SafetensorsWriter(const fs::path& path, const Safetensors& layout);
+  SafetensorsWriter(const fs::path& path, SafetensorsLayout layout);
 
   /// Appends the bytes of a contiguous CPU tensor to those that `name` already has.
   void append(std::string_view name, const Tensor& piece);
@@ -47,18 +60,9 @@ class SafetensorsWriter {
   void finish() const;
 
  private:
-  struct Unwritten {
-    int64_t begin = 0;
-    int64_t end = 0;
-  };
-
   fs::path path_;
-  ByName<Unwritten> unwritten_;  // Counted from the header's end.
-  int64_t data_bytes_ = 0;
-  std::string header_;
+  SafetensorsLayout layout_;  // Its ranges shrink to what is not written yet.
   OutputFile file_;
-
-  std::string lay_out(const Safetensors& layout);
 };
 
 /// Of contiguous CPU tensors.

@@ -18,6 +18,11 @@ const Shape& matrix_shape(const std::string& name, const Tensor& codes) {
   return codes.shape();
 }
 
+bool has_prefix(const std::set<std::string>& names, const std::string& prefix) {
+  const auto next = names.lower_bound(prefix);
+  return next != names.end() && next->starts_with(prefix);
+}
+
 /// Those that the config names, then the usual ones.
 std::vector<BlockSize> likely_block_sizes(const Json& quantization) {
   std::vector<BlockSize> blocks;
@@ -146,13 +151,26 @@ Json common_to_all(const Contents& contents, const Dialect& dialect, Json (*desc
   return first;
 }
 
+QuantizedModules::QuantizedModules(const Contents& contents) {
+  for (const Layer& layer : contents.layers) {
+    const std::string name = module_of(layer.name);
+    names_.insert(name);
+    reversed_.emplace(name.rbegin(), name.rend());
+  }
+}
+
+bool QuantizedModules::any_starts_with(const std::string& start) const { return has_prefix(names_, start); }
+
+bool QuantizedModules::any_ends_with(const std::string& end) const {
+  return has_prefix(reversed_, {end.rbegin(), end.rend()});
+}
+
 Json modules_to_skip(const Contents& contents) {
+  const QuantizedModules quantized(contents);
   Json patterns = Json::array();
   for (const std::string& module : contents.dense_modules) {
     // Unanchored, "mlp.gate" would skip "mlp.gate_proj" too.
-    const bool too_wide = std::ranges::any_of(contents.layers, [&](const Layer& layer) {
-      return layer.name.starts_with(module) || module_of(layer.name).ends_with(module);
-    });
+    const bool too_wide = quantized.any_starts_with(module) || quantized.any_ends_with(module);
     patterns.push_back(too_wide ? module + "$" : module);
   }
   return patterns;

@@ -91,6 +91,7 @@ Json scheme_of(const Layer& layer) {
 
 /// Readers compare these with the names of loaded modules, which may have gained a prefix on the way.
 Json ignored(const Contents& contents) {
+  const QuantizedModules quantized(contents);
   Json names = Json::array();
   for (std::string module : contents.dense_modules) {
     names.push_back(module);
@@ -98,9 +99,8 @@ Json ignored(const Contents& contents) {
     if (module.starts_with(kOldPrefix)) module.replace(0, kOldPrefix.size(), "language_model.");
     const bool is_plain =
         std::ranges::all_of(module, [](unsigned char c) { return std::isalnum(c) || c == '_' || c == '.'; });
-    const bool too_wide = std::ranges::any_of(
-        contents.layers, [&](const Layer& layer) { return module_of(layer.name).ends_with("." + module); });
-    if (!module.starts_with("model.") && module != "lm_head" && is_plain && !too_wide) {
+    if (!module.starts_with("model.") && module != "lm_head" && is_plain &&
+        !quantized.any_ends_with("." + module)) {
       names.push_back(text(R"(re:.*\.{}$)", module));
     }
   }

@@ -47,7 +47,14 @@ Tensors store(const Layer& layer) {
 
 Json algorithm_of(const Layer& layer) {
   if (layer.weight.format == Format::kNvfp4) return layer.input_scale ? "NVFP4" : "W4A16_NVFP4";
-  return fp8_blocks(layer.weight) == Fp8Blocks::kRow ? "FP8_PER_CHANNEL_PER_TOKEN" : "FP8";
+  if (fp8_blocks(layer.weight) == Fp8Blocks::kRow) return "FP8_PER_CHANNEL_PER_TOKEN";
+  if (!layer.input_scale) {
+    fail(
+        "modelopt's fp8 with one scale needs calibrated activations, which {:?} lacks; use "
+        "compressed-tensors",
+        layer.name);
+  }
+  return "FP8";
 }
 
 Json configure(const Contents& contents) {
