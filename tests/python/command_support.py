@@ -1,0 +1,88 @@
+"""What the tests of the `nybble` command share."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import nybble
+
+
+def command():
+    beside_python = shutil.which("nybble", path=Path(sys.executable).parent)
+    found = os.environ.get("NYBBLE_COMMAND") or beside_python or shutil.which("nybble")
+    if not found:
+        pytest.skip("the nybble command is not installed, and NYBBLE_COMMAND is not set")
+    return found
+
+
+def run(*arguments, status=0, **options):
+    result = subprocess.run([command(), *map(str, arguments)], capture_output=True, text=True, **options)
+    assert result.returncode == status, result.stdout + result.stderr
+    return result
+
+
+def report(*arguments, status=0):
+    return json.loads(run(*arguments, "--json", status=status).stdout)
+
+
+def quantize(source, destination, format="nvfp4", *options):
+    return report("quantize", source, destination, "--format", format, "--device", "cpu", *options)
+
+
+def assert_refused(arguments, *words, status=1, **options):
+    message = run(*arguments, status=status, **options).stderr
+    for word in words:
+        assert word in message
+
+
+def weight(*shape, scale=0.05):
+    return (torch.randn(*shape) * scale).bfloat16()
+
+
+def block(prefix="model.layers.0."):
+    """The tensors of a small decoder block. Their ranges differ, as they must to test a shared scale."""
+    names = [f"self_attn.{x}_proj" for x in "qkvo"] + [f"mlp.{x}_proj" for x in ("gate", "up", "down")]
+    return {f"{prefix}{name}.weight": weight(64, 128, scale=0.02 * (i + 1)) for i, name in enumerate(names)}
+
+
+def write_model(folder, tensors, config=None, *, shards=1):
+    """With several shards, neighbouring tensors go to different ones."""
+    folder.mkdir(parents=True)
+    (folder / "config.json").write_text(json.dumps(config or {"model_type": "llama"}))
+    if shards == 1:
+        save_file(tensors, folder / "model.safetensors")
+        return folder
+    files = {name: f"model-{i % shards + 1:05}-of-{shards:05}.safetensors" for i, name in enumerate(tensors)}
+    for file in set(files.values()):
+        save_file({name: tensors[name] for name in tensors if files[name] == file}, folder / file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    return folder
+
+
+def stored(folder):
+    """The tensors as the files hold them, read by the safetensors library."""
+    files = sorted(folder.glob("*.safetensors"))
+    return {name: tensor.clone() for file in files for name, tensor in load_file(file).items()}
+
+
+def config_of(folder):
+    return json.loads((folder / "config.json").read_text())
+
+
+def contents(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def quantized_layers(folder):
+    return {name: q for name, q in nybble.load(folder).items() if isinstance(q, nybble.QuantizedTensor)}
+
+
+def relative_error(values, original):
+    return ((values.double() - original.double()).norm() / original.double().norm()).item()

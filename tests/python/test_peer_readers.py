@@ -1,0 +1,74 @@
+"""transformers, with compressed-tensors and bitsandbytes, loads what the command writes."""
+
+import pytest
+import torch
+
+from command_support import quantize, run
+from support import tiny_llama
+
+transformers = pytest.importorskip("transformers")
+
+
+def logits(folder):
+    model, info = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.bfloat16, device_map="cpu", output_loading_info=True
+    )
+    assert not any(info.values())
+    # In evaluation mode, bitsandbytes swaps in a CPU kernel that rounds the scales to 16 bits.
+    for module in model.modules():
+        module.training = type(module).__name__ == "Linear4bit"
+    with torch.no_grad():
+        return model(torch.arange(24).view(2, 12)).logits.float()
+
+
+def assert_peer_reads(tmp_path, model, format, *flags, **save_options):
+    pytest.importorskip("bitsandbytes" if format in ("nf4", "fp4") else "compressed_tensors")
+    model.bfloat16().save_pretrained(tmp_path / "source", **save_options)
+    assert quantize(tmp_path / "source", tmp_path / "out", format, *flags)["notes"] == []
+    run("convert", tmp_path / "out", tmp_path / "decoded", "--to", "bf16")
+    original, theirs, ours = (logits(tmp_path / name) for name in ("source", "out", "decoded"))
+    assert not torch.equal(ours, original)
+    assert torch.equal(theirs, ours)
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        "nvfp4",
+        "nvfp4 --skip layers.0.mlp --shard-size 50kB",
+        "mxfp4",
+        "mxfp8",
+        "fp8",
+        "fp8 --block-size tensor",
+        "fp8 --block-size 128x128",
+        "nf4",
+        "nf4 --double-quant --skip layers.0.mlp --shard-size 50kB",
+        "fp4 --block-size 128",
+    ],
+)
+@pytest.mark.parametrize("tied", [False, True])
+def test_llama(tmp_path, recipe, tied):
+    assert_peer_reads(tmp_path, tiny_llama(tie_word_embeddings=tied), *recipe.split())
+
+
+def test_conv1d(tmp_path):
+    config = transformers.GPT2Config(
+        vocab_size=256, n_embd=64, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0
+    )
+    assert_peer_reads(tmp_path, transformers.GPT2LMHeadModel(config), "nf4")
+
+
+@pytest.mark.parametrize("recipe", ["mxfp4", "fp8"])
+@pytest.mark.parametrize("stacked", [False, True])
+@pytest.mark.parametrize("model_type", ["qwen3_moe", "mixtral"])
+def test_experts(tmp_path, recipe, stacked, model_type):
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "moe_intermediate_size": 96, "vocab_size": 256}
+    counts = {
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "num_hidden_layers": 1,
+        "num_key_value_heads": 2,
+    }
+    config = transformers.AutoConfig.for_model(model_type, num_attention_heads=2, **sizes, **counts)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    assert_peer_reads(tmp_path, model, recipe, save_original_format=not stacked)
