@@ -1,4 +1,4 @@
-add_executable(nybble_cli bench.cpp info.cpp main.cpp report.cpp terminal.cpp)
+add_executable(nybble_cli bench.cpp checking.cpp info.cpp main.cpp report.cpp selftest.cpp terminal.cpp)
 set_target_properties(nybble_cli PROPERTIES
   OUTPUT_NAME nybble RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}" UNITY_BUILD ON)
 # The library does the work. Here, optimizing would only lengthen the build.

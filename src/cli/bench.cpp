@@ -1,10 +1,10 @@
 #include "cli/bench.hpp"
 
 #include <algorithm>
-#include <random>
 
 #include "checkpoint/chunks.hpp"
 #include "checkpoint/model.hpp"
+#include "cli/checking.hpp"
 #include "core/shape.hpp"
 #include "ops/parts.hpp"
 
@@ -18,24 +18,6 @@ constexpr DType kActivations = DType::kBFloat16;
 constexpr int64_t kUncachedBytes = int64_t{288} << 20;
 /// Of a large model, the first layers stand for the rest.
 constexpr int64_t kMostWeights = 1'000'000'000;
-
-/// Standard normal values, drawn from a pool because drawing each afresh would take longer than the
-/// benchmark.
-Tensor gaussian(const Shape& shape) {
-  constexpr int64_t kPoolSize = 1'000'003;
-  static const std::vector<uint16_t> kPool = [] {
-    std::mt19937 generator(0);  // NOLINT(*-random-generator-seed): runs should be alike.
-    std::normal_distribution<float> normal;
-    std::vector<uint16_t> pool(kPoolSize);
-    for (uint16_t& value : pool) value = static_cast<uint16_t>(BFloat16::encode(normal(generator)));
-    return pool;
-  }();
-  Tensor tensor = Tensor::empty(kActivations, shape);
-  for (int64_t first = 0; first < tensor.numel(); first += kPoolSize) {
-    std::copy_n(kPool.begin(), lesser(kPoolSize, tensor.numel() - first), tensor.data<uint16_t>() + first);
-  }
-  return tensor;
-}
 
 /// Matrices [out, in] on the CPU.
 struct Subject {
@@ -80,11 +62,6 @@ Subject read_subject(const std::filesystem::path& path) {
       text("{}{} layers of {}, {:.0f} million weights", weights < kMostWeights ? "" : "the first ", layers,
            checkpoint::printable(path.native()), static_cast<double>(weights) / 1e6);
   return subject;
-}
-
-QuantizedTensor moved(QuantizedTensor q, Device device, const Context& context) {
-  for_each_part(q, [&](std::string_view, Tensor& part) { part = part.to(device, context); });
-  return q;
 }
 
 /// One format's results.
@@ -141,10 +118,17 @@ class Trial {
   const Context& context_;
   std::vector<QuantizedTensor> layers_;
   std::vector<PackedWeight> packed_;
+  std::map<Shape, Tensor> activations_;  // On the CPU.
   int64_t weights_ = 0;
   int64_t bytes_ = 0;
   Deviation deviation_;
   double quantize_seconds_ = 0;
+
+  const Tensor& activations(int64_t batch, int64_t cols) {
+    Tensor& x = activations_[{batch, cols}];
+    if (x.numel() == 0) x = gaussian({batch, cols}, kActivations);
+    return x;
+  }
 
   double timed(const std::function<void()>& work) const {
     synchronize(device_, context_);
@@ -155,12 +139,10 @@ class Trial {
   }
 
   /// Compares a sample of the outputs with sums in double over the decoded weight.
-  void check_product(const QuantizedTensor& q, const PackedWeight& w, int64_t batch) const {
+  void check_product(const QuantizedTensor& q, const PackedWeight& w, int64_t batch) {
     constexpr int64_t kSamples = 8;
-    constexpr double kTolerance = 0x1p-7;  // A code book's weight may be rounded to bfloat16 twice.
     const int64_t rows = q.shape[0];
-    const int64_t cols = q.shape[1];
-    const Tensor x = gaussian({batch, cols});
+    const Tensor& x = activations(batch, q.shape[1]);
     const Tensor y =
         linear(x.to(device_, context_), w, {}, {.out_dtype = DType::kFloat32}, context_).to({}, context_);
     const int64_t step = checkpoint::row_step(q);
@@ -169,31 +151,23 @@ class Trial {
       const int64_t row = (rows - 1) * sample / (kSamples - 1);
       const Tensor decoded =
           dequantize(checkpoint::rows_of(q, {0, row - row % step, row % step + 1}), DType::kFloat32);
-      double sum = 0;
-      double squares = 0;
-      for (int64_t col = 0; col < cols; ++col) {
-        const double term = double{load_float(x.data(), kActivations, token * cols + col)} *
-                            decoded.data<float>()[row % step * cols + col];
-        sum += term;
-        squares += term * term;
-      }
-      // Roundings are independent, so their sum is within a few times their root sum of squares.
+      const Expected expected(x, token, decoded, row % step, q.format);
       const float found = y.data<float>()[token * rows + row];
-      if (!(std::abs(found - sum) <= 4 * kTolerance * std::sqrt(squares))) {
-        fail<Error>("{} of shape {} at batch {}: output [{}, {}] is {}, but should be {}", name_of(q.format),
-                    q.shape, batch, token, row, found, sum);
+      if (!expected.allows(found)) {
+        fail<Error>("{} of shape {} at batch {}: output [{}, {}] is {}, not {}", name_of(q.format), q.shape,
+                    batch, token, row, found, expected.value);
       }
     }
   }
 
   /// The median over passes through every packed weight.
-  [[nodiscard]] double seconds_per_pass(int64_t batch) const {
+  [[nodiscard]] double seconds_per_pass(int64_t batch) {
     std::map<Shape, std::pair<Tensor, LinearOptions>> operands;
     std::vector<const std::pair<Tensor, LinearOptions>*> of_layer;
     for (const PackedWeight& w : packed_) {
       if (!operands.contains(w.shape())) {
         operands[w.shape()] = {
-            gaussian({batch, w.shape()[1]}).to(device_, context_),
+            activations(batch, w.shape()[1]).to(device_, context_),
             {.out = Tensor::empty(kActivations, {batch, w.shape()[0]}, device_, context_)}};
       }
       of_layer.push_back(&operands[w.shape()]);

@@ -8,6 +8,7 @@
 #include "cli/bench.hpp"
 #include "cli/info.hpp"
 #include "cli/report.hpp"
+#include "cli/selftest.hpp"
 
 namespace nybble::cli {
 namespace {
@@ -168,6 +169,13 @@ void add_bench(Command& command) {
   command.add_threads(app);
 }
 
+void add_selftest(Command& command) {
+  CLI::App& app = command.add("selftest", "Check every kernel on this machine's devices", [&command] {
+    return selftest(command.device == "auto" ? devices() : std::vector{choose_device(command.device)});
+  });
+  app.add_option("--device", command.device, "cpu, cuda, cuda:1 and so on [all]");
+}
+
 void print_error(const std::string& message, bool json) {
   std::fputs(text("nybble: {}\n", message).c_str(), stderr);
   if (json) std::puts(checkpoint::dump({{"error", message}}).c_str());
@@ -181,6 +189,7 @@ int run(int argc, char** argv) {
   add_convert(command);
   add_inspect(command);
   add_bench(command);
+  add_selftest(command);
   command.add("info", "List the targets built in and the devices present", info);
   try {
     command.app.parse(argc, argv);

@@ -228,6 +228,13 @@ def test_info_lists_targets_and_devices():
     assert printed["devices"][0]["kernels"][0]["name"] in run("info").stdout
 
 
+def test_selftest_checks_every_kernel(device):
+    present = next(each for each in report("info")["devices"] if each["device"].startswith(device))
+    checks = report("selftest", "--device", device)["checks"]
+    assert [check["name"] for check in checks[1:]] == [kernel["name"] for kernel in present["kernels"]]
+    assert not any(check["fault"] for check in checks)
+
+
 def test_bench_reports_size_error_and_speed(tmp_path, device):
     source = write_model(tmp_path / "source", block())
     quantize(source, tmp_path / "out")
