@@ -44,6 +44,7 @@ target_link_libraries(nybble_internal PUBLIC nybble_settings)
 set_source_files_properties(src/ops/info.cpp PROPERTIES COMPILE_DEFINITIONS NYBBLE_VERSION="${PROJECT_VERSION}")
 
 add_subdirectory(src/checkpoint)
+add_subdirectory(src/checks)
 add_subdirectory(src/cli)
 add_subdirectory(src/cpu)
 include(cmake/cuda.cmake)

@@ -3,7 +3,7 @@ set_target_properties(nybble_cli PROPERTIES
   OUTPUT_NAME nybble RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}" UNITY_BUILD ON)
 # The library does the work. Here, optimizing would only lengthen the build.
 target_compile_options(nybble_cli PRIVATE -Og)
-target_link_libraries(nybble_cli PRIVATE nybble_internal CLI11::CLI11)
+target_link_libraries(nybble_cli PRIVATE nybble_checks CLI11::CLI11)
 
 if(SKBUILD)
   install(TARGETS nybble_cli RUNTIME DESTINATION "${SKBUILD_SCRIPTS_DIR}" COMPONENT python)

@@ -1,6 +1,6 @@
 #pragma once
 
-// Inputs, and expected outputs, for `bench` and `selftest`.
+// Inputs, and expected outputs, for `bench`.
 
 #include <cmath>
 

@@ -5,8 +5,7 @@
 
 namespace nybble::cli {
 
-/// Checks each device's encoders and decoders against the CPU's, and each of its kernels against sums in
-/// double.
+/// Checks each device's operations and kernels against the reference. The report is fit to paste into a bug.
 Outcome selftest(const std::vector<DeviceInfo>& devices);
 
 }  // namespace nybble::cli

@@ -8,7 +8,7 @@ add_library(nybble_test_support OBJECT
   support/device_test.cpp
   support/product.cpp)
 target_include_directories(nybble_test_support PUBLIC .)
-target_link_libraries(nybble_test_support PUBLIC nybble_settings GTest::gtest)
+target_link_libraries(nybble_test_support PUBLIC nybble_checks GTest::gtest)
 
 # What runs on every device, the simulator included.
 add_library(nybble_device_tests OBJECT
@@ -18,10 +18,12 @@ add_library(nybble_device_tests OBJECT
   numerics_test.cpp
   pack_test.cpp
   quantize_test.cpp
+  selftest_test.cpp
   vectors_test.cpp)
 target_link_libraries(nybble_device_tests PUBLIC nybble_test_support nybble_internal GTest::gtest_main)
 
 add_executable(nybble_tests
+  checks_test.cpp
   elements_test.cpp
   large_test.cpp
   target_test.cpp
@@ -32,7 +34,7 @@ if(NYBBLE_CUDA)
   target_sources(nybble_tests PRIVATE streams_test.cpp)
   target_link_libraries(nybble_tests PRIVATE CUDA::cudart_static)
 endif()
-# The loops that take time are in the library and in support/.
+# The loops that take time are in src/ and in support/.
 target_compile_options(nybble_device_tests PRIVATE -O0)
 target_compile_options(nybble_tests PRIVATE -O0)
 

@@ -76,10 +76,8 @@ TEST_P(Experts, RandomProblems) {
     const int64_t rows = random.integer(1, 150);
     const DType dtype = random.pick(kFloatingTypes);
     SCOPED_TRACE(text("rows {} and {} more", counts, trial % 3));
-    Product product = routed(random.pick(weight_encodings()), dtype, counts, rows, cols, trial % 3);
-    product.x_layout = random.pick(kLayouts);
-    product.out_layout = random.pick(kLayouts);
-    verify(product);
+    const Product product = routed(random.pick(weight_encodings()), dtype, counts, rows, cols, trial % 3);
+    verify(product, {random.pick(kLayouts), random.pick(kLayouts)});
   }
 }
 

@@ -53,11 +53,9 @@ TEST_P(Multiply, ShapesThatNeedPadding) {
 TEST_P(Multiply, EveryLayoutOfXAndOut) {
   for (const Layout layout : kLayouts) {
     for (const DType dtype : kFloatingTypes) {
-      Product product = random_product(random.pick(plain_encodings()), dtype, 21, {136, 256});
-      product.x_layout = layout;
-      verify(product);
-      std::swap(product.x_layout, product.out_layout);
-      verify(product);
+      const Product product = random_product(random.pick(plain_encodings()), dtype, 21, {136, 256});
+      verify(product, {.x = layout});
+      verify(product, {.out = layout});
     }
   }
 }
@@ -69,10 +67,9 @@ TEST_P(Multiply, RandomProblems) {
     const int64_t cols = unit * random.integer(1, 900 / unit);
     const int64_t tokens = random.integer(1, random.one_in(3) ? 150 : 20);
     const Encoding encoding = random.pick(weight_encodings());
-    Product product = random_product(encoding, random.pick(kFloatingTypes), tokens, {rows, cols});
-    if (random.one_in(2)) product.x_layout = random.pick(kLayouts);
-    if (random.one_in(2)) product.out_layout = random.pick(kLayouts);
-    verify(product);
+    const Product product = random_product(encoding, random.pick(kFloatingTypes), tokens, {rows, cols});
+    const auto layout = [&] { return random.one_in(2) ? random.pick(kLayouts) : Layout::kContiguous; };
+    verify(product, {layout(), layout()});
   }
 }
 
@@ -80,9 +77,8 @@ TEST_P(Multiply, LeadingAxesOfX) {
   for (const Shape& shape : std::vector<Shape>{{128}, {2, 3, 128}, {2, 1, 5, 128}}) {
     for (const Layout layout : {Layout::kContiguous, Layout::kPadded, Layout::kTransposed}) {
       verify({.x = random_tensor(random, DType::kBFloat16, shape),
-              .w = random_weight(random, {Format::kNvfp4}, {40, 128}),
-              .x_layout = layout,
-              .out_layout = layout});
+              .w = random_weight(random, {Format::kNvfp4}, {40, 128})},
+             {layout, layout});
     }
   }
 }

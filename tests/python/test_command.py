@@ -231,7 +231,8 @@ def test_info_lists_targets_and_devices():
 def test_selftest_checks_every_kernel(device):
     present = next(each for each in report("info")["devices"] if each["device"].startswith(device))
     checks = report("selftest", "--device", device)["checks"]
-    assert [check["name"] for check in checks[1:]] == [kernel["name"] for kernel in present["kernels"]]
+    kernels = {f"kernel {kernel['name']}" for kernel in present["kernels"]}
+    assert kernels | {"quantize", "dequantize", "pack"} <= {check["name"] for check in checks}
     assert not any(check["fault"] for check in checks)
 
 

@@ -5,20 +5,19 @@
 #include <functional>
 #include <string_view>
 
-#include "nybble/quantized.hpp"
+#include "checks/difference.hpp"
+#include "support/data.hpp"
 
 namespace nybble::test {
 
-enum class Match : std::uint8_t {
-  kBytes,
-  kBits,    ///< All NaNs are alike.
-  kValues,  ///< So are both zeros.
-};
+inline testing::AssertionResult as_assertion(const Fault& fault) {
+  return fault ? testing::AssertionFailure() << *fault : testing::AssertionSuccess();
+}
 
-/// Of contiguous tensors on any device. Shapes may differ; a failure gives the first wrong index.
-testing::AssertionResult same(const Tensor& found, const Tensor& wanted, Match match = Match::kBits);
-testing::AssertionResult same(const QuantizedTensor& found, const QuantizedTensor& wanted,
-                              Match match = Match::kBits);
+template <class Either>
+testing::AssertionResult same(const Either& found, const Either& wanted, Match match = Match::kBits) {
+  return as_assertion(difference(found, wanted, match));
+}
 
 /// That `action` throws ArgumentError, with `words` in its message.
 testing::AssertionResult refuses(std::string_view words, const std::function<void()>& action);

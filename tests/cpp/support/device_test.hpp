@@ -36,6 +36,7 @@ inline constexpr std::array kLayouts = {Layout::kContiguous, Layout::kPadded,   
                                         Layout::kOddStride,  Layout::kTransposed, Layout::kEveryOther,
                                         Layout::kReversed,   Layout::kUnaligned};
 
+using checks::describe;
 std::string_view describe(Layout layout);
 
 /// A view into a buffer whose other bytes are poison.

@@ -1,0 +1,154 @@
+#include "checks/product.hpp"
+
+#include <cmath>
+
+#include "core/fail.hpp"
+#include "core/shape.hpp"
+#include "formats/reference.hpp"
+#include "ops/parts.hpp"
+
+namespace nybble::checks {
+namespace {
+
+/// Steps between the checked outputs. They are prime, so that a sample visits every place within a tile.
+struct Sample {
+  int64_t token_step = 1;
+  int64_t col_step = 1;
+};
+
+Sample sample_for(int64_t tokens, const Encoded& w) {
+  constexpr int64_t kMultiplyAdds = int64_t{1} << 23;
+  constexpr int64_t kCostOfDecoding = 8;
+  Sample sample;
+  for (const Sample next : {Sample{3, 1}, {7, 3}, {7, 7}, {13, 13}, {13, 37}, {31, 61}}) {
+    const int64_t passes = tokens / sample.token_step + kCostOfDecoding * lesser(tokens, w.matrices);
+    if (passes * w.rows / sample.col_step * w.cols <= kMultiplyAdds) break;
+    sample = {lesser(next.token_step, tokens), next.col_step};
+  }
+  return sample;
+}
+
+/// The allowed error, as a share of the sum of the terms' magnitudes.
+double relative_tolerance(const Product& product) {
+  // Rounding errors grow as the root of K. Tensor cores truncate instead, once for every 8 or 16 terms.
+  const auto terms = static_cast<double>(product.w.shape.back());
+  const double summing = (terms / 8 + 2 * std::sqrt(terms) + 8) * 0x1p-23;
+  if (blocking_of(product.w.format) != Blocking::kFlat) return summing;
+  const DType dtype = product.quantized_x ? DType::kBFloat16 : product.x.dtype();
+  const double unit = dtype == DType::kBFloat16 ? 0x1p-8 : dtype == DType::kFloat16 ? 0x1p-11 : 0x1p-24;
+  return summing + (2 + unit) * unit;
+}
+
+/// What two roundings to float16 can add to a code-book weight that is subnormal there. Small weights get
+/// less than that: only what is left once the largest scale has been moved up to 2^14.
+double subnormal_tolerance(const Product& product, const Encoded& w) {
+  if (blocking_of(w.format) != Blocking::kFlat || product.quantized_x || product.x.dtype() != DType::kFloat16)
+    return 0;
+  double largest = 0;
+  for (int64_t i = 0; i < product.w.scales.numel(); ++i)
+    largest = std::fmax(largest, std::abs(w.scale<Nf4>(i)));
+  return 2 * 0x1p-25 * lesser(largest * 0x1p-14, 1.0);
+}
+
+struct Sum {
+  double value = 0;
+  double magnitude = 0;
+
+  void add(double term) {
+    value += term;
+    magnitude += std::abs(term);
+  }
+};
+
+}  // namespace
+
+Shape Product::out_shape() const {
+  return appended(leading(quantized_x ? quantized_x->shape : x.shape(), 1), leading(w.shape, 1).back());
+}
+
+std::string describe(const Product& product) {
+  std::string result = text("w {}; x {}; out {}", describe(product.w),
+                            product.quantized_x ? describe(*product.quantized_x) : describe(product.x),
+                            name_of(product.out_dtype));
+  if (product.bias) result += text("; bias {}", name_of(product.bias->dtype()));
+  if (product.offsets) result += text("; offsets {}", name_of(product.offsets->dtype()));
+  return result;
+}
+
+Expected::Expected(const Product& product)
+    : cols_(product.out_shape().back()), intervals_(checked_numel(product.out_shape())) {
+  const Encoded w = encoded_view(product.w);
+  const std::vector<float> x = values_of(
+      product.quantized_x ? reference_dequantize(*product.quantized_x, DType::kFloat32) : product.x);
+  const std::vector<float> bias =
+      product.bias ? values_of(*product.bias) : std::vector<float>(w.total_rows());
+  const int64_t tokens = checked_numel(leading(product.out_shape(), 1));
+  const Sample sample = sample_for(tokens, w);
+  const double tolerance = relative_tolerance(product);
+  std::vector<double> underflow(tokens, static_cast<double>(w.cols) * 0x1p-126);
+  if (const double each = subnormal_tolerance(product, w); each > 0) {
+    for (int64_t i = 0; i < std::ssize(x); ++i) underflow[i / w.cols] += each * std::abs(x[i]);
+  }
+  const auto interval_of = [&](Sum sum, int64_t token) {
+    const double error =
+        sum.magnitude == 0 || std::isinf(sum.value) ? 0 : tolerance * sum.magnitude + underflow[token];
+    return Interval{round_to(product.out_dtype, static_cast<float>(sum.value - error)),
+                    round_to(product.out_dtype, static_cast<float>(sum.value + error))};
+  };
+  const Linear groups{.offsets = product.offsets ? product.offsets->data() : nullptr,
+                      .offsets_are_64_bit = product.offsets && product.offsets->dtype() == DType::kInt64};
+
+  std::vector<float> weights(w.cols);
+  int64_t begin = 0;
+  for (int64_t expert = 0; expert < w.matrices; ++expert) {
+    const int64_t end = product.offsets ? groups.offset(expert) : tokens;
+    for (int64_t col = cols_ - 1; col >= 0 && begin < end; col -= sample.col_step) {
+      const int64_t row = expert * w.rows + col;
+      for (int64_t k = 0; k < w.cols; ++k) weights[k] = reference::value(w, row, k);
+      const int64_t first = begin + col / sample.col_step % lesser(sample.token_step, end - begin);
+      for (int64_t token = first; token < end; token += sample.token_step) {
+        Sum sum;
+        for (int64_t k = 0; k < w.cols; ++k) sum.add(double{x[token * w.cols + k]} * weights[k]);
+        sum.add(bias[row]);
+        intervals_[token * cols_ + col] = interval_of(sum, token);
+      }
+    }
+    begin = end;
+  }
+  std::fill(intervals_.begin() + begin * cols_, intervals_.end(), Interval{0, 0});
+}
+
+Fault Expected::fault_in(const Tensor& y) const {
+  const std::vector<float> found = values_of(y.to({}));
+  int64_t wrong = 0;
+  int64_t nans = 0;
+  int64_t first = 0;
+  int64_t last = 0;
+  for (int64_t i = 0; i < y.numel(); ++i) {
+    const auto [low, high] = intervals_.at(i);
+    if (found[i] >= low && found[i] <= high) continue;
+    // An infinite term may meet a zero or its own negation in a kernel that splits or pads its operands.
+    if (std::isnan(found[i]) && (std::isnan(low) || (std::isinf(low) && low == high))) continue;
+    if (wrong++ == 0) first = i;
+    last = i;
+    nans += std::isnan(found[i]) ? 1 : 0;
+  }
+  if (wrong == 0) return {};
+  return text(
+      "{} of {} outputs are wrong ({} NaN or unwritten), from [{}, {}] to [{}, {}]; the first is {} "
+      "and should be in [{}, {}]",
+      wrong, y.numel(), nans, first / cols_, first % cols_, last / cols_, last % cols_, found[first],
+      intervals_[first].low, intervals_[first].high);
+}
+
+Product random_product(Random& random, const Encoding& encoding, DType dtype, int64_t tokens,
+                       const Shape& w_shape) {
+  Product product{.x = random_tensor(random, dtype, {tokens, w_shape.back()}),
+                  .w = random_weight(random, encoding, w_shape),
+                  .out_dtype = random.one_in(3) ? random.pick(kFloatingTypes) : dtype};
+  if (random.one_in(2))
+    product.bias = random_tensor(random, random.pick(kFloatingTypes), leading(w_shape, 1), 4);
+  return product;
+}
+
+}  // namespace nybble::checks

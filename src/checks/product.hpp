@@ -1,0 +1,49 @@
+#pragma once
+
+// Multiplies, checked element by element against the scalar reference.
+
+#include "checks/difference.hpp"
+#include "checks/samples.hpp"
+
+namespace nybble::checks {
+
+/// The arguments of `linear`, or of `grouped_linear` if there are offsets.
+struct Product {
+  Tensor x;
+  QuantizedTensor w;
+  std::optional<Tensor> bias;
+  std::optional<Tensor> offsets;
+  std::optional<QuantizedTensor> quantized_x;  ///< Replaces `x`.
+  DType out_dtype = DType::kFloat32;
+
+  [[nodiscard]] Shape out_shape() const;
+};
+
+/// With random x and weight, and half of the time a bias. `w_shape` is [N, K] or [E, N, K].
+Product random_product(Random& random, const Encoding& encoding, DType dtype, int64_t tokens,
+                       const Shape& w_shape);
+
+std::string describe(const Product& product);
+
+/// The interval in which each output must lie: the exact sum, widened by what float32 accumulation and the
+/// rounding of code-book weights can add, then rounded once to the output type. A large product has intervals
+/// for a sample that touches every tile and token; its other outputs must only have been written.
+class Expected {
+ public:
+  /// Of host tensors.
+  explicit Expected(const Product& product);
+
+  /// `y` may stop short of the last rows.
+  [[nodiscard]] Fault fault_in(const Tensor& y) const;
+
+ private:
+  struct Interval {
+    float low = -kInfinity;
+    float high = kInfinity;
+  };
+
+  int64_t cols_;
+  std::vector<Interval> intervals_;
+};
+
+}  // namespace nybble::checks
