@@ -1,7 +1,8 @@
 #pragma once
 
-// Decoders turn one group of a strip's codes, kGroupCols columns of kLanes rows, into vectors in registers.
-// `decoder(group, row, use)` calls `use(column, values)` for each column, in the order that suits it.
+// Decoders turn one group of a strip's codes, kGroupCols columns of a few vectors of rows, into registers.
+// `decode<kVectors>(group, row, use)` calls `use(column, vector, values)`: columns in the order that suits
+// the decoder, and each column's vectors together, so that they can share a broadcast activation.
 
 #include "cpu/kernels/elements.hpp"
 #include "cpu/tiles.hpp"
@@ -9,15 +10,19 @@
 NYBBLE_BEGIN_ISA
 namespace nybble::cpu::NYBBLE_ISA {
 
+NYBBLE_INLINE inline Words load_nibbles(const uint8_t* group, int row, int vector) {
+  return load<Words>(group + 4 * (row + vector * kLanes));
+}
+
 template <class Element>
 struct ByteDecoder {
   static constexpr int kBits = 8;
 
-  template <class Use>
-  NYBBLE_INLINE void operator()(const uint8_t* group, int row, Use use) const {
-    NYBBLE_UNROLL
-    for (int col = 0; col < kGroupCols; ++col)
-      use(col, decode_bytes<Element>(group + col * kStripRows + row));
+  template <int kVectors, class Use>
+  NYBBLE_INLINE void decode(const uint8_t* group, int row, Use use) const {
+    NYBBLE_UNROLLED(col, kGroupCols) {
+      NYBBLE_UNROLLED(v, kVectors) use(col, v, decode_bytes<Element>(group + col * kStripRows + row + v * kLanes));
+    }
   }
 };
 
@@ -41,37 +46,36 @@ class PlaneDecoder {
     }
   }
 
-  template <class Use>
-  NYBBLE_INLINE void operator()(const uint8_t* group, int row, Use use) const {
+  template <int kVectors, class Use>
+  NYBBLE_INLINE void decode(const uint8_t* group, int row, Use use) const {
     // Zipping moves bytes across lanes. This order undoes that in advance, so that lanes end up as rows.
     static constexpr uint8_t kForTwo[] = {0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15};
     static constexpr uint8_t kForFour[] = {0, 4, 8, 12, 2, 6, 10, 14, 1, 5, 9, 13, 3, 7, 11, 15};
-    const Words codes =
-        shuffle_bytes(load<Words>(group + 4 * row), repeat_16_bytes(kPlanes == 2 ? kForTwo : kForFour));
-    decode_nibbles(codes & 0x0F0F0F0F, 0, use);
-    decode_nibbles(codes >> 4 & 0x0F0F0F0F, 2, use);
+    const Words order = repeat_16_bytes(kPlanes == 2 ? kForTwo : kForFour);
+    Words codes[kVectors];
+    NYBBLE_UNROLLED(v, kVectors) codes[v] = shuffle_bytes(load_nibbles(group, row, v), order);
+    // The low nibbles of a word's bytes are columns 0, 1, 4 and 5; the high ones are 2, 3, 6 and 7.
+    NYBBLE_UNROLLED(nibble, 2) {
+      NYBBLE_UNROLLED(i, 4) {
+        NYBBLE_UNROLLED(v, kVectors) {
+          use(2 * nibble + i / 2 * 4 + i % 2, v, values(codes[v] >> 4 * nibble & 0x0F0F0F0F, i));
+        }
+      }
+    }
   }
 
  private:
-  /// Gives columns `col` + 0, 1, 4 and 5.
-  template <class Use>
-  NYBBLE_INLINE void decode_nibbles(Words codes, int col, Use use) const {
-    Words bytes[kPlanes];
-    NYBBLE_UNROLL
-    for (int plane = 0; plane < kPlanes; ++plane) bytes[plane] = shuffle_bytes(planes_[plane], codes);
-    NYBBLE_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const auto zip = [&](int plane) NYBBLE_INLINE {
-        return half == 0 ? zip_low_bytes(bytes[plane], bytes[plane + 1])
-                         : zip_high_bytes(bytes[plane], bytes[plane + 1]);
-      };
-      if constexpr (kPlanes == 2) {
-        use(col + 4 * half, as_floats(zip(0) << 16));
-        use(col + 4 * half + 1, as_floats(zip(0) & 0xFFFF0000));
-      } else {
-        use(col + 4 * half, as_floats(zip_low_halves(zip(0), zip(2))));
-        use(col + 4 * half + 1, as_floats(zip_high_halves(zip(0), zip(2))));
-      }
+  /// One of the four vectors that `codes` stand for. The compiler shares the work between them.
+  [[nodiscard]] NYBBLE_INLINE Floats values(Words codes, int i) const {
+    const auto zip = [&](int plane) NYBBLE_INLINE {
+      const Words low = shuffle_bytes(planes_[plane], codes);
+      const Words high = shuffle_bytes(planes_[plane + 1], codes);
+      return i < 2 ? zip_low_bytes(low, high) : zip_high_bytes(low, high);
+    };
+    if constexpr (kPlanes == 2) {
+      return as_floats(i % 2 == 0 ? zip(0) << 16 : zip(0) & 0xFFFF0000);
+    } else {
+      return as_floats(i % 2 == 0 ? zip_low_halves(zip(0), zip(2)) : zip_high_halves(zip(0), zip(2)));
     }
   }
 
@@ -84,41 +88,21 @@ using NarrowNibbleDecoder = PlaneDecoder<2>;
 
 #else
 
-class NibbleDecoder {
- public:
+struct NibbleDecoder {
   static constexpr int kBits = 4;
 
-  explicit NibbleDecoder(const float* values) {
-    std::memcpy(values_, values, sizeof values_);
-#ifdef NYBBLE_ISA_DOTS_PAIRS
-    uint16_t halves[32];
-    for (int i = 0; i < 32; ++i) halves[i] = static_cast<uint16_t>(BFloat16::encode(values[i % 16]));
-    halves_ = load<Words>(halves);
-#endif
+  explicit NibbleDecoder(const float* table) { std::memcpy(values, table, sizeof values); }
+
+  template <int kVectors, class Use>
+  NYBBLE_INLINE void decode(const uint8_t* group, int row, Use use) const {
+    Words codes[kVectors];
+    NYBBLE_UNROLLED(v, kVectors) codes[v] = load_nibbles(group, row, v);
+    NYBBLE_UNROLLED(col, kGroupCols) {
+      NYBBLE_UNROLLED(v, kVectors) use(col, v, lookup(values, codes[v] >> 4 * nibble_of_column(col)));
+    }
   }
 
-  template <class Use>
-  NYBBLE_INLINE void operator()(const uint8_t* group, int row, Use use) const {
-    const auto codes = load<Words>(group + 4 * row);
-    NYBBLE_UNROLL
-    for (int col = 0; col < kGroupCols; ++col) use(col, lookup(values_, codes >> 4 * nibble_of_column(col)));
-  }
-
-#ifdef NYBBLE_ISA_DOTS_PAIRS
-  /// Calls `use(column / 2, pairs)`. The table is there twice, so that the fifth bit of an index is harmless.
-  template <class Use>
-  NYBBLE_INLINE void pairs(const uint8_t* group, int row, Use use) const {
-    const auto codes = load<Words>(group + 4 * row);
-    NYBBLE_UNROLL
-    for (int pair = 0; pair < kGroupCols / 2; ++pair) use(pair, lookup_halves(halves_, codes >> 4 * pair));
-  }
-#endif
-
- private:
-  float values_[16];
-#ifdef NYBBLE_ISA_DOTS_PAIRS
-  Words halves_;
-#endif
+  float values[16];
 };
 
 using NarrowNibbleDecoder = NibbleDecoder;

@@ -62,8 +62,7 @@ void snap_to_book(float* values, int count, const CodeBook<16>& book, const floa
   for (int i = 0; i < count; i += kLanes) {
     const auto value = load<Floats>(values + i);
     Words rank{};
-    NYBBLE_UNROLL
-    for (int bound = 0; bound < 15; ++bound) rank -= reinterpret_cast<Words>(value > book.bounds[bound]);
+    NYBBLE_UNROLLED(bound, 15) rank -= reinterpret_cast<Words>(value > book.bounds[bound]);
     store(values + i, lookup(by_rank, rank));
   }
 }

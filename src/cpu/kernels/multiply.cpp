@@ -5,60 +5,16 @@
 //               summed first and scaled after, which costs one operation a block rather than one a weight.
 // Many tokens   Bound by arithmetic. Two vectors of rows are decoded and scaled into a panel in the
 //               first-level cache, and all tokens stream past it. Weights without tiles always go this way.
-// Operands      A lane of an operand is one float32 or, with a bfloat16 dot product, two adjacent columns.
-//               Either way, one such step along K is four bytes of a token.
 
 #include <algorithm>
 #include <utility>
 
-#include "cpu/kernels/decoders.hpp"
+#include "cpu/kernels/operands.hpp"
 #include "cpu/kernels/strip_scales.hpp"
 
 NYBBLE_BEGIN_ISA
 namespace nybble::cpu::NYBBLE_ISA {
 namespace {
-
-#ifdef NYBBLE_ISA_DOTS_PAIRS
-constexpr int kStepCols = 2;
-
-NYBBLE_INLINE inline Floats accumulate(Words w, Words x, Floats sum) { return dot_pairs(w, x, sum); }
-
-/// Calls `use(step, operand)` for a group of weights times `scale`.
-template <class Decoder, class Use>
-NYBBLE_INLINE inline void scaled_operands(const Decoder& decoder, const uint8_t* group, int row, Floats scale,
-                                          Use use) {
-  Floats values[kGroupCols];
-  decoder(group, row, [&](int col, Floats value) NYBBLE_INLINE { values[col] = value * scale; });
-  NYBBLE_UNROLL
-  for (int col = 0; col < kGroupCols; col += 2) use(col / 2, make_pairs(values[col], values[col + 1]));
-}
-
-template <class Decoder, class Use>
-NYBBLE_INLINE inline void operands(const Decoder& decoder, const uint8_t* group, int row, Use use) {
-  if constexpr (Decoder::kBits == 4) {
-    decoder.pairs(group, row, use);
-  } else {
-    scaled_operands(decoder, group, row, splat(1.0F), use);
-  }
-}
-#else
-constexpr int kStepCols = 1;
-
-NYBBLE_INLINE inline Floats accumulate(Words w, Words x, Floats sum) {
-  return multiply_add(as_floats(w), as_floats(x), sum);
-}
-
-template <class Decoder, class Use>
-NYBBLE_INLINE inline void scaled_operands(const Decoder& decoder, const uint8_t* group, int row, Floats scale,
-                                          Use use) {
-  decoder(group, row, [&](int col, Floats value) NYBBLE_INLINE { use(col, as_words(value * scale)); });
-}
-
-template <class Decoder, class Use>
-NYBBLE_INLINE inline void operands(const Decoder& decoder, const uint8_t* group, int row, Use use) {
-  decoder(group, row, [&](int col, Floats value) NYBBLE_INLINE { use(col, as_words(value)); });
-}
-#endif
 
 constexpr int kChunkSteps = kChunkCols / kStepCols;
 constexpr int kGroupSteps = kGroupCols / kStepCols;
@@ -92,48 +48,39 @@ struct Chunk {
 };
 
 template <class Decoder, int kTokens>
-void stream_chunk(const Decoder& shared_decoder, Chunk chunk) {
+void stream_chunk(const Decoder& decoder, Chunk chunk) {
+  constexpr int kVectors = kRegisters < 32 ? 1 : kLanes == 16 && kTokens <= 4 ? 4 : 2;
+  constexpr int kChains = ceil_div(4, kTokens * kVectors);  // independent sums, to hide the adder's latency
   constexpr int kColBytes = kStripRows * Decoder::kBits / 8;
-  // Enough independent sums to hide the latency of adding to one.
-  constexpr int kVectors = kRegisters == 32 ? (kTokens <= 4 ? 4 : 2) : (kTokens <= 2 ? 2 : 1);
-  constexpr int kChains = kTokens * kVectors < 4 ? 2 : 1;
   constexpr int kPassBytes = kLeastSpan * kVectors * kLanes * Decoder::kBits / 8;
 
-  const Decoder decoder = shared_decoder;  // a copy that no store can alias
+  const Operands<Decoder> operands{decoder};  // a copy, which no store can alias
   const uint8_t* ahead = chunk.codes + kPrefetchBytes;
-  const float* scales = chunk.scales;
-  for (int start = 0; start < chunk.cols; start += chunk.span, scales += kStripRows) {
-    const int end = lesser(start + chunk.span, chunk.cols);
+  for (int start = 0; start < chunk.cols; start += chunk.span, chunk.scales += kStripRows) {
+    const int span = lesser(chunk.span, chunk.cols - start);
     for (int row = 0; row < kStripRows; row += kVectors * kLanes) {
       Floats parts[kTokens][kVectors][kChains] = {};
       const uint8_t* codes = chunk.codes + start * kColBytes;
       const uint8_t* x = chunk.x + start / kStepCols * 4;
-      for (int col = start; col < end; col += kLeastSpan, ahead += kPassBytes) {
-        NYBBLE_UNROLL
-        for (int line = 0; line < kPassBytes; line += 64) __builtin_prefetch(ahead + line);
-        NYBBLE_UNROLL
-        for (int group = 0; group < kLeastSpan / kGroupCols; ++group) {
-          NYBBLE_UNROLL
-          for (int v = 0; v < kVectors; ++v) {
-            operands(decoder, codes, row + v * kLanes, [&](int step, Words w) NYBBLE_INLINE {
-              NYBBLE_UNROLL
-              for (int t = 0; t < kTokens; ++t) {
-                Floats& part = parts[t][v][step % kChains];
-                part = accumulate(w, activation(x, t, step), part);
-              }
-            });
-          }
+      const auto use = [&](int step, int v, Words w) NYBBLE_INLINE {
+        NYBBLE_UNROLLED(t, kTokens) {
+          Floats& part = parts[t][v][step % kChains];
+          part = accumulate(w, activation(x, t, step), part);
+        }
+      };
+      for (int col = 0; col < span; col += kLeastSpan, ahead += kPassBytes) {
+        prefetch(ahead, kPassBytes);
+        NYBBLE_UNROLLED(group, kLeastSpan / kGroupCols) {
+          operands.template plain<kVectors>(codes, row, use);
           codes += kGroupCols * kColBytes;
           x += kGroupSteps * 4;
         }
       }
-      NYBBLE_UNROLL
-      for (int v = 0; v < kVectors; ++v) {
-        const auto scale = load<Floats>(scales + row + v * kLanes);
-        NYBBLE_UNROLL
-        for (int t = 0; t < kTokens; ++t) {
-          const Floats part = kChains == 1 ? parts[t][v][0] : parts[t][v][0] + parts[t][v][kChains - 1];
-          add_scaled(chunk.sums + t * kStripRows + row + v * kLanes, part, scale);
+      NYBBLE_UNROLLED(v, kVectors) {
+        const auto scale = load<Floats>(chunk.scales + row + v * kLanes);
+        NYBBLE_UNROLLED(t, kTokens) {
+          NYBBLE_UNROLLED(chain, kChains - 1) parts[t][v][0] += parts[t][v][chain + 1];
+          add_scaled(chunk.sums + t * kStripRows + row + v * kLanes, parts[t][v][0], scale);
         }
       }
     }
@@ -146,19 +93,14 @@ void multiply_panel(const uint32_t* panel, int steps, const uint8_t* x, const fl
   Floats parts[kTokens][kPanelVectors] = {};
   _Pragma("GCC unroll 4") for (int step = 0; step < steps; ++step, panel += kPanelRows, x += 4) {
     Words w[kPanelVectors];
-    NYBBLE_UNROLL
-    for (int v = 0; v < kPanelVectors; ++v) w[v] = load<Words>(panel + v * kLanes);
-    NYBBLE_UNROLL
-    for (int t = 0; t < kTokens; ++t) {
-      NYBBLE_UNROLL
-      for (int v = 0; v < kPanelVectors; ++v)
+    NYBBLE_UNROLLED(v, kPanelVectors) w[v] = load<Words>(panel + v * kLanes);
+    NYBBLE_UNROLLED(t, kTokens) {
+      NYBBLE_UNROLLED(v, kPanelVectors)
         parts[t][v] = accumulate(w[v], activation(x, t, 0), parts[t][v]);
     }
   }
-  NYBBLE_UNROLL
-  for (int t = 0; t < kTokens; ++t) {
-    NYBBLE_UNROLL
-    for (int v = 0; v < kPanelVectors; ++v) {
+  NYBBLE_UNROLLED(t, kTokens) {
+    NYBBLE_UNROLLED(v, kPanelVectors) {
       add_scaled(sums + t * kStripRows + v * kLanes, parts[t][v], load<Floats>(scales + v * kLanes));
     }
   }
@@ -194,21 +136,19 @@ void multiply_all_tokens(const uint32_t* panel, int steps, const uint8_t* x, int
 
 /// Decodes the rows from `row` on. Without `scaled`, it leaves the block scales out.
 template <class Decoder>
-void fill_panel(const Decoder& shared_decoder, Chunk chunk, int row, bool scaled, uint32_t* panel) {
+void fill_panel(const Decoder& decoder, Chunk chunk, int row, bool scaled, uint32_t* panel) {
   constexpr int kGroupBytes = kStripRows * Decoder::kBits;
   constexpr int kPassBytes = kPanelRows * Decoder::kBits;
-  const Decoder decoder = shared_decoder;
+  const Operands<Decoder> operands{decoder};
   const uint8_t* codes = chunk.codes;
   const uint8_t* ahead = codes + kChunkCols / kGroupCols * (kGroupBytes + row * Decoder::kBits);
   for (int start = 0; start < chunk.cols; start += chunk.span, chunk.scales += kStripRows) {
     const float* scales = scaled ? chunk.scales + row : kOnes.data();
     for (int col = start; col < lesser(start + chunk.span, chunk.cols); col += kGroupCols) {
-      NYBBLE_UNROLL
-      for (int line = 0; line < kPassBytes; line += 64) __builtin_prefetch(ahead + line, 0, 2);
-      NYBBLE_UNROLL
-      for (int v = 0; v < kPanelVectors; ++v) {
-        scaled_operands(decoder, codes, row + v * kLanes, load<Floats>(scales + v * kLanes),
-                        [&](int step, Words w)
+      prefetch(ahead, kPassBytes);
+      NYBBLE_UNROLLED(v, kPanelVectors) {
+        operands.scaled(codes, row + v * kLanes, load<Floats>(scales + v * kLanes),
+                        [&](int step, int, Words w)
                             NYBBLE_INLINE { store(panel + step * kPanelRows + v * kLanes, w); });
       }
       ahead += kPassBytes;

@@ -38,7 +38,7 @@ class StripScales {
     const int count = ceil_div(cols, span_) * kStripRows;
     const uint8_t* from = stored_ + block * block_bytes_;
     const int64_t bytes = count / kStripRows * block_bytes_;
-    for (int64_t line = 0; line < bytes; line += 64) __builtin_prefetch(from + 2 * bytes + line);
+    prefetch(from + 2 * bytes, bytes);
 
     if (q_.format == Format::kNvfp4) {
       for (int i = 0; i < count; i += kLanes) store(to + i, decode_bytes<E4M3>(from + i));

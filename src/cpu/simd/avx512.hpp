@@ -61,10 +61,14 @@ inline Words lookup_halves(Words table, Words index) {
   return reinterpret_cast<Words>(_mm512_permutexvar_epi16(raw(index), raw(table)));
 }
 
-/// Rounds to the nearest, ties to even.
+/// All of `first`, then all of `second`, each to the nearest, ties to even.
+inline Words round_to_halves(Floats first, Floats second) {
+  return reinterpret_cast<Words>(_mm512_cvtne2ps_pbh(second, first));
+}
+
 inline Words make_pairs(Floats low, Floats high) {
   constexpr Words kLane = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-  return lookup_halves(reinterpret_cast<Words>(_mm512_cvtne2ps_pbh(high, low)), kLane | (kLane + 16) << 16);
+  return lookup_halves(round_to_halves(low, high), kLane | (kLane + 16) << 16);
 }
 #endif
 

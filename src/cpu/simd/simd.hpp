@@ -11,7 +11,8 @@
 
 /// For small functions and lambdas whose vectors must stay in registers.
 #define NYBBLE_INLINE __attribute__((always_inline))
-#define NYBBLE_UNROLL _Pragma("GCC unroll 16")
+/// A loop that is unrolled whole, so that arrays indexed by `i` become registers.
+#define NYBBLE_UNROLLED(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < (count); ++i)
 
 NYBBLE_BEGIN_ISA
 namespace nybble::cpu::NYBBLE_ISA {
@@ -26,6 +27,10 @@ NYBBLE_INLINE inline Vector load(const void* from) {
 template <class Vector>
 NYBBLE_INLINE inline void store(void* to, Vector vector) {
   std::memcpy(to, &vector, sizeof vector);
+}
+
+NYBBLE_INLINE inline void prefetch(const uint8_t* first, int64_t bytes) {
+  for (int64_t line = 0; line < bytes; line += 64) __builtin_prefetch(first + line);
 }
 
 NYBBLE_INLINE inline Floats as_floats(Words words) { return reinterpret_cast<Floats>(words); }

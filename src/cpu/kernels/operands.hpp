@@ -1,0 +1,81 @@
+#pragma once
+
+// What the multiply instruction takes. A lane of an operand is one float32 or, with a bfloat16 dot product,
+// two adjacent columns. Either way it is four bytes, and is called a step along K.
+
+#include "cpu/kernels/decoders.hpp"
+
+NYBBLE_BEGIN_ISA
+namespace nybble::cpu::NYBBLE_ISA {
+
+#ifndef NYBBLE_ISA_DOTS_PAIRS
+
+inline constexpr int kStepCols = 1;
+
+NYBBLE_INLINE inline Floats accumulate(Words w, Words x, Floats sum) {
+  return multiply_add(as_floats(w), as_floats(x), sum);
+}
+
+/// Both functions call `use(step, vector, operand)` for a group of weights.
+template <class Decoder>
+struct Operands {
+  Decoder decoder;
+
+  template <int kVectors, class Use>
+  NYBBLE_INLINE void plain(const uint8_t* group, int row, Use use) const {
+    decoder.template decode<kVectors>(group, row, [&](int col, int v, Floats values) NYBBLE_INLINE { use(col, v, as_words(values)); });
+  }
+
+  template <class Use>
+  NYBBLE_INLINE void scaled(const uint8_t* group, int row, Floats scale, Use use) const {
+    decoder.template decode<1>(group, row, [&](int col, int v, Floats values) NYBBLE_INLINE { use(col, v, as_words(values * scale)); });
+  }
+};
+
+#else
+
+inline constexpr int kStepCols = 2;
+
+NYBBLE_INLINE inline Floats accumulate(Words w, Words x, Floats sum) { return dot_pairs(w, x, sum); }
+
+template <class Decoder>
+struct Operands {
+  Decoder decoder;
+
+  template <int kVectors, class Use>
+  NYBBLE_INLINE void plain(const uint8_t* group, int row, Use use) const {
+    if constexpr (Decoder::kBits == 4) {
+      // The table is there twice, so that the fifth bit of an index is harmless.
+      const auto values = load<Floats>(decoder.values);
+      const Words table = round_to_halves(values, values);
+      NYBBLE_UNROLLED(step, kGroupCols / 2) {
+        NYBBLE_UNROLLED(v, kVectors) use(step, v, lookup_halves(table, load_nibbles(group, row, v) >> 4 * step));
+      }
+    } else {
+      in_pairs<kVectors>(group, row, splat(1.0F), use);
+    }
+  }
+
+  template <class Use>
+  NYBBLE_INLINE void scaled(const uint8_t* group, int row, Floats scale, Use use) const {
+    in_pairs<1>(group, row, scale, use);
+  }
+
+  /// Relies on the decoder giving columns in order.
+  template <int kVectors, class Use>
+  NYBBLE_INLINE void in_pairs(const uint8_t* group, int row, Floats scale, Use use) const {
+    Floats even[kVectors] = {};
+    decoder.template decode<kVectors>(group, row, [&](int col, int v, Floats values) NYBBLE_INLINE {
+      if (col % 2 == 0) {
+        even[v] = values * scale;
+      } else {
+        use(col / 2, v, make_pairs(even[v], values * scale));
+      }
+    });
+  }
+};
+
+#endif
+
+}  // namespace nybble::cpu::NYBBLE_ISA
+NYBBLE_END_ISA
