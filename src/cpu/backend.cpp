@@ -61,8 +61,8 @@ class CpuBackend final : public Backend {
     *q.nested_offset = reference::finite_mean(scales, ceil_div(q.numel(), q.block_cols));
   }
 
-  void nest_scales(const float* scales, const Encoded& q, const Call& /*call*/) const override {
-    reference::nest_scales(scales, q);
+  void nest_scales(const float* scales, const Encoded& q, const Call& call) const override {
+    cpu::nest_scales(scales, q, call);
   }
 
   void dequantize(const Packed& w, void* out, DType dtype, const Call& call) const override {

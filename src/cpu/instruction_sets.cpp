@@ -4,6 +4,12 @@
 
 #include "core/fail.hpp"
 
+#if defined(__x86_64__) && defined(__linux__)
+#include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
+
 namespace nybble::cpu {
 
 #define NYBBLE_DECLARE_KERNELS(isa)    \
@@ -15,6 +21,7 @@ NYBBLE_DECLARE_KERNELS(portable)
 NYBBLE_DECLARE_KERNELS(avx2)
 NYBBLE_DECLARE_KERNELS(avx512)
 NYBBLE_DECLARE_KERNELS(avx512_bf16)
+NYBBLE_DECLARE_KERNELS(amx)
 NYBBLE_DECLARE_KERNELS(neon)
 
 namespace {
@@ -31,12 +38,35 @@ bool has_avx512() {
 }
 
 bool has_avx512_bf16() { return has_avx512() && __builtin_cpu_supports("avx512bf16"); }
+
+// Intel's vector dot product has little more than half the rate of its float32 multiply.
+bool has_fast_dot() { return __builtin_cpu_is("amd"); }
+
+bool has_amx() {
+#ifdef __linux__
+  static const bool granted = [] {
+    constexpr unsigned kBf16AndTiles = 1U << 22 | 1U << 24;
+    // Linux wants to be asked for the tile registers, which make signal frames larger.
+    constexpr long kRequestPermission = 0x1023;
+    constexpr long kTileData = 18;
+    unsigned unused = 0;
+    unsigned features = 0;
+    return has_avx512_bf16() && __get_cpuid_count(7, 0, &unused, &unused, &unused, &features) != 0 &&
+           (features & kBf16AndTiles) == kBf16AndTiles &&
+           syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+  }();
+  return granted;
+#else
+  return false;
+#endif
+}
 #endif
 
 constexpr InstructionSet kInstructionSets[] = {
 #ifdef __x86_64__
+    {"amx", Proof::kCompiled, has_amx, avx512::kCodec, avx512::kMultiplier, &amx::kMultiplier},
     {"avx512_bf16", Proof::kCompiled, has_avx512_bf16, avx512::kCodec, avx512::kMultiplier,
-     &avx512_bf16::kMultiplier},
+     &avx512_bf16::kMultiplier, has_fast_dot},
     {"avx512", Proof::kCompiled, has_avx512, avx512::kCodec, avx512::kMultiplier},
     {"avx2", Proof::kHardware, has_avx2, avx2::kCodec, avx2::kMultiplier},
 #elif defined(__aarch64__)
@@ -61,7 +91,8 @@ const InstructionSet& instruction_set_for(const Call& call) {
   const std::string_view forced = call.context.overrides.kernel;
   const std::string_view name = forced.empty() ? name_from_environment() : forced;
   for (const InstructionSet& set : kInstructionSets) {
-    if ((name.empty() || name == set.name) && set.runs_here()) return set;
+    const bool wanted = name.empty() ? set.pays_off == nullptr || set.pays_off() : name == set.name;
+    if (wanted && set.runs_here()) return set;
   }
   std::vector<std::string_view> names;
   for (const InstructionSet& set : kInstructionSets) {

@@ -13,6 +13,7 @@ struct InstructionSet {
   const Codec& codec;
   const Multiplier& multiplier;
   const Multiplier* bfloat16_multiplier = nullptr;  ///< Faster, for the operands that it takes.
+  bool (*pays_off)() = nullptr;                     ///< If set and false, the set is used only when named.
 };
 
 /// Those built in, best first. The last runs everywhere.

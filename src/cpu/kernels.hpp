@@ -37,6 +37,8 @@ inline constexpr int kChunkCols = 256;
 /// The shortest stretch of columns that tiles let share a scale.
 inline constexpr int kLeastSpan = 16;
 inline constexpr int kMaxPanelRows = 32;
+/// A multiplier may read activations, and write sums, for tokens up to the next multiple of this.
+inline constexpr int kTokenPadding = 16;
 
 /// One thread's memory for a product.
 struct alignas(64) Workspace {
@@ -44,14 +46,16 @@ struct alignas(64) Workspace {
   uint32_t panel[kChunkCols * kMaxPanelRows];
 };
 
-/// sums[t][n] = x[t, :] * w[first_row + n, :] for one strip, without the global scale. Sums for rows past the
-/// end of the matrix mean nothing.
+/// sums[t][n] += x[t, cols] * w[first_row + n, cols] for one strip and some whole chunks, without the global
+/// scale. Sums for rows past the end of the matrix mean nothing.
 struct StripProduct {
   const Packed& w;
   int64_t matrix;
   int64_t first_row;  ///< Within the matrix.
+  int64_t first_col;
+  int64_t end_col;
   int tokens;
-  const uint8_t* x;  ///< [chunk][token][kChunkCols] of the multiplier's `operand` type.
+  const uint8_t* x;  ///< [chunk][token][kChunkCols] of the multiplier's `operand` type, from `first_col`.
   int64_t x_chunk_bytes;
   bool x_was_bfloat16;  ///< Then a code book may be rounded to bfloat16 too.
   float* sums;          ///< [tokens][kStripRows]
@@ -62,6 +66,7 @@ struct StripProduct {
 struct Multiplier {
   /// float32, or bfloat16 for one that needs tiles and takes subnormals for zero.
   DType operand;
+  int least_tokens;  ///< With fewer, a float32 multiplier is faster.
   void (*multiply)(const StripProduct& product);
 };
 

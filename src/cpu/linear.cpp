@@ -1,6 +1,6 @@
 // linear and grouped_linear. Tokens go in batches: their activations are laid out for the multiplier once,
-// then threads share out the products of a segment of tokens and a strip of weight rows. How the work is cut
-// depends on the shapes alone, and one thread sums over all of K, so the thread count changes no bit.
+// then threads share out the products of a segment of tokens and a strip of weight rows. Segments depend on
+// the shapes alone, and one thread sums over all of K in order, so the thread count changes no bit.
 
 #include <algorithm>
 #include <cstring>
@@ -15,6 +15,9 @@ namespace {
 
 /// Enough to hide decoding the weights, while a chunk of activations still fits the second-level cache.
 constexpr int64_t kSegmentTokens = 256;
+/// A slab is the activations of a few chunks. It stays in the second-level cache while several strips pass.
+constexpr int64_t kSlabBytes = 256 << 10;
+constexpr int64_t kMaxTaskStrips = 4;
 /// Bounds the scratch memory.
 constexpr int64_t kBatchTokens = 1024;
 
@@ -29,6 +32,10 @@ struct Segment {
   int64_t first;
   int64_t tokens;
 };
+
+int64_t most_tokens(std::span<const Segment> segments) {
+  return std::ranges::max(segments, {}, &Segment::tokens).tokens;
+}
 
 void fill_rows(const Linear& p, int64_t first, float value) {
   for (int64_t token = first; token < p.tokens; ++token) {
@@ -51,7 +58,8 @@ std::vector<Segment> cut_into_segments(const Linear& p) {
   for (int64_t matrix = 0; matrix < p.w.encoded.matrices; ++matrix) {
     const int64_t end = p.offsets != nullptr ? p.offset(matrix) : p.tokens;
     for (int64_t left = ceil_div(end - first, kSegmentTokens); left > 0; --left) {
-      segments.push_back({matrix, first, (end - first) / left});
+      const int64_t share = round_up(ceil_div(end - first, left), kTokenPadding);
+      segments.push_back({matrix, first, lesser(share, end - first)});
       first += segments.back().tokens;
     }
   }
@@ -80,23 +88,38 @@ class Batch {
         q_(problem.w.encoded),
         segments_(segments),
         multiplier_(multiplier),
+        call_(call),
         codec_(instruction_set_for(call).codec),
         first_(segments.front().first),
         tokens_(segments.back().first + segments.back().tokens - first_),
         chunks_(ceil_div(q_.cols, kChunkCols)),
         token_bytes_(kChunkCols * size_of(multiplier.operand)),
-        team_(call, tokens_ * q_.rows / 4 * q_.cols),
-        layout_team_(call, tokens_ * q_.cols),
-        worker_bytes_(int64_t{sizeof(Workspace)} +
-                      lesser(tokens_, kSegmentTokens) * kStripRows * int64_t{sizeof(float)}),
-        scratch_(cpu_backend().scratch(static_cast<size_t>(x_bytes() + team_.size() * worker_bytes_), call)),
+        strip_sums_(round_up(most_tokens(segments), kTokenPadding) * kStripRows),
         flushed_(static_cast<size_t>(tokens_)) {}
 
   void run() {
-    layout_team_.for_each(tokens_, [this](int64_t token, int /*worker*/) { lay_out(token); });
+    const Team team(call_, tokens_ * q_.rows / 4 * q_.cols);
     const int64_t strips = ceil_div(q_.rows, kStripRows);
-    team_.for_each(std::ssize(segments_) * strips, [&](int64_t index, int worker) {
-      multiply(segments_[index / strips], index % strips * kStripRows, worker);
+    // Strips share a task only to share slabs, and only while that leaves every thread several tasks.
+    const bool in_slabs = slab_chunks(most_tokens(segments_)) < chunks_;
+    const int64_t spare = strips * std::ssize(segments_) / (8 * int64_t{team.size()});
+    const int64_t task_strips = in_slabs ? std::clamp<int64_t>(spare, 1, kMaxTaskStrips) : 1;
+    const int64_t segment_tasks = ceil_div(strips, task_strips);
+
+    const int64_t x_bytes = (chunks_ * tokens_ + kTokenPadding) * token_bytes_;
+    const int64_t worker_bytes =
+        int64_t{sizeof(Workspace)} + task_strips * strip_sums_ * int64_t{sizeof(float)};
+    const auto scratch =
+        cpu_backend().scratch(static_cast<size_t>(x_bytes + team.size() * worker_bytes), call_);
+    x_ = static_cast<uint8_t*>(scratch.get());
+
+    Team(call_, tokens_ * q_.cols).for_each(tokens_, [this](int64_t token, int /*worker*/) {
+      lay_out(token);
+    });
+    team.for_each(std::ssize(segments_) * segment_tasks, [&](int64_t task, int worker) {
+      const int64_t first_row = task % segment_tasks * task_strips * kStripRows;
+      multiply(segments_[task / segment_tasks], first_row,
+               lesser(first_row + task_strips * kStripRows, q_.rows), x_ + x_bytes + worker * worker_bytes);
     });
   }
 
@@ -104,8 +127,9 @@ class Batch {
   [[nodiscard]] bool flushed(int64_t token) const { return flushed_[token - first_] != 0; }
 
  private:
-  [[nodiscard]] int64_t x_bytes() const { return chunks_ * tokens_ * token_bytes_; }
-  [[nodiscard]] uint8_t* memory() const { return static_cast<uint8_t*>(scratch_.get()); }
+  [[nodiscard]] int64_t slab_chunks(int64_t tokens) const {
+    return ceil_div(kSlabBytes, tokens * token_bytes_);
+  }
 
   void lay_out(int64_t token) {
     const int64_t size = size_of(p_.x.dtype);
@@ -113,7 +137,7 @@ class Batch {
       const int64_t cols = lesser<int64_t>(kChunkCols, q_.cols - chunk * kChunkCols);
       const void* from = static_cast<const uint8_t*>(p_.x.data) +
                          ((first_ + token) * p_.x.stride + chunk * kChunkCols) * size;
-      void* to = memory() + (chunk * tokens_ + token) * token_bytes_;
+      void* to = x_ + (chunk * tokens_ + token) * token_bytes_;
       if (multiplier_.operand == DType::kFloat32) {
         codec_.load(from, p_.x.dtype, cols, static_cast<float*>(to));
       } else {
@@ -123,21 +147,33 @@ class Batch {
     }
   }
 
-  void multiply(Segment segment, int64_t first_row, int worker) const {
-    void* own = memory() + x_bytes() + worker * worker_bytes_;
-    auto* workspace = new (own) Workspace;
-    auto* sums = reinterpret_cast<float*>(workspace + 1);
-    multiplier_.multiply({.w = p_.w,
-                          .matrix = segment.matrix,
-                          .first_row = first_row,
-                          .tokens = static_cast<int>(segment.tokens),
-                          .x = memory() + (segment.first - first_) * token_bytes_,
-                          .x_chunk_bytes = tokens_ * token_bytes_,
-                          .x_was_bfloat16 = p_.x.dtype == DType::kBFloat16,
-                          .sums = sums,
-                          .workspace = *workspace,
-                          .codec = codec_});
-    finish(segment, first_row, sums);
+  /// `memory` is the worker's own: a Workspace, then the sums of each strip.
+  void multiply(Segment segment, int64_t first_row, int64_t end_row, void* memory) const {
+    auto* workspace = new (memory) Workspace;
+    const auto sums_at = [&](int64_t row) {
+      return reinterpret_cast<float*>(workspace + 1) + (row - first_row) / kStripRows * strip_sums_;
+    };
+    for (int64_t row = first_row; row < end_row; row += kStripRows) {
+      std::fill_n(sums_at(row), segment.tokens * kStripRows, 0.0F);
+    }
+    const int64_t slab = slab_chunks(segment.tokens);
+    for (int64_t chunk = 0; chunk < chunks_; chunk += slab) {
+      for (int64_t row = first_row; row < end_row; row += kStripRows) {
+        multiplier_.multiply({.w = p_.w,
+                              .matrix = segment.matrix,
+                              .first_row = row,
+                              .first_col = chunk * kChunkCols,
+                              .end_col = lesser((chunk + slab) * kChunkCols, q_.cols),
+                              .tokens = static_cast<int>(segment.tokens),
+                              .x = x_ + (chunk * tokens_ + segment.first - first_) * token_bytes_,
+                              .x_chunk_bytes = tokens_ * token_bytes_,
+                              .x_was_bfloat16 = p_.x.dtype == DType::kBFloat16,
+                              .sums = sums_at(row),
+                              .workspace = *workspace,
+                              .codec = codec_});
+      }
+    }
+    for (int64_t row = first_row; row < end_row; row += kStripRows) finish(segment, row, sums_at(row));
   }
 
   /// Applies the global scales and the bias, and rounds into `y`.
@@ -169,15 +205,14 @@ class Batch {
   const Encoded& q_;
   std::span<const Segment> segments_;
   const Multiplier& multiplier_;
+  const Call& call_;
   const Codec& codec_;
   int64_t first_;
   int64_t tokens_;
   int64_t chunks_;
-  int64_t token_bytes_;  ///< Of one token in one chunk.
-  Team team_;
-  Team layout_team_;
-  int64_t worker_bytes_;
-  std::shared_ptr<void> scratch_;  ///< The activations, then each worker's Workspace and sums.
+  int64_t token_bytes_;   ///< Of one token in one chunk.
+  int64_t strip_sums_;    ///< Room for the sums of one strip.
+  uint8_t* x_ = nullptr;  ///< [chunk][token][kChunkCols]
   std::vector<uint8_t> flushed_;
 };
 
@@ -185,6 +220,7 @@ void multiply_batch(const Linear& p, std::span<const Segment> segments, const In
                     const Call& call) {
   const bool in_bfloat16 = set.bfloat16_multiplier != nullptr && p.x.dtype == DType::kBFloat16 &&
                            p.w.tiles != nullptr &&
+                           most_tokens(segments) >= set.bfloat16_multiplier->least_tokens &&
                            p.w.tiling.top_exponent - p.w.tiling.exponent_span >= kLeastScaleExponent;
   Batch batch(p, segments, in_bfloat16 ? *set.bfloat16_multiplier : set.multiplier, call);
   batch.run();

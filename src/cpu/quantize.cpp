@@ -86,6 +86,28 @@ void quantize(const Source& x, const Encoded& q, ScaleRule rule, const Call& cal
   }
 }
 
+void nest_scales(const float* scales, const Encoded& q, const Call& call) {
+  const int64_t count = ceil_div(q.numel(), q.block_cols);
+  const Tensor memory = Tensor::empty(DType::kFloat32, {count}, call.device, call.context);
+  std::transform(scales, scales + count, memory.data<float>(),
+                 [offset = *q.nested_offset](float scale) { return is_finite(scale) ? scale - offset : 0; });
+  const Encoded nested{.format = Format::kDynamic8,
+                       .matrices = 1,
+                       .rows = 1,
+                       .cols = count,
+                       .block_cols = NestedScales::kBlockSize,
+                       .codes = static_cast<uint8_t*>(q.scales),
+                       .scales = q.nested_scales,
+                       .scale_dtype = DType::kFloat32,
+                       .code_book = q.code_book};
+  quantize({.values = memory.data(), .stride = count}, nested, ScaleRule::kAbsmax, call);
+  if (std::all_of(scales, scales + count, is_finite)) return;
+  q.code_book[NestedScales::kNanCode] = kNan;
+  for (int64_t i = 0; i < count; ++i) {
+    nested.codes[i] = static_cast<uint8_t>(NestedScales::encode(nested.codes[i], scales[i], true));
+  }
+}
+
 void dequantize(const Packed& w, void* out, DType dtype, const Call& call) {
   const Codec& codec = instruction_set_for(call).codec;
   Encoded q = w.encoded;

@@ -22,17 +22,33 @@ __attribute__((flatten, noinline)) void generate(T* __restrict to, int count, Va
   for (int i = 0; i < count; ++i) to[i] = static_cast<T>(value(i));
 }
 
-/// Reduces each block of `value(i)` by a balanced tree of adjacent pairs. The result lies in `levels`.
-template <class T, class Value, class Combine>
-const T* fold_blocks(Buffer<T>& levels, int count, int block, Value value, Combine combine) {
-  T* level = levels.data();
-  generate(level, count /= 2, [=](int i) { return combine(value(2 * i), value(2 * i + 1)); });
-  for (; block > 2; block /= 2) {
+/// Reduces each block by a balanced tree: of adjacent vectors, then of adjacent lanes. The results, and
+/// everything on the way to them, overwrite `terms`.
+template <class Vector, class T, class Combine>
+const T* fold_blocks(Buffer<T, 2 * kMaxRun>& terms, int count, int block, Combine combine) {
+  T* level = terms.data();
+  for (; block > kLanes; block /= 2) {
+    count /= 2;
+    for (int i = 0; i < count; i += kLanes) {
+      store(level + i, combine(load<Vector>(level + 2 * i), load<Vector>(level + 2 * i + kLanes)));
+    }
+  }
+  for (; block > 1; block /= 2) {
     const T* below = level;
     level += count;
     generate(level, count /= 2, [=](int i) { return combine(below[2 * i], below[2 * i + 1]); });
   }
   return level;
+}
+
+/// Gives each lane a stretch of its block, so that the tree of `fold_blocks` joins adjacent values.
+void deal_to_lanes(const float* values, int count, int block, float* to) {
+  const int stretch = block / kLanes;
+  for (int start = 0; start < count; start += block) {
+    for (int i = 0; i < stretch; ++i) {
+      NYBBLE_UNROLLED(lane, kLanes) to[start + i * kLanes + lane] = values[start + lane * stretch + i];
+    }
+  }
 }
 
 void round_all(float* values, int count, DType dtype) {
@@ -59,10 +75,15 @@ void read(const Source& x, Run run, float* to) {
 
 /// Replaces each value with the entry of `by_rank` for the code book's nearest value.
 void snap_to_book(float* values, int count, const CodeBook<16>& book, const float* by_rank) {
+  // Three comparisons find a value's quarter of the book, and three more its place within that.
+  float bounds[4][4];
+  NYBBLE_UNROLLED(rank, 16) bounds[rank % 4][rank / 4] = book.bounds[rank];
   for (int i = 0; i < count; i += kLanes) {
     const auto value = load<Floats>(values + i);
-    Words rank{};
-    NYBBLE_UNROLLED(bound, 15) rank -= reinterpret_cast<Words>(value > book.bounds[bound]);
+    Words quarter{};
+    NYBBLE_UNROLLED(j, 3) quarter -= reinterpret_cast<Words>(value > bounds[3][j]);
+    Words rank = quarter * 4;
+    NYBBLE_UNROLLED(j, 3) rank -= reinterpret_cast<Words>(value > lookup_of_4(bounds[j], quarter));
     store(values + i, lookup(by_rank, rank));
   }
 }
@@ -131,10 +152,10 @@ class BlockEncoder {
   }
 
   void choose_scales(ScaleRule rule) {
-    Buffer<uint32_t> levels;
-    const uint32_t* most = fold_blocks(
-        levels, padded_, block_, [this](int i) { return magnitude_bits(values_[i]); },
-        [](uint32_t a, uint32_t b) { return greater(a, b); });
+    Buffer<uint32_t, 2 * kMaxRun> magnitudes;
+    generate(magnitudes.data(), padded_, [this](int i) { return magnitude_bits(values_[i]); });
+    const uint32_t* most =
+        fold_blocks<Words>(magnitudes, padded_, block_, [](auto a, auto b) { return a < b ? b : a; });
     std::memcpy(absmax_.data(), most, static_cast<size_t>(blocks_) * sizeof(float));
     generate(scales_.data(), blocks_, [this, rule, global = global_, short_block = short_block_](int b) {
       if constexpr (kFlat) {
@@ -149,28 +170,28 @@ class BlockEncoder {
 
   /// search::best_scale, for all blocks side by side.
   void search_scales() {
+    Buffer<float> dealt;
     Buffer<float> units;
-    Buffer<float> elements;
-    Buffer<float> levels;
+    Buffer<float, 2 * kMaxRun> terms;
+    deal_to_lanes(values_.data(), padded_, block_, dealt.data());
     spread(units, [this](int b) { return search::error_unit(absmax_[b]); });
     const auto errors_under = [&](const Scale* scales) {
       spread(steps_, [scales, global = global_](int b) { return search::step<F>(scales[b], global); });
-      generate(elements.data(), padded_, [this](int i) {
-        const float quotient = search::quotient<F>(values_[i], steps_[i]);
-        if constexpr (kFlat) {
-          return quotient;
-        } else {
-          return search::nearest<typename F::Element>(quotient);
-        }
-      });
+      const auto quotient = [&](int i) { return search::quotient<F>(dealt[i], steps_[i]); };
+      const auto write_terms = [&](auto element) {
+        generate(terms.data(), padded_,
+                 [&](int i) { return search::squared_error(dealt[i], element(i), steps_[i], units[i]); });
+      };
       if constexpr (kFlat) {
         static constexpr auto kValues = by_rank<F>(true);
+        Buffer<float> elements;
+        generate(elements.data(), padded_, quotient);
         snap_to_book(elements.data(), padded_, F::book(), kValues.data());
+        write_terms([&](int i) { return elements[i]; });
+      } else {
+        write_terms([&](int i) { return search::nearest<typename F::Element>(quotient(i)); });
       }
-      Buffer<float> errors;
-      generate(errors.data(), padded_,
-               [&](int i) { return search::squared_error(values_[i], elements[i], steps_[i], units[i]); });
-      return fold_blocks(levels, padded_, block_, [&](int i) { return errors[i]; }, std::plus());
+      return fold_blocks<Floats>(terms, padded_, block_, [](auto a, auto b) { return a + b; });
     };
 
     Buffer<search::Choice<Scale>, kMaxBlocks> choices;

@@ -1,4 +1,4 @@
-// sums[tokens][64] = x[tokens, K] * strip[64, K]^T, a chunk of K at a time. Lanes are weight rows, and
+// sums[tokens][64] += x[tokens, K] * strip[64, K]^T, a chunk of K at a time. Lanes are weight rows, and
 // activations are broadcast.
 //
 // Few tokens    Bound by memory. Weights are decoded in registers and used at once; a block's products are
@@ -6,36 +6,19 @@
 // Many tokens   Bound by arithmetic. Two vectors of rows are decoded and scaled into a panel in the
 //               first-level cache, and all tokens stream past it. Weights without tiles always go this way.
 
-#include <algorithm>
 #include <utility>
 
-#include "cpu/kernels/operands.hpp"
+#include "cpu/kernels/panel.hpp"
 #include "cpu/kernels/strip_scales.hpp"
 
 NYBBLE_BEGIN_ISA
 namespace nybble::cpu::NYBBLE_ISA {
 namespace {
 
-constexpr int kChunkSteps = kChunkCols / kStepCols;
-constexpr int kGroupSteps = kGroupCols / kStepCols;
-constexpr int kTokenBytes = 4 * kChunkSteps;
-
-constexpr int kMaxStreamTokens = kRegisters / 4;
-constexpr int kPanelVectors = 2;
-constexpr int kPanelRows = kPanelVectors * kLanes;
-constexpr int kMaxPanelTokens = kRegisters * 3 / 4 / kPanelVectors;
-static_assert(kPanelRows <= kMaxPanelRows);
-
+/// Beyond this, a panel is faster.
+constexpr int kMaxStreamTokens = kHasMatrixUnit ? 1 : kRegisters / 4;
 /// Far enough ahead to cover the latency of memory at one core's bandwidth.
 constexpr int kPrefetchBytes = 4096;
-
-NYBBLE_INLINE inline Words activation(const uint8_t* x, int token, int step) {
-  return splat(load<uint32_t>(x + token * kTokenBytes + 4 * step));
-}
-
-NYBBLE_INLINE inline void add_scaled(float* sums, Floats part, Floats scale) {
-  store(sums, multiply_add(part, scale, load<Floats>(sums)));
-}
 
 /// The columns of a strip that are being multiplied.
 struct Chunk {
@@ -87,52 +70,10 @@ void stream_chunk(const Decoder& decoder, Chunk chunk) {
   }
 }
 
-/// sums[t][row] += scales[row] * sum of x[t][step] * panel[step][row]
-template <int kTokens>
-void multiply_panel(const uint32_t* panel, int steps, const uint8_t* x, const float* scales, float* sums) {
-  Floats parts[kTokens][kPanelVectors] = {};
-  _Pragma("GCC unroll 4") for (int step = 0; step < steps; ++step, panel += kPanelRows, x += 4) {
-    Words w[kPanelVectors];
-    NYBBLE_UNROLLED(v, kPanelVectors) w[v] = load<Words>(panel + v * kLanes);
-    NYBBLE_UNROLLED(t, kTokens) {
-      NYBBLE_UNROLLED(v, kPanelVectors)
-        parts[t][v] = accumulate(w[v], activation(x, t, 0), parts[t][v]);
-    }
-  }
-  NYBBLE_UNROLLED(t, kTokens) {
-    NYBBLE_UNROLLED(v, kPanelVectors) {
-      add_scaled(sums + t * kStripRows + v * kLanes, parts[t][v], load<Floats>(scales + v * kLanes));
-    }
-  }
-}
-
-// Each kernel's instances, for 1, 2, ... tokens.
 template <class Decoder>
 constexpr auto kStreamKernels = []<int... kIndex>(std::integer_sequence<int, kIndex...>) {
   return std::array{stream_chunk<Decoder, kIndex + 1>...};
 }(std::make_integer_sequence<int, kMaxStreamTokens>());
-
-constexpr auto kPanelKernels = []<int... kIndex>(std::integer_sequence<int, kIndex...>) {
-  return std::array{multiply_panel<kIndex + 1>...};
-}(std::make_integer_sequence<int, kMaxPanelTokens>());
-
-constexpr auto kOnes = [] {
-  std::array<float, kPanelRows> ones{};
-  ones.fill(1);
-  return ones;
-}();
-
-/// In groups of nearly equal size, since a very small one cannot keep the arithmetic units busy.
-void multiply_all_tokens(const uint32_t* panel, int steps, const uint8_t* x, int tokens, const float* scales,
-                         float* sums) {
-  for (int groups = ceil_div(tokens, kMaxPanelTokens); groups > 0; --groups) {
-    const int count = ceil_div(tokens, groups);
-    kPanelKernels[count - 1](panel, steps, x, scales, sums);
-    tokens -= count;
-    x += count * kTokenBytes;
-    sums += count * kStripRows;
-  }
-}
 
 /// Decodes the rows from `row` on. Without `scaled`, it leaves the block scales out.
 template <class Decoder>
@@ -143,13 +84,15 @@ void fill_panel(const Decoder& decoder, Chunk chunk, int row, bool scaled, uint3
   const uint8_t* codes = chunk.codes;
   const uint8_t* ahead = codes + kChunkCols / kGroupCols * (kGroupBytes + row * Decoder::kBits);
   for (int start = 0; start < chunk.cols; start += chunk.span, chunk.scales += kStripRows) {
-    const float* scales = scaled ? chunk.scales + row : kOnes.data();
+    Floats scales[kPanelVectors];
+    NYBBLE_UNROLLED(v, kPanelVectors)
+    scales[v] = scaled ? load<Floats>(chunk.scales + row + v * kLanes) : splat(1.0F);
     for (int col = start; col < lesser(start + chunk.span, chunk.cols); col += kGroupCols) {
       prefetch(ahead, kPassBytes);
       NYBBLE_UNROLLED(v, kPanelVectors) {
-        operands.scaled(codes, row + v * kLanes, load<Floats>(scales + v * kLanes),
-                        [&](int step, int, Words w)
-                            NYBBLE_INLINE { store(panel + step * kPanelRows + v * kLanes, w); });
+        operands.scaled(codes, row + v * kLanes, scales[v], [&](int step, int, Words w) NYBBLE_INLINE {
+          store(panel + step * kPanelRows + v * kLanes, w);
+        });
       }
       ahead += kPassBytes;
       codes += kGroupBytes;
@@ -168,9 +111,12 @@ void panel_chunk(const Decoder& decoder, Chunk chunk, const StripProduct& p) {
     const int span = scaled ? chunk.cols : chunk.span;
     for (int col = 0; col < chunk.cols; col += span) {
       const int step = col / kStepCols;
-      multiply_all_tokens(
-          panel + step * kPanelRows, lesser(span, chunk.cols - col) / kStepCols, chunk.x + 4 * step, p.tokens,
-          scaled ? kOnes.data() : chunk.scales + col / span * kStripRows + row, chunk.sums + row);
+      multiply_panel({.weights = panel + step * kPanelRows,
+                      .steps = lesser(span, chunk.cols - col) / kStepCols,
+                      .x = chunk.x + 4 * step,
+                      .scales = scaled ? nullptr : chunk.scales + col / span * kStripRows + row,
+                      .sums = chunk.sums + row},
+                     p.tokens);
     }
   }
 }
@@ -180,12 +126,13 @@ void multiply_tiles(const Decoder& decoder, const StripProduct& p) {
   const Encoded& q = p.w.encoded;
   const TileLayout layout(q);
   StripScales scales(p, layout);
-  Chunk chunk{.codes = p.w.tiles + layout.codes_at(p.matrix, p.first_row),
+  Chunk chunk{.codes = p.w.tiles + layout.codes_at(p.matrix, p.first_row) +
+                       p.first_col * kStripRows * Decoder::kBits / 8,
               .scales = p.workspace.scales,
               .x = p.x,
               .sums = p.sums,
               .span = scales.span()};
-  for (int64_t col = 0; col < q.cols; col += kChunkCols) {
+  for (int64_t col = p.first_col; col < p.end_col; col += kChunkCols) {
     chunk.cols = static_cast<int>(lesser<int64_t>(kChunkCols, q.cols - col));
     scales.decode(col, chunk.cols, p.workspace.scales);
     if (p.tokens <= kMaxStreamTokens) {
@@ -205,7 +152,7 @@ void multiply_rows(const StripProduct& p) {
   uint32_t* panel = p.workspace.panel;
   for (int row = 0; row < kStripRows && p.first_row + row < q.rows; row += kPanelRows) {
     const uint8_t* x = p.x;
-    for (int64_t col = 0; col < q.cols; col += kChunkCols, x += p.x_chunk_bytes) {
+    for (int64_t col = p.first_col; col < p.end_col; col += kChunkCols, x += p.x_chunk_bytes) {
       const auto cols = static_cast<int>(lesser<int64_t>(kChunkCols, q.cols - col));
       for (int lane = 0; lane < kPanelRows; lane += 4) {
         float values[4][kChunkCols];
@@ -217,14 +164,14 @@ void multiply_rows(const StripProduct& p) {
           for (int i = 0; i < 4; ++i) panel[k * kPanelRows + lane + i] = bits_of(values[i][k]);
         }
       }
-      multiply_all_tokens(panel, cols, x, p.tokens, kOnes.data(), p.sums + row);
+      multiply_panel({.weights = panel, .steps = cols, .x = x, .sums = p.sums + row}, p.tokens);
     }
   }
 }
 
 void multiply(const StripProduct& p) {
   const Format format = p.w.encoded.format;
-  std::fill_n(p.sums, p.tokens * kStripRows, 0.0F);
+  [[maybe_unused]] const MatrixUnit unit;
   if (p.w.tiles == nullptr) return multiply_rows(p);
   if (format == Format::kMxfp8E5M2) return multiply_tiles(ByteDecoder<E5M2>(), p);
   if (bits_of(format) == 8) return multiply_tiles(ByteDecoder<E4M3>(), p);
@@ -236,7 +183,8 @@ void multiply(const StripProduct& p) {
 
 }  // namespace
 
-extern const Multiplier kMultiplier = {kStepCols == 1 ? DType::kFloat32 : DType::kBFloat16, multiply};
+extern const Multiplier kMultiplier = {kStepCols == 1 ? DType::kFloat32 : DType::kBFloat16,
+                                       kHasMatrixUnit ? 3 : 1, multiply};
 
 }  // namespace nybble::cpu::NYBBLE_ISA
 NYBBLE_END_ISA

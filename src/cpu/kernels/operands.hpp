@@ -3,6 +3,7 @@
 // What the multiply instruction takes. A lane of an operand is one float32 or, with a bfloat16 dot product,
 // two adjacent columns. Either way it is four bytes, and is called a step along K.
 
+#include "cpu/kernels.hpp"
 #include "cpu/kernels/decoders.hpp"
 
 NYBBLE_BEGIN_ISA
@@ -23,12 +24,15 @@ struct Operands {
 
   template <int kVectors, class Use>
   NYBBLE_INLINE void plain(const uint8_t* group, int row, Use use) const {
-    decoder.template decode<kVectors>(group, row, [&](int col, int v, Floats values) NYBBLE_INLINE { use(col, v, as_words(values)); });
+    decoder.template decode<kVectors>(
+        group, row, [&](int col, int v, Floats values) NYBBLE_INLINE { use(col, v, as_words(values)); });
   }
 
   template <class Use>
   NYBBLE_INLINE void scaled(const uint8_t* group, int row, Floats scale, Use use) const {
-    decoder.template decode<1>(group, row, [&](int col, int v, Floats values) NYBBLE_INLINE { use(col, v, as_words(values * scale)); });
+    decoder.template decode<1>(group, row, [&](int col, int v, Floats values) NYBBLE_INLINE {
+      use(col, v, as_words(values * scale));
+    });
   }
 };
 
@@ -49,7 +53,8 @@ struct Operands {
       const auto values = load<Floats>(decoder.values);
       const Words table = round_to_halves(values, values);
       NYBBLE_UNROLLED(step, kGroupCols / 2) {
-        NYBBLE_UNROLLED(v, kVectors) use(step, v, lookup_halves(table, load_nibbles(group, row, v) >> 4 * step));
+        NYBBLE_UNROLLED(v, kVectors)
+        use(step, v, lookup_halves(table, load_nibbles(group, row, v) >> 4 * step));
       }
     } else {
       in_pairs<kVectors>(group, row, splat(1.0F), use);
@@ -76,6 +81,18 @@ struct Operands {
 };
 
 #endif
+
+inline constexpr int kGroupSteps = kGroupCols / kStepCols;
+/// Of one token in one chunk.
+inline constexpr int kTokenBytes = 4 * kChunkCols / kStepCols;
+
+NYBBLE_INLINE inline Words activation(const uint8_t* x, int token, int step) {
+  return splat(load<uint32_t>(x + token * kTokenBytes + 4 * step));
+}
+
+NYBBLE_INLINE inline void add_scaled(float* sums, Floats part, Floats scale) {
+  store(sums, multiply_add(part, scale, load<Floats>(sums)));
+}
 
 }  // namespace nybble::cpu::NYBBLE_ISA
 NYBBLE_END_ISA

@@ -30,6 +30,11 @@ inline Floats lookup(const float* table, Words index) {
                           reinterpret_cast<Floats>(index << 28));
 }
 
+inline Floats lookup_of_4(const float* table, Words index) {
+  const __m128 entries = _mm_loadu_ps(table);
+  return _mm256_permutevar_ps(_mm256_set_m128(entries, entries), raw(index));
+}
+
 inline Halves load_signed_bytes(const uint8_t* bytes) {
   return reinterpret_cast<Halves>(_mm_cvtepi8_epi16(_mm_loadu_si64(bytes)));
 }

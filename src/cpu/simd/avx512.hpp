@@ -1,6 +1,6 @@
 #pragma once
 
-// Compiled twice: as avx512, and with NYBBLE_ISA_DOTS_PAIRS as avx512_bf16.
+// NYBBLE_ISA_DOTS_PAIRS adds the bfloat16 instructions.
 
 #include <immintrin.h>
 
@@ -33,6 +33,11 @@ inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_p
 
 inline Floats lookup(const float* table, Words index) {
   return _mm512_maskz_permutexvar_ps(kAllLanes, raw(index), _mm512_loadu_ps(table));
+}
+
+inline Floats lookup_of_4(const float* table, Words index) {
+  return _mm512_maskz_permutevar_ps(kAllLanes, _mm512_maskz_broadcast_f32x4(kAllLanes, _mm_loadu_ps(table)),
+                                    raw(index));
 }
 
 inline Halves load_signed_bytes(const uint8_t* bytes) {

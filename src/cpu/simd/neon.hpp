@@ -30,6 +30,11 @@ inline Floats lookup(const float* table, Words index) {
   return vreinterpretq_f32_u8(vqtbl4q_u8(entries, bytes_of((index & 15) * 0x04040404 + 0x03020100)));
 }
 
+inline Floats lookup_of_4(const float* table, Words index) {
+  const uint8x16_t entries = vreinterpretq_u8_f32(vld1q_f32(table));
+  return vreinterpretq_f32_u8(vqtbl1q_u8(entries, bytes_of(index * 0x04040404 + 0x03020100)));
+}
+
 inline Halves load_signed_bytes(const uint8_t* bytes) {
   uint32_t four = 0;
   __builtin_memcpy(&four, bytes, sizeof four);

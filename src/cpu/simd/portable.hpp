@@ -24,6 +24,9 @@ inline Floats lookup(const float* table, Words index) {
   return Floats{table[index[0] % 16], table[index[1] % 16], table[index[2] % 16], table[index[3] % 16]};
 }
 
+/// Entries of a table of 4. No index is larger.
+inline Floats lookup_of_4(const float* table, Words index) { return lookup(table, index); }
+
 /// One byte for each lane, sign-extended.
 inline Halves load_signed_bytes(const uint8_t* bytes) {
   Halves halves{};
