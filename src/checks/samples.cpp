@@ -199,6 +199,10 @@ std::vector<Encoding> all_encodings() {
       all.push_back({.format = format, .rule = rule});
     }
   }
+  for (Encoding encoding : weight_encodings()) {
+    encoding.rule = ScaleRule::kSearch;
+    if (encoding.format != Format::kFp8) all.push_back(encoding);
+  }
   for (const int64_t block : {512, 1024, 2048}) all.push_back({Format::kNf4, {1, block}});
   for (const int64_t block : {32, 256, 4096}) all.push_back({Format::kDynamic8, {1, block}});
   return all;
@@ -231,7 +235,8 @@ QuantizedTensor reference_quantize(const Tensor& x, Format format, const Quantiz
     reference::quantize(source, view, options.scale_rule);
     return q;
   }
-  const QuantizedTensor plain = reference_quantize(x, format, {.block_size = options.block_size}, up);
+  const QuantizedTensor plain =
+      reference_quantize(x, format, {.block_size = options.block_size, .scale_rule = options.scale_rule}, up);
   q.codes = plain.codes;
   *view.nested_offset = reference::finite_mean(plain.scales.data<float>(), plain.scales.numel());
   reference::nest_scales(plain.scales.data<float>(), view);

@@ -24,8 +24,10 @@ target_link_libraries(nybble_device_tests PUBLIC nybble_test_support nybble_inte
 
 add_executable(nybble_tests
   checks_test.cpp
+  cpu_test.cpp
   elements_test.cpp
   large_test.cpp
+  search_test.cpp
   target_test.cpp
 )
 target_link_libraries(nybble_tests PRIVATE nybble_device_tests nybble_test_support)

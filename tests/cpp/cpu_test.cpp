@@ -1,0 +1,160 @@
+// What only the CPU has: a codec for each instruction set, threads, and a bfloat16 path with limits.
+
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <cmath>
+#include <future>
+
+#include "core/fail.hpp"
+#include "support/product.hpp"
+
+namespace nybble::test {
+namespace {
+
+class Host : public ProductTest {
+ protected:
+  Context with_threads(int threads) const {
+    Context result = context;
+    result.threads = threads;
+    return result;
+  }
+};
+INSTANTIATE_TEST_SUITE_P(Cpu, Host, testing::Values(DeviceType::kCpu));
+
+TEST_P(Host, EveryInstructionSetEncodesAndDecodesAsTheReference) {
+  for (const Encoding& encoding : all_encodings()) {
+    for (const Shape& shape : {Shape{3, 2080}, Shape{2, 5, 77}, Shape{1, 5003}}) {
+      const DType dtype = random.pick(kFloatingTypes);
+      const DType out_dtype = random.pick(kFloatingTypes);
+      const Tensor x = awkward_tensor(random, dtype, shape);
+      if (random.one_in(2))
+        set_value(x, random.integer(0, x.numel() - 1), random.one_in(2) ? kNan : -kInfinity);
+      const Tensor up = random_tensor(random, dtype, shape);
+      const bool gated = random.one_in(4);
+      const QuantizeOptions options = encoding.options(random, shape);
+      const QuantizedTensor q = reference_quantize(x, encoding.format, options, gated ? &up : nullptr);
+      const Tensor values = reference_dequantize(q, out_dtype);
+      const std::string details =
+          text("{}, rule {}, to {}", describe(x), name_of(encoding.rule), describe(q));
+      for_each_kernel(details, Splits::kNone, [&](const Context& forced) {
+        const auto encoded = same(gated ? silu_mul_quantize(x, up, encoding.format, options, forced)
+                                        : quantize(x, encoding.format, options, forced),
+                                  q);
+        return encoded ? same(dequantize(q, out_dtype, forced), values) : encoded;
+      });
+    }
+  }
+}
+
+TEST_P(Host, EveryInstructionSetConvertsEvery16BitValue) {
+  for (const DType dtype : {DType::kFloat16, DType::kBFloat16}) {
+    const Tensor x = Tensor::empty(dtype, {512, 128});
+    for (int bits = 0; bits < x.numel(); ++bits) x.data<uint16_t>()[bits] = static_cast<uint16_t>(bits);
+    for (const Encoding& encoding : plain_encodings()) {
+      const QuantizedTensor q = reference_quantize(x, encoding.format);
+      const Tensor values = reference_dequantize(q, dtype);
+      for_each_kernel(describe(q), Splits::kNone, [&](const Context& forced) {
+        const auto encoded = same(quantize(x, encoding.format, {}, forced), q);
+        return encoded ? same(dequantize(q, dtype, forced), values) : encoded;
+      });
+    }
+  }
+}
+
+TEST_P(Host, AnUnknownInstructionSetIsRefused) {
+  context.overrides.kernel = "mmx";
+  EXPECT_REFUSED("portable", quantize(filled(1, DType::kFloat32, {32}), Format::kNf4, {}, context));
+}
+
+TEST_P(Host, MultipliesAcrossSegmentsAndBatches) {
+  for (const int64_t tokens : {257, 1100}) {
+    verify(random_product({Format::kNvfp4}, DType::kBFloat16, tokens, {70, 272}));
+  }
+  Product experts = random_product({Format::kMxfp4}, DType::kBFloat16, 1400, {5, 65, 288});
+  experts.offsets = integers_of({3, 3, 900, 1390, 1399}, DType::kInt32);
+  verify(experts);
+}
+
+TEST_P(Host, NestedScalesChangeInMidRow) {
+  for (const int64_t tokens : {1, 20}) {
+    verify(random_product({Format::kNf4, {1, 32}, true}, DType::kFloat32, tokens, {70, 32 * 300}));
+  }
+}
+
+TEST_P(Host, SubnormalActivationsCountAndLeaveOtherRowsAlone) {
+  const PackedWeight w =
+      packed(reference_quantize(filled(0x1p100F, DType::kFloat32, {3, 64}), Format::kMxfp4));
+  for (const int64_t tokens : {2, 20}) {
+    const Tensor x = random_tensor(random, DType::kBFloat16, {tokens, 64});
+    for_each_kernel("subnormal x", Splits::kNone, [&](const Context& forced) {
+      for (int k = 0; k < 64; ++k) set_value(x, k, 1);
+      const Tensor before = linear(x, w, {}, {}, forced);
+      for (int k = 0; k < 64; ++k) set_value(x, k, 0x1p-130F);
+      const Tensor after = linear(x, w, {}, {}, forced);
+      const auto counted = same(slice(after, 0, 1), filled(0x1p-24F, DType::kBFloat16, {3}));
+      return counted ? same(slice(after, 1, tokens), slice(before, 1, tokens)) : counted;
+    });
+  }
+}
+
+TEST_P(Host, SubnormalWeightsCount) {
+  for (const Format format : {Format::kMxfp4, Format::kMxfp8, Format::kNf4}) {
+    const float tiny = format == Format::kNf4 ? 0x1p-127F : 0x1p-128F;
+    const PackedWeight w = packed(reference_quantize(filled(tiny, DType::kFloat32, {3, 64}), format));
+    for (const int64_t tokens : {1, 20}) {
+      const Tensor x = filled(0x1p60F, DType::kBFloat16, {tokens, 64});
+      const Tensor wanted =
+          filled(64 * 0x1p60F * values_of(dequantize(w, DType::kFloat32))[0], DType::kBFloat16, {tokens, 3});
+      ASSERT_GT(values_of(wanted)[0], 0);
+      for_each_kernel("subnormal w", Splits::kNone,
+                      [&](const Context& forced) { return same(linear(x, w, {}, {}, forced), wanted); });
+    }
+  }
+}
+
+TEST_P(Host, TheThreadCountChangesNoBit) {
+  const Tensor dense = random_tensor(random, DType::kBFloat16, {330, 1088});
+  for (const Encoding& encoding : plain_encodings()) {
+    const QuantizedTensor q = quantize(dense, encoding.format, {}, with_threads(1));
+    const PackedWeight w = pack(q, with_threads(3));
+    EXPECT_TRUE(same(quantize(dense, encoding.format, {}, with_threads(3)), q));
+    EXPECT_TRUE(same(dequantize(w, DType::kFloat32, with_threads(3)),
+                     dequantize(q, DType::kFloat32, with_threads(1))));
+    for (const int64_t tokens : {1, 70}) {
+      const Tensor x = slice(dense, 0, tokens);
+      const LinearOptions options{.out_dtype = DType::kFloat32};
+      EXPECT_TRUE(
+          same(linear(x, w, {}, options, with_threads(3)), linear(x, w, {}, options, with_threads(1))));
+    }
+  }
+}
+
+TEST_P(Host, SeveralThreadsMayCallAtOnce) {
+  const Tensor dense = random_tensor(random, DType::kBFloat16, {256, 1024});
+  const PackedWeight shared = pack(quantize(dense, Format::kNf4));
+  const auto work = [&](int64_t tokens) {
+    const Context two{.threads = 2};
+    return linear(quantize(slice(dense, 0, tokens), Format::kNvfp4, {}, two), shared, {}, {}, two);
+  };
+  std::vector<std::future<Tensor>> results;
+  for (int caller = 0; caller < 4; ++caller)
+    results.push_back(std::async(std::launch::async, work, 1 + 40 * caller));
+  for (int caller = 0; caller < 4; ++caller) EXPECT_TRUE(same(results[caller].get(), work(1 + 40 * caller)));
+}
+
+TEST_P(Host, AForkedChildDoesNotWaitForItsParentsThreads) {
+  const Tensor x = random_tensor(random, DType::kBFloat16, {256, 1024});
+  const QuantizedTensor wanted = quantize(x, Format::kMxfp4, {}, with_threads(2));
+  const pid_t child = fork();
+  if (child == 0) {
+    alarm(60);
+    _exit(same(quantize(x, Format::kMxfp4, {}, with_threads(2)), wanted) ? 0 : 1);
+  }
+  int status = -1;
+  ASSERT_EQ(waitpid(child, &status, 0), child);
+  EXPECT_EQ(status, 0);
+}
+
+}  // namespace
+}  // namespace nybble::test

@@ -1,0 +1,90 @@
+#include <cmath>
+#include <numbers>
+
+#include "core/fail.hpp"
+#include "support/device_test.hpp"
+
+namespace nybble::test {
+namespace {
+
+constexpr std::array kFormats = {Format::kNvfp4,     Format::kMxfp4, Format::kMxfp8,
+                                 Format::kMxfp8E5M2, Format::kNf4,   Format::kFp4};
+
+class Search : public DeviceTest {
+ protected:
+  Tensor gaussian(int64_t count, float deviation) {
+    std::vector<float> values(static_cast<size_t>(count));
+    for (float& value : values) {
+      const float radius = std::sqrt(-2 * std::log(random.uniform(0x1p-24F, 1)));
+      value = deviation * radius * std::cos(random.uniform(0, 2 * std::numbers::pi_v<float>));
+    }
+    return tensor_of(values, DType::kFloat32, {count});
+  }
+
+  /// The squared error of each block.
+  std::vector<double> errors(const Tensor& x, Format format, ScaleRule rule) {
+    const QuantizedTensor q = quantize(upload(x), format, {.scale_rule = rule}, context);
+    const std::vector<float> found = values_of(dequantize(q, DType::kFloat32).to({}));
+    const std::vector<float> wanted = values_of(x);
+    std::vector<double> sums(ceil_div(wanted.size(), q.block_size.cols));
+    for (size_t i = 0; i < wanted.size(); ++i) {
+      sums[i / q.block_size.cols] += std::pow(double{found[i]} - wanted[i], 2);
+    }
+    return sums;
+  }
+
+  double relative_error(const Tensor& x, Format format) {
+    double error = 0;
+    double total = 0;
+    for (const double sum : errors(x, format, ScaleRule::kSearch)) error += sum;
+    for (const double value : values_of(x)) total += value * value;
+    return std::sqrt(error / total);
+  }
+};
+NYBBLE_ON_EVERY_DEVICE(Search);
+
+TEST_P(Search, ComesCloseToTheBestScaleOnGaussianWeights) {
+  const Tensor x = gaussian(1 << 19, 0.02F);
+  EXPECT_LE(relative_error(x, Format::kNvfp4), 0.082);
+  EXPECT_LE(relative_error(x, Format::kMxfp4), 0.1125);
+  EXPECT_LE(relative_error(x, Format::kNf4), 0.0855);
+}
+
+TEST_P(Search, WorksWhereSquaresLeaveTheRangeOfFloat32) {
+  for (const float deviation : {1e-30F, 1e30F}) {
+    EXPECT_LE(relative_error(gaussian(1 << 14, deviation), Format::kNvfp4), 0.085) << deviation;
+    EXPECT_LE(relative_error(gaussian(1 << 14, deviation), Format::kNf4), 0.088) << deviation;
+  }
+}
+
+TEST_P(Search, IsNeverWorseThanAbsmaxOnAnyBlock) {
+  for (const Format format : kFormats) {
+    const Tensor normal = gaussian(1 << 14, 1);
+    const Tensor exact = reference_dequantize(reference_quantize(normal, format), DType::kFloat32);
+    for (const Tensor& x : {normal, exact, awkward_tensor(random, DType::kBFloat16, {20001})}) {
+      const std::vector<double> before = errors(x, format, ScaleRule::kAbsmax);
+      const std::vector<double> after = errors(x, format, ScaleRule::kSearch);
+      for (size_t block = 0; block < before.size(); ++block) {
+        ASSERT_LE(after[block], before[block]) << name_of(format) << ", block " << block;
+      }
+    }
+  }
+}
+
+TEST_P(Search, KeepsTheAbsmaxScaleOnATie) {
+  // Exact under the scales 1, 1.5 and 2 alike.
+  const Tensor x = upload(filled(6, DType::kFloat32, {32}));
+  QuantizeOptions options{.global_scale = upload(filled(1, DType::kFloat32, {}))};
+  const QuantizedTensor wanted = quantize(x, Format::kNvfp4, options, context);
+  options.scale_rule = ScaleRule::kSearch;
+  EXPECT_TRUE(same(quantize(x, Format::kNvfp4, options, context), wanted));
+}
+
+TEST_P(Search, IsRefusedForFormatsWithoutOne) {
+  const Tensor x = upload(filled(1, DType::kFloat32, {32}));
+  EXPECT_REFUSED("`format` is fp8", quantize(x, Format::kFp8, {.scale_rule = ScaleRule::kSearch}));
+  EXPECT_REFUSED("`format` is dynamic8", quantize(x, Format::kDynamic8, {.scale_rule = ScaleRule::kSearch}));
+}
+
+}  // namespace
+}  // namespace nybble::test
