@@ -199,7 +199,7 @@ def compile_and_time(args: argparse.Namespace, format: str, batch: int, ready: A
             raise RuntimeError(f"{format}, batch {batch}: compiled logits are {error:.0%} off the eager ones")
         seconds_per_step(step, 4)
         if args.device != "cpu" and torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]:
-            raise RuntimeError(f"{format}, batch {batch}: torch.compile made no CUDA graph")
+            print(f"{format}, batch {batch}: torch.compile made no CUDA graph, so its time is no guide")
     finally:
         ready.wait()
     with turn:

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.library import custom_op
 
 from . import _native
-from ._tensors import PARTS, BlockSize, PackedWeight, QuantizedTensor, read_layout
+from ._tensors import PARTS, BlockSize, PackedWeight, QuantizedTensor, as_bytes, read_layout
 
 Flat = tuple[list[Tensor | None], str, list[int], list[int], bool, str]
 
@@ -25,7 +25,7 @@ def rows_and_columns(block_size: BlockSize | None) -> list[int]:
 
 
 def flatten(q: QuantizedTensor) -> Flat:
-    parts = [getattr(q, name) for name in PARTS]
+    parts = [None if getattr(q, name) is None else as_bytes(getattr(q, name)) for name in PARTS]
     block_size = rows_and_columns(q.block_size)
     return parts, q.format, list(q.shape), block_size, q.global_scale_divides, q.scale_layout
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from . import _native
 from ._library import rows_and_columns
 from ._ops import dequantize
-from ._tensors import QuantizedTensor
+from ._tensors import QuantizedTensor, as_bytes
 
 _CODE_BOOKS = ("nf4", "fp4")
 _SMALLEST_CODE_BOOK_BLOCK = 32
@@ -61,17 +61,12 @@ def _plain_scales(q: QuantizedTensor) -> Tensor:
     return dequantize(nested, torch.float32) + q.nested_offset.reshape(())
 
 
-def _raw(part: Tensor) -> Tensor:
-    """Few of torch's operations take 8-bit floats."""
-    return part.view(torch.uint8) if part.itemsize == 1 else part
-
-
 def _to_grid(q: QuantizedTensor) -> _Grid:
     block = rows_and_columns(_native.check("slice", "weight", q)["block_size"])
     if q.scale_layout != "row_major" or q.format == "dynamic8" or len(q.shape) < 2:
         raise ValueError(f"cannot cut or join {q}: it must be a weight with row-major scales")
     *stack, rows, cols = q.shape
-    scales = _raw(_plain_scales(q))
+    scales = as_bytes(_plain_scales(q))
     if q.format in _CODE_BOOKS and cols % block[1]:  # Its blocks straddle rows.
         finer = math.gcd(block[1], cols)
         _check_block(q, finer, cols)
@@ -85,7 +80,7 @@ def _to_grid(q: QuantizedTensor) -> _Grid:
         like=q,
         shape=list(q.shape),
         block=[1] * len(stack) + block,
-        codes=_raw(q.codes).reshape(*stack, rows, -1),
+        codes=as_bytes(q.codes).reshape(*stack, rows, -1),
         scales=scales.reshape(*stack, 1 if block[0] == _WHOLE else -(-rows // block[0]), -1),
         row_scales=row_scales,
     )

@@ -76,14 +76,17 @@ class QuantizedTensor:
         return f"QuantizedTensor(format={self.format!r}, shape={list(self.shape)}, device='{self.device}')"
 
     def __getstate__(self) -> dict[str, Any]:
-        # `pickle` cannot load tensors of 8-bit floats, so every one-byte part travels as plain bytes.
         dtypes = {name: part.dtype for name, part in parts_of(self).items()}
-        plain = map_parts(self, lambda part: part.view(torch.uint8) if part.itemsize == 1 else part)
-        return {"settings": settings_of(self), "parts": parts_of(plain), "dtypes": dtypes}
+        return {"settings": settings_of(self), "parts": parts_of(map_parts(self, as_bytes)), "dtypes": dtypes}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         parts = {name: part.view(state["dtypes"][name]) for name, part in state["parts"].items()}
         vars(self).update(vars(from_settings(state["settings"], parts)))
+
+
+def as_bytes(part: Tensor) -> Tensor:
+    """Views 8-bit floats as uint8. Little of torch takes them, and `pickle` cannot load them."""
+    return part.view(torch.uint8) if part.is_floating_point() and part.dtype.itemsize == 1 else part
 
 
 def parts_of(q: QuantizedTensor) -> dict[str, Tensor]:

@@ -83,6 +83,8 @@ class _Loader(ConversionOps):  # type: ignore[misc]
     def _take(self, model: Any, name: str, value: Tensor | StandIn) -> dict[str, Tensor]:
         if isinstance(value, StandIn):
             if name not in self.slots:
+                if len(value.shape) == 3:  # Nothing says whether its module holds it transposed.
+                    raise ValueError(f"{name} is quantized, but nybble cannot run this kind of experts")
                 warnings.warn(f"{name} is dequantized: nybble cannot run its module packed", stacklevel=1)
                 return {name: dequantize(value.weight, model.get_parameter(name).dtype)}
             self._install(model, name, value.weight)
@@ -223,6 +225,16 @@ def _as_state_dict(checkpoint: dict[str, Tensor | QuantizedTensor], source: str)
     return dense | {name: StandIn(q) for name, q in layers.items()}
 
 
+def _check_nothing_is_stranded(model: Any, checkpoint: dict[str, Any], info: dict[str, Any]) -> None:
+    """If the model lays its layers out otherwise than the checkpoint, transformers draws them at random."""
+    unused = sorted(
+        name for name in info["unexpected_keys"] if isinstance(checkpoint.get(name), QuantizedTensor)
+    )
+    for name, value in model.named_parameters():
+        if unused and name in info["missing_keys"] and not _native.reason_to_keep(name, value.shape):
+            raise ValueError(f"the model has no place for {unused[0]}, and the checkpoint has no {name}")
+
+
 def from_pretrained(name_or_folder: str | os.PathLike[str], *, model_class: Any = None, **kwargs: Any) -> Any:
     """Loads a transformers model in any dialect that `load` reads, with its quantized layers still packed.
 
@@ -270,14 +282,16 @@ def from_pretrained(name_or_folder: str | os.PathLike[str], *, model_class: Any 
     if "generation_config" not in kwargs and (folder / "generation_config.json").exists():
         kwargs["generation_config"] = transformers.GenerationConfig.from_pretrained(folder)
 
-    result = model_class.from_pretrained(
+    wants_info = kwargs.pop("output_loading_info", False)
+    model, info = model_class.from_pretrained(
         None,
         config=config,
         state_dict=_as_state_dict(checkpoint, source),
         quantization_config=_AsStored(formats[0]) if formats else quantization,
+        output_loading_info=True,
         **types,
         **kwargs,
     )
-    model = result[0] if isinstance(result, tuple) else result
+    _check_nothing_is_stranded(model, checkpoint, info)
     model.name_or_path = model.config.name_or_path = source  # peft records it beside an adapter.
-    return result
+    return (model, info) if wants_info else model

@@ -211,3 +211,24 @@ def test_a_nan_met_while_loading_is_named(tmp_path):
 def test_a_path_that_is_no_folder_is_not_taken_for_a_hub_name(tmp_path):
     with pytest.raises(FileNotFoundError, match="not a folder"):
         nybble.from_pretrained(tmp_path / "absent")
+
+
+def test_layers_that_find_no_place_are_refused(tmp_path):
+    def rename(tensors):
+        for name in [name for name in tensors if "up_proj" in name]:
+            tensors[name.replace("up_proj", "w3")] = tensors.pop(name)
+
+    edit(saved(nybble.quantize_model(tiny_llama(), "nvfp4"), tmp_path), rename)
+    with pytest.raises(ValueError, match=r"no place for model\.layers\.0\.mlp\.w3"):
+        nybble.from_pretrained(tmp_path)
+
+
+def test_loading_never_holds_the_dense_model(cuda, tmp_path):
+    original = tiny_llama(num_hidden_layers=16).bfloat16()
+    folder = saved(original, tmp_path / "dense")
+    for config in (nybble.NybbleConfig("nvfp4"), None):
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        model = nybble.from_pretrained(folder, quantization_config=config, device_map=cuda)
+        assert torch.cuda.max_memory_allocated() - before < nybble.footprint(original).nbytes / 2
+        folder = saved(model, tmp_path / "packed")

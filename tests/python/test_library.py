@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch._dynamo.backends.common import aot_autograd
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
@@ -52,7 +53,7 @@ def operator_calls(device):
         "dequantize": (
             ops.dequantize,
             torch.float16,
-            *_library.flatten(random_weight(4, 64, device=device, format="nf4")),
+            *_library.flatten(q),
         ),
         "dequantize_packed": (ops.dequantize_packed, torch.float32, *one),
         "linear": (ops.linear, *one, None, floats(64), torch.float32, floats(2, 3, 128)),
@@ -63,7 +64,7 @@ def operator_calls(device):
             None,
             None,
             torch.float32,
-            *_library.flatten(nybble.quantize(x, "mxfp4")),
+            *_library.flatten(nybble.quantize(x, "nvfp4")),
         ),
         "linear_backward": (ops.linear_backward, *one, grad),
         "grouped_linear_backward": (ops.grouped_linear_backward, *many, grad, offsets),
@@ -212,12 +213,24 @@ def test_a_replayed_graph_equals_the_eager_result(cuda, format, tokens):
 
 
 @torch.no_grad()
-def test_compiled_cuda_graphs_do_not_copy_the_weight(cuda):
-    layer = nybble.nn.Linear(8192, 8192, device=cuda, dtype=torch.bfloat16)
+def test_the_compiler_knows_that_a_weight_stays_in_place():
+    """A CUDA graph copies every other input before each replay."""
+    layer, moving = nybble.nn.Linear(128, 64), []
+
+    def record(graph, inputs):
+        static = torch._guards.TracingContext.get().fw_metadata.static_input_indices
+        moving.extend(tensor.shape for index, tensor in enumerate(inputs) if index not in static)
+        return graph
+
+    torch.compile(layer, fullgraph=True, backend=aot_autograd(fw_compiler=record))(torch.randn(2, 128))
+    assert moving == [(2, 128)]
+
+
+@torch.no_grad()
+def test_the_compiler_makes_cuda_graphs(cuda):
+    layer = nybble.nn.Linear(4096, 512, device=cuda, dtype=torch.bfloat16)
     compiled = torch.compile(layer, fullgraph=True, mode="reduce-overhead")
-    before = torch.cuda.memory_allocated()
     for _ in range(4):
-        x = torch.randn(2, 8192, dtype=torch.bfloat16, device=cuda)
+        x = torch.randn(2, 4096, dtype=torch.bfloat16, device=cuda)
         assert torch.equal(compiled(x), layer(x))
     assert torch._dynamo.utils.counters["inductor"]["cudagraph_skips"] == 0
-    assert torch.cuda.memory_allocated() - before < layer.weight.nbytes
