@@ -41,7 +41,7 @@ class StandIn:
     def to(self, device: Device | None = None, dtype: torch.dtype | None = None) -> "StandIn":
         return self if device is None else StandIn(self.weight.to(device))
 
-    def squeeze(self) -> "StandIn":
+    def squeeze(self, dim: int = 0) -> "StandIn":
         """Of a stack of one matrix."""
         return StandIn(dataclasses.replace(self.weight, shape=self.shape[-2:]))
 
