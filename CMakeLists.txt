@@ -3,6 +3,7 @@ project(nybble VERSION 0.1.0 LANGUAGES CXX)
 
 option(NYBBLE_BUILD_TESTS "Build the C++ tests" OFF)
 option(NYBBLE_BUILD_PYTHON "Build the Python package, into <build>/python" OFF)
+option(NYBBLE_BUILD_FUZZER "Build the fuzzer of checkpoints; see the preset fuzz" OFF)
 option(NYBBLE_WERROR "Treat warnings as errors" OFF)
 
 if(NOT CMAKE_BUILD_TYPE AND PROJECT_IS_TOP_LEVEL)
@@ -60,6 +61,10 @@ if(NYBBLE_BUILD_TESTS)
   add_subdirectory(tests/package)
   add_subdirectory(tests/sim)
   add_subdirectory(tests/targets)
+endif()
+
+if(NYBBLE_BUILD_FUZZER)
+  add_subdirectory(tests/fuzz)
 endif()
 
 if(NYBBLE_BUILD_PYTHON)

@@ -25,8 +25,7 @@ std::string foreign_scheme(const Json& quantization) {
     const Json& weights = member(group, "weights");
     const Json& bits = member(weights, "num_bits");
     if (weights.is_object() && (member(weights, "type") != "float" || (bits != 4 && bits != 8))) {
-      return text("{}{} weights ({})", printable(string_of(member(weights, "type"))), excerpt(bits),
-                  excerpt(member(quantization, "format")));
+      return text("weights of type {} with num_bits {}", excerpt(member(weights, "type")), excerpt(bits));
     }
   }
   if (!member(quantization, "transform_config").empty()) return "weights rotated by a transform_config";

@@ -1,0 +1,146 @@
+// Reads its input as a safetensors file whose metadata holds the model's config, and decodes and stores each
+// layer that it finds. Anything but an Error is a fault. docs/command.md says how to run it.
+//
+// Few random edits leave a header consistent with its data, so half of the mutations edit the model instead
+// and write it out again. They start from a layer in each dialect, so no corpus is needed.
+
+#include <random>
+
+#include "checkpoint/model.hpp"
+#include "checkpoint/store.hpp"
+#include "core/shape.hpp"
+#include "nybble/ops.hpp"
+
+extern "C" size_t LLVMFuzzerMutate(uint8_t* data, size_t size, size_t capacity);
+
+namespace nybble::checkpoint {
+namespace {
+
+Safetensors parse(const uint8_t* data, size_t size) {
+  return parse_safetensors({{reinterpret_cast<const char*>(data), size}}, "input");
+}
+
+void exercise(const Safetensors& file) {
+  ModelFiles files{.contents = file};
+  if (file.metadata.contains("config"))
+    files.config = parse_python_object(file.metadata.at("config"), "config");
+  files.quantization = take_quantization(files.config);
+  const Model model = assemble(files);
+  for (const auto& [name, tensor] : model.dense) {
+    why_dense(model, name);
+    static_cast<void>(model.oriented(name).to({}));
+  }
+  for (const auto& [name, layer] : model.layers) {
+    dequantize(layer.weight, DType::kFloat32, {.threads = 1});
+    for (const Dialect* dialect : kDialects) {
+      try {
+        const std::vector<Layer> layers = layers_to_store(layer, *dialect, model.architecture);
+        for (const Layer& each : layers) dialect->store(each);
+        dump(quantization_config(*dialect, layers, model.dense, model.architecture));
+      } catch (const ArgumentError&) {  // NOLINT(bugprone-empty-catch): it cannot hold this layer.
+      }
+    }
+  }
+}
+
+Tensor zeros(DType dtype, const Shape& shape) {
+  Tensor tensor = Tensor::empty(dtype, shape);
+  std::fill_n(tensor.data<char>(), tensor.nbytes(), 0);
+  return tensor;
+}
+
+Safetensors sample(std::minstd_rand& random) {
+  constexpr std::array kFormats = {Format::kNvfp4, Format::kMxfp4, Format::kMxfp8, Format::kNf4,
+                                   Format::kFp8};
+  const Format format = kFormats.at(random() % kFormats.size());
+  const bool experts = random() % 2 == 0;
+  const QuantizeOptions options{
+      .block_size = format == Format::kFp8 && random() % 2 == 0 ? BlockSize{2, 16} : BlockSize{},
+      .double_quant = format == Format::kNf4 && random() % 2 == 0};
+  Checkpoint model = {
+      {experts ? "m.experts.gate_up_proj" : "m.q_proj.weight",
+       quantize(zeros(DType::kBFloat16, experts ? Shape{2, 4, 64} : Shape{3, 64}), format, options)}};
+  if (random() % 2 == 0) model["m.q_proj.input_scale"] = zeros(DType::kFloat32, {});
+  const StoredModel stored = store_model(model, "{}", kDialects.at(random() % kDialects.size())->name);
+  const std::string config =
+      text(R"({{"model_type":"qwen3_moe","quantization_config":{}}})", stored.quantization_config);
+  return {.tensors = stored.tensors, .metadata = {{"config", config}}};
+}
+
+std::string mutated(std::string bytes, size_t growth) {
+  const size_t size = bytes.size();
+  bytes.resize(size + growth);
+  if (!bytes.empty())
+    bytes.resize(LLVMFuzzerMutate(reinterpret_cast<uint8_t*>(bytes.data()), size, bytes.size()));
+  return bytes;
+}
+
+void edit(Safetensors& file, std::minstd_rand& random) {
+  file.sub_byte.clear();
+  const auto [name, tensor] =
+      *std::next(file.tensors.begin(), static_cast<int64_t>(random() % file.tensors.size()));
+  Shape shape = tensor.shape();
+  switch (random() % 7) {
+    case 0:
+      file.tensors.erase(name);
+      break;
+    case 1:
+      file.tensors[mutated(name, 16)] = tensor;
+      break;
+    case 2:
+      file.tensors[name] =
+          zeros(static_cast<DType>(random() % (static_cast<int>(DType::kComplex64) + 1)), shape);
+      break;
+    case 3:
+      shape.resize(random() % 5, 1);
+      if (!shape.empty()) shape[random() % shape.size()] = static_cast<int64_t>(random() % 34);
+      if (checked_numel(shape) < 4096) file.tensors[name] = zeros(tensor.dtype(), shape);
+      break;
+    case 4:
+      file.metadata["config"] = mutated(file.metadata["config"], 16);
+      break;
+    default: {
+      const std::string bytes = mutated({tensor.data<char>(), static_cast<size_t>(tensor.nbytes())}, 4);
+      file.tensors[name] = zeros(
+          tensor.dtype(), shape.size() == 1 ? Shape{std::ssize(bytes) / size_of(tensor.dtype())} : shape);
+      std::copy_n(bytes.begin(), lesser(std::ssize(bytes), file.tensors[name].nbytes()),
+                  file.tensors[name].data<char>());
+    }
+  }
+}
+
+std::string serialized(const Safetensors& file) {
+  const SafetensorsLayout layout = lay_out(file);
+  std::string bytes = layout.header + std::string(static_cast<size_t>(layout.data_bytes), '\0');
+  for (const auto& [name, tensor] : file.tensors) {
+    std::copy_n(tensor.data<char>(), tensor.nbytes(),
+                bytes.begin() + std::ssize(layout.header) + layout.ranges.at(name).begin);
+  }
+  return bytes;
+}
+
+}  // namespace
+
+extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
+  try {
+    exercise(parse(data, size));
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a refusal is a right answer.
+  }
+  return 0;
+}
+
+extern "C" size_t LLVMFuzzerCustomMutator(uint8_t* data, size_t size, size_t capacity, unsigned seed) {
+  std::minstd_rand random(seed);
+  try {
+    if (random() % 2 == 0) {
+      Safetensors file = random() % 32 == 0 ? sample(random) : parse(data, size);
+      if (!file.tensors.empty() && random() % 8 != 0) edit(file, random);
+      const std::string bytes = serialized(file);
+      if (bytes.size() <= capacity) return static_cast<size_t>(std::ranges::copy(bytes, data).out - data);
+    }
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): there is no model to edit.
+  }
+  return LLVMFuzzerMutate(data, size, capacity);
+}
+
+}  // namespace nybble::checkpoint
