@@ -81,6 +81,17 @@ inline uint32_t shared_address(const void* pointer) {
 inline void atomic_max(uint32_t* address, uint32_t value) { *address = greater(*address, value); }
 inline void prefetch_to_l2(const void* /*address*/) {}
 
+inline void wave_prefetch(const void* address, int bytes) {
+  if (reinterpret_cast<std::uintptr_t>(address) % 16 != 0 || bytes % 16 != 0)
+    sim::fault("misaligned prefetch");
+  sync_wave();
+}
+
+inline Chunk load_once(const void* address) {
+  sim::check_global(address, sizeof(Chunk));
+  return *static_cast<const Chunk*>(address);
+}
+
 inline void copy_async(void* to, const void* from, int bytes = sizeof(Chunk)) {
   sim::copy_async(to, from, bytes);
 }
@@ -101,6 +112,7 @@ void mma_16x8x16(float* d, const Chunk& a, uint32_t b0, uint32_t b1) {
 inline float fused_multiply_add(float a, float b, float c) { return std::fma(a, b, c); }
 inline float divide_roughly(float a, float b) { return a / b; }
 inline float absolute(float a) { return std::abs(a); }
+inline float maximum(float a, float b) { return std::isnan(a) || std::isnan(b) ? kNan : std::fmax(a, b); }
 inline float minimum(float a, float b) { return std::fmin(a, b); }
 
 inline uint32_t funnel_left(uint32_t high, uint32_t low, int bits) {

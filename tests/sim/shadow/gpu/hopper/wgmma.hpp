@@ -31,6 +31,11 @@ void wgmma_wait() {
 template <int kCount>
 void pin(float* /*sums*/) {}
 
+template <int kCount>
+void finish_wgmmas(float* /*sums*/) {
+  wgmma_wait<0>();
+}
+
 template <class T, int kTokens>
 void wgmma(float* d, const Chunk& a, uint32_t start) {
   sim::current->wgmmas.add({d, std::to_array(a.word), start * kWgmmaStartUnit, kTokens, sim::kDTypeOf<T>});
