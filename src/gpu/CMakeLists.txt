@@ -15,7 +15,7 @@ list(JOIN target_names " " target_names)
 set_source_files_properties(cuda/runtime.cu PROPERTIES COMPILE_DEFINITIONS NYBBLE_CUDA_TARGETS="${target_names}")
 
 foreach(decoding Nvfp4 Mxfp4 Mxfp8 Fp8 CodeBook)
-  nybble_gpu_objects(nybble_mma_${decoding} "${nybble_cuda_architectures}" linear_mma.cu)
+  nybble_gpu_objects(nybble_mma_${decoding} "${nybble_cuda_architectures}" linear_mma.cu linear_skinny.cu)
   target_compile_definitions(nybble_mma_${decoding} PRIVATE NYBBLE_DECODING=k${decoding})
   if("90a" IN_LIST nybble_cuda_targets)
     nybble_gpu_objects(nybble_wgmma_${decoding} 90a-real hopper/linear_wgmma.cu)

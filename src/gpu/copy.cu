@@ -13,7 +13,8 @@ struct Axis {
 struct StridedCopy {
   static constexpr int kThreads = 256;
   static constexpr int kBlocksPerMultiprocessor = 1;
-  static constexpr int kMaxAxes = 49;  // axes of length 1 are left out, and a tensor has at most 2^48 elements
+  static constexpr int kMaxAxes =
+      49;  // axes of length 1 are left out, and a tensor has at most 2^48 elements
 
   const void* from;
   void* to;

@@ -43,12 +43,14 @@ std::optional<DecodeConstants> for_mx(Tiling tiling, Target target) {
   const int least_element = 1 - Element::kBias - Element::kMantissaBits;
   const int lift = gain<Element>(target) - tiling.top_exponent;
   const int multiplier = top_multiplier<Element>(target);
-  const bool exact = gain<Element>(target) + least_element - tiling.exponent_span >= target.least_exponent() &&
-                     multiplier - tiling.exponent_span > -target.bias;
+  const bool exact =
+      gain<Element>(target) + least_element - tiling.exponent_span >= target.least_exponent() &&
+      multiplier - tiling.exponent_span > -target.bias;
   // Scaling the weights down must not push small products out of float32's range.
   if (!exact || (lift < 0 && tiling.exponent_span > 64)) return {};
 
-  DecodeConstants constants = for_element<Element>(F::kBits == 4 ? Decoding::kMxfp4 : Decoding::kMxfp8, target);
+  DecodeConstants constants =
+      for_element<Element>(F::kBits == 4 ? Decoding::kMxfp4 : Decoding::kMxfp8, target);
   const int byte_to_exponent = multiplier + target.bias - (tiling.top_exponent + 127);
   constants.restore = power_of_two(-lift);
   constants.scale_bias = both_halves(byte_to_exponent) << target.mantissa_bits;
@@ -75,7 +77,8 @@ std::optional<DecodeConstants> for_code_book(const CodeBook<16>& book, Tiling ti
   DecodeConstants constants{
       .decoding = Decoding::kCodeBook, .restore = power_of_two(-lift), .normalize = power_of_two(lift)};
   for (int code = 0; code < 16; ++code) {
-    store_float(constants.book.data(), target.is_bf16 ? DType::kBFloat16 : DType::kFloat16, code, book.values[code]);
+    store_float(constants.book.data(), target.is_bf16 ? DType::kBFloat16 : DType::kFloat16, code,
+                book.values[code]);
   }
   return constants;
 }
@@ -86,11 +89,16 @@ std::optional<DecodeConstants> decode_constants(const Packed& w, DType activatio
   if (w.tiles == nullptr || activations == DType::kFloat32) return {};
   const Target target{activations == DType::kBFloat16};
   return visit_format(w.encoded.format, [&]<class F>(F) -> std::optional<DecodeConstants> {
-    if constexpr (F::kFormat == Format::kNvfp4) return DecodeConstants{.decoding = Decoding::kNvfp4, .restore = 128};
-    else if constexpr (MxFormat<F>) return for_mx<F>(w.tiling, target);
-    else if constexpr (F::kFormat == Format::kFp8) return for_fp8(w, target);
-    else if constexpr (F::kBits == 4) return for_code_book(F::book(), w.tiling, target);
-    else return {};
+    if constexpr (F::kFormat == Format::kNvfp4)
+      return DecodeConstants{.decoding = Decoding::kNvfp4, .restore = 128};
+    else if constexpr (MxFormat<F>)
+      return for_mx<F>(w.tiling, target);
+    else if constexpr (F::kFormat == Format::kFp8)
+      return for_fp8(w, target);
+    else if constexpr (F::kBits == 4)
+      return for_code_book(F::book(), w.tiling, target);
+    else
+      return {};
   });
 }
 

@@ -4,7 +4,7 @@
 namespace nybble::gpu {
 namespace {
 
-constexpr int kRun = 8;  // values that a thread writes at once
+constexpr int kRun = RunPair::kCols;  // values that a thread writes at once
 
 struct Output {
   void* data;
@@ -25,11 +25,14 @@ struct Output {
             {bits_of(values[i]), bits_of(values[i + 1]), bits_of(values[i + 2]), bits_of(values[i + 3])}};
       }
     } else {
-      at<Chunk>(data, index * 2) = dtype == DType::kBFloat16 ? round<BFloat16>(values) : round<Float16>(values);
+      at<Chunk>(data, index * 2) =
+          dtype == DType::kBFloat16 ? round<BFloat16>(values) : round<Float16>(values);
     }
   }
 
-  NYBBLE_DEVICE_COLD void store_one(int64_t index, float value) const { store_float(data, dtype, index, value); }
+  NYBBLE_DEVICE_COLD void store_one(int64_t index, float value) const {
+    store_float(data, dtype, index, value);
+  }
 
   template <class T>
   static NYBBLE_DEVICE Chunk round(const float (&v)[kRun]) {
@@ -50,6 +53,10 @@ struct DequantizeRuns {
   ElementTable<F> elements;
   Output out;
 
+  [[nodiscard]] NYBBLE_DEVICE bool tabulates_steps() const {
+    return F::kBlocking == Blocking::kAlongRows && q.global.rows_each == 0;
+  }
+
   NYBBLE_DEVICE void operator()() const {
     auto* table = &at<float>(shared_memory());
     elements.fill(table, q);
@@ -57,19 +64,29 @@ struct DequantizeRuns {
     const int64_t numel = q.numel();
     Codes codes[kRunsPerThread];
     float steps[kRunsPerThread];
+    [[maybe_unused]] uint32_t scales[kRunsPerThread];
     NYBBLE_UNROLL
     for (int run = 0; run < kRunsPerThread; ++run) {
       const int64_t index = lesser(first + run * kThreads * kRun, numel - kRun);
       const int64_t row = numel == q.cols ? 0 : index / q.cols;
       const int64_t col = index - row * q.cols;
       codes[run] = at<Codes>(q.codes, (row * q.code_cols<F>() + col) / kRun * F::kBits);
-      steps[run] = q.step<F>(row, col);
+      // A one-byte scale is looked up later, so that no load waits for another.
+      if (tabulates_steps())
+        scales[run] = at<uint8_t>(q.scales, q.scale_index<F>(row, col));
+      else
+        steps[run] = q.step<F>(row, col);
+    }
+    float* step_table = table + ElementTable<F>::kSize;
+    if constexpr (F::kBlocking == Blocking::kAlongRows) {
+      step_table[thread_index()] = q.global.at(0).apply(F::Scale::decode(thread_index()));
     }
     sync_block();
     NYBBLE_UNROLL
     for (int run = 0; run < kRunsPerThread; ++run) {
       const int64_t index = first + run * kThreads * kRun;
       if (index >= numel) return;
+      if (tabulates_steps()) steps[run] = step_table[scales[run]];
       float values[kRun];
       NYBBLE_UNROLL
       for (int i = 0; i < kRun; ++i) {
@@ -81,36 +98,36 @@ struct DequantizeRuns {
   }
 };
 
-/// For everything else: a block decodes one tile into shared memory, then writes it by rows.
+/// For everything else: a block decodes a few tiles of one panel.
 template <class F>
 struct DequantizeTiles {
-  static constexpr int kThreads = kTileSlots;
-  static constexpr int kBlocksPerMultiprocessor = 1;
-  static constexpr int kSharedBytes = TileReader<F>::kBytes + ElementTable<F>::kBytes;
+  static constexpr int kThreads = kTileRuns;
+  static constexpr int kBlocksPerMultiprocessor = 5;
+  static constexpr int kTiles = 8;
 
   TileReader<F> reader;
   Output out;
 
   NYBBLE_DEVICE void operator()() const {
     const Encoded& q = reader.w.encoded;
-    auto* values = &at<float>(shared_memory());
-    auto* table = &at<float>(shared_memory(), TileReader<F>::kBytes);
+    auto* table = &at<float>(shared_memory());
     reader.elements.fill(table, q);
-    const TileIndex tile = TileIndex::of(block_index(), q);
+    TileIndex tile = TileIndex::of(block_index(), q, kTiles);
+    const int count = static_cast<int>(lesser<int64_t>(ceil_div(q.cols, kTileCols) - tile.k_tile, kTiles));
+    if (reader.w.tiles != nullptr && thread_index() < kWaveSize) {
+      const TileLayout& layout = reader.layout;
+      wave_prefetch(reader.w.tiles + tile.code_offset(layout), count * layout.code_tile_bytes);
+      const int scale_bytes = (count >> layout.scale_shift) * layout.scale_tile_bytes();
+      if (scale_bytes > 0) wave_prefetch(reader.w.tiles + tile.scale_offset(layout, 0, 0), scale_bytes);
+    }
     sync_block();
-    reader.read(tile, table, values);
-    sync_block();
-    for (int i = static_cast<int>(thread_index()) * kRun; i < kPanelRows * kTileCols; i += kThreads * kRun) {
-      const int64_t local_row = tile.panel * kPanelRows + i / kTileCols;
-      const int64_t col = tile.k_tile * kTileCols + i % kTileCols;
-      if (local_row >= q.rows || col >= q.cols) return;
-      const float* from = values + i / kTileCols * TileReader<F>::kStride + i % kTileCols;
-      const Chunk halves[2] = {at<Chunk>(from), at<Chunk>(from + 4)};
-      float run[kRun];
-      NYBBLE_UNROLL
-      for (int j = 0; j < kRun; ++j) run[j] = float_of(halves[j / 4].word[j % 4]);
-      out.store((tile.matrix * q.rows + local_row) * q.cols + col, run,
-                static_cast<int>(lesser<int64_t>(q.cols - col, kRun)));
+    NYBBLE_NO_UNROLL
+    for (int i = 0; i < count; ++i, ++tile.k_tile) {
+      reader.read(tile, RunPair::of(static_cast<int>(thread_index())), table,
+                  [&](int /*side*/, int64_t row, int64_t col, const float (&values)[kRun]) {
+                    out.store(row * q.cols + col, values,
+                              static_cast<int>(lesser<int64_t>(q.cols - col, kRun)));
+                  });
     }
   }
 };
@@ -125,11 +142,11 @@ void dequantize(const Packed& w, void* out, DType dtype, const Stream& stream) {
     using Runs = DequantizeRuns<F>;
     if (w.tiles == nullptr && whole_runs && q.block_cols % kRun == 0 && is_aligned(q.codes, F::kBits)) {
       const int64_t blocks = ceil_div(q.numel(), Runs::kThreads * Runs::kRunsPerThread * kRun);
-      launch(Runs{q, {}, output}, {blocks, ElementTable<F>::kBytes}, stream);
+      launch(Runs{q, {}, output}, {blocks, ElementTable<F>::kBytes + Runs::kThreads * sizeof(float)}, stream);
     } else {
       const Output rows{out, dtype, output.aligned && w.encoded.cols % kRun == 0};
-      launch(DequantizeTiles<F>{TileReader<F>(w), rows}, {tile_count(w.encoded), DequantizeTiles<F>::kSharedBytes},
-             stream);
+      launch(DequantizeTiles<F>{TileReader<F>(w), rows},
+             {tile_count(w.encoded, DequantizeTiles<F>::kTiles), ElementTable<F>::kBytes}, stream);
     }
   });
 }

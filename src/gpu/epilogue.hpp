@@ -21,7 +21,8 @@ struct alignas(16) FourSums {
 /// A global scale as a multiplier. `index` is under 2^31.
 NYBBLE_DEVICE float multiplier_at(const GlobalScales& scales, uint32_t index) {
   if (scales.data == nullptr) return 1;
-  const float value = scales.data[scales.rows_each == 0 ? 0 : index / static_cast<uint32_t>(scales.rows_each)];
+  const float value =
+      scales.data[scales.rows_each == 0 ? 0 : index / static_cast<uint32_t>(scales.rows_each)];
   return scales.divides ? divide_roughly(1, value) : value;
 }
 
@@ -41,31 +42,43 @@ struct alignas(8) RowTerms {
   }
 };
 
+/// One output, of any type. `token` counts from the item's first.
+NYBBLE_DEVICE void store_one(const Multiply& p, const Work& work, int part, int token, int row, float sum,
+                             RowTerms terms) {
+  token += work.first_token;
+  if (work.multiplies && p.x_scale.rows_each != 0) terms.factor *= multiplier_at(p.x_scale, token);
+  const float value = fused_multiply_add(sum, terms.factor, terms.bias);
+  const int64_t index = part * p.split_stride + token * p.y.stride + row;
+  if (p.y.dtype == DType::kFloat32) {
+    at<float>(p.y.data, index * 4) = value;
+  } else {
+    const uint32_t pair =
+        p.y.dtype == DType::kBFloat16 ? round_pair<BFloat16>(value, 0) : round_pair<Float16>(value, 0);
+    at<uint16_t>(p.y.data, index * 2) = static_cast<uint16_t>(pair);
+  }
+}
+
 /// Scales, biases, rounds and stores. `T` is the activation type.
 template <class T>
 class Epilogue {
  public:
   /// `part` is this block's place in a split that goes through memory.
-  NYBBLE_DEVICE Epilogue(const Multiply& p, const Work& work, int row, RowTerms first, RowTerms second, int part = 0)
-      : p_(p),
-        first_index_(part * p.split_stride + work.first_token * p.y.stride + row),
-        first_token_(work.first_token),
-        rows_(static_cast<int>(p.w.encoded.rows) - row),
-        tokens_(rows_ > 0 ? work.tokens : 0),
-        scale_per_token_(work.multiplies && p.x_scale.rows_each != 0),
-        first_(first),
-        second_(second) {}
+  NYBBLE_DEVICE Epilogue(const Multiply& p, const Work& work, int row, RowTerms first, RowTerms second,
+                         int part = 0)
+      : p_(p), work_(work), row_(row), part_(part), first_(first), second_(second) {}
 
   NYBBLE_DEVICE void store(int token, const FourSums& four) const {
-    if (p_.stores_pairs) store_pairs<1>(token, four.sum);
-    else store_any(token, four);
+    if (p_.stores_pairs)
+      store_pairs<1>(token, four.sum);
+    else
+      store_any(token, four);
   }
 
   /// If `stores_pairs`: groups of four sums, eight tokens apart, as one 4-byte store for each token.
   template <int kGroups>
   NYBBLE_DEVICE void store_pairs(int token, const float* sums) const {
-    auto* y = static_cast<uint8_t*>(p_.y.data) + (first_index_ + token * p_.y.stride) * 2;
-    const int left = tokens_ - token;
+    auto* y = static_cast<uint8_t*>(p_.y.data) + ((work_.first_token + token) * p_.y.stride + row_) * 2;
+    const int left = row_ < p_.w.encoded.rows ? work_.tokens - token : 0;
     NYBBLE_UNROLL
     for (int i = 0; i < kGroups * 2; ++i) {
       const float* sum = sums + i / 2 * 4 + i % 2;
@@ -78,33 +91,20 @@ class Epilogue {
 
   /// For any output. Callers pass sums through memory, so that one copy of this serves all of theirs.
   NYBBLE_DEVICE void store_any(int token, const FourSums& four) const {
-    float a = four.sum[0];
-    float b = four.sum[2];
     NYBBLE_NO_UNROLL
-    for (int t = token; t < lesser(token + 2, tokens_); ++t, a = four.sum[1], b = four.sum[3]) {
-      const float scale = scale_per_token_ ? multiplier_at(p_.x_scale, first_token_ + t) : 1;
-      const float first = fused_multiply_add(a, first_.factor * scale, first_.bias);
-      const float second = fused_multiply_add(b, second_.factor * scale, second_.bias);
-      const int64_t index = first_index_ + t * p_.y.stride;
-      if (p_.y.dtype == DType::kFloat32) {
-        at<float>(p_.y.data, index * 4) = first;
-        if (rows_ > 1) at<float>(p_.y.data, index * 4 + 4) = second;
-      } else {
-        const uint32_t pair =
-            p_.y.dtype == DType::kBFloat16 ? round_pair<BFloat16>(first, second) : round_pair<Float16>(first, second);
-        at<uint16_t>(p_.y.data, index * 2) = static_cast<uint16_t>(pair);
-        if (rows_ > 1) at<uint16_t>(p_.y.data, index * 2 + 2) = static_cast<uint16_t>(pair >> 16);
+    for (int i = 0; i < 4; ++i) {
+      const float sum = i < 2 ? (i == 0 ? four.sum[0] : four.sum[1]) : (i == 2 ? four.sum[2] : four.sum[3]);
+      if (token + i % 2 < work_.tokens && row_ + i / 2 < p_.w.encoded.rows) {
+        store_one(p_, work_, part_, token + i % 2, row_ + i / 2, sum, i < 2 ? first_ : second_);
       }
     }
   }
 
  private:
   const Multiply& p_;
-  int64_t first_index_;
-  int first_token_;
-  int rows_;  ///< From this thread's first to the matrix's last.
-  int tokens_;
-  bool scale_per_token_;
+  Work work_;
+  int row_;
+  int part_;
   RowTerms first_;
   RowTerms second_;
 };

@@ -17,8 +17,8 @@ struct FmaLinear {
   static constexpr int kRows = 4;
   static constexpr int kTokens = 8;
   static constexpr int kRowThreads = kPanelRows / kRows;
-  static constexpr int kStride = TileReader<F>::kStride;
-  static constexpr int kSharedBytes = 2 * TileReader<F>::kBytes + ElementTable<F>::kBytes;
+  static constexpr int kStride = kTileCols + 4;  // aligned rows, in different banks
+  static constexpr int kSharedBytes = 2 * kPanelRows * kStride * sizeof(float) + ElementTable<F>::kBytes;
   static_assert(kThreads / kRowThreads * kTokens == kFmaTokens && kFmaTokens == kPanelRows);
 
   Multiply p;
@@ -30,10 +30,7 @@ struct FmaLinear {
     float* x = w + kPanelRows * kStride;
     float* table = x + kFmaTokens * kStride;
     reader.elements.fill(table, q);
-    const int part = static_cast<int>(block_index() % p.schedule.split);
-    WorkFinder finder(p);
-    finder.start();
-    const Work work = finder.find(block_index() / p.schedule.split);
+    const auto [work, part] = find_own_work(p);
     if (work.tokens == 0) return;
 
     const int row = static_cast<int>(thread_index()) % kRowThreads;
@@ -42,11 +39,13 @@ struct FmaLinear {
     const auto tiles = TileRange<int64_t>::of(work, ceil_div(q.cols, kTileCols), part, p.schedule.split);
     for (int64_t k_tile = tiles.begin; k_tile < tiles.end; ++k_tile) {
       sync_block();
-      reader.read({work.matrix, work.first_row / kPanelRows, k_tile}, table, w);
+      stage_weights({work.matrix, work.first_row / kPanelRows, k_tile}, table, w);
       for (int i = static_cast<int>(thread_index()); i < work.tokens * kTileCols; i += kThreads) {
         const int64_t col = k_tile * kTileCols + i % kTileCols;
         x[i / kTileCols * kStride + i % kTileCols] =
-            col < q.cols ? load_float(p.x.data, p.x.dtype, (work.first_token + i / kTileCols) * p.x.stride + col) : 0;
+            col < q.cols
+                ? load_float(p.x.data, p.x.dtype, (work.first_token + i / kTileCols) * p.x.stride + col)
+                : 0;
       }
       sync_block();
       if (token < work.tokens) multiply_tile(w + row * kStride, x + token * kStride, sums);
@@ -62,6 +61,21 @@ struct FmaLinear {
     }
   }
 
+  NYBBLE_DEVICE void stage_weights(TileIndex tile, const float* table, float* w) const {
+    NYBBLE_NO_UNROLL
+    for (int i = static_cast<int>(thread_index()); i < kTileRuns; i += kThreads) {
+      const RunPair run = RunPair::of(i);
+      Chunk chunks[2][2] = {};
+      reader.read(tile, run, table, [&](int side, int64_t /*row*/, int64_t /*col*/, const float* values) {
+        NYBBLE_UNROLL
+        for (int j = 0; j < RunPair::kCols; ++j) chunks[side][j / 4].word[j % 4] = bits_of(values[j]);
+      });
+      NYBBLE_UNROLL
+      for (int j = 0; j < 4; ++j)
+        at<Chunk>(w + (run.row + j / 2) * kStride + run.col + j % 2 * 4) = chunks[j / 2][j % 2];
+    }
+  }
+
   static NYBBLE_DEVICE void multiply_tile(const float* w, const float* x, float (&sums)[kRows][kTokens]) {
     for (int k = 0; k < kTileCols; k += 4) {
       Chunk weights[kRows];
@@ -73,13 +87,15 @@ struct FmaLinear {
         NYBBLE_UNROLL
         for (int i = 0; i < kRows * 4; ++i) {
           float& sum = sums[i % kRows][t];
-          sum = fused_multiply_add(float_of(weights[i % kRows].word[i / kRows]), float_of(values.word[i / kRows]), sum);
+          sum = fused_multiply_add(float_of(weights[i % kRows].word[i / kRows]),
+                                   float_of(values.word[i / kRows]), sum);
         }
       }
     }
   }
 
-  NYBBLE_DEVICE_COLD void store(int64_t token, int64_t matrix, int64_t row, int part, bool is_sum, float value) const {
+  NYBBLE_DEVICE_COLD void store(int64_t token, int64_t matrix, int64_t row, int part, bool is_sum,
+                                float value) const {
     const int64_t index = matrix * p.w.encoded.rows + row;
     if (is_sum) value = p.x_scale.at(token).apply(p.w.encoded.global.at(index).apply(value));
     if (is_sum && part == 0 && p.bias != nullptr) value += load_float(p.bias, p.bias_dtype, index);

@@ -1,11 +1,12 @@
-// y[M, N] = x[M, K] * w[N, K]^T on mma.sync, for every tensor-core GPU. It is computed transposed, so that the
-// weights, decoded in registers, are the left operand and M grows in steps of 8.
+// y[M, N] = x[M, K] * w[N, K]^T on mma.sync, for every tensor-core GPU. It is computed transposed, so that
+// the weights, decoded in registers, are the left operand and M grows in steps of 8.
 //
 // Tile     kShape.rows() weight rows x kShape.tokens tokens. A wave decodes 32 rows, as two strips of 16.
 // Teams    kShape.row_waves waves share a ring of stages. A block's teams take turns along K, which lets a
 //          few rows keep a whole multiprocessor busy.
 // Stage    One tile of K: activations [token][64], their chunks swizzled by token, then each wave's codes,
 //          then scales.
+// Needs    Activations padded with zeros to whole tiles.
 // Keeps    Sums are float32, and teams are added in order, so reruns match bit for bit.
 
 #include "gpu/decoders.hpp"
@@ -20,11 +21,10 @@ struct MmaLinear {
 
   static constexpr int kTeamThreads = kShape.row_waves * kWaveSize;
   static constexpr int kThreads = kShape.max_teams * kTeamThreads;
-  static constexpr int kBlocksPerMultiprocessor = kShape.tokens <= 16 || kThreads <= 128 ? 2 : 1;
-  static constexpr int kStrips = MmaShape::kWaveRows / 16;
+  static constexpr int kBlocksPerMultiprocessor = kThreads <= 128 ? 2 : 1;
+  static constexpr int kStrips = MmaShape::kWaveRows / kStripRows;
   static constexpr int kGroups = kShape.tokens / 8;
   static constexpr int kTokenBytes = kTileCols * 2;
-  static constexpr int kStripBytes = kWaveSize * sizeof(Chunk);
   static constexpr int kWaveCodeBytes = kStrips * Decode::kChunks * kStripBytes;
   static constexpr int kCodesAt = kShape.tokens * kTokenBytes;
   static constexpr int kScalesAt = kCodesAt + kShape.row_waves * kWaveCodeBytes;
@@ -36,27 +36,21 @@ struct MmaLinear {
   /// Where a thread stands in its block, and its wave in the weight.
   struct Place {
     int lane, member, row_wave, team, teams;
-    int row;  ///< The wave's first.
-    int panel;
+    int row;               ///< The wave's first.
+    const uint8_t* codes;  ///< The thread's part of tile 0, as are the next two.
+    const uint8_t* scales;
+    const uint8_t* x;
   };
 
   NYBBLE_DEVICE void operator()() const {
     const Decode decoder{{p, shared_memory()}};
-    const int split = p.schedule.split;
-    const int part = static_cast<int>(block_index() % split);
-    release_successor();
-    decoder.prepare();
-    WorkFinder finder(p);
-    if (p.offsets != nullptr) {
-      wait_for_predecessor();
-      finder.start();
-    }
-    const Work work = finder.find(block_index() / split);
+    const OwnWork own = find_own_work(p);
+    const Work& work = own.work;
+    const int part = own.part;
     if (work.tokens == 0) return;
     const Place place = place_in(work);
-    const auto tiles = TileRange<int>::of(work, p.layout.k_tiles, part, split);
-    prefetch(place, tiles);
-    wait_for_predecessor();
+    const auto tiles = TileRange<int>::of(work, p.layout.k_tiles, part, p.schedule.split);
+    decoder.prepare();
 
     const int stage_bytes = kShape.stage_bytes(p.layout);
     uint8_t* rings = shared_memory() + table_bytes(kDecoding);
@@ -66,19 +60,21 @@ struct MmaLinear {
       commit_copies();
     };
     int k_tile = tiles.begin + place.team;
+    NYBBLE_NO_UNROLL
     for (int stage = 0; stage < kShape.stages - 1; ++stage) fetch(stage, k_tile + stage * place.teams);
     decoder.finish_preparing(static_cast<int>(block_threads()));
 
-    const auto row_of = [&](int strip) { return place.row + strip * 16 + slot_row(place.lane, 0); };
-    const auto terms_of = [&](int strip, int side) { return RowTerms::of(p, work, row_of(strip) + side, part == 0); };
+    const auto row_of = [&](int strip) { return place.row + strip * kStripRows + place.lane / 4 * 2; };
+    const auto terms_of = [&](int strip, int side) {
+      return RowTerms::of(p, work, row_of(strip) + side, part == 0);
+    };
     const RowTerms terms[kStrips][2] = {{terms_of(0, 0), terms_of(0, 1)}, {terms_of(1, 0), terms_of(1, 1)}};
     typename Decode::Rows rows[kStrips] = {decoder.rows(work.matrix, row_of(0), k_tile),
                                            decoder.rows(work.matrix, row_of(1), k_tile)};
     Sums sums = {};
     for (int stage = 0; k_tile - place.team < tiles.end; k_tile += place.teams) {
       wait_for_copies<kShape.stages - 2>();
-      if (kShape.row_waves == 1) sync_wave();
-      else sync_block();
+      sync_block();
       fetch((stage + kShape.stages - 1) % kShape.stages, k_tile + (kShape.stages - 1) * place.teams);
       if (k_tile < tiles.end) multiply_tile(decoder, rows, ring + stage * stage_bytes, place, k_tile, sums);
       stage = (stage + 1) % kShape.stages;
@@ -87,7 +83,9 @@ struct MmaLinear {
       NYBBLE_UNROLL
       for (int strip = 0; strip < kStrips; ++strip) scale_sums<kGroups * 4>(sums[strip], rows[strip].scale);
     }
-    const auto epilogue_of = [&](int strip) { return Epilogue<T>(p, work, row_of(strip), terms[strip][0], terms[strip][1], part); };
+    const auto epilogue_of = [&](int strip) {
+      return Epilogue<T>(p, work, row_of(strip), terms[strip][0], terms[strip][1], part);
+    };
     write({epilogue_of(0), epilogue_of(1)}, rings, place, sums);
   }
 
@@ -96,103 +94,90 @@ struct MmaLinear {
     const int row_wave = thread / kWaveSize % kShape.row_waves;
     const int row = work.first_row + row_wave * MmaShape::kWaveRows;
     // A wave past the last panel multiplies that one again, and stores nothing.
-    const int panel = lesser(row / kPanelRows, p.layout.panels - 1);
-    return {lane_index(), thread % kTeamThreads, row_wave, thread / kTeamThreads,
-            static_cast<int>(block_threads()) / kTeamThreads, row, work.matrix * p.layout.panels + panel};
-  }
-
-  /// Of the wave's first strip, in its first plane.
-  [[nodiscard]] NYBBLE_DEVICE const uint8_t* codes_of(const Place& place, int k_tile) const {
-    return p.w.tiles + p.layout.code_offset(place.panel, k_tile) + place.row % kPanelRows / 16 * kStripBytes;
-  }
-
-  [[nodiscard]] NYBBLE_DEVICE const uint8_t* scales_of(const Place& place, int k_tile) const {
-    return p.w.tiles + p.layout.scale_offset(place.panel, k_tile) + place.row % kPanelRows * p.layout.scale_row_bytes;
-  }
-
-  NYBBLE_DEVICE void prefetch(const Place& place, TileRange<int> tiles) const {
-    constexpr int kLines = kStrips * kStripBytes / 128;
-    const int end = lesser(tiles.end, tiles.begin + p.prefetch_tiles);
-    const int line = place.lane % kLines;
-    for (int k_tile = tiles.begin + place.team + place.lane / kLines * place.teams; k_tile < end;
-         k_tile += kWaveSize / kLines * place.teams) {
-      NYBBLE_UNROLL
-      for (int c = 0; c < Decode::kChunks; ++c) prefetch_to_l2(codes_of(place, k_tile) + c * kChunkPlaneBytes + line * 128);
-      if (line * 128 < MmaShape::kWaveRows * p.layout.scale_row_bytes) prefetch_to_l2(scales_of(place, k_tile) + line * 128);
-    }
+    const int panel = work.matrix * p.layout.panels + lesser(row / kPanelRows, p.layout.panels - 1);
+    const int member = thread % kTeamThreads;
+    return {
+        lane_index(),
+        member,
+        row_wave,
+        thread / kTeamThreads,
+        static_cast<int>(block_threads()) / kTeamThreads,
+        row,
+        p.w.tiles + p.layout.code_offset(panel, 0) + chunk_offset(row % kPanelRows, 0) + lane_index() * 16,
+        p.w.tiles + p.layout.scale_offset(panel, 0) + Decode::scale_offset(p, row % kPanelRows, 0) +
+            lane_index() * 16,
+        static_cast<const uint8_t*>(p.x.data) + (work.first_token + member / 8) * p.x.stride * 2 +
+            member % 8 * 16};
   }
 
   /// A wave copies its own codes and scales; the team shares the copying of activations.
   NYBBLE_DEVICE void copy_tile(uint8_t* stage, const Place& place, const Work& work, int k_tile) const {
-    const uint8_t* codes = codes_of(place, k_tile) + place.lane * 16;
+    const uint8_t* codes = place.codes + int64_t{k_tile} * (Decode::kChunks * kChunkPlaneBytes);
     uint8_t* staged_codes = stage + kCodesAt + place.row_wave * kWaveCodeBytes + place.lane * 16;
     NYBBLE_UNROLL
     for (int i = 0; i < kStrips * Decode::kChunks; ++i) {
       copy_async(staged_codes + i * kStripBytes,
                  codes + i / Decode::kChunks * kStripBytes + i % Decode::kChunks * kChunkPlaneBytes);
     }
-    const int scale_bytes = MmaShape::kWaveRows * p.layout.scale_row_bytes;
+    const int scale_bytes = Decode::scale_offset(p, MmaShape::kWaveRows, 0);
     if (place.lane * 16 < scale_bytes) {
       copy_async(stage + kScalesAt + place.row_wave * scale_bytes + place.lane * 16,
-                 scales_of(place, k_tile) + place.lane * 16);
+                 place.scales + int64_t{Decode::scale_tile(p, k_tile)} * Decode::scale_tile_bytes(p));
     }
 
     // Tokens past the item's last are left as they are: they reach only their own sums, which go nowhere.
     constexpr int kTokensPerPass = kTeamThreads / 8;
-    const int chunk = place.member % 8;
-    const int col = k_tile * kTileCols + chunk * 8;
-    const int bytes = lesser(greater(static_cast<int>(p.w.encoded.cols) - col, 0), 8) * 2;
-    const uint16_t* x = static_cast<const uint16_t*>(p.x.data) + (work.first_token + place.member / 8) * p.x.stride + (bytes > 0 ? col : 0);
+    const int token = place.member / 8;
+    const uint8_t* x = place.x + int64_t{k_tile} * kTokenBytes;
+    uint8_t* staged_x = stage + token * kTokenBytes + (place.member % 8 ^ token % 8) * 16;
     NYBBLE_UNROLL
-    for (int pass = 0; pass < kShape.tokens / kTokensPerPass; ++pass) {
-      const int token = place.member / 8 + pass * kTokensPerPass;
-      if (token < work.tokens) {
-        copy_async(stage + token * kTokenBytes + (chunk ^ token % 8) * 16, x + pass * kTokensPerPass * p.x.stride, bytes);
-      }
+    for (int ahead = 0; ahead < kShape.tokens; ahead += kTokensPerPass) {
+      if (token + ahead < work.tokens)
+        copy_async(staged_x + ahead * kTokenBytes, x + int64_t{static_cast<int>(p.x.stride)} * (ahead * 2));
     }
   }
 
-  NYBBLE_DEVICE void multiply_tile(const Decode& decoder, typename Decode::Rows (&rows)[kStrips], const uint8_t* stage,
-                                   const Place& place, int k_tile, Sums& sums) const {
-    Chunk codes[kStrips][Decode::kChunks];
-    typename Decode::Staged staged[kStrips];
+  NYBBLE_DEVICE void multiply_tile(const Decode& decoder, typename Decode::Rows (&rows)[kStrips],
+                                   const uint8_t* stage, const Place& place, int k_tile, Sums& sums) const {
+    Chunk a[kStrips][kTileSteps];
     NYBBLE_UNROLL
     for (int strip = 0; strip < kStrips; ++strip) {
+      const StagedStrip<Decode> staged(
+          decoder, stage + kCodesAt + place.row_wave * kWaveCodeBytes + strip * Decode::kChunks * kStripBytes,
+          kStripBytes, stage + kScalesAt,
+          place.row_wave * MmaShape::kWaveRows + strip * kStripRows + place.lane / 4 * 2, rows[strip],
+          k_tile);
       NYBBLE_UNROLL
-      for (int c = 0; c < Decode::kChunks; ++c) {
-        codes[strip][c] = at<Chunk>(stage, kCodesAt + place.row_wave * kWaveCodeBytes +
-                                               (strip * Decode::kChunks + c) * kStripBytes + place.lane * 16);
-      }
-      const int row = place.row_wave * MmaShape::kWaveRows + strip * 16 + slot_row(place.lane, 0);
-      staged[strip] = decoder.read(stage + kScalesAt, row, rows[strip], k_tile);
+      for (int step = 0; step < kTileSteps; ++step) a[strip][step] = staged.operand(decoder, step);
       if constexpr (Decode::kScalesSums) {
-        decoder.enter(rows[strip], k_tile, [&](const float (&ratio)[2]) { scale_sums<kGroups * 4>(sums[strip], ratio); });
+        if (float ratio[2]; decoder.enter(rows[strip], k_tile, ratio))
+          scale_sums<kGroups * 4>(sums[strip], ratio);
       }
     }
-    const decltype(decoder.scales(staged[0])) scales[kStrips] = {decoder.scales(staged[0]), decoder.scales(staged[1])};
     const int token = place.lane / 16 * 8 + place.lane % 8;
     NYBBLE_UNROLL
     for (int step = 0; step < kTileSteps; ++step) {
-      const Chunk a[kStrips] = {decoder.operand(codes[0], scales[0], step), decoder.operand(codes[1], scales[1], step)};
       const uint8_t* x = stage + token * kTokenBytes + ((step * 2 + place.lane / 8 % 2) ^ token % 8) * 16;
       NYBBLE_UNROLL
       for (int group = 0; group < kGroups; group += 2) {
         const Chunk b = load_matrices(x + group * 8 * kTokenBytes);
         NYBBLE_UNROLL
         for (int strip = 0; strip < kStrips; ++strip) {
-          mma_16x8x16<T>(sums[strip] + group * 4, a[strip], b.word[0], b.word[1]);
-          mma_16x8x16<T>(sums[strip] + group * 4 + 4, a[strip], b.word[2], b.word[3]);
+          mma_16x8x16<T>(sums[strip] + group * 4, a[strip][step], b.word[0], b.word[1]);
+          mma_16x8x16<T>(sums[strip] + group * 4 + 4, a[strip][step], b.word[2], b.word[3]);
         }
       }
     }
   }
 
   /// Teams exchange their sums through the stages' memory, and each finishes a share of them.
-  NYBBLE_DEVICE void write(const Epilogue<T> (&epilogues)[kStrips], uint8_t* memory, const Place& place, Sums& sums) const {
+  NYBBLE_DEVICE void write(const Epilogue<T> (&epilogues)[kStrips], uint8_t* memory, const Place& place,
+                           Sums& sums) const {
     const int token = place.lane % 4 * 2;
     if (kShape.max_teams == 1 && p.stores_pairs) {
       NYBBLE_UNROLL
-      for (int strip = 0; strip < kStrips; ++strip) epilogues[strip].template store_pairs<kGroups>(token, sums[strip]);
+      for (int strip = 0; strip < kStrips; ++strip)
+        epilogues[strip].template store_pairs<kGroups>(token, sums[strip]);
       return;
     }
     const auto slot = [&](int team, int group) -> FourSums& {
@@ -205,15 +190,19 @@ struct MmaLinear {
       sync_block();
       NYBBLE_UNROLL
       for (int i = 0; i < kStripsAtOnce * kGroups; ++i) {
-        slot(i / kGroups * place.teams + place.team, i % kGroups) = FourSums::of(sums[first + i / kGroups] + i % kGroups * 4);
+        slot(i / kGroups * place.teams + place.team, i % kGroups) =
+            FourSums::of(sums[first + i / kGroups] + i % kGroups * 4);
       }
       sync_block();
       NYBBLE_NO_UNROLL
       for (int i = place.team; i < kStripsAtOnce * kGroups; i += place.teams) {
         FourSums total = slot(i / kGroups * place.teams, i % kGroups);
-        for (int team = 1; team < place.teams; ++team) total += slot(i / kGroups * place.teams + team, i % kGroups);
-        if (first + i / kGroups == 0) epilogues[0].store(token + i % kGroups * 8, total);
-        else epilogues[1].store(token + i % kGroups * 8, total);
+        for (int team = 1; team < place.teams; ++team)
+          total += slot(i / kGroups * place.teams + team, i % kGroups);
+        if (first + i / kGroups == 0)
+          epilogues[0].store(token + i % kGroups * 8, total);
+        else
+          epilogues[1].store(token + i % kGroups * 8, total);
       }
     }
   }
@@ -225,13 +214,11 @@ template <Decoding kDecoding, MmaShape kShape>
 void launch_mma(const Multiply& problem, const Launch& plan, const Stream& stream) {
   const Grid grid{.blocks = plan.blocks,
                   .shared_bytes = plan.shared_bytes,
-                  .threads = plan.teams * kShape.row_waves * kWaveSize,
-                  .overlaps = true};
-  if (problem.x.dtype == DType::kBFloat16) launch(MmaLinear<kDecoding, BFloat16, kShape>{problem}, grid, stream);
-  else launch(MmaLinear<kDecoding, Float16, kShape>{problem}, grid, stream);
+                  .threads = plan.teams * kShape.row_waves * kWaveSize};
+  with_activation_type(problem,
+                       [&]<class T>(T) { launch(MmaLinear<kDecoding, T, kShape>{problem}, grid, stream); });
 }
 
-template void launch_mma<Decoding::NYBBLE_DECODING, kMma16>(const Multiply&, const Launch&, const Stream&);
 template void launch_mma<Decoding::NYBBLE_DECODING, kMma64>(const Multiply&, const Launch&, const Stream&);
 template void launch_mma<Decoding::NYBBLE_DECODING, kMma128>(const Multiply&, const Launch&, const Stream&);
 

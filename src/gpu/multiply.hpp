@@ -13,7 +13,7 @@ enum class Decoding : uint8_t { kNvfp4, kMxfp4, kMxfp8, kFp8, kCodeBook };
 /// The numbers by which a decoder turns one weight's bits into one activation type. See decoders.hpp.
 struct DecodeConstants {
   Decoding decoding = Decoding::kNvfp4;
-  float restore = 1;  ///< The power of two that a decoded weight falls short by.
+  float restore = 1;                ///< The power of two that a decoded weight falls short by.
   uint32_t element_multiplier = 0;  ///< 8-bit elements: moves their exponent into place...
   uint32_t element_mask = 0;        ///< ...and keeps it, the sign and the mantissa.
   uint32_t scale_bias = 0;          ///< A pair. MX: added to shifted scales. fp8: the constant multiplier.
@@ -33,7 +33,6 @@ constexpr int table_bytes(Decoding decoding) { return decoding == Decoding::kCod
 struct Schedule {
   int tile_rows = 0;
   int tile_tokens = 0;  ///< The most in one item.
-  int granule = 0;      ///< Tokens are dealt to items in multiples of this.
   int split = 1;
   int split_reciprocal = 0;  ///< 2^16 / split, rounded up.
   uint32_t row_tiles = 0;
@@ -55,11 +54,29 @@ struct Multiply : Linear {
   /// `y` has the activations' type, its rows come in aligned pairs, and no token has a scale of its own.
   bool stores_pairs = false;
   bool weights_read_once = false;
-  int prefetch_tiles = 0;  ///< Of each panel, into L2, while the previous kernel still runs.
 };
 
-/// The shape of an mma.sync kernel. A team of `row_waves` waves shares a ring of stages, and a block's teams
-/// take turns along K.
+/// The shape of a kernel for a few tokens. `depth` tiles of 4-bit codes are in flight for each wave.
+struct SkinnyShape {
+  int tokens;
+  int strips;
+  int depth;
+
+  static constexpr int kMaxWaves = 16;
+
+  [[nodiscard]] constexpr int rows() const { return strips * kStripRows; }
+  /// Floats between two tokens' partial sums, which then fall in different banks.
+  [[nodiscard]] constexpr int stride() const { return rows() + 4; }
+  [[nodiscard]] constexpr int wave_bytes() const { return tokens * stride() * 4; }
+};
+
+inline constexpr SkinnyShape kSkinny8{.tokens = 8, .strips = 2, .depth = 2};
+inline constexpr SkinnyShape kSkinny16{.tokens = 16, .strips = 2, .depth = 1};
+inline constexpr SkinnyShape kSkinny8Tall{.tokens = 8, .strips = 4, .depth = 1};
+inline constexpr SkinnyShape kSkinny16Tall{.tokens = 16, .strips = 4, .depth = 1};
+
+/// The shape of a tiled mma.sync kernel. A team of `row_waves` waves shares a ring of stages, and a block's
+/// teams take turns along K.
 struct MmaShape {
   int tokens;
   int row_waves;
@@ -71,41 +88,39 @@ struct MmaShape {
   [[nodiscard]] constexpr int rows() const { return row_waves * kWaveRows; }
 
   [[nodiscard]] constexpr int stage_bytes(const TileLayout& layout) const {
-    return tokens * kTileCols * 2 + rows() * (layout.code_tile_bytes / kPanelRows + layout.scale_row_bytes);
+    return tokens * kTileCols * 2 +
+           rows() * (layout.code_tile_bytes + layout.scale_tile_bytes()) / kPanelRows;
   }
 };
 
-inline constexpr MmaShape kMma16{.tokens = 16, .row_waves = 1, .max_teams = 8, .stages = 4};
 inline constexpr MmaShape kMma64{.tokens = 64, .row_waves = 2, .max_teams = 4, .stages = 4};
 inline constexpr MmaShape kMma128{.tokens = 128, .row_waves = 4, .max_teams = 1, .stages = 3};
 
-/// The shape of a wgmma kernel. An item runs at the least multiple of `granule` that holds its tokens.
+/// The shape of a wgmma kernel.
 struct WgmmaShape {
   int tokens;
-  int granule;
   int groups;  ///< Warpgroups that multiply, a panel each.
   int stage_tiles;
-  int blocks_per_multiprocessor;
+
+  /// Narrow kernels are bound by weight traffic: their stages are long, and two blocks can share a
+  /// multiprocessor. Wide ones are bound by the tensor cores.
+  static constexpr WgmmaShape of(int tokens) { return {tokens, 2, tokens <= 16 ? 4 : tokens <= 128 ? 2 : 1}; }
 
   [[nodiscard]] constexpr int rows() const { return groups * kPanelRows; }
+  [[nodiscard]] constexpr int most_resident() const { return tokens <= 64 ? 2 : 1; }
+  [[nodiscard]] constexpr bool may_multicast() const { return tokens >= 128; }
 
-  /// For barriers and plans. Like the next, a multiple of the swizzle's period.
+  /// For barriers and plans. Like the next two, a multiple of the swizzle's period.
   [[nodiscard]] constexpr int header_bytes() const { return 1024 + groups * 1024; }
 
-  [[nodiscard]] constexpr int stage_bytes(const TileLayout& layout, int tile_tokens) const {
-    const int panels = stage_tiles * groups * (layout.code_tile_bytes + layout.scale_tile_bytes());
-    return round_up(panels, 1024) + stage_tiles * tile_tokens * kTileCols * 2;
+  [[nodiscard]] constexpr int panels_bytes(const TileLayout& layout) const {
+    return round_up(stage_tiles * groups * (layout.code_tile_bytes + layout.scale_tile_bytes()), 1024);
+  }
+
+  [[nodiscard]] constexpr int stage_bytes(const TileLayout& layout) const {
+    return panels_bytes(layout) + stage_tiles * tokens * kTileCols * 2;
   }
 };
-
-// Bound by weight traffic. Two blocks fit, so the next launch can prefetch while this one runs.
-inline constexpr WgmmaShape kWgmma64{
-    .tokens = 64, .granule = 32, .groups = 2, .stage_tiles = 2, .blocks_per_multiprocessor = 2};
-inline constexpr WgmmaShape kWgmma16{
-    .tokens = 16, .granule = 16, .groups = 2, .stage_tiles = 4, .blocks_per_multiprocessor = 2};
-// Bound by the tensor cores: spread each decode over many tokens.
-inline constexpr WgmmaShape kWgmma256{
-    .tokens = 256, .granule = 32, .groups = 2, .stage_tiles = 1, .blocks_per_multiprocessor = 1};
 
 inline constexpr int kMaxWgmmaStages = 15;
 inline constexpr int kFmaTokens = 64;
@@ -113,13 +128,15 @@ inline constexpr int kFmaTokens = 64;
 /// What selection decided, beyond the schedule.
 struct Launch {
   int64_t blocks = 0;
-  int teams = 1;      ///< mma
+  int teams = 1;      ///< mma, or the waves of a skinny kernel
   int stages = 0;     ///< wgmma
   int multicast = 1;  ///< wgmma: blocks that share their activations
   int shared_bytes = 0;
 };
 
 // Each is compiled once for each Decoding, in a translation unit of its own.
+template <Decoding kDecoding, SkinnyShape kShape>
+void launch_skinny(const Multiply& problem, const Launch& plan, const Stream& stream);
 template <Decoding kDecoding, MmaShape kShape>
 void launch_mma(const Multiply& problem, const Launch& plan, const Stream& stream);
 template <Decoding kDecoding, WgmmaShape kShape>

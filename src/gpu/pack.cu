@@ -18,37 +18,15 @@ struct Survey {
   }
 };
 
-/// Calls `visit(row, col, step, pair)` for each pair of the slot that the interchange form holds.
-template <class F, class Visitor>
-NYBBLE_DEVICE void for_each_pair(const Encoded& q, TileIndex tile, int slot, Visitor&& visit) {
-  NYBBLE_UNROLL
-  for (int i = 0; i < kTileSteps * 4; ++i) {
-    const int tile_row = slot_row(slot, i % 4);
-    const int64_t local_row = tile.panel * kPanelRows + tile_row;
-    const int64_t col = tile.k_tile * kTileCols + slot_col(slot, i / 4, i % 4);
-    if (local_row < q.rows && col < q.code_cols<F>()) visit(tile.matrix * q.rows + local_row, col, i / 4, i % 4);
-  }
-}
-
-/// Calls `visit(index, stored)` for this thread's share of the scales that the tile holds, where `index` is
-/// the scale's place in the interchange form.
-template <class F, class Visitor>
-NYBBLE_DEVICE void for_each_scale(const Encoded& q, const TileLayout& layout, uint8_t* tiles, TileIndex tile,
-                                  Visitor&& visit) {
-  if (tile.k_tile % (int64_t{1} << layout.scale_shift) != 0) return;
-  for (int i = static_cast<int>(thread_index()); i < kPanelRows * layout.blocks_per_tile; i += kTileSlots) {
-    const int block = i % layout.blocks_per_tile;
-    const int64_t local_row = tile.panel * kPanelRows + i / layout.blocks_per_tile;
-    const int64_t col = tile.k_tile * kTileCols + block * q.block_cols;
-    if (local_row >= q.rows || col >= q.cols) continue;
-    visit(q.scale_index<F>(tile.matrix * q.rows + local_row, col),
-          tiles + tile.scale_offset(layout, 0) + i * (layout.scale_row_bytes / layout.blocks_per_tile));
-  }
+/// Whether a run at `col` is the one that moves its block's scale.
+template <class F>
+NYBBLE_DEVICE bool starts_block(const Encoded& q, int64_t col) {
+  return F::kBlocking != Blocking::kRectangles && (col & (q.block_cols - 1)) == 0;
 }
 
 template <class F>
 struct Pack {
-  static constexpr int kThreads = kTileSlots;
+  static constexpr int kThreads = kTileRuns;
   static constexpr int kBlocksPerMultiprocessor = 1;
 
   Encoded q;
@@ -58,11 +36,23 @@ struct Pack {
   Survey* survey;
 
   NYBBLE_DEVICE void operator()() const {
+    const RunPair run = RunPair::of(static_cast<int>(thread_index()));
     Survey seen{};
     for (int64_t index = block_index(); index < tile_count; index += grid_blocks()) {
-      const TileIndex tile = TileIndex::of(index, q);
-      pack_codes(tile, seen);
-      for_each_scale<F>(q, layout, tiles, tile, [&](int64_t from, uint8_t* to) { pack_scale(from, to, seen); });
+      const TileIndex tile = TileIndex::of(static_cast<uint32_t>(index), q);
+      Chunk codes{};
+      tile.for_each_row(q, run, q.code_cols<F>(), [&](int side, int64_t row, int64_t col) {
+        const int64_t scale_index = q.scale_index<F>(row, col);
+        const bool has_values = read_codes(row, col, side, codes, seen);
+        const float scale = q.scale<F>(scale_index);
+        // The scale of a block of zeros, which encoders set far below the rest, does not matter.
+        seen.add_scale(
+            scale, F::kBlocking == Blocking::kFlat ? scale != 0 : has_values || F::kFormat == Format::kFp8);
+        if (F::kFormat == Format::kNvfp4 && has_values && scale == 0) seen.irregular = 1;
+        if (starts_block<F>(q, col))
+          pack_scale(scale_index, tiles + tile.scale_offset(layout, run.row + side, run.step()), seen);
+      });
+      store_run<F>(tiles + tile.code_offset(layout), run, codes);
     }
     seen = {wave_max(seen.top_exponent), wave_max(seen.depth), wave_max(seen.irregular)};
     if (lane_index() == 0) {
@@ -72,78 +62,65 @@ struct Pack {
     }
   }
 
-  NYBBLE_DEVICE void pack_codes(TileIndex tile, Survey& seen) const {
-    const int slot = static_cast<int>(thread_index());
-    Slot<F> codes;
-    for_each_pair<F>(q, tile, slot, [&](int64_t row, int64_t col, int step, int pair) {
-      const int64_t index = row * q.code_cols<F>() + col;
-      const uint32_t first = q.code<F>(index);
-      const uint32_t second = col + 1 < q.code_cols<F>() ? q.code<F>(index + 1) : 0;
-      codes.put_code(step, pair, 0, first);
-      codes.put_code(step, pair, 1, second);
-      if constexpr (F::kBlocking != Blocking::kFlat) {
-        constexpr uint32_t kMagnitude = F::Element::kSignBit - 1;
-        const uint32_t most = greater(first & kMagnitude, second & kMagnitude);
-        if (most > F::Element::kMaxCode) seen.irregular = 1;
-        if constexpr (F::kBlocking == Blocking::kAlongRows) {
-          // The scale of a block of zeros, which encoders set far below the rest, does not matter.
-          const float scale = q.scale<F>(q.scale_index<F>(row, col));
-          seen.add_scale(scale, most != 0);
-          if (most != 0 && scale == 0) seen.irregular = 1;
-        } else if (step == 0 && pair < 2) {
-          seen.add_scale(q.step<F>(row, col), true);
-        }
-      }
-    });
-    std::move(codes).store(tiles + tile.code_offset(layout), slot);
+  /// Returns whether any is a float other than zero.
+  NYBBLE_DEVICE bool read_codes(int64_t row, int64_t col, int side, Chunk& codes, Survey& seen) const {
+    uint32_t most = 0;
+    NYBBLE_UNROLL
+    for (int i = 0; i < RunPair::kCols; ++i) {
+      const uint32_t code = col + i < q.code_cols<F>() ? q.code<F>(row * q.code_cols<F>() + col + i) : 0;
+      codes.word[i / 2] |= code << code_shift<F>(side, i);
+      most = greater(most, code & ((1U << (F::kBits - 1)) - 1));
+    }
+    if constexpr (F::kBlocking != Blocking::kFlat) {
+      if (most > F::Element::kMaxCode) seen.irregular = 1;
+    }
+    return most != 0;
   }
 
   NYBBLE_DEVICE void pack_scale(int64_t index, uint8_t* to, Survey& seen) const {
-    if constexpr (F::kBlocking == Blocking::kFlat) {
-      const float scale = q.scale<F>(index);
-      seen.add_scale(scale, scale != 0);
-      if (q.nested_scales == nullptr) at<uint32_t>(to) = at<uint32_t>(q.scales, index * 4);
-      else *to = at<uint8_t>(q.scales, index);
-    } else if constexpr (F::kBlocking == Blocking::kAlongRows) {
+    if constexpr (F::kBlocking == Blocking::kAlongRows) {
       const uint32_t code = at<uint8_t>(q.scales, index);
       if (code >= F::Scale::kNanCode) seen.irregular = 1;  // NaN, or a negative E4M3
       *to = static_cast<uint8_t>(MxFormat<F> ? code : NormalScale::from_e4m3(code));
+    } else if (q.nested_scales == nullptr) {
+      at<uint32_t>(to) = at<uint32_t>(q.scales, index * 4);
+    } else {
+      *to = at<uint8_t>(q.scales, index);
     }
   }
 };
 
 template <class F>
 struct Unpack {
-  static constexpr int kThreads = kTileSlots;
+  static constexpr int kThreads = kTileRuns;
   static constexpr int kBlocksPerMultiprocessor = 1;
 
   Encoded q;
   TileLayout layout;
-  uint8_t* tiles;
+  const uint8_t* tiles;
 
   NYBBLE_DEVICE void operator()() const {
-    const int slot = static_cast<int>(thread_index());
+    const RunPair run = RunPair::of(static_cast<int>(thread_index()));
     const TileIndex tile = TileIndex::of(block_index(), q);
-    const Slot<F> codes = Slot<F>::load(tiles + tile.code_offset(layout), slot);
-    for_each_pair<F>(q, tile, slot, [&](int64_t row, int64_t col, int step, int pair) {
-      const int64_t index = row * q.code_cols<F>() + col;
-      const uint32_t first = codes.code(step, pair, 0);
-      const uint32_t second = codes.code(step, pair, 1);
-      if constexpr (F::kBits == 8) {
-        q.codes[index] = static_cast<uint8_t>(first);
-        if (col + 1 < q.code_cols<F>()) q.codes[index + 1] = static_cast<uint8_t>(second);
-      } else {
-        const bool high_first = F::kBlocking == Blocking::kFlat;
-        q.codes[index / 2] = static_cast<uint8_t>(high_first ? first << 4 | second : second << 4 | first);
+    const Chunk codes = load_run<F>(tiles + tile.code_offset(layout), run);
+    tile.for_each_row(q, run, q.code_cols<F>(), [&](int side, int64_t row, int64_t col) {
+      uint8_t* to = q.codes + (row * q.code_cols<F>() + col) * F::kBits / 8;
+      NYBBLE_UNROLL
+      for (int i = 0; i < RunPair::kCols; ++i) {
+        const uint32_t code = code_at<F>(codes, side, i);
+        const bool is_high = i % 2 == (F::kBlocking == Blocking::kFlat ? 0 : 1);
+        if (F::kBits == 8 && col + i < q.code_cols<F>()) to[i] = static_cast<uint8_t>(code);
+        if (F::kBits == 4 && is_high)
+          to[i / 2] = static_cast<uint8_t>(code << 4 | code_at<F>(codes, side, i ^ 1));
       }
-    });
-    for_each_scale<F>(q, layout, tiles, tile, [&](int64_t index, const uint8_t* from) {
-      if (q.scale_dtype == DType::kFloat32) {
-        at<uint32_t>(q.scales, index * 4) = at<uint32_t>(from);
-      } else {
-        const bool normalized = F::kFormat == Format::kNvfp4;
-        at<uint8_t>(q.scales, index) = normalized ? E4M3::saturate(NormalScale::value(*from)) : *from;
-      }
+      if (!starts_block<F>(q, col)) return;
+      const uint8_t* scale = tiles + tile.scale_offset(layout, run.row + side, run.step());
+      const int64_t index = q.scale_index<F>(row, col);
+      if (q.scale_dtype == DType::kFloat32)
+        at<uint32_t>(q.scales, index * 4) = at<uint32_t>(scale);
+      else
+        at<uint8_t>(q.scales, index) =
+            F::kFormat == Format::kNvfp4 ? E4M3::saturate(NormalScale::value(*scale)) : *scale;
     });
   }
 };
@@ -152,7 +129,8 @@ struct Unpack {
 
 int64_t tile_bytes(const Encoded& q) {
   // The kernels change fp8's scale only between tiles, and find it by a shift.
-  const bool whole_tiles = q.block_cols >= kTileCols && std::has_single_bit(static_cast<uint64_t>(q.block_cols));
+  const bool whole_tiles =
+      q.block_cols >= kTileCols && std::has_single_bit(static_cast<uint64_t>(q.block_cols));
   if (q.format == Format::kFp8 && q.block_cols < q.cols && !whole_tiles) return 0;
   return TileLayout(q).bytes;
 }
@@ -162,7 +140,7 @@ std::optional<Tiling> pack(const Encoded& q, uint8_t* tiles, const Stream& strea
   const int64_t count = tile_count(q);
   visit_weight_format(q.format, [&]<class F>(F) {
     launch(Pack<F>{q, TileLayout(q), tiles, count, static_cast<Survey*>(memory.get())},
-           {blocks_to_stride(stream.gpu(), count * kTileSlots, kTileSlots)}, stream);
+           {blocks_to_stride(stream.gpu(), count * kTileRuns, kTileRuns)}, stream);
   });
   Survey survey{};
   stream.copy(&survey, memory.get(), sizeof(Survey));
@@ -174,9 +152,8 @@ std::optional<Tiling> pack(const Encoded& q, uint8_t* tiles, const Stream& strea
 }
 
 void unpack(const Packed& w, const Encoded& q, const Stream& stream) {
-  visit_weight_format(q.format, [&]<class F>(F) {
-    launch(Unpack<F>{q, TileLayout(q), w.tiles}, {tile_count(q)}, stream);
-  });
+  visit_weight_format(
+      q.format, [&]<class F>(F) { launch(Unpack<F>{q, TileLayout(q), w.tiles}, {tile_count(q)}, stream); });
 }
 
 }  // namespace nybble::gpu

@@ -30,7 +30,9 @@ enum class Half : uint8_t { kLow, kHigh };
 namespace nybble::gpu {
 
 NYBBLE_DEVICE int lane_index() { return static_cast<int>(thread_index() % kWaveSize); }
-NYBBLE_DEVICE int64_t grid_thread_index() { return int64_t{block_index()} * block_threads() + thread_index(); }
+NYBBLE_DEVICE int64_t grid_thread_index() {
+  return int64_t{block_index()} * block_threads() + thread_index();
+}
 NYBBLE_DEVICE int64_t grid_threads() { return int64_t{grid_blocks()} * block_threads(); }
 
 template <class T>
@@ -45,7 +47,8 @@ NYBBLE_DEVICE const T& at(const void* base, int64_t byte_offset = 0) {
 
 /// Over each aligned run of `lanes` lanes, a power of two. Every lane of the wave must call it.
 NYBBLE_DEVICE uint32_t wave_max(uint32_t value, int lanes = kWaveSize) {
-  for (int distance = 1; distance < lanes; distance *= 2) value = greater(value, shuffle_xor(value, distance));
+  for (int distance = 1; distance < lanes; distance *= 2)
+    value = greater(value, shuffle_xor(value, distance));
   return value;
 }
 

@@ -11,20 +11,24 @@ namespace {
 constexpr int kQuantizeThreads = 256;
 static_assert(kQuantizeThreads * kSpan == Nf4::kMaxBlockSize);
 
+/// kPlain is for a plain input (see SpanReader), aligned codes and row-major scales.
+enum class Path : uint8_t { kPlain, kAny, kSearch };
+
 template <int kBits>
-struct alignas(kSpan * kBits / 8) SpanCodes {
+struct alignas(kSpan* kBits / 8) SpanCodes {
   static constexpr int kBytes = kSpan * kBits / 8;
 
   uint32_t word[kBytes / 4] = {};
 
+  template <bool kPlain = false>
   NYBBLE_DEVICE void store(uint8_t* to, int bytes) const {
-    if (bytes == kBytes && reinterpret_cast<std::uintptr_t>(to) % kBytes == 0) {
+    if (kPlain || (bytes == kBytes && reinterpret_cast<std::uintptr_t>(to) % kBytes == 0)) {
       at<SpanCodes>(to) = *this;
-      return;
-    }
-    NYBBLE_UNROLL
-    for (int i = 0; i < kBytes; ++i) {
-      if (i < bytes) to[i] = static_cast<uint8_t>(word[i / 4] >> (i % 4 * 8));
+    } else if constexpr (!kPlain) {
+      NYBBLE_UNROLL
+      for (int i = 0; i < kBytes; ++i) {
+        if (i < bytes) to[i] = static_cast<uint8_t>(word[i / 4] >> (i % 4 * 8));
+      }
     }
   }
 };
@@ -91,8 +95,10 @@ NYBBLE_DEVICE float span_error(const Span& span, float step, float absmax, Eleme
   return errors[0];
 }
 
-template <class F, bool kSearches>
+template <class F, Path kPath>
 struct QuantizeAlongRows {
+  static constexpr bool kSearches = kPath == Path::kSearch;
+  static constexpr bool kPlain = kPath == Path::kPlain;
   static constexpr int kThreads = kQuantizeThreads;
   static constexpr int kBlocksPerMultiprocessor = kSearches ? 2 : 4;
 
@@ -101,12 +107,18 @@ struct QuantizeAlongRows {
   ScaleRule rule;
 
   NYBBLE_DEVICE void operator()() const {
-    Span span = reader.read(grid_thread_index());
+    const Global shared_global = kPlain && !MxFormat<F> ? Global{*q.global.data, q.global.divides} : Global{};
+    reader.for_own_spans<kPlain>(
+        [&](Span& span) { encode(span, kPlain || MxFormat<F> ? shared_global : q.global.at(span.row)); });
+  }
+
+  NYBBLE_DEVICE void encode(Span& span, Global global) const {
     const float absmax = float_of(wave_max(span.max_magnitude(), F::kBlockSize / kSpan));
-    const Global global = MxFormat<F> ? Global{} : q.global.at(span.row);
     uint32_t scale = 0;
-    if constexpr (MxFormat<F>) scale = F::scale_for(absmax, rule);
-    else scale = F::scale_for(absmax, global);
+    if constexpr (MxFormat<F>)
+      scale = F::scale_for(absmax, rule);
+    else
+      scale = F::scale_for(absmax, global);
     if constexpr (kSearches) {
       const uint32_t best = search::best_scale<F>(scale, global, [&](float step) {
         const float error = span_error(span, step, absmax, [&](float (&values)[kSpan]) {
@@ -131,14 +143,18 @@ struct QuantizeAlongRows {
     }
     auto codes = saturate_all<typename F::Element>(span.values);
     if (all_zero || scale == F::Scale::kNanCode) codes = {};
-    codes.store(q.codes + (span.row * q.code_cols<F>() + span.col) / kSpan * codes.kBytes, codes.kBytes);
-    if (span.col % F::kBlockSize == 0) at<uint8_t>(q.scales, q.scale_index<F>(span.row, span.col)) = scale;
+    const auto first = static_cast<uint64_t>(span.row * q.code_cols<F>() + span.col);
+    codes.template store<kPlain>(q.codes + first / kSpan * codes.kBytes, codes.kBytes);
+    if (first % F::kBlockSize != 0) return;
+    at<uint8_t>(q.scales, kPlain ? first / F::kBlockSize : q.scale_index<F>(span.row, span.col)) = scale;
   }
 };
 
 /// `q` is one row. nf4 and fp4 share the kernel and differ in `book`.
-template <class F, bool kSearches>
+template <class F, Path kPath>
 struct QuantizeFlat {
+  static constexpr bool kSearches = kPath == Path::kSearch;
+  static constexpr bool kPlain = kPath == Path::kPlain;
   static constexpr int kThreads = kQuantizeThreads;
   static constexpr int kBlocksPerMultiprocessor = kSearches ? 2 : 4;
   static constexpr int kCodes = 1 << F::kBits;
@@ -152,6 +168,7 @@ struct QuantizeFlat {
 
   SpanReader reader;
   Encoded q;
+  int block_shift;
   CodeBook<kCodes> book;
 
   NYBBLE_DEVICE void operator()() const {
@@ -163,11 +180,16 @@ struct QuantizeFlat {
       if (kSearches) shared.value_of_code[thread] = book.values[thread];
       if (F::kBits == 8 && block_index() == 0) q.code_book[thread] = book.values[thread];
     }
-    Span span = reader.read(grid_thread_index());
-    const float absmax = over_block(float_of(span.max_magnitude()), shared,
-                                    [](float a, float b) { return float_of(greater(bits_of(a), bits_of(b))); });
+    sync_block();
+    reader.for_own_spans<kPlain>([&](Span& span) { encode(span, shared); });
+  }
+
+  NYBBLE_DEVICE void encode(Span& span, Shared& shared) const {
+    const float absmax = over_block(float_of(span.max_magnitude()), shared, [](float a, float b) {
+      return float_of(greater(bits_of(a), bits_of(b)));
+    });
     const int64_t block_start = span.col & -q.block_cols;
-    const bool is_short = block_start + q.block_cols > q.cols;
+    const bool is_short = !kPlain && block_start + q.block_cols > q.cols;
     float scale = F::scale_for(absmax, is_short);
     if constexpr (kSearches) {
       const float best = search::best_scale<F>(scale, {}, [&](float step) {
@@ -176,16 +198,15 @@ struct QuantizeFlat {
           NYBBLE_UNROLL
           for (float& x : values) x = shared.value_of_code[nearest(x * inverse, shared)];
         });
-        sync_block();  // `by_wave` is free again
         return over_block(error, shared, [](float a, float b) { return a + b; });
       });
       if (absmax != 0 && is_finite(scale) && !is_short) scale = best;
     }
-    if (span.count == 0) return;
-    if (span.col == block_start) at<float>(q.scales, q.scale_index<F>(0, span.col) * 4) = scale;
+    if (!span.exists || span.count == 0) return;
+    if (span.col == block_start) at<float>(q.scales, (span.col >> block_shift) * 4) = scale;
     if (is_short || !is_finite(scale)) {
       NYBBLE_UNROLL
-      for (float& x : span.values) x = is_finite(scale) ? divide_one(x, scale) : 0;
+      for (float& x : span.values) x = is_short && is_finite(scale) ? divide_one(x, scale) : 0;
     } else {
       const float inverse = F::inverse(scale);
       NYBBLE_UNROLL
@@ -197,21 +218,25 @@ struct QuantizeFlat {
       const int bit = (F::kBits == 4 ? i ^ 1 : i) * F::kBits;
       codes.word[bit / 32] += nearest(span.values[i], shared) << (bit % 32);
     }
-    codes.store(q.codes + span.col / kSpan * codes.kBytes, ceil_div(span.count * F::kBits, 8));
+    codes.template store<kPlain>(q.codes + span.col / kSpan * codes.kBytes,
+                                 ceil_div(span.count * F::kBits, 8));
   }
 
-  /// Combines the values of a block's threads by a tree of adjacent pairs. It holds a barrier.
+  /// Combines the values of a block's threads by a tree of adjacent pairs. All threads call it.
   template <class Combine>
   NYBBLE_DEVICE float over_block(float value, Shared& shared, Combine combine) const {
     const auto over_lanes = [&](int lanes) {
-      for (int distance = 1; distance < lanes; distance *= 2) value = combine(value, shuffle_xor(value, distance));
+      NYBBLE_NO_UNROLL
+      for (int distance = 1; distance < lanes; distance *= 2)
+        value = combine(value, shuffle_xor(value, distance));
     };
     const int threads = static_cast<int>(q.block_cols) / kSpan;
     const int wave = static_cast<int>(thread_index() / kWaveSize);
     over_lanes(lesser(threads, kWaveSize));
-    if (lane_index() == 0) shared.by_wave[wave] = value;
-    sync_block();
     if (const int waves = threads / kWaveSize; waves > 1) {
+      sync_block();
+      if (lane_index() == 0) shared.by_wave[wave] = value;
+      sync_block();
       value = shared.by_wave[(wave & -waves) + lane_index() % waves];
       over_lanes(waves);
     }
@@ -286,21 +311,29 @@ void quantize(const Source& source, const Encoded& target, ScaleRule rule, const
   const Source x = must_close ? close_gaps(source, target, stream, memory) : source;
   const Encoded q = is_one_run(x, target) ? target.as_one_row_if_possible() : target;
   const SpanReader reader(x, q);
-  const int64_t blocks = ceil_div(reader.spans, kQuantizeThreads);
-  const auto run = [&]<class F, bool kSearches>(F, std::bool_constant<kSearches>) {
+  const auto run = [&]<class F, Path kPath>(F, std::integral_constant<Path, kPath>) {
+    const int64_t blocks =
+        ceil_div(reader.spans, kPath == Path::kPlain ? 2 * kQuantizeThreads : kQuantizeThreads);
     if constexpr (F::kBlocking == Blocking::kAlongRows) {
-      launch(QuantizeAlongRows<F, kSearches>{reader, q, rule}, {blocks}, stream);
+      launch(QuantizeAlongRows<F, kPath>{reader, q, rule}, {blocks}, stream);
     } else if constexpr (F::kBlocking == Blocking::kFlat) {
-      using Kernel = QuantizeFlat<std::conditional_t<F::kBits == 4, Nf4, F>, kSearches>;
-      launch(Kernel{reader, q, F::book()}, {blocks, sizeof(typename Kernel::Shared)}, stream);
+      using Kernel = QuantizeFlat<std::conditional_t<F::kBits == 4, Nf4, F>, kPath>;
+      launch(Kernel{reader, q, floor_log2(q.block_cols), F::book()},
+             {blocks, sizeof(typename Kernel::Shared)}, stream);
     } else {
       memory = rectangle_maxima(x, q, q.block_is_matrix(), stream);
       launch(QuantizeRectangles{reader, q, static_cast<uint32_t*>(memory.get())}, {blocks}, stream);
     }
   };
   visit_format(q.format, [&]<class F>(F traits) {
-    if (rule == ScaleRule::kSearch) run(traits, std::bool_constant<search::Searchable<F>>{});
-    else run(traits, std::false_type{});
+    constexpr Path kSearch = search::Searchable<F> ? Path::kSearch : Path::kAny;
+    constexpr Path kPlain = search::Searchable<F> ? Path::kPlain : Path::kAny;
+    if (rule == ScaleRule::kSearch)
+      run(traits, std::integral_constant<Path, kSearch>{});
+    else if (reader.is_plain() && !q.swizzled && is_aligned(q.codes, kSpan))
+      run(traits, std::integral_constant<Path, kPlain>{});
+    else
+      run(traits, std::integral_constant<Path, Path::kAny>{});
   });
 }
 

@@ -12,6 +12,8 @@ namespace nybble::gpu {
 
 inline constexpr int kMaxClusterSize = 8;
 
+constexpr int floor_log2(int64_t x) { return static_cast<int>(std::bit_width(static_cast<uint64_t>(x))) - 1; }
+
 /// The facts that kernel selection needs.
 struct Gpu {
   Device device;

@@ -11,9 +11,10 @@ namespace nybble::gpu {
 
 using Launcher = void (*)(const Multiply&, const Launch&, const Stream&);
 
-/// A row of the kernel table. With neither shape it is the general kernel.
+/// A row of the kernel table. With no shape it is the general kernel.
 struct Kernel {
   std::string_view name;
+  std::optional<SkinnyShape> skinny;
   std::optional<MmaShape> mma;
   std::optional<WgmmaShape> wgmma;
   std::array<Launcher, 5> launchers;  ///< By Decoding.
@@ -27,12 +28,11 @@ struct Choice {
   const Kernel* kernel = nullptr;
   Schedule schedule;
   Launch launch;
-  int prefetch_tiles = 0;
   double cycles = 0;
 };
 
 /// `decoding` is absent if only the general kernel can take the problem.
-Choice choose(const Linear& problem, const TileLayout& layout, std::optional<Decoding> decoding, const Gpu& gpu,
-              const detail::Overrides& overrides);
+Choice choose(const Linear& problem, const TileLayout& layout, std::optional<Decoding> decoding,
+              const Gpu& gpu, const detail::Overrides& overrides);
 
 }  // namespace nybble::gpu

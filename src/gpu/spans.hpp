@@ -18,12 +18,12 @@ struct Span {
   bool exists = false;  ///< A span of padding exists, though it has no values.
 
   [[nodiscard]] NYBBLE_DEVICE uint32_t max_magnitude(bool skip_non_finite = false) const {
-    uint32_t most = 0;
+    float most = 0;
     NYBBLE_UNROLL
     for (const float value : values) {
-      if (!skip_non_finite || is_finite(value)) most = greater(most, magnitude_bits(value));
+      if (!skip_non_finite || is_finite(value)) most = maximum(most, absolute(value));
     }
-    return most;
+    return bits_of(most);
   }
 };
 
@@ -51,6 +51,33 @@ struct SpanReader {
               (q.block_cols % per_chunk == 0 || q.blocks_per_row() == 1);
   }
 
+  /// The usual input: one aligned row of whole spans, read as it is.
+  [[nodiscard]] bool is_plain() const {
+    return one_row && aligned && x.up == nullptr && cols == spans * kSpan;
+  }
+
+  /// Calls `visit` with this thread's spans: two if the input is known to be plain, else one.
+  template <bool kPlain, class Visitor>
+  NYBBLE_DEVICE void for_own_spans(Visitor&& visit) const {
+    if constexpr (kPlain) {
+      const int64_t first = int64_t{block_index()} * (2 * block_threads()) + thread_index();
+      const int64_t index[2] = {first, first + block_threads()};
+      Span own[2];
+      load(x.values, {lesser(index[0], spans - 1) * kSpan, lesser(index[1], spans - 1) * kSpan},
+           {own[0].values, own[1].values});
+      NYBBLE_UNROLL
+      for (int i = 0; i < 2; ++i) {
+        own[i].col = index[i] * kSpan;
+        own[i].count = kSpan;
+        own[i].exists = index[i] < spans;
+        visit(own[i]);
+      }
+    } else {
+      Span own = read(grid_thread_index());
+      visit(own);
+    }
+  }
+
   [[nodiscard]] NYBBLE_DEVICE Span read(int64_t index) const {
     Span span;
     if (index >= spans) return span;
@@ -67,7 +94,7 @@ struct SpanReader {
     }
     span.count = static_cast<int>(lesser<int64_t>(greater<int64_t>(end - span.col, 0), kSpan));
     if (aligned && span.count == kSpan) {
-      load(x.values, span.row * x.stride + span.col, span.values);
+      load(x.values, {span.row * x.stride + span.col}, {span.values});
       if (x.up != nullptr) apply_silu(span);
     } else {
       NYBBLE_UNROLL
@@ -81,30 +108,37 @@ struct SpanReader {
  private:
   [[nodiscard]] NYBBLE_DEVICE_COLD float read_one(int64_t row, int64_t col) const { return x.at(row, col); }
 
-  template <class T>
-  static NYBBLE_DEVICE void widen_all(const Chunk (&chunks)[2], float (&values)[kSpan]) {
-    NYBBLE_UNROLL
-    for (int i = 0; i < kSpan; ++i) values[i] = widen<T>(chunks[i / 8].word[i / 2 % 4], static_cast<Half>(i % 2));
-  }
-
-  NYBBLE_DEVICE void load(const void* data, int64_t index, float (&values)[kSpan]) const {
-    if (x.dtype == DType::kFloat32) {
+  /// Issues all the loads before it uses any.
+  template <int kCount>
+  NYBBLE_DEVICE void load(const void* data, const int64_t (&index)[kCount],
+                          float* const (&values)[kCount]) const {
+    const auto load_as = [&]<class T>(T) {
+      constexpr int kBytes = std::is_same_v<T, float> ? 4 : 2;
+      Chunk chunks[kCount][kBytes];
       NYBBLE_UNROLL
-      for (int i = 0; i < kSpan; i += 4) {
-        const Chunk chunk = at<Chunk>(data, (index + i) * 4);
-        NYBBLE_UNROLL
-        for (int j = 0; j < 4; ++j) values[i + j] = float_of(chunk.word[j]);
+      for (int i = 0; i < kCount * kBytes; ++i)
+        chunks[i / kBytes][i % kBytes] = at<Chunk>(data, index[i / kBytes] * kBytes + i % kBytes * 16);
+      NYBBLE_UNROLL
+      for (int i = 0; i < kCount * kSpan; ++i) {
+        const int byte = i % kSpan * kBytes;
+        const uint32_t word = chunks[i / kSpan][byte / 16].word[byte / 4 % 4];
+        if constexpr (kBytes == 4)
+          values[i / kSpan][i % kSpan] = float_of(word);
+        else
+          values[i / kSpan][i % kSpan] = widen<T>(word, static_cast<Half>(i % 2));
       }
-      return;
-    }
-    const Chunk chunks[2] = {at<Chunk>(data, index * 2), at<Chunk>(data, index * 2 + 16)};
-    if (x.dtype == DType::kBFloat16) widen_all<BFloat16>(chunks, values);
-    else widen_all<Float16>(chunks, values);
+    };
+    if (x.dtype == DType::kBFloat16)
+      load_as(BFloat16{});
+    else if (x.dtype == DType::kFloat16)
+      load_as(Float16{});
+    else
+      load_as(float{});
   }
 
   NYBBLE_DEVICE void apply_silu(Span& span) const {
     float up[kSpan];
-    load(x.up, span.row * x.up_stride + span.col, up);
+    load(x.up, {span.row * x.up_stride + span.col}, {up});
     NYBBLE_UNROLL
     for (int i = 0; i < kSpan; ++i) span.values[i] = silu_mul(span.values[i], up[i]);
     round_all(x.dtype, span.values);

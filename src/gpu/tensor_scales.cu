@@ -22,7 +22,8 @@ struct RectangleMaxima {
     uint32_t most = 0;
     for (int64_t i = grid_thread_index(); i - lane_index() < reader.spans; i += grid_threads()) {
       const Span span = reader.read(i);
-      const int64_t next = one_block || span.count == 0 ? rectangle : blocks.scale_index<Fp8>(span.row, span.col);
+      const int64_t next =
+          one_block || span.count == 0 ? rectangle : blocks.scale_index<Fp8>(span.row, span.col);
       if (count_lanes(next != rectangle) > 0) {
         flush(rectangle, most);
         most = 0;
@@ -37,7 +38,8 @@ struct RectangleMaxima {
   NYBBLE_DEVICE void flush(int64_t rectangle, uint32_t most) const {
     for (int distance = 1; distance < kWaveSize; distance *= 2) {
       const uint32_t other = shuffle_xor(most, distance);
-      if (shuffle_xor(rectangle, distance) == rectangle) most = (lane_index() & distance) != 0 ? 0 : greater(most, other);
+      if (shuffle_xor(rectangle, distance) == rectangle)
+        most = (lane_index() & distance) != 0 ? 0 : greater(most, other);
     }
     if (most != 0) atomic_max(maxima + rectangle, most);
   }
@@ -50,7 +52,9 @@ struct FinishGlobalScale {
   const uint32_t* maximum;
   GlobalScales global;
 
-  NYBBLE_DEVICE void operator()() const { *global.data = Nvfp4::global_for(float_of(*maximum), global.divides); }
+  NYBBLE_DEVICE void operator()() const {
+    *global.data = Nvfp4::global_for(float_of(*maximum), global.divides);
+  }
 };
 
 struct Tally {
@@ -79,11 +83,14 @@ struct FiniteMean {
     for (uint32_t half = kThreads / 2; half > 0; half /= 2) {
       if (thread >= half && thread < 2 * half) shared[thread] = mine;
       sync_block();
-      if (thread < half) mine = {mine.sum + shared[thread + half].sum, mine.count + shared[thread + half].count};
+      if (thread < half)
+        mine = {mine.sum + shared[thread + half].sum, mine.count + shared[thread + half].count};
     }
     if (thread != 0) return;
-    if (mean == nullptr) tallies[block_index()] = mine;
-    else *mean = mine.count == 0 ? 0 : static_cast<float>(mine.sum / mine.count);
+    if (mean == nullptr)
+      tallies[block_index()] = mine;
+    else
+      *mean = mine.count == 0 ? 0 : static_cast<float>(mine.sum / mine.count);
   }
 };
 
@@ -109,7 +116,8 @@ struct NestScales {
     const bool has_nan = !is_finite(float_of(*maximum));
     shared.book.bounds[thread] = book.bounds[thread];
     shared.book.code_of_rank[thread] = book.code_of_rank[thread];
-    if (i == thread) q.code_book[thread] = has_nan && thread == NestedScales::kNanCode ? kNan : book.values[thread];
+    if (i == thread)
+      q.code_book[thread] = has_nan && thread == NestedScales::kNanCode ? kNan : book.values[thread];
 
     const float centred = i < count && is_finite(scales[i]) ? scales[i] - *q.nested_offset : 0;
     uint32_t most = wave_max(magnitude_bits(centred));

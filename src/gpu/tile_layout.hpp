@@ -6,31 +6,33 @@
 // come first, by matrix, panel and tile, so that a run of K in one panel is one contiguous copy. Scales
 // follow in the same order.
 //
-// Codes    A tile is 128 slots, one for each thread of a warpgroup, and a slot is that thread's left operand
-//          for four k16 steps of mma or wgmma. Slot s holds rows 2 * (s / 4) and the next, so that a thread
-//          ends up with neighbouring outputs. Pair p of step j is two neighbouring codes of row p % 2, at
-//          column 16j + 8 * (p / 2) + 2 * (s % 4). At 4 bits a slot is one chunk, a word per step; at 8 bits
-//          it is two chunks, 2 KiB apart, and two words per step.
-// Scales   A scale tile is 64 rows of the blocks in 64 columns, row-major. A longer block's scale tile serves
-//          several code tiles. fp8's scales are not tiled.
+// Codes    The unit is a 16-byte chunk: one step of 16 columns of two neighbouring rows, so that a thread
+// ends
+//          up with neighbouring outputs. Its word w holds four pairs of neighbouring codes, which are one
+//          left operand of mma or wgmma: pair p is in row p % 2, at column 8 * (p / 2) + 2w. A thread either
+//          loads a whole chunk, or gets word w of a row pair's four chunks from ldmatrix. At 8 bits, pairs 2
+//          and 3 lie in a second plane of chunks.
+// Scales   A scale tile is [row pair][block][row] for the blocks in 64 columns. A longer block's scale tile
+//          serves several code tiles. fp8's scales are not tiled.
 
-#include "formats/encoded.hpp"
+#include "gpu/runtime.hpp"
 
 namespace nybble::gpu {
 
 inline constexpr int kPanelRows = 64;
 inline constexpr int kTileCols = 64;
-inline constexpr int kTileSlots = 128;
+inline constexpr int kTileSlots = 128;  // chunks in a plane
 inline constexpr int kTileSteps = 4;
 inline constexpr int kChunkPlaneBytes = kTileSlots * 16;
+inline constexpr int kStripRows = 16;  // what one wave multiplies at once
+inline constexpr int kStripBytes = kStripRows * 32;
 
-constexpr int slot_row(int slot, int pair) { return slot / 4 * 2 + pair % 2; }
-constexpr int slot_col(int slot, int step, int pair) { return step * 16 + pair / 2 * 8 + slot % 4 * 2; }
+/// Within a plane. A wave's chunks fill whole lines, and so does each matrix of ldmatrix its banks.
+constexpr int chunk_offset(int row, int step) { return (row >> 2) * 128 + ((row >> 1 & 7) ^ step * 2) * 16; }
 
-constexpr int floor_log2(int64_t x) {
-  int log = 0;
-  while (x >> (log + 1) != 0) ++log;
-  return log;
+/// Within a scale tile, in scales.
+constexpr int scale_place(int row, int block, int blocks) {
+  return (row & ~1) * blocks + block * 2 + (row & 1);
 }
 
 struct TileLayout {
@@ -40,7 +42,8 @@ struct TileLayout {
   int scale_tiles = 0;  ///< Of one panel.
   int scale_shift = 0;  ///< Code tile t uses scale tile t >> scale_shift.
   int blocks_per_tile = 0;
-  int scale_row_bytes = 0;
+  int blocks_per_row = 0;
+  int scale_bytes = 0;
   int64_t scales_start = 0;
   int64_t bytes = 0;  ///< 0 if the weight cannot be tiled.
 
@@ -58,13 +61,14 @@ struct TileLayout {
       scale_shift = floor_log2(ceil_div(q.block_cols, kTileCols));
       scale_tiles = k_tiles >> scale_shift;
       blocks_per_tile = static_cast<int>(ceil_div(kTileCols, q.block_cols));
-      scale_row_bytes = blocks_per_tile * static_cast<int>(size_of(q.scale_dtype));
+      blocks_per_row = static_cast<int>(q.blocks_per_row());
+      scale_bytes = static_cast<int>(size_of(q.scale_dtype));
     }
     scales_start = code_offset(q.matrices * panels, 0);
     bytes = scale_offset(q.matrices * panels, 0);
   }
 
-  [[nodiscard]] constexpr int scale_tile_bytes() const { return scale_row_bytes * kPanelRows; }
+  [[nodiscard]] constexpr int scale_tile_bytes() const { return blocks_per_tile * scale_bytes * kPanelRows; }
 
   /// `panel` counts through all matrices.
   [[nodiscard]] constexpr int64_t code_offset(int64_t panel, int k_tile) const {
@@ -91,9 +95,10 @@ struct E2M1Word {
     return two_pairs(codes) | std::rotr(rest & kNearMask, kNear) | std::rotr(rest & ~kNearMask, kFar);
   }
 
-  static constexpr uint32_t gather(uint32_t word) {
-    const uint32_t rest = (std::rotl(word, kNear) & kNearMask) | (std::rotl(word, kFar) & ~kNearMask);
-    return pair_codes(word) | pair_codes(word << 3) << 8 | pair_codes(rest) << 16 | pair_codes(rest << 3) << 24;
+  /// The low or the high half of what was scattered.
+  static constexpr uint32_t gather(uint32_t word, int half) {
+    if (half == 1) word = (std::rotl(word, kNear) & kNearMask) | (std::rotl(word, kFar) & ~kNearMask);
+    return pair_codes(word) | pair_codes(word << 3) << 8;
   }
 
  private:
@@ -102,7 +107,9 @@ struct E2M1Word {
     return (halves & 0x00080008) << 12 | (halves & 0x00070007) << 6;
   }
 
-  static constexpr uint32_t two_pairs(uint32_t codes) { return pair_bits(codes) | pair_bits(codes >> 8) >> 3; }
+  static constexpr uint32_t two_pairs(uint32_t codes) {
+    return pair_bits(codes) | pair_bits(codes >> 8) >> 3;
+  }
 
   static constexpr uint32_t pair_codes(uint32_t bits) {
     const uint32_t halves = (bits >> 12 & 0x00080008) | (bits >> 6 & 0x00070007);
@@ -110,7 +117,7 @@ struct E2M1Word {
   }
 };
 static_assert(E2M1Word::scatter(0xFFFFFFFF) == 0xFFFFFFFF);
-static_assert(E2M1Word::gather(E2M1Word::scatter(0x9E3C57A1)) == 0x9E3C57A1);
+static_assert(E2M1Word::gather(E2M1Word::scatter(0x9E3C57A1), 1) == 0x9E3C);
 
 /// A positive E4M3 scale with its subnormals normalized: 5 exponent bits, biased by 22, and 3 of mantissa.
 /// It then becomes a 16-bit number by a shift. Zero stays 0, which reads as a tiny scale, so it is tiled only
@@ -122,7 +129,9 @@ struct NormalScale {
     return code == 0 ? 0 : (bits_of(E4M3::decode(code)) >> 20) - kExponentOffset;
   }
 
-  static constexpr float value(uint32_t code) { return code == 0 ? 0 : float_of((code + kExponentOffset) << 20); }
+  static constexpr float value(uint32_t code) {
+    return code == 0 ? 0 : float_of((code + kExponentOffset) << 20);
+  }
 };
 
 }  // namespace nybble::gpu

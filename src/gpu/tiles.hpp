@@ -10,46 +10,57 @@ namespace nybble::gpu {
 template <class F>
 concept HasE2M1Codes = std::is_same_v<typename F::Element, E2M1>;
 
-/// One thread's share of a tile, with its codes in plain order.
-template <class F>
-struct Slot {
-  static constexpr int kChunks = F::kBits / 4;
-  static constexpr int kCodesPerWord = 32 / F::kBits;
+/// Half a chunk: eight neighbouring columns of two rows. A tile has kTileRuns of them, in row-major order.
+struct RunPair {
+  static constexpr int kCols = 8;
 
-  Chunk chunks[kChunks] = {};
+  int row;  ///< The first, in the tile.
+  int col;
 
-  static NYBBLE_DEVICE Slot load(const uint8_t* tile, int slot) {
-    Slot result;
-    NYBBLE_UNROLL
-    for (int c = 0; c < kChunks; ++c) result.chunks[c] = at<Chunk>(tile, c * kChunkPlaneBytes + slot * 16);
-    if constexpr (HasE2M1Codes<F>) {
-      NYBBLE_UNROLL
-      for (uint32_t& word : result.chunks[0].word) word = E2M1Word::gather(word);
-    }
-    return result;
-  }
+  static NYBBLE_DEVICE RunPair of(int index) { return {index / 8 * 2, index % 8 * kCols}; }
 
-  NYBBLE_DEVICE void store(uint8_t* tile, int slot) && {
-    if constexpr (HasE2M1Codes<F>) {
-      NYBBLE_UNROLL
-      for (uint32_t& word : chunks[0].word) word = E2M1Word::scatter(word);
-    }
-    NYBBLE_UNROLL
-    for (int c = 0; c < kChunks; ++c) at<Chunk>(tile, c * kChunkPlaneBytes + slot * 16) = chunks[c];
-  }
-
-  [[nodiscard]] NYBBLE_DEVICE uint32_t code(int step, int pair, int element) const {
-    const int i = step * 8 + pair * 2 + element;
-    const int word = i / kCodesPerWord;
-    return chunks[word / 4].word[word % 4] >> (i % kCodesPerWord * F::kBits) & ((1U << F::kBits) - 1);
-  }
-
-  NYBBLE_DEVICE void put_code(int step, int pair, int element, uint32_t code) {
-    const int i = step * 8 + pair * 2 + element;
-    const int word = i / kCodesPerWord;
-    chunks[word / 4].word[word % 4] |= code << (i % kCodesPerWord * F::kBits);
-  }
+  [[nodiscard]] NYBBLE_DEVICE int step() const { return col / 16; }
+  [[nodiscard]] NYBBLE_DEVICE int half() const { return col / kCols % 2; }
 };
+
+inline constexpr int kTileRuns = 2 * kTileSlots;
+
+/// Where in its word a run's code lies, once the run is in the word's low bits.
+template <class F>
+constexpr int code_shift(int side, int col) {
+  return (side * 2 + col % 2) * F::kBits;
+}
+
+template <class F>
+NYBBLE_DEVICE uint32_t code_at(const Chunk& run, int side, int col) {
+  return run.word[col / 2] >> code_shift<F>(side, col) & ((1U << F::kBits) - 1);
+}
+
+template <class F>
+NYBBLE_DEVICE Chunk load_run(const uint8_t* tile, RunPair run) {
+  Chunk chunk = at<Chunk>(
+      tile, chunk_offset(run.row, run.step()) + (F::kBits == 8 ? run.half() * kChunkPlaneBytes : 0));
+  if constexpr (F::kBits == 4) {
+    NYBBLE_UNROLL
+    for (uint32_t& word : chunk.word)
+      word = HasE2M1Codes<F> ? E2M1Word::gather(word, run.half()) : word >> (run.half() * 16);
+  }
+  return chunk;
+}
+
+/// Every lane of a wave calls it, with neighbouring runs.
+template <class F>
+NYBBLE_DEVICE void store_run(uint8_t* tile, RunPair run, Chunk chunk) {
+  if constexpr (F::kBits == 4) {
+    NYBBLE_UNROLL
+    for (uint32_t& word : chunk.word) {
+      word |= shuffle_xor(word, 1) << 16;
+      if (HasE2M1Codes<F>) word = E2M1Word::scatter(word);
+    }
+    if (run.half() == 1) return;
+  }
+  at<Chunk>(tile, chunk_offset(run.row, run.step()) + run.half() * kChunkPlaneBytes) = chunk;
+}
 
 /// Which tile of which matrix.
 struct TileIndex {
@@ -57,25 +68,38 @@ struct TileIndex {
   int64_t panel;  ///< Within the matrix.
   int64_t k_tile;
 
-  static NYBBLE_DEVICE TileIndex of(int64_t tile, const Encoded& q) {
-    const int64_t k_tiles = ceil_div(q.cols, kTileCols);
-    const int64_t panels = ceil_div(q.rows, kPanelRows);
-    return {tile / k_tiles / panels, tile / k_tiles % panels, tile % k_tiles};
+  /// The first of group `tile`, if each panel's tiles are taken `grouped` at a time.
+  static NYBBLE_DEVICE TileIndex of(uint32_t tile, const Encoded& q, int grouped = 1) {
+    const auto k_tiles = static_cast<uint32_t>(ceil_div(q.cols, kTileCols * grouped));
+    const auto panels = static_cast<uint32_t>(ceil_div(q.rows, kPanelRows));
+    return {tile / k_tiles / panels, tile / k_tiles % panels, int64_t{tile % k_tiles} * grouped};
   }
 
   [[nodiscard]] NYBBLE_DEVICE int64_t code_offset(const TileLayout& layout) const {
     return layout.code_offset(matrix * layout.panels + panel, static_cast<int>(k_tile));
   }
 
-  /// Of the first of the scales that row `row` of this tile has.
-  [[nodiscard]] NYBBLE_DEVICE int64_t scale_offset(const TileLayout& layout, int row) const {
+  [[nodiscard]] NYBBLE_DEVICE int64_t scale_offset(const TileLayout& layout, int row, int step) const {
     return layout.scale_offset(matrix * layout.panels + panel, static_cast<int>(k_tile)) +
-           row * layout.scale_row_bytes;
+           scale_place(row, step * layout.blocks_per_tile / kTileSteps, layout.blocks_per_tile) *
+               layout.scale_bytes;
+  }
+
+  /// Calls `visit(side, row, col)` for each row of the run that lies in the matrix, if the run starts before
+  /// `cols`. They count through the whole tensor.
+  template <class Visitor>
+  NYBBLE_DEVICE void for_each_row(const Encoded& q, RunPair run, int64_t cols, Visitor&& visit) const {
+    const int64_t row = panel * kPanelRows + run.row;
+    const int64_t col = k_tile * kTileCols + run.col;
+    NYBBLE_UNROLL
+    for (int side = 0; side < 2; ++side) {
+      if (row + side < q.rows && col < cols) visit(side, matrix * q.rows + row + side, col);
+    }
   }
 };
 
-inline int64_t tile_count(const Encoded& q) {
-  return q.matrices * ceil_div(q.rows, kPanelRows) * ceil_div(q.cols, kTileCols);
+inline int64_t tile_count(const Encoded& q, int grouped = 1) {
+  return q.matrices * ceil_div(q.rows, kPanelRows) * ceil_div(q.cols, kTileCols * grouped);
 }
 
 /// What each code stands for, before any scale. Kernels copy it to shared memory.
@@ -92,19 +116,20 @@ struct ElementTable {
 
   NYBBLE_DEVICE void fill(float* table, const Encoded& q) const {
     for (uint32_t code = thread_index(); code < kSize; code += block_threads()) {
-      if constexpr (F::kFormat == Format::kDynamic8) table[code] = q.code_book[code];
-      else if constexpr (F::kBlocking == Blocking::kFlat) table[code] = book[code];
-      else table[code] = F::Element::decode(code);
+      if constexpr (F::kFormat == Format::kDynamic8)
+        table[code] = q.code_book[code];
+      else if constexpr (F::kBlocking == Blocking::kFlat)
+        table[code] = book[code];
+      else
+        table[code] = F::Element::decode(code);
     }
   }
 };
 
-/// Decodes tiles of either form of a weight into shared memory, as reference::value does.
+/// Decodes either form of a weight, as reference::value does.
 template <class F>
 struct TileReader {
-  /// Floats from one row of a decoded tile to the next. Rows stay aligned, and slots spread over the banks.
-  static constexpr int kStride = kTileCols + 4;
-  static constexpr int kBytes = kPanelRows * kStride * sizeof(float);
+  using Values = float[RunPair::kCols];
 
   Packed w;
   TileLayout layout;
@@ -112,69 +137,46 @@ struct TileReader {
 
   explicit TileReader(const Packed& weight) : w(weight), layout(weight.encoded) {}
 
-  /// For a block of kTileSlots threads. Entries outside the matrix become zero.
-  NYBBLE_DEVICE void read(TileIndex tile, const float* table, float* values) const {
-    if (w.tiles != nullptr) read_tiled(tile, table, values);
-    else read_plain(tile, table, values);
+  /// Calls `visit(side, row, col, values)` as TileIndex::for_each_row does. Values past the last column are
+  /// zero.
+  template <class Visitor>
+  NYBBLE_DEVICE void read(TileIndex tile, RunPair run, const float* table, Visitor&& visit) const {
+    const Encoded& q = w.encoded;
+    const Chunk codes = w.tiles != nullptr ? load_run<F>(w.tiles + tile.code_offset(layout), run) : Chunk{};
+    tile.for_each_row(q, run, q.cols, [&](int side, int64_t row, int64_t col) {
+      const int count = static_cast<int>(lesser<int64_t>(q.cols - col, RunPair::kCols));
+      Values values;
+      if (w.tiles != nullptr) {
+        const float step =
+            tiled_step(w.tiles + tile.scale_offset(layout, run.row + side, run.step()), row, col);
+        NYBBLE_UNROLL
+        for (int i = 0; i < RunPair::kCols; ++i)
+          values[i] = i < count ? table[code_at<F>(codes, side, i)] * step : 0;
+      } else {
+        NYBBLE_UNROLL
+        for (int i = 0; i < RunPair::kCols; ++i) values[i] = i < count ? plain_value(table, row, col + i) : 0;
+      }
+      visit(side, row, col, values);
+    });
   }
 
  private:
-  NYBBLE_DEVICE void read_plain(TileIndex tile, const float* table, float* values) const {
+  NYBBLE_DEVICE_COLD float plain_value(const float* table, int64_t row, int64_t col) const {
     const Encoded& q = w.encoded;
-    for (int i = static_cast<int>(thread_index()); i < kPanelRows * kTileCols; i += kTileSlots) {
-      const int64_t local_row = tile.panel * kPanelRows + i / kTileCols;
-      const int64_t row = tile.matrix * q.rows + local_row;
-      const int64_t col = tile.k_tile * kTileCols + i % kTileCols;
-      values[i / kTileCols * kStride + i % kTileCols] =
-          local_row < q.rows && col < q.cols ? table[q.code<F>(row * q.code_cols<F>() + col)] * q.step<F>(row, col) : 0;
-    }
+    return table[q.code<F>(row * q.code_cols<F>() + col)] * q.step<F>(row, col);
   }
 
-  NYBBLE_DEVICE float tiled_step(const uint8_t* scales, int64_t row, int64_t col, int step) const {
+  NYBBLE_DEVICE float tiled_step(const uint8_t* scale, int64_t row, int64_t col) const {
     const Encoded& q = w.encoded;
     if constexpr (F::kBlocking == Blocking::kFlat) {
-      const int block = step * layout.blocks_per_tile / kTileSteps;
-      if (q.nested_scales == nullptr) return at<float>(scales, block * 4);
-      return q.nested_scale(scales[block], q.scale_index<F>(row, col));
+      return q.nested_scales == nullptr ? at<float>(scale)
+                                        : q.nested_scale(*scale, q.scale_index<F>(row, col));
     } else if constexpr (MxFormat<F>) {
-      return E8M0::decode(scales[step / 2]);
+      return E8M0::decode(*scale);
     } else if constexpr (F::kBlocking == Blocking::kAlongRows) {
-      return NormalScale::value(scales[step]);
+      return q.global.at(row).apply(NormalScale::value(*scale));
     } else {
       return q.step<F>(row, col);
-    }
-  }
-
-  NYBBLE_DEVICE void read_tiled(TileIndex tile, const float* table, float* values) const {
-    const Encoded& q = w.encoded;
-    const int slot = static_cast<int>(thread_index());
-    const Slot<F> codes = Slot<F>::load(w.tiles + tile.code_offset(layout), slot);
-    const int64_t first_col = tile.k_tile * kTileCols;
-    const int cols = static_cast<int>(lesser<int64_t>(q.cols - first_col, kTileCols));
-    // Tiled fp8 has one scale in each row of a tile.
-    constexpr int kStepsPerScale = F::kFormat == Format::kNvfp4 ? 1 : F::kFormat == Format::kFp8 ? 4 : 2;
-    NYBBLE_UNROLL
-    for (int side = 0; side < 2; ++side) {
-      const int tile_row = slot_row(slot, side);
-      const int64_t local_row = tile.panel * kPanelRows + tile_row;
-      const int64_t row = tile.matrix * q.rows + lesser(local_row, q.rows - 1);
-      const int valid_cols = local_row < q.rows ? cols : 0;
-      const uint8_t* scales = w.tiles + tile.scale_offset(layout, tile_row);
-      const Global global = q.global.at(row);
-      float scale = 0;
-      NYBBLE_UNROLL
-      for (int step = 0; step < kTileSteps; ++step) {
-        if (step % kStepsPerScale == 0) {
-          scale = tiled_step(scales, row, first_col + lesser(step * 16, cols - 1), step);
-          if constexpr (F::kFormat == Format::kNvfp4) scale = global.apply(scale);
-        }
-        NYBBLE_UNROLL
-        for (int i = 0; i < 4; ++i) {
-          const int pair = side + i / 2 * 2;
-          const int col = slot_col(slot, step, pair) + i % 2;
-          values[tile_row * kStride + col] = col < valid_cols ? table[codes.code(step, pair, i % 2)] * scale : 0;
-        }
-      }
     }
   }
 };

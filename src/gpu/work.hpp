@@ -73,7 +73,8 @@ class WorkFinder {
     work.multiplies = first_expert_ + lane < experts();
     work.matrix = work.multiplies ? first_expert_ + lane : 0;
     work.fill = offsets_are_bad_ ? kNan : 0;
-    return with_tokens(work, shuffle(begin_, lane), count, token_tile + tiles_of(count) - shuffle(tiles_through_, lane));
+    return with_tokens(work, shuffle(begin_, lane), count,
+                       token_tile + tiles_of(count) - shuffle(tiles_through_, lane));
   }
 
  private:
@@ -83,10 +84,9 @@ class WorkFinder {
     return ceil_div(tokens, static_cast<uint32_t>(p_.schedule.tile_tokens));
   }
 
-  /// Tokens are dealt evenly, so that no tile is left with a sliver.
-  [[nodiscard]] NYBBLE_DEVICE Work with_tokens(Work work, uint32_t begin, uint32_t count, uint32_t tile) const {
-    const auto granule = static_cast<uint32_t>(p_.schedule.granule);
-    const uint32_t each = count <= p_.schedule.tile_tokens ? count : round_up(ceil_div(count, tiles_of(count)), granule);
+  [[nodiscard]] NYBBLE_DEVICE Work with_tokens(Work work, uint32_t begin, uint32_t count,
+                                               uint32_t tile) const {
+    const auto each = static_cast<uint32_t>(p_.schedule.tile_tokens);
     work.first_token = static_cast<int>(begin + tile * each);
     work.tokens = static_cast<int>(lesser(each, count - tile * each));
     return work;
@@ -115,5 +115,24 @@ class WorkFinder {
   uint32_t count_ = 0;
   uint32_t tiles_through_ = 0;
 };
+
+struct OwnWork {
+  Work work;
+  int part;
+};
+
+/// For kernels that have a block for each part of each item. Only with experts does it wait for the previous
+/// kernel.
+NYBBLE_DEVICE OwnWork find_own_work(const Multiply& p) {
+  const uint32_t block = block_index();
+  const Schedule& s = p.schedule;
+  if (s.token_tiles == 1 && s.split == 1 && p.offsets == nullptr) {
+    return {{.tokens = static_cast<int>(p.tokens), .first_row = static_cast<int>(block) * s.tile_rows}, 0};
+  }
+  WorkFinder finder(p);
+  if (p.offsets != nullptr) wait_for_predecessor();
+  finder.start();
+  return {finder.find(block / s.split), static_cast<int>(block % s.split)};
+}
 
 }  // namespace nybble::gpu

@@ -57,7 +57,6 @@ NYBBLE_DEVICE uint32_t grid_blocks() { return gridDim.x; }
 NYBBLE_DEVICE void sync_block() { __syncthreads(); }
 /// Among the block's first `threads` threads, a whole number of waves.
 NYBBLE_DEVICE void sync_first(int threads) { asm volatile("bar.sync 1, %0;" ::"r"(threads) : "memory"); }
-NYBBLE_DEVICE void sync_wave() { __syncwarp(); }
 
 template <class T>
 NYBBLE_DEVICE T shuffle(T value, int lane) {
@@ -85,13 +84,28 @@ NYBBLE_DEVICE uint32_t shared_address(const void* pointer) {
 
 NYBBLE_DEVICE void atomic_max(uint32_t* address, uint32_t value) { atomicMax(address, value); }
 
-/// A hint, which reads nothing that the kernel could observe.
-NYBBLE_DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+/// Hints that a range aligned to 16 bytes will be read. Every lane calls it with the same arguments.
+NYBBLE_DEVICE void wave_prefetch([[maybe_unused]] const void* address, [[maybe_unused]] int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile(
+      "{.reg .pred p; elect.sync _|p, 0xFFFFFFFF; @p cp.async.bulk.prefetch.L2.global [%0], %1;}" ::"l"(
+          address),
+      "r"(bytes));
+#endif
+}
 
-/// Starts to copy a chunk from global to shared memory. Bytes past the first `bytes` become zero.
-NYBBLE_DEVICE void copy_async(void* to, const void* from, int bytes = sizeof(Chunk)) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(bytes)
-               : "memory");
+/// From global memory, without taking room in L1.
+NYBBLE_DEVICE Chunk load_once(const void* address) {
+  Chunk c;
+  asm volatile("ld.global.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(c.word[0]), "=r"(c.word[1]), "=r"(c.word[2]), "=r"(c.word[3])
+               : "l"(address));
+  return c;
+}
+
+/// Starts to copy a chunk from global to shared memory.
+NYBBLE_DEVICE void copy_async(void* to, const void* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
 }
 
 /// Closes a group of this thread's copies.
@@ -124,6 +138,11 @@ NYBBLE_DEVICE float divide_roughly(float a, float b) {
 }
 
 NYBBLE_DEVICE float absolute(float a) { return fabsf(a); }
+/// NaN if either is.
+NYBBLE_DEVICE float maximum(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
 NYBBLE_DEVICE float minimum(float a, float b) { return fminf(a, b); }
 
 /// The upper word of `high:low` shifted left.
@@ -180,7 +199,9 @@ NYBBLE_DEVICE float widen(uint32_t pair, Half half) {
     return float_of(half == Half::kLow ? pair << 16 : pair & 0xFFFF0000);
   } else {
     float result;
-    asm("cvt.f32.f16 %0, %1;" : "=f"(result) : "h"(static_cast<uint16_t>(half == Half::kLow ? pair : pair >> 16)));
+    asm("cvt.f32.f16 %0, %1;"
+        : "=f"(result)
+        : "h"(static_cast<uint16_t>(half == Half::kLow ? pair : pair >> 16)));
     return result;
   }
 }
@@ -229,10 +250,10 @@ NYBBLE_DEVICE uint32_t saturate_two(float low, float high) {
 /// and the next of each; d[i] is row g + 8 * (i / 2), column 2t + i % 2.
 template <class T>
 NYBBLE_DEVICE void mma_16x8x16(float* d, const Chunk& a, uint32_t b0, uint32_t b1) {
-#define NYBBLE_MMA(type)                                                                    \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                                \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                \
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                      \
+#define NYBBLE_MMA(type)                                                     \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                       \
       : "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3]), "r"(b0), "r"(b1))
   if constexpr (std::is_same_v<T, BFloat16>) {
     NYBBLE_MMA("bf16");

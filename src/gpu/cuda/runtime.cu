@@ -62,7 +62,7 @@ Gpu with_launch_facts(Gpu gpu) {
   for (int size = 2; size <= kMaxClusterSize; ++size) {
     cudaLaunchAttribute cluster = cluster_attribute(size);
     const cudaLaunchConfig_t config{dim3(size), dim3(32), static_cast<size_t>(gpu.shared_per_block),
-                                    nullptr, &cluster, 1};
+                                    nullptr,    &cluster, 1};
     check(cudaOccupancyMaxActiveClusters(&gpu.clusters[size], function, &config), "count clusters");
   }
   return gpu;
@@ -149,7 +149,9 @@ void Stream::copy(void* to, const void* from, size_t bytes) const {
   check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, handle_of(context())), "copy memory");
 }
 
-void Stream::synchronize() const { check(cudaStreamSynchronize(handle_of(context())), "finish a stream's work"); }
+void Stream::synchronize() const {
+  check(cudaStreamSynchronize(handle_of(context())), "finish a stream's work");
+}
 
 void launch_function(const void* function, const void* argument, const Grid& grid, const Stream& stream,
                      std::atomic<uint64_t>& configured) {
@@ -160,7 +162,8 @@ void launch_function(const void* function, const void* argument, const Grid& gri
     allow_all_shared_memory(function, gpu);
     configured |= bit;
   }
-  if (grid.blocks > std::numeric_limits<int>::max()) check(cudaErrorInvalidConfiguration, "launch so many blocks");
+  if (grid.blocks > std::numeric_limits<int>::max())
+    check(cudaErrorInvalidConfiguration, "launch so many blocks");
 
   std::array<cudaLaunchAttribute, 2> attributes{};
   unsigned count = 0;
@@ -169,9 +172,12 @@ void launch_function(const void* function, const void* argument, const Grid& gri
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }
-  const cudaLaunchConfig_t config{dim3(static_cast<unsigned>(grid.blocks)), dim3(grid.threads),
-                                  static_cast<size_t>(grid.shared_bytes), handle_of(stream.context()),
-                                  attributes.data(), count};
+  const cudaLaunchConfig_t config{dim3(static_cast<unsigned>(grid.blocks)),
+                                  dim3(grid.threads),
+                                  static_cast<size_t>(grid.shared_bytes),
+                                  handle_of(stream.context()),
+                                  attributes.data(),
+                                  count};
   void* arguments[] = {const_cast<void*>(argument)};
   check(cudaLaunchKernelExC(&config, function, arguments), "launch a kernel");
 }

@@ -25,11 +25,11 @@ NYBBLE_DEVICE void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
-#define NYBBLE_SPECIAL_REGISTER(function, name) \
-  NYBBLE_DEVICE int function() { \
-    int value; \
+#define NYBBLE_SPECIAL_REGISTER(function, name)   \
+  NYBBLE_DEVICE int function() {                  \
+    int value;                                    \
     asm("mov.u32 %0, %%" name ";" : "=r"(value)); \
-    return value; \
+    return value;                                 \
   }
 NYBBLE_SPECIAL_REGISTER(cluster_rank, "cluster_ctarank")
 NYBBLE_SPECIAL_REGISTER(cluster_index, "clusterid.x")
@@ -53,7 +53,8 @@ struct Barrier {
   uint64_t state;
 
   NYBBLE_DEVICE void init(int arrivals) {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals)
+                 : "memory");
   }
 
   /// Between init() and the block's or the cluster's next barrier.
@@ -68,13 +69,16 @@ struct Barrier {
   }
 
   NYBBLE_DEVICE void arrive_expecting(int bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes) : "memory");
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
+                 "r"(bytes)
+                 : "memory");
   }
 
   /// Until the phase of this parity has ended. On a new barrier, parity 1 has.
   NYBBLE_DEVICE void wait(uint32_t parity) {
     asm volatile(
-        "{.reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again;}" ::"r"(shared_address(this)),
+        "{.reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again;}" ::"r"(
+            shared_address(this)),
         "r"(parity)
         : "memory");
   }
@@ -83,19 +87,18 @@ struct Barrier {
 /// An L2 policy. Data that is read once should not push out data that is not.
 NYBBLE_DEVICE uint64_t cache_policy(bool read_once) {
   uint64_t policy;
-  if (read_once) asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  else asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+  if (read_once)
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  else
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
   return policy;
 }
 
-/// Addresses and `bytes` are multiples of 16, here and in the next.
-NYBBLE_DEVICE void bulk_prefetch(const void* from, int bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
-}
-
+/// Addresses and `bytes` are multiples of 16.
 NYBBLE_DEVICE void bulk_copy(void* to, const void* from, int bytes, Barrier& done, uint64_t policy) {
   asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(to)),
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, "
+      "[%3], %4;" ::"r"(shared_address(to)),
       "l"(from), "r"(bytes), "r"(shared_address(&done)), "l"(policy)
       : "memory");
 }
@@ -107,13 +110,15 @@ NYBBLE_DEVICE void prefetch_tensor_map(const CUtensorMap& map) {
 /// The map's box at (row, col). What lies outside the tensor arrives as zeros.
 NYBBLE_DEVICE void copy_box(void* to, const CUtensorMap& map, int row, int col, Barrier& done) {
   asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];" ::"r"(shared_address(to)),
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], "
+      "[%4];" ::"r"(shared_address(to)),
       "l"(&map), "r"(col), "r"(row), "r"(shared_address(&done))
       : "memory");
 }
 
 /// The same into each of the cluster's first `blocks` blocks, signalling the barrier in each.
-NYBBLE_DEVICE void multicast_box(void* to, const CUtensorMap& map, int row, int col, Barrier& done, int blocks) {
+NYBBLE_DEVICE void multicast_box(void* to, const CUtensorMap& map, int row, int col, Barrier& done,
+                                 int blocks) {
   asm volatile(
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
       " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(shared_address(to)),
@@ -123,10 +128,11 @@ NYBBLE_DEVICE void multicast_box(void* to, const CUtensorMap& map, int row, int 
 
 /// Four floats to block `rank`, counted as 16 bytes on its barrier.
 NYBBLE_DEVICE void send(void* to, const float* four, Barrier& done, int rank) {
-  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(
-                   in_block(to, rank)),
-               "f"(four[0]), "f"(four[1]), "f"(four[2]), "f"(four[3]), "r"(in_block(&done, rank))
-               : "memory");
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(
+          in_block(to, rank)),
+      "f"(four[0]), "f"(four[1]), "f"(four[2]), "f"(four[3]), "r"(in_block(&done, rank))
+      : "memory");
 }
 
 /// Rows of 16-bit numbers, in boxes of `box_rows` x 64 under the 128-byte swizzle.

@@ -1,7 +1,7 @@
 // y[M, N] = x[M, K] * w[N, K]^T on sm_90a. It is computed transposed: wgmma takes only its left operand from
 // registers, and the weights are decoded there.
 //
-// Tile     kShape.rows() weight rows x up to kShape.tokens tokens, chosen for each item.
+// Tile     kShape.rows() weight rows x kShape.tokens tokens.
 // Roles    One warp copies. One plans: it finds each item and loads its scales and biases, which keeps that
 //          latency and state out of the main loop. kShape.groups warpgroups each decode and multiply a panel.
 // Memory   Barriers and plans, the decoder's tables, then the stages. A stage holds each panel's codes, each
@@ -9,8 +9,8 @@
 // Cluster  Either its blocks split K, and each finishes a share of the sums; or they take neighbouring rows
 //          and multicast half of the activations each. Without a split, blocks loop over items.
 // Keeps    A stage is released only after the last wgmma that reads it has finished. Sums are float32 and
-//          added in rank order, so reruns match bit for bit. Before the previous kernel ends, global memory
-//          is only prefetched.
+//          added in rank order, so reruns match bit for bit. No global memory is touched before the
+//          previous kernel ends.
 // Avoids   Anything that compiles to a call, such as exact or 64-bit division: it would serialize the wgmmas.
 
 #include "gpu/decoders.hpp"
@@ -40,19 +40,18 @@ struct WgmmaLinear {
   static constexpr int kCopyWarp = kWarps;
   static constexpr int kPlanWarp = kWarps + 1;
   // Registers move only between whole warpgroups, so a kernel that needs more pads the other warps to one.
-  static constexpr bool kIsWide = kShape.tokens > 128;
+  static constexpr bool kIsWide = kShape.tokens > 160;
   static constexpr int kThreads = (kWarps + (kIsWide ? 4 : 2)) * kWaveSize;
-  static constexpr int kBlocksPerMultiprocessor = kShape.blocks_per_multiprocessor;
+  static constexpr int kBlocksPerMultiprocessor = kShape.most_resident();
 
   static constexpr int kTokenBytes = kTileCols * 2;
+  static constexpr int kXTileBytes = kShape.tokens * kTokenBytes;
+  static constexpr int kUnits = kShape.tokens / 8;
   static constexpr int kCodeTileBytes = Decode::kChunks * kChunkPlaneBytes;
   static constexpr int kPanelCodeBytes = kShape.stage_tiles * kCodeTileBytes;
   static constexpr int kScalesAt = kShape.groups * kPanelCodeBytes;
   static constexpr int kStagesAt = kShape.header_bytes() + table_bytes(kDecoding);
   static constexpr int kPlans = 2;
-  // Narrow wgmmas are too short to hide a wait each. Wide kernels cannot afford longer batches: ptxas keeps a
-  // batch's operand registers for every width.
-  static constexpr int kBatch = kIsWide ? 1 : 2;
 
   /// This block's share of an item.
   struct Share {
@@ -79,14 +78,16 @@ struct WgmmaLinear {
   Multiply p;
   int stages;
   int stage_bytes;
-  int x_at;  ///< Within a stage.
-  int x_tile_bytes;
+  int x_at;        ///< Within a stage.
   int box_tokens;  ///< That one block copies.
   int multicast;
 
   static NYBBLE_DEVICE Header& header() { return at<Header>(shared_memory()); }
 
-  [[nodiscard]] NYBBLE_DEVICE bool multicasts() const { return kIsWide && multicast > 1; }
+  /// The first of a multiplying thread's two, in the tile.
+  static NYBBLE_DEVICE int own_row() { return static_cast<int>(thread_index() / 4 * 2); }
+
+  [[nodiscard]] NYBBLE_DEVICE bool multicasts() const { return kShape.may_multicast() && multicast > 1; }
 
   [[nodiscard]] NYBBLE_DEVICE Share share_of(WorkFinder& finder, uint32_t item) const {
     Work work = finder.find(item);
@@ -99,6 +100,7 @@ struct WgmmaLinear {
     const Decode decoder{{p, shared_memory() + kShape.header_bytes()}};
     release_successor();
     if (warp == 0) init_barriers();
+    if (warp == kCopyWarp && elect_one()) prefetch_tensor_map(x_map);
     decoder.prepare();
     sync_block();
     if (multicasts()) sync_cluster();
@@ -123,10 +125,6 @@ struct WgmmaLinear {
     Ring ring;
     for (uint32_t item = cluster_index();; item += grid_clusters()) {
       const Share share = share_of(finder, item);
-      if (item == cluster_index()) {
-        if (warp == kPlanWarp) prefetch(share);
-        wait_for_predecessor();
-      }
       if (warp == kPlanWarp) plan(share, ring);
       if (share.work.tokens == 0) return;
       if (warp == kCopyWarp) copy(share, ring);
@@ -154,33 +152,18 @@ struct WgmmaLinear {
 
   /// Of the scale tiles that serve `count` code tiles from `k_tile` on.
   [[nodiscard]] NYBBLE_DEVICE int scale_bytes(int k_tile, int count) const {
-    return (Decode::scale_tile(p, k_tile + count - 1) - Decode::scale_tile(p, k_tile) + 1) * Decode::scale_tile_bytes(p);
-  }
-
-  NYBBLE_DEVICE void prefetch(const Share& share) const {
-    if (!elect_one()) return;
-    prefetch_tensor_map(x_map);
-    if (p.w.encoded.global.data != nullptr) prefetch_to_l2(p.w.encoded.global.data);
-    constexpr int kTilesAtOnce = 8;
-    const int end = lesser(share.tiles.end, share.tiles.begin + p.prefetch_tiles);
-    NYBBLE_NO_UNROLL
-    for (int k_tile = share.tiles.begin; k_tile < end; k_tile += kTilesAtOnce) {
-      const int count = lesser(kTilesAtOnce, end - k_tile);
-      NYBBLE_NO_UNROLL
-      for (int group = 0; group < kShape.groups; ++group) {
-        const int panel = panel_of(share.work, group);
-        bulk_prefetch(p.w.tiles + p.layout.code_offset(panel, k_tile), count * kCodeTileBytes);
-        if (!Decode::kScalesSums) bulk_prefetch(p.w.tiles + p.layout.scale_offset(panel, k_tile), scale_bytes(k_tile, count));
-      }
-    }
+    return (Decode::scale_tile(p, k_tile + count - 1) - Decode::scale_tile(p, k_tile) + 1) *
+           Decode::scale_tile_bytes(p);
   }
 
   NYBBLE_DEVICE void plan(const Share& share, Ring& ring) const {
     constexpr int kEach = kShape.rows() / kWaveSize;
     RowTerms terms[kEach] = {};
+    wait_for_predecessor();
     NYBBLE_UNROLL
     for (int i = 0; i < kEach; ++i) {
-      if (share.work.tokens > 0) terms[i] = RowTerms::of(p, share.work, share.work.first_row + i * kWaveSize + lane_index());
+      if (share.work.tokens > 0)
+        terms[i] = RowTerms::of(p, share.work, share.work.first_row + i * kWaveSize + lane_index());
     }
     Plan& next = header().plans[ring.index];
     header().plan_read[ring.index].wait(ring.parity ^ 1);
@@ -204,6 +187,7 @@ struct WgmmaLinear {
       codes[group] = p.w.tiles + p.layout.code_offset(panel_of(share.work, group), 0);
       scales[group] = p.w.tiles + p.layout.scale_offset(panel_of(share.work, group), 0);
     }
+    wait_for_predecessor();
     NYBBLE_NO_UNROLL
     for (int k_tile = share.tiles.begin; k_tile < share.tiles.end; k_tile += kShape.stage_tiles) {
       const int count = lesser(kShape.stage_tiles, share.tiles.end - k_tile);
@@ -214,17 +198,21 @@ struct WgmmaLinear {
       landed.arrive_expecting(count * (x_bytes + kShape.groups * kCodeTileBytes) + kShape.groups * scale_run);
       NYBBLE_UNROLL
       for (int group = 0; group < kShape.groups; ++group) {
-        bulk_copy(stage + group * kPanelCodeBytes, codes[group] + int64_t{k_tile} * kCodeTileBytes, count * kCodeTileBytes, landed, policy);
+        bulk_copy(stage + group * kPanelCodeBytes, codes[group] + int64_t{k_tile} * kCodeTileBytes,
+                  count * kCodeTileBytes, landed, policy);
         if (Decode::kScalesSums) continue;
-        bulk_copy(stage + scales_at(group), scales[group] + int64_t{Decode::scale_tile(p, k_tile)} * Decode::scale_tile_bytes(p),
+        bulk_copy(stage + scales_at(group),
+                  scales[group] + int64_t{Decode::scale_tile(p, k_tile)} * Decode::scale_tile_bytes(p),
                   scale_run, landed, policy);
       }
       NYBBLE_UNROLL
       for (int tile = 0; tile < kShape.stage_tiles; ++tile) {
         if (tile > 0 && tile >= count) break;
-        uint8_t* to = stage + x_at + tile * x_tile_bytes + skipped_tokens * kTokenBytes;
-        if (multicasts()) multicast_box(to, x_map, token, (k_tile + tile) * kTileCols, landed, multicast);
-        else copy_box(to, x_map, token, (k_tile + tile) * kTileCols, landed);
+        uint8_t* to = stage + x_at + tile * kXTileBytes + skipped_tokens * kTokenBytes;
+        if (multicasts())
+          multicast_box(to, x_map, token, (k_tile + tile) * kTileCols, landed, multicast);
+        else
+          copy_box(to, x_map, token, (k_tile + tile) * kTileCols, landed);
       }
       ring.advance(stages);
     }
@@ -235,7 +223,7 @@ struct WgmmaLinear {
   }
 
   NYBBLE_DEVICE void compute(const Decode& decoder, int warp) const {
-    const int row = slot_row(static_cast<int>(thread_index()), 0);
+    const int row = own_row();
     const int token = lane_index() % 4 * 2;
     Ring ring;
     for (Ring plans;; plans.advance(kPlans)) {
@@ -245,86 +233,70 @@ struct WgmmaLinear {
       const int tokens = shuffle(work.tokens, 0);  // shuffled values are known to be uniform
       if (tokens == 0) return;
       const TileRange<int> tiles{shuffle(current.share.tiles.begin, 0), shuffle(current.share.tiles.end, 0)};
-      const auto epilogue = [&] { return Epilogue<T>(p, work, work.first_row + row, current.terms[row], current.terms[row + 1]); };
-
-      FourSums spilled[kShape.tokens / 8];
-      with_width(tokens, [&]<int kTokens>(std::integral_constant<int, kTokens>) {
-        float sums[kTokens / 2] = {};
-        multiply<kTokens>(decoder, decoder.rows(work.matrix, work.first_row + row, tiles.begin), tiles, warp / 4, ring, sums);
-        if (p.schedule.split > 1) return send_sums<kTokens / 8>(warp, sums);
-        if (p.stores_pairs) return epilogue().template store_pairs<kTokens / 8>(token, sums);
+      float sums[kUnits * 4] = {};
+      multiply(decoder, decoder.rows(work.matrix, work.first_row + row, tiles.begin), tiles, warp, ring,
+               sums);
+      const Epilogue<T> epilogue(p, work, work.first_row + row, current.terms[row], current.terms[row + 1]);
+      if (p.schedule.split > 1) return finish_split(epilogue, warp, sums);
+      if (p.stores_pairs) {
+        epilogue.template store_pairs<kUnits>(token, sums);
+      } else {
+        FourSums spilled[kUnits];
         NYBBLE_UNROLL
-        for (int unit = 0; unit < kTokens / 8; ++unit) spilled[unit] = FourSums::of(sums + unit * 4);
-      });
-      if (p.schedule.split > 1) return add_received_sums(epilogue(), round_up(tokens, kShape.granule) / 8, warp);
-      NYBBLE_NO_UNROLL
-      for (int unit = 0; !p.stores_pairs && unit * 8 < tokens; ++unit) epilogue().store_any(unit * 8 + token, spilled[unit]);
+        for (int unit = 0; unit < kUnits; ++unit) spilled[unit] = FourSums::of(sums + unit * 4);
+        NYBBLE_NO_UNROLL
+        for (int unit = 0; unit * 8 < tokens; ++unit) epilogue.store_any(unit * 8 + token, spilled[unit]);
+      }
       header().plan_read[plans.index].arrive();
     }
   }
 
-  /// Calls `body` with the least multiple of the granule that holds `tokens`.
-  template <int kTokens = kShape.granule, class Body>
-  static NYBBLE_DEVICE void with_width(int tokens, Body&& body) {
-    if constexpr (kTokens < kShape.tokens) {
-      if (tokens > kTokens) return with_width<kTokens + kShape.granule>(tokens, body);
-    }
-    body(std::integral_constant<int, kTokens>{});
-  }
-
   /// One arrival for each warp, in each block that the stage's activations came from. -1 is no stage.
   NYBBLE_DEVICE void release(int stage) const {
-    if constexpr (kIsWide) {
-      if (stage >= 0 && lane_index() < multicast) header().empty[stage].arrive_in(cluster_rank() ^ lane_index());
+    if constexpr (kShape.may_multicast()) {
+      if (stage >= 0 && lane_index() < multicast)
+        header().empty[stage].arrive_in(cluster_rank() ^ lane_index());
     } else {
       if (stage >= 0 && lane_index() == 0) header().empty[stage].arrive();
     }
   }
 
   /// The main loop. One batch of steps is decoded while the one before is multiplied.
-  template <int kTokens>
-  NYBBLE_DEVICE void multiply(const Decode& decoder, typename Decode::Rows rows, TileRange<int> tiles, int group, Ring& ring,
-                              float* sums) const {
-    const int slot = static_cast<int>(thread_index()) % kTileSlots;
+  NYBBLE_DEVICE void multiply(const Decode& decoder, typename Decode::Rows rows, TileRange<int> tiles,
+                              int warp, Ring& ring, float* sums) const {
+    constexpr int kBatch = 2;
+    const int codes_at = warp / 4 * kPanelCodeBytes + warp % 4 * kStripBytes;
     int previous_stage = -1;
-    pin<kTokens / 2>(sums);
+    pin<kUnits * 4>(sums);
     NYBBLE_NO_UNROLL
     for (int first = tiles.begin; first < tiles.end; first += kShape.stage_tiles) {
       const uint8_t* stage = shared_memory() + kStagesAt + ring.index * stage_bytes;
-      const uint32_t x = wgmma_start(stage + x_at);
       header().full[ring.index].wait(ring.parity);
-      Chunk codes[kShape.stage_tiles][Decode::kChunks];
-      typename Decode::Staged staged[kShape.stage_tiles];
       NYBBLE_UNROLL
       for (int tile = 0; tile < kShape.stage_tiles; ++tile) {
-        NYBBLE_UNROLL
-        for (int c = 0; c < Decode::kChunks; ++c) {
-          codes[tile][c] = at<Chunk>(stage, group * kPanelCodeBytes + tile * kCodeTileBytes + c * kChunkPlaneBytes + slot * 16);
-        }
-        const int scale_tile = Decode::scale_tile(p, first + tile) - Decode::scale_tile(p, first);
-        staged[tile] = decoder.read(stage + scales_at(group) + scale_tile * Decode::scale_tile_bytes(p), slot_row(slot, 0), rows, first + tile);
-      }
-      NYBBLE_UNROLL
-      for (int tile = 0; tile < kShape.stage_tiles; ++tile) {
-        if (tile > 0 && first + tile >= tiles.end) break;
+        const int k_tile = first + tile;
+        if (tile > 0 && k_tile >= tiles.end) break;
+        const int scale_tile = Decode::scale_tile(p, k_tile) - Decode::scale_tile(p, k_tile - tile);
+        const StagedStrip<Decode> strip(
+            decoder, stage + codes_at + tile * kCodeTileBytes, kChunkPlaneBytes,
+            stage + scales_at(warp / 4) + scale_tile * Decode::scale_tile_bytes(p), own_row() % kPanelRows,
+            rows, k_tile);
         if constexpr (Decode::kScalesSums) {
-          decoder.enter(rows, first + tile, [&](const float (&ratio)[2]) {
-            wgmma_wait<0>();
-            pin<kTokens / 2>(sums);
-            scale_sums<kTokens / 2>(sums, ratio);
-            pin<kTokens / 2>(sums);
-          });
+          if (float ratio[2]; decoder.enter(rows, k_tile, ratio)) {
+            finish_wgmmas<kUnits * 4>(sums);
+            scale_sums<kUnits * 4>(sums, ratio);
+            pin<kUnits * 4>(sums);
+          }
         }
-        const auto scales = decoder.scales(staged[tile]);
-        const uint32_t x_tile = x + tile * (x_tile_bytes / kWgmmaStartUnit);
+        const uint32_t x = wgmma_start(stage + x_at) + tile * kXTileBytes / kWgmmaStartUnit;
         NYBBLE_UNROLL
         for (int step = 0; step < kTileSteps; step += kBatch) {
           Chunk a[kBatch];
           NYBBLE_UNROLL
-          for (int i = 0; i < kBatch; ++i) a[i] = decoder.operand(codes[tile], scales, step + i);
+          for (int j = 0; j < kBatch; ++j) a[j] = strip.operand(decoder, step + j);
           wgmma_fence();
           NYBBLE_UNROLL
-          for (int i = 0; i < kBatch; ++i) wgmma<T, kTokens>(sums, a[i], x_tile + (step + i) * kWgmmaStep);
+          for (int j = 0; j < kBatch; ++j) wgmma<T, kShape.tokens>(sums, a[j], x + (step + j) * kWgmmaStep);
           wgmma_commit();
           wgmma_wait<1>();
           if (tile == 0 && step == 0) release(previous_stage);
@@ -333,48 +305,56 @@ struct WgmmaLinear {
       previous_stage = ring.index;
       ring.advance(stages);
     }
-    wgmma_wait<0>();
-    pin<kTokens / 2>(sums);
+    finish_wgmmas<kUnits * 4>(sums);
     release(previous_stage);
-    if constexpr (Decode::kScalesSums) scale_sums<kTokens / 2>(sums, rows.scale);
+    if constexpr (Decode::kScalesSums) scale_sums<kUnits * 4>(sums, rows.scale);
   }
 
   // A warp's sums for eight tokens are a unit, and units are dealt to the cluster's blocks in rounds. Each is
   // sent to its owner, into what were the stages, where the same warp adds them up.
 
   [[nodiscard]] NYBBLE_DEVICE FourSums& received(int round, int sender) const {
-    return at<FourSums>(shared_memory(), kStagesAt + ((round * p.schedule.split + sender) * kWaveSize + lane_index()) * 16);
+    return at<FourSums>(shared_memory(),
+                        kStagesAt + ((round * p.schedule.split + sender) * kWaveSize + lane_index()) * 16);
   }
 
-  template <int kUnits>
-  NYBBLE_DEVICE void send_sums(int warp, const float* sums) const {
+  NYBBLE_DEVICE void finish_split(const Epilogue<T>& epilogue, int warp, const float* sums) const {
     const int split = p.schedule.split;
-    int round = p.schedule.divide_by_split(warp * kUnits);
-    int owner = warp * kUnits - round * split;
+    const auto rounds_before = [&](int unit) {
+      return p.schedule.divide_by_split(unit + split - 1 - cluster_rank());
+    };
+    const int first = rounds_before(warp * kUnits);
+    const int end = rounds_before((warp + 1) * kUnits);
+    if (lane_index() == 0)
+      header().sums_arrived.arrive_expecting((end - first) * (split - 1) * kWaveSize * 16);
     sync_cluster();  // no block reads its stages any more
     NYBBLE_UNROLL
     for (int unit = 0; unit < kUnits; ++unit) {
-      send(&received(round, cluster_rank()), sums + unit * 4, header().sums_arrived, owner);
-      round += ++owner == split ? 1 : 0;
-      owner = owner == split ? 0 : owner;
+      const int round = p.schedule.divide_by_split(warp * kUnits + unit);
+      const int owner = warp * kUnits + unit - round * split;
+      FourSums& place = received(round, cluster_rank());
+      if (owner == cluster_rank())
+        place = FourSums::of(sums + unit * 4);
+      else
+        send(&place, sums + unit * 4, header().sums_arrived, owner);
     }
-  }
-
-  NYBBLE_DEVICE void add_received_sums(const Epilogue<T>& epilogue, int units, int warp) const {
-    const int split = p.schedule.split;
-    const auto rounds_before = [&](int unit) { return p.schedule.divide_by_split(unit + split - 1 - cluster_rank()); };
-    const int first = rounds_before(warp * units);
-    const int end = rounds_before((warp + 1) * units);
-    if (lane_index() == 0) header().sums_arrived.arrive_expecting((end - first) * split * kWaveSize * 16);
     header().sums_arrived.wait(0);
+    // A few rounds at once hide the latency of shared memory.
+    constexpr int kAtOnce = lesser(kUnits / 2, 4);
     NYBBLE_NO_UNROLL
-    for (int round = first; round < end; ++round) {
-      FourSums total = received(round, 0);
-      NYBBLE_UNROLL
-      for (int sender = 1; sender < kMaxClusterSize; ++sender) {
-        if (sender < split) total += received(round, sender);
+    for (int round = first; round < end; round += kAtOnce) {
+      FourSums totals[kAtOnce] = {};
+      NYBBLE_NO_UNROLL
+      for (int sender = 0; sender < split; ++sender) {
+        NYBBLE_UNROLL
+        for (int i = 0; i < kAtOnce; ++i) totals[i] += received(lesser(round + i, end - 1), sender);
       }
-      epilogue.store((round * split + cluster_rank() - warp * units) * 8 + lane_index() % 4 * 2, total);
+      NYBBLE_UNROLL
+      for (int i = 0; i < kAtOnce; ++i) {
+        if (round + i < end)
+          epilogue.store(((round + i) * split + cluster_rank() - warp * kUnits) * 8 + lane_index() % 4 * 2,
+                         totals[i]);
+      }
     }
   }
 };
@@ -383,29 +363,42 @@ struct WgmmaLinear {
 
 template <Decoding kDecoding, WgmmaShape kShape>
 void launch_wgmma(const Multiply& problem, const Launch& plan, const Stream& stream) {
-  const int tile_tokens = problem.schedule.tile_tokens;
   // Halves of a multicast keep the swizzle's period of eight rows. A lone block copies no token in vain.
-  const int box_tokens = static_cast<int>(plan.multicast > 1 ? tile_tokens / plan.multicast : lesser<int64_t>(tile_tokens, problem.tokens));
-  const Grid grid{.blocks = plan.blocks, .shared_bytes = plan.shared_bytes, .cluster = plan.multicast * problem.schedule.split, .overlaps = true};
+  const int box_tokens = static_cast<int>(
+      plan.multicast > 1 ? kShape.tokens / plan.multicast : lesser<int64_t>(kShape.tokens, problem.tokens));
+  const Grid grid{.blocks = plan.blocks,
+                  .shared_bytes = plan.shared_bytes,
+                  .cluster = plan.multicast * problem.schedule.split,
+                  .overlaps = true};
   const auto run = [&]<class T>(T) {
-    launch(WgmmaLinear<kDecoding, T, kShape>{.x_map = swizzled_tensor_map(problem.x, problem.tokens, problem.w.encoded.cols, box_tokens),
+    launch(WgmmaLinear<kDecoding, T, kShape>{.x_map = swizzled_tensor_map(problem.x, problem.tokens,
+                                                                          problem.w.encoded.cols, box_tokens),
                                              .p = problem,
                                              .stages = plan.stages,
-                                             .stage_bytes = kShape.stage_bytes(problem.layout, tile_tokens),
-                                             .x_at = kShape.stage_bytes(problem.layout, 0),
-                                             .x_tile_bytes = tile_tokens * kTileCols * 2,
+                                             .stage_bytes = kShape.stage_bytes(problem.layout),
+                                             .x_at = kShape.panels_bytes(problem.layout),
                                              .box_tokens = box_tokens,
                                              .multicast = plan.multicast},
            grid, stream);
   };
-  if (problem.x.dtype == DType::kBFloat16) run(BFloat16{});
-#ifndef NYBBLE_QUICK
-  else run(Float16{});
-#endif
+  with_activation_type(problem, run);
 }
 
-template void launch_wgmma<Decoding::NYBBLE_DECODING, kWgmma16>(const Multiply&, const Launch&, const Stream&);
-template void launch_wgmma<Decoding::NYBBLE_DECODING, kWgmma64>(const Multiply&, const Launch&, const Stream&);
-template void launch_wgmma<Decoding::NYBBLE_DECODING, kWgmma256>(const Multiply&, const Launch&, const Stream&);
+template void launch_wgmma<Decoding::NYBBLE_DECODING, WgmmaShape::of(16)>(const Multiply&, const Launch&,
+                                                                          const Stream&);
+template void launch_wgmma<Decoding::NYBBLE_DECODING, WgmmaShape::of(32)>(const Multiply&, const Launch&,
+                                                                          const Stream&);
+template void launch_wgmma<Decoding::NYBBLE_DECODING, WgmmaShape::of(64)>(const Multiply&, const Launch&,
+                                                                          const Stream&);
+template void launch_wgmma<Decoding::NYBBLE_DECODING, WgmmaShape::of(96)>(const Multiply&, const Launch&,
+                                                                          const Stream&);
+template void launch_wgmma<Decoding::NYBBLE_DECODING, WgmmaShape::of(128)>(const Multiply&, const Launch&,
+                                                                           const Stream&);
+template void launch_wgmma<Decoding::NYBBLE_DECODING, WgmmaShape::of(160)>(const Multiply&, const Launch&,
+                                                                           const Stream&);
+template void launch_wgmma<Decoding::NYBBLE_DECODING, WgmmaShape::of(192)>(const Multiply&, const Launch&,
+                                                                           const Stream&);
+template void launch_wgmma<Decoding::NYBBLE_DECODING, WgmmaShape::of(256)>(const Multiply&, const Launch&,
+                                                                           const Stream&);
 
 }  // namespace nybble::gpu
