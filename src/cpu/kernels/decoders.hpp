@@ -22,7 +22,7 @@ struct ByteDecoder {
   NYBBLE_INLINE void decode(const uint8_t* group, int row, Use use) const {
     NYBBLE_UNROLLED(col, kGroupCols) {
       NYBBLE_UNROLLED(v, kVectors)
-      use(col, v, decode_bytes<Element>(group + col * kStripRows + row + v * kLanes));
+        use(col, v, decode_bytes<Element>(group + col * kStripRows + row + v * kLanes));
     }
   }
 };

@@ -4,12 +4,13 @@
 // Few tokens    Bound by memory. Weights are decoded in registers and used at once; a block's products are
 //               summed first and scaled after, which costs one operation a block rather than one a weight.
 // Many tokens   Bound by arithmetic. Two vectors of rows are decoded and scaled into a panel in the
-//               first-level cache, and all tokens stream past it. Weights without tiles always go this way.
+//               first-level cache, and all tokens stream past it.
 
 #include <utility>
 
 #include "cpu/kernels/panel.hpp"
 #include "cpu/kernels/strip_scales.hpp"
+#include "cpu/kernels/untiled.hpp"
 
 NYBBLE_BEGIN_ISA
 namespace nybble::cpu::NYBBLE_ISA {
@@ -86,7 +87,7 @@ void fill_panel(const Decoder& decoder, Chunk chunk, int row, bool scaled, uint3
   for (int start = 0; start < chunk.cols; start += chunk.span, chunk.scales += kStripRows) {
     Floats scales[kPanelVectors];
     NYBBLE_UNROLLED(v, kPanelVectors)
-    scales[v] = scaled ? load<Floats>(chunk.scales + row + v * kLanes) : splat(1.0F);
+      scales[v] = scaled ? load<Floats>(chunk.scales + row + v * kLanes) : splat(1.0F);
     for (int col = start; col < lesser(start + chunk.span, chunk.cols); col += kGroupCols) {
       prefetch(ahead, kPassBytes);
       NYBBLE_UNROLLED(v, kPanelVectors) {
@@ -145,34 +146,12 @@ void multiply_tiles(const Decoder& decoder, const StripProduct& p) {
   }
 }
 
-/// For weights in the interchange form, and float32 operands.
-void multiply_rows(const StripProduct& p) {
-  Encoded q = p.w.encoded;
-  q.global = {};
-  uint32_t* panel = p.workspace.panel;
-  for (int row = 0; row < kStripRows && p.first_row + row < q.rows; row += kPanelRows) {
-    const uint8_t* x = p.x;
-    for (int64_t col = p.first_col; col < p.end_col; col += kChunkCols, x += p.x_chunk_bytes) {
-      const auto cols = static_cast<int>(lesser<int64_t>(kChunkCols, q.cols - col));
-      for (int lane = 0; lane < kPanelRows; lane += 4) {
-        float values[4][kChunkCols];
-        for (int i = 0; i < 4; ++i) {
-          const int64_t in_matrix = lesser(p.first_row + row + lane + i, q.rows - 1);
-          p.codec.decode(q, {p.matrix * q.rows + in_matrix, col, cols}, values[i]);
-        }
-        for (int k = 0; k < cols; ++k) {
-          for (int i = 0; i < 4; ++i) panel[k * kPanelRows + lane + i] = bits_of(values[i][k]);
-        }
-      }
-      multiply_panel({.weights = panel, .steps = cols, .x = x, .sums = p.sums + row}, p.tokens);
-    }
-  }
-}
-
 void multiply(const StripProduct& p) {
   const Format format = p.w.encoded.format;
   [[maybe_unused]] const MatrixUnit unit;
-  if (p.w.tiles == nullptr) return multiply_rows(p);
+  if constexpr (kStepCols == 1) {
+    if (p.w.tiles == nullptr) return multiply_untiled(p);
+  }
   if (format == Format::kMxfp8E5M2) return multiply_tiles(ByteDecoder<E5M2>(), p);
   if (bits_of(format) == 8) return multiply_tiles(ByteDecoder<E4M3>(), p);
   if (blocking_of(format) == Blocking::kFlat && !p.x_was_bfloat16) {

@@ -54,7 +54,7 @@ struct Operands {
       const Words table = round_to_halves(values, values);
       NYBBLE_UNROLLED(step, kGroupCols / 2) {
         NYBBLE_UNROLLED(v, kVectors)
-        use(step, v, lookup_halves(table, load_nibbles(group, row, v) >> 4 * step));
+          use(step, v, lookup_halves(table, load_nibbles(group, row, v) >> 4 * step));
       }
     } else {
       in_pairs<kVectors>(group, row, splat(1.0F), use);

@@ -93,7 +93,7 @@ void multiply_in_tiles(const PanelProduct& p) {
   if (p.scales == nullptr) return;
   for (int at = 0; at < (kTwo ? 2 : 1) * kSecond; at += kStripRows) {
     NYBBLE_UNROLLED(v, kPanelVectors)
-    add_scaled(p.sums + at + v * kLanes, load<Floats>(fresh + at + v * kLanes), p.scale(v));
+      add_scaled(p.sums + at + v * kLanes, load<Floats>(fresh + at + v * kLanes), p.scale(v));
   }
 }
 #else
