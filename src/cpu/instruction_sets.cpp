@@ -64,10 +64,10 @@ bool has_amx() {
 
 constexpr InstructionSet kInstructionSets[] = {
 #ifdef __x86_64__
-    {"amx", Proof::kCompiled, has_amx, avx512::kCodec, avx512::kMultiplier, &amx::kMultiplier},
-    {"avx512_bf16", Proof::kCompiled, has_avx512_bf16, avx512::kCodec, avx512::kMultiplier,
+    {"amx", Proof::kHardware, has_amx, avx512::kCodec, avx512::kMultiplier, &amx::kMultiplier},
+    {"avx512_bf16", Proof::kHardware, has_avx512_bf16, avx512::kCodec, avx512::kMultiplier,
      &avx512_bf16::kMultiplier, has_fast_dot},
-    {"avx512", Proof::kCompiled, has_avx512, avx512::kCodec, avx512::kMultiplier},
+    {"avx512", Proof::kHardware, has_avx512, avx512::kCodec, avx512::kMultiplier},
     {"avx2", Proof::kHardware, has_avx2, avx2::kCodec, avx2::kMultiplier},
 #elif defined(__aarch64__)
     {"neon", Proof::kCompiled, always, neon::kCodec, neon::kMultiplier},

@@ -157,7 +157,9 @@ class BlockEncoder {
     const uint32_t* most =
         fold_blocks<Words>(magnitudes, padded_, block_, [](auto a, auto b) { return a < b ? b : a; });
     std::memcpy(absmax_.data(), most, static_cast<size_t>(blocks_) * sizeof(float));
-    generate(scales_.data(), blocks_, [this, rule, global = global_, short_block = short_block_](int b) {
+    const Global global = global_;
+    const int short_block = short_block_;
+    generate(scales_.data(), blocks_, [=, this](int b) {
       if constexpr (kFlat) {
         return F::scale_for(absmax_[b], b == short_block);
       } else if constexpr (MxFormat<F>) {

@@ -77,7 +77,7 @@ constexpr auto kStreamKernels = []<int... kIndex>(std::integer_sequence<int, kIn
 }(std::make_integer_sequence<int, kMaxStreamTokens>());
 
 /// Decodes the rows from `row` on. Without `scaled`, it leaves the block scales out.
-template <class Decoder>
+template <bool kExact, class Decoder>
 void fill_panel(const Decoder& decoder, Chunk chunk, int row, bool scaled, uint32_t* panel) {
   constexpr int kGroupBytes = kStripRows * Decoder::kBits;
   constexpr int kPassBytes = kPanelRows * Decoder::kBits;
@@ -91,9 +91,9 @@ void fill_panel(const Decoder& decoder, Chunk chunk, int row, bool scaled, uint3
     for (int col = start; col < lesser(start + chunk.span, chunk.cols); col += kGroupCols) {
       prefetch(ahead, kPassBytes);
       NYBBLE_UNROLLED(v, kPanelVectors) {
-        operands.scaled(codes, row + v * kLanes, scales[v], [&](int step, int, Words w) NYBBLE_INLINE {
-          store(panel + step * kPanelRows + v * kLanes, w);
-        });
+        operands.template scaled<kExact>(
+            codes, row + v * kLanes, scales[v],
+            [&](int step, int, Words w) NYBBLE_INLINE { store(panel + step * kPanelRows + v * kLanes, w); });
       }
       ahead += kPassBytes;
       codes += kGroupBytes;
@@ -108,7 +108,11 @@ void panel_chunk(const Decoder& decoder, Chunk chunk, const StripProduct& p) {
   const bool scaled = p.w.encoded.format != Format::kFp8;
   uint32_t* panel = p.workspace.panel;
   for (int row = 0; row < kStripRows && p.first_row + row < p.w.encoded.rows; row += kPanelRows) {
-    fill_panel(decoder, chunk, row, scaled, panel);
+    if (kStepCols == 2 && blocking_of(p.w.encoded.format) != Blocking::kFlat) {
+      fill_panel<true>(decoder, chunk, row, scaled, panel);
+    } else {
+      fill_panel<false>(decoder, chunk, row, scaled, panel);
+    }
     const int span = scaled ? chunk.cols : chunk.span;
     for (int col = 0; col < chunk.cols; col += span) {
       const int step = col / kStepCols;
@@ -163,7 +167,7 @@ void multiply(const StripProduct& p) {
 }  // namespace
 
 extern const Multiplier kMultiplier = {kStepCols == 1 ? DType::kFloat32 : DType::kBFloat16,
-                                       kHasMatrixUnit ? 3 : 1, multiply};
+                                       kHasMatrixUnit ? 6 : 1, multiply};
 
 }  // namespace nybble::cpu::NYBBLE_ISA
 NYBBLE_END_ISA

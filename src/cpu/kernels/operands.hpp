@@ -17,7 +17,8 @@ NYBBLE_INLINE inline Floats accumulate(Words w, Words x, Floats sum) {
   return multiply_add(as_floats(w), as_floats(x), sum);
 }
 
-/// Both functions call `use(step, vector, operand)` for a group of weights.
+/// Both functions call `use(step, vector, operand)` for a group of weights. `kExact` promises that bfloat16
+/// holds the scaled values, which saves rounding them.
 template <class Decoder>
 struct Operands {
   Decoder decoder;
@@ -28,7 +29,7 @@ struct Operands {
         group, row, [&](int col, int v, Floats values) NYBBLE_INLINE { use(col, v, as_words(values)); });
   }
 
-  template <class Use>
+  template <bool kExact, class Use>
   NYBBLE_INLINE void scaled(const uint8_t* group, int row, Floats scale, Use use) const {
     decoder.template decode<1>(group, row, [&](int col, int v, Floats values) NYBBLE_INLINE {
       use(col, v, as_words(values * scale));
@@ -57,22 +58,24 @@ struct Operands {
           use(step, v, lookup_halves(table, load_nibbles(group, row, v) >> 4 * step));
       }
     } else {
-      in_pairs<kVectors>(group, row, splat(1.0F), use);
+      in_pairs<kVectors, true>(group, row, splat(1.0F), use);
     }
   }
 
-  template <class Use>
+  template <bool kExact, class Use>
   NYBBLE_INLINE void scaled(const uint8_t* group, int row, Floats scale, Use use) const {
-    in_pairs<1>(group, row, scale, use);
+    in_pairs<1, kExact>(group, row, scale, use);
   }
 
   /// Relies on the decoder giving columns in order.
-  template <int kVectors, class Use>
+  template <int kVectors, bool kExact, class Use>
   NYBBLE_INLINE void in_pairs(const uint8_t* group, int row, Floats scale, Use use) const {
     Floats even[kVectors] = {};
     decoder.template decode<kVectors>(group, row, [&](int col, int v, Floats values) NYBBLE_INLINE {
       if (col % 2 == 0) {
         even[v] = values * scale;
+      } else if constexpr (kExact) {
+        use(col / 2, v, as_words(even[v]) >> 16 | (as_words(values * scale) & 0xFFFF0000));
       } else {
         use(col / 2, v, make_pairs(even[v], values * scale));
       }
