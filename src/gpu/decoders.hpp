@@ -64,6 +64,7 @@ template <int kCodeBits, int kBlocks>
 struct DecoderBase {
   static constexpr int kChunks = kCodeBits / 4;
   static constexpr bool kScalesSums = false;
+  static constexpr bool kLooksUp = false;
 
   using Staged = uint32_t;
   using Scale = RowMultipliers;
@@ -79,10 +80,8 @@ struct DecoderBase {
     return scale_place(row, step * kBlocks / kTileSteps, kBlocks);
   }
 
-  /// Reads no global memory, so it may run before the previous kernel ends. All threads call it.
-  NYBBLE_DEVICE void prepare() const {}
-  /// The rest of the set-up, by the block's first `threads` threads: those that decode.
-  NYBBLE_DEVICE void finish_preparing(int /*threads*/) const {}
+  /// Fills the tables. The block's first `threads` threads call it, after wait_for_predecessor().
+  NYBBLE_DEVICE void prepare(int /*threads*/) const {}
   /// `row` and the next, of `matrix`. They may lie in the padding.
   [[nodiscard]] NYBBLE_DEVICE Rows rows(int /*matrix*/, int /*row*/, int /*first_tile*/) const { return {}; }
 
@@ -213,6 +212,7 @@ struct Decoder<Decoding::kFp8, T> : DecoderBase<8, 0> {
 /// The scale enters as two terms, so that a weight is rounded twice: in the table, and once it is scaled.
 template <class T>
 struct Decoder<Decoding::kCodeBook, T> : DecoderBase<4, 0> {
+  static constexpr bool kLooksUp = true;
   static constexpr int kEntryBytes = 128;
   static constexpr int kPairTableBytes = 256 * kEntryBytes;
   static_assert(kPairTableBytes + 256 * sizeof(float) == table_bytes(Decoding::kCodeBook));
@@ -239,16 +239,15 @@ struct Decoder<Decoding::kCodeBook, T> : DecoderBase<4, 0> {
     return scale_place(row, block_of(p, step), p.layout.blocks_per_tile) * p.layout.scale_bytes;
   }
 
-  NYBBLE_DEVICE void prepare() const {
+  NYBBLE_DEVICE void prepare(int threads) const {
+    constexpr uint32_t kChunksPerEntry = kEntryBytes / sizeof(Chunk);
+    const uint32_t value = p.constants.book[lane_index() % 16];
     NYBBLE_NO_UNROLL
-    for (uint32_t i = thread_index(); i < kPairTableBytes / sizeof(Chunk); i += block_threads()) {
-      const uint32_t byte = i / (kEntryBytes / sizeof(Chunk));
-      const uint32_t pair = p.constants.book[byte % 16] | p.constants.book[byte / 16] << 16;
+    for (uint32_t i = thread_index(); i < 256 * kChunksPerEntry; i += threads) {
+      const int byte = static_cast<int>(i / kChunksPerEntry);
+      const uint32_t pair = shuffle(value, byte % 16) | shuffle(value, byte / 16) << 16;
       at<Chunk>(tables, i * sizeof(Chunk)) = {{pair, pair, pair, pair}};
     }
-  }
-
-  NYBBLE_DEVICE void finish_preparing(int threads) const {
     NYBBLE_NO_UNROLL
     for (uint32_t i = thread_index(); is_nested() && i < 256; i += threads) {
       at<float>(tables, kPairTableBytes + i * 4) = p.w.encoded.code_book[i];
@@ -275,8 +274,10 @@ struct Decoder<Decoding::kCodeBook, T> : DecoderBase<4, 0> {
     return is_nested() ? Staged{{at<uint16_t>(scales)}} : at<Staged>(scales);
   }
 
-  [[nodiscard]] NYBBLE_DEVICE Scale scale(Staged staged, const Rows& rows, int k_tile, int step) const {
-    float value[2] = {float_of(staged.word[0]), float_of(staged.word[1])};
+  /// Both rows' scales, times `normalize`.
+  NYBBLE_DEVICE void values(Staged staged, const Rows& rows, int k_tile, int step, float (&value)[2]) const {
+    value[0] = float_of(staged.word[0]);
+    value[1] = float_of(staged.word[1]);
     if (is_nested()) {
       const int block = lesser(scale_tile(p, k_tile) * p.layout.blocks_per_tile + block_of(p, step),
                                p.layout.blocks_per_row - 1);
@@ -291,6 +292,11 @@ struct Decoder<Decoding::kCodeBook, T> : DecoderBase<4, 0> {
     if constexpr (!kIsBf16<T>) {
       for (float& v : value) v *= p.constants.normalize;
     }
+  }
+
+  [[nodiscard]] NYBBLE_DEVICE Scale scale(Staged staged, const Rows& rows, int k_tile, int step) const {
+    float value[2];
+    values(staged, rows, k_tile, step, value);
     // Truncating cannot overflow, and the low term makes up for it.
     const uint32_t high = kIsBf16<T> ? bits_of(value[0]) >> 16 | (bits_of(value[1]) & 0xFFFF0000)
                                      : round_pair<T>(value[0], value[1]);
@@ -307,18 +313,26 @@ struct Decoder<Decoding::kCodeBook, T> : DecoderBase<4, 0> {
     scales[2] = scales[3] = p.layout.blocks_per_tile == 1 ? scales[0] : of_step(2);
   }
 
-  [[nodiscard]] NYBBLE_DEVICE Chunk operand(const Chunk* codes, int word, Scale scale) const {
+  /// Four pairs, not yet scaled.
+  [[nodiscard]] NYBBLE_DEVICE Chunk entries(uint32_t word) const {
     Chunk result;
     NYBBLE_UNROLL
     for (int pair = 0; pair < 4; ++pair) {
-      const uint32_t offset =
-          dot_bytes(codes->word[word], uint32_t{kEntryBytes} << (pair * 8), thread_index() % 32 * 4);
-      const uint32_t entry = at<uint32_t>(tables, offset);
-      const auto half = static_cast<Half>(pair % 2);
-      result.word[pair] = multiply_add_pairs<T>(entry, broadcast(scale.high, half),
-                                                multiply_pairs<T>(entry, broadcast(scale.low, half)));
+      result.word[pair] =
+          at<uint32_t>(tables, dot_bytes(word, uint32_t{kEntryBytes} << (pair * 8), thread_index() % 32 * 4));
     }
     return result;
+  }
+
+  [[nodiscard]] static NYBBLE_DEVICE Chunk scaled(Chunk entries, Scale scale) {
+    NYBBLE_UNROLL
+    for (int pair = 0; pair < 4; ++pair) {
+      const auto half = static_cast<Half>(pair % 2);
+      uint32_t& entry = entries.word[pair];
+      entry = multiply_add_pairs<T>(entry, broadcast(scale.high, half),
+                                    multiply_pairs<T>(entry, broadcast(scale.low, half)));
+    }
+    return entries;
   }
 
  private:
@@ -332,6 +346,7 @@ struct Decoder<Decoding::kCodeBook, T> : DecoderBase<4, 0> {
 template <class Decode>
 struct StagedStrip {
   Chunk words[Decode::kChunks];
+  Chunk entries[kTileSteps];  ///< For code books: all looked up at once, so that their latencies overlap.
   typename Decode::Scale scales[kTileSteps];
 
   /// `codes` is the strip's first plane, and `row` the first of the thread's two in `scale_tile`.
@@ -343,11 +358,18 @@ struct StagedStrip {
       words[c] =
           load_matrices(codes + c * plane_bytes + chunk_offset(lane_index() % 8 * 2, lane_index() / 8));
     }
+    if constexpr (Decode::kLooksUp) {
+      NYBBLE_UNROLL
+      for (int step = 0; step < kTileSteps; ++step) entries[step] = decoder.entries(words[0].word[step]);
+    }
     decoder.tile_scales(scale_tile, row, rows, k_tile, scales);
   }
 
   [[nodiscard]] NYBBLE_DEVICE Chunk operand(const Decode& decoder, int step) const {
-    return decoder.operand(words, step, scales[step]);
+    if constexpr (Decode::kLooksUp)
+      return Decode::scaled(entries[step], scales[step]);
+    else
+      return decoder.operand(words, step, scales[step]);
   }
 };
 

@@ -102,7 +102,7 @@ struct DequantizeRuns {
 template <class F>
 struct DequantizeTiles {
   static constexpr int kThreads = kTileRuns;
-  static constexpr int kBlocksPerMultiprocessor = 5;
+  static constexpr int kBlocksPerMultiprocessor = 4;
   static constexpr int kTiles = 8;
 
   TileReader<F> reader;

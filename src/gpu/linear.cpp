@@ -57,7 +57,6 @@ constexpr std::array kKernels = {
     skinny<kSkinny8>("skinny_8x32"),
     skinny<kSkinny16>("skinny_16x32"),
     skinny<kSkinny8Tall>("skinny_8x64"),
-    skinny<kSkinny16Tall>("skinny_16x64"),
     mma<kMma64>("mma_64"),
     mma<kMma128>("mma_128"),
 #endif

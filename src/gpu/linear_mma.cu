@@ -50,7 +50,6 @@ struct MmaLinear {
     if (work.tokens == 0) return;
     const Place place = place_in(work);
     const auto tiles = TileRange<int>::of(work, p.layout.k_tiles, part, p.schedule.split);
-    decoder.prepare();
 
     const int stage_bytes = kShape.stage_bytes(p.layout);
     uint8_t* rings = shared_memory() + table_bytes(kDecoding);
@@ -62,7 +61,7 @@ struct MmaLinear {
     int k_tile = tiles.begin + place.team;
     NYBBLE_NO_UNROLL
     for (int stage = 0; stage < kShape.stages - 1; ++stage) fetch(stage, k_tile + stage * place.teams);
-    decoder.finish_preparing(static_cast<int>(block_threads()));
+    decoder.prepare(static_cast<int>(block_threads()));
 
     const auto row_of = [&](int strip) { return place.row + strip * kStripRows + place.lane / 4 * 2; };
     const auto terms_of = [&](int strip, int side) {

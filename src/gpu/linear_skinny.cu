@@ -7,7 +7,7 @@
 // rows: one scale
 //          for each row, and 32 neighbouring bytes of each token. mma does not mind the order of K as long as
 //          both operands agree.
-// Needs    Activations padded with zeros to whole tiles.
+// Needs    Activations padded with zeros to whole tiles, and code-book blocks of whole tiles.
 // Keeps    Sums are float32, and waves are added in order, so reruns match bit for bit. No global memory
 //          is touched before the previous kernel ends.
 
@@ -59,7 +59,6 @@ struct SkinnyLinear {
     const auto tiles = TileRange<int>::of(work, p.layout.k_tiles, part, p.schedule.split);
     int k_tile = tiles.begin + wave;
     Sources sources = sources_of(work, row, step, k_tile);
-    decoder.prepare();
     wait_for_predecessor();
 
     // Loads share one scoreboard, so waiting for any means waiting for all: hence two batches, not a ring.
@@ -71,7 +70,7 @@ struct SkinnyLinear {
       }
     };
     load_batch(k_tile);
-    decoder.finish_preparing(waves * kWaveSize);
+    decoder.prepare(waves * kWaveSize);
     const int out_row = work.first_row + static_cast<int>(thread_index() % kRows);
     const RowTerms terms = RowTerms::of(p, work, out_row, part == 0);
     typename Decode::Rows rows[kStrips];
@@ -157,29 +156,45 @@ struct SkinnyLinear {
   NYBBLE_DEVICE void multiply(const Stage& stage, const Decode& decoder,
                               typename Decode::Rows (&rows)[kStrips], int k_tile, int step,
                               Sums& sums) const {
-    typename Decode::Scale scales[kStrips];
     NYBBLE_UNROLL
     for (int s = 0; s < kStrips; ++s) {
-      scales[s] = decoder.scale(stage.scales[s], rows[s], k_tile, step);
-      if constexpr (Decode::kScalesSums) {
-        if (float ratio[2]; decoder.enter(rows[s], k_tile, ratio)) scale_sums<kGroups * 4>(sums[s][0], ratio);
+      if constexpr (Decode::kLooksUp) {
+        // A tile has one scale for each row, and with so few tokens it is cheaper to scale the sums.
+        float tile_sums[kGroups][4] = {};
+        multiply_strip(stage, tile_sums,
+                       [&](int word) { return decoder.entries(stage.codes[s][0].word[word]); });
+        float scale[2];
+        decoder.values(stage.scales[s], rows[s], k_tile, 0, scale);
+        NYBBLE_UNROLL
+        for (int i = 0; i < kGroups * 4; ++i) {
+          sums[s][i / 4][i % 4] =
+              fused_multiply_add(tile_sums[i / 4][i % 4], scale[i / 2 % 2], sums[s][i / 4][i % 4]);
+        }
+      } else {
+        if constexpr (Decode::kScalesSums) {
+          if (float ratio[2]; decoder.enter(rows[s], k_tile, ratio))
+            scale_sums<kGroups * 4>(sums[s][0], ratio);
+        }
+        const auto scale = decoder.scale(stage.scales[s], rows[s], k_tile, step);
+        multiply_strip(stage, sums[s],
+                       [&](int word) { return decoder.operand(stage.codes[s], word, scale); });
       }
     }
+  }
+
+  template <class Operand>
+  static NYBBLE_DEVICE void multiply_strip(const Stage& stage, float (&sums)[kGroups][4], Operand&& operand) {
     NYBBLE_UNROLL
     for (int word = 0; word < 4; word += 2) {
+      // Two words hold four neighbouring columns in each half of the step.
+      const Chunk a = operand(word);
+      const Chunk b = operand(word + 1);
       NYBBLE_UNROLL
-      for (int s = 0; s < kStrips; ++s) {
-        // Two words hold four neighbouring columns in each half of the step.
-        const Chunk a = decoder.operand(stage.codes[s], word, scales[s]);
-        const Chunk b = decoder.operand(stage.codes[s], word + 1, scales[s]);
+      for (int half = 0; half < 2; ++half) {
+        const Chunk weights{{a.word[half * 2], a.word[half * 2 + 1], b.word[half * 2], b.word[half * 2 + 1]}};
         NYBBLE_UNROLL
-        for (int half = 0; half < 2; ++half) {
-          const Chunk weights{
-              {a.word[half * 2], a.word[half * 2 + 1], b.word[half * 2], b.word[half * 2 + 1]}};
-          NYBBLE_UNROLL
-          for (int g = 0; g < kGroups; ++g) {
-            mma_16x8x16<T>(sums[s][g], weights, stage.x[g][half].word[word], stage.x[g][half].word[word + 1]);
-          }
+        for (int g = 0; g < kGroups; ++g) {
+          mma_16x8x16<T>(sums[g], weights, stage.x[g][half].word[word], stage.x[g][half].word[word + 1]);
         }
       }
     }
@@ -204,7 +219,5 @@ template void launch_skinny<Decoding::NYBBLE_DECODING, kSkinny16>(const Multiply
                                                                   const Stream&);
 template void launch_skinny<Decoding::NYBBLE_DECODING, kSkinny8Tall>(const Multiply&, const Launch&,
                                                                      const Stream&);
-template void launch_skinny<Decoding::NYBBLE_DECODING, kSkinny16Tall>(const Multiply&, const Launch&,
-                                                                      const Stream&);
 
 }  // namespace nybble::gpu

@@ -73,7 +73,6 @@ struct SkinnyShape {
 inline constexpr SkinnyShape kSkinny8{.tokens = 8, .strips = 2, .depth = 2};
 inline constexpr SkinnyShape kSkinny16{.tokens = 16, .strips = 2, .depth = 1};
 inline constexpr SkinnyShape kSkinny8Tall{.tokens = 8, .strips = 4, .depth = 1};
-inline constexpr SkinnyShape kSkinny16Tall{.tokens = 16, .strips = 4, .depth = 1};
 
 /// The shape of a tiled mma.sync kernel. A team of `row_waves` waves shares a ring of stages, and a block's
 /// teams take turns along K.

@@ -140,9 +140,8 @@ class Chooser {
     if (split == 1)
       launched = experts_ > 0 ? lesser(launched, slots) : ceil_div(items, ceil_div(items, slots));
 
-    // A wgmma with its left operand in registers takes half a cycle for each token, but never less than about
-    // 30 cycles. A second block fills the gaps that the first one leaves.
-    const double tile = greater(4.0 * shape.tokens, 165.0) + (resident == 1 ? 130 : 65) - 2 * multicast;
+    // A second block fills some of the gaps that the first one leaves between its wgmmas.
+    const double tile = (225 + 3.65 * shape.tokens - 2 * multicast) * (resident == 1 ? 1 : 0.92);
     const double ending =
         split == 1 ? 500 + 4.5 * shape.tokens : 3500 + 33.0 * shape.tokens * (split - 1) / split;
     const double rounds = real(ceil_div(items, clusters));
@@ -158,12 +157,15 @@ class Chooser {
   }
 
   void consider_skinny(const Kernel& kernel, SkinnyShape shape) {
+    if (table_bytes_ > 0 && layout_.blocks_per_tile > 1) return;
     for_each_split(32, 32, [&](int split) {
       const Schedule s = schedule(shape.rows(), shape.tokens, split);
       const int64_t blocks_each = ceil_div(likely_items(s) * split, gpu_.multiprocessors);
       const double chunks = layout_.code_tile_bytes / double{kChunkPlaneBytes};
       const double latency = kLoadCycles / std::ceil(shape.depth / chunks);
-      const double wave_tile = shape.rows() * (0.8 * chunks + shape.tokens / 32.0) + shape.tokens;
+      // Four strips of 8-bit codes do not fit the registers.
+      const double spills = shape.strips * chunks > 4 ? 2 : 1;
+      const double wave_tile = spills * (shape.rows() * (0.8 * chunks + shape.tokens / 32.0) + shape.tokens);
       // Activations that every block reads again crowd the weights in L2.
       const double memory = memory_cycles() * (shape.tokens > 8 ? 1.08 : 1);
       // With room for two, the GPU would double blocks up even when each could have a multiprocessor.

@@ -101,14 +101,13 @@ struct WgmmaLinear {
     release_successor();
     if (warp == 0) init_barriers();
     if (warp == kCopyWarp && elect_one()) prefetch_tensor_map(x_map);
-    decoder.prepare();
     sync_block();
     if (multicasts()) sync_cluster();
 
     if (warp < kWarps) {
       if constexpr (kIsWide) grow_registers<224>();
       wait_for_predecessor();
-      decoder.finish_preparing(kWarps * kWaveSize);
+      decoder.prepare(kWarps * kWaveSize);
       compute(decoder, warp);
       // A block's barriers must outlive its neighbour's last release.
       if (multicasts()) sync_cluster();
@@ -253,12 +252,8 @@ struct WgmmaLinear {
 
   /// One arrival for each warp, in each block that the stage's activations came from. -1 is no stage.
   NYBBLE_DEVICE void release(int stage) const {
-    if constexpr (kShape.may_multicast()) {
-      if (stage >= 0 && lane_index() < multicast)
-        header().empty[stage].arrive_in(cluster_rank() ^ lane_index());
-    } else {
-      if (stage >= 0 && lane_index() == 0) header().empty[stage].arrive();
-    }
+    if (stage >= 0 && lane_index() == 0) header().empty[stage].arrive();
+    if (stage >= 0 && multicasts() && lane_index() == 1) header().empty[stage].arrive_in(cluster_rank() ^ 1);
   }
 
   /// The main loop. One batch of steps is decoded while the one before is multiplied.
