@@ -20,7 +20,8 @@ add_library(nybble_checkpoint OBJECT
   staging.cpp
   store.cpp
   views.cpp)
-set_target_properties(nybble_checkpoint PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+set_target_properties(nybble_checkpoint PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0
+  UNITY_BUILD_CODE_BEFORE_INCLUDE "// NOLINTNEXTLINE(bugprone-suspicious-include)")
 target_compile_options(nybble_checkpoint PRIVATE -Og)
 target_link_libraries(nybble_checkpoint PRIVATE nybble_settings nlohmann_json::nlohmann_json)
 

@@ -35,7 +35,10 @@ std::vector<std::string> reader_notes(const std::vector<Layer>& layers, const Di
     return layer.weight.shape.size() == 2 && is_transposed(layer.name, source.architecture, {});
   };
   const auto is_misread_expert = [&](const Layer& layer) {
-    return is_expert(layer.name) && (&dialect == &kBitsandbytes || layer.weight.global_scale_divides);
+    // It unstacks Llama 4's experts instead of merging them.
+    const bool has_divisor = &dialect == &kCompressedTensors && layer.weight.format == Format::kNvfp4 &&
+                             !source.architecture.model_type.starts_with("llama4");
+    return is_expert(layer.name) && (&dialect == &kBitsandbytes || has_divisor);
   };
   if (&dialect != &kBitsandbytes && any_layer(is_conv1d)) {
     return {

@@ -91,6 +91,14 @@ class Quantizer {
     if (q.format != Format::kFp8 && q.shape.back() % q.block_size.cols != 0) {
       return text("its rows are not whole blocks of {}", q.block_size.cols);
     }
+    // Likewise for DeepSeek's short blocks, since transformers infers the blocks' size from their number.
+    const auto ends_short = [](int64_t length, int64_t block) {
+      return length > block && length % block != 0;
+    };
+    if (&dialect_ == &kDeepSeek && (ends_short(row_count(q.shape), q.block_size.rows) ||
+                                    ends_short(q.shape.back(), q.block_size.cols))) {
+      return text("it is not whole blocks of {} x {}", q.block_size.rows, q.block_size.cols);
+    }
     reason = dialect_.objection(q);
     return reason.empty() ? "" : text("{}: {}", dialect_.name, reason);
   }

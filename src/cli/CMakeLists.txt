@@ -1,6 +1,7 @@
 add_executable(nybble_cli bench.cpp checking.cpp info.cpp main.cpp report.cpp selftest.cpp terminal.cpp)
 set_target_properties(nybble_cli PROPERTIES
-  OUTPUT_NAME nybble RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}" UNITY_BUILD ON)
+  OUTPUT_NAME nybble RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}"
+  UNITY_BUILD ON UNITY_BUILD_CODE_BEFORE_INCLUDE "// NOLINTNEXTLINE(bugprone-suspicious-include)")
 # The library does the work. Here, optimizing would only lengthen the build.
 target_compile_options(nybble_cli PRIVATE -Og)
 target_link_libraries(nybble_cli PRIVATE nybble_checks CLI11::CLI11)

@@ -44,7 +44,10 @@ std::string size_text(int64_t bytes) {
   if (bytes < 1000) return text("{} B", bytes);
   double size = static_cast<double>(bytes) / 1000;
   const char* prefix = "kMGTPE";
-  for (; size >= 999.95; size /= 1000) ++prefix;
+  while (size >= 999.95) {
+    size /= 1000;
+    ++prefix;
+  }
   return text("{:.1f} {}B", size, *prefix);
 }
 

@@ -41,6 +41,7 @@ def assert_peer_reads(tmp_path, model, format, *flags, **save_options):
         "fp8",
         "fp8 --block-size tensor",
         "fp8 --block-size 128x128",
+        "fp8 --dialect deepseek",
         "nf4",
         "nf4 --double-quant --skip layers.0.mlp --shard-size 50kB",
         "fp4 --block-size 128",
@@ -58,17 +59,44 @@ def test_conv1d(tmp_path):
     assert_peer_reads(tmp_path, transformers.GPT2LMHeadModel(config), "nf4")
 
 
-@pytest.mark.parametrize("recipe", ["mxfp4", "fp8"])
+def tiny_model(model_type, intermediate_size=96):
+    config = transformers.AutoConfig.for_model(
+        model_type,
+        vocab_size=256,
+        hidden_size=64,
+        intermediate_size=intermediate_size,
+        intermediate_size_mlp=96,
+        moe_intermediate_size=96,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        num_key_value_heads=2,
+        num_local_experts=4,
+        num_experts_per_tok=2,
+    )
+    return transformers.AutoModelForCausalLM.from_config(config)
+
+
+@pytest.mark.parametrize(
+    "recipe", ["nvfp4", "mxfp4", "nf4", "fp8 --block-size 128x128", "fp8 --dialect deepseek"]
+)
+def test_layers_that_are_not_whole_blocks(tmp_path, recipe):
+    assert_peer_reads(tmp_path, tiny_model("llama", intermediate_size=200), *recipe.split())
+
+
+@pytest.mark.parametrize("format", ["mxfp4", "fp8"])
 @pytest.mark.parametrize("stacked", [False, True])
 @pytest.mark.parametrize("model_type", ["qwen3_moe", "mixtral"])
-def test_experts(tmp_path, recipe, stacked, model_type):
-    sizes = {"hidden_size": 64, "intermediate_size": 96, "moe_intermediate_size": 96, "vocab_size": 256}
-    counts = {
-        "num_local_experts": 4,
-        "num_experts_per_tok": 2,
-        "num_hidden_layers": 1,
-        "num_key_value_heads": 2,
-    }
-    config = transformers.AutoConfig.for_model(model_type, num_attention_heads=2, **sizes, **counts)
-    model = transformers.AutoModelForCausalLM.from_config(config)
-    assert_peer_reads(tmp_path, model, recipe, save_original_format=not stacked)
+def test_experts(tmp_path, format, stacked, model_type):
+    assert_peer_reads(tmp_path, tiny_model(model_type), format, save_original_format=not stacked)
+
+
+@pytest.mark.parametrize(("model_type", "format"), [("gpt_oss", "mxfp4"), ("llama4_text", "nvfp4")])
+def test_transposed_experts(tmp_path, model_type, format):
+    assert_peer_reads(tmp_path, tiny_model(model_type), format)
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "nf4"])
+def test_the_command_warns_of_experts_that_transformers_misreads(tmp_path, format):
+    tiny_model("qwen3_moe").save_pretrained(tmp_path / "source")
+    (note,) = quantize(tmp_path / "source", tmp_path / "out", format)["notes"]
+    assert "misreads experts" in note
