@@ -35,6 +35,7 @@ add_library(nybble_internal STATIC
   src/formats/names.cpp
   src/formats/reference.cpp
   src/ops/dequantize.cpp
+  src/ops/gemm.cpp
   src/ops/info.cpp
   src/ops/linear.cpp
   src/ops/operands.cpp

@@ -27,7 +27,18 @@ import torch
 from torch import Tensor
 
 import nybble
-from gpu_contenders import Batch, Bitsandbytes, Contender, Cublas, Humming, Nybble, ReadFloor, TorchInt4
+from gpu_contenders import (
+    Batch,
+    Bitsandbytes,
+    Contender,
+    Cublas,
+    CublasGemm,
+    Humming,
+    Nybble,
+    NybbleGemm,
+    ReadFloor,
+    TorchInt4,
+)
 from gpu_report import PEERS, Result, plot_sweep, print_tables
 from gpu_timing import DEVICE, Call, GraphTimer, copies_needed, in_rotation, median_microseconds
 
@@ -218,6 +229,22 @@ class Benchmark:
             entries += self.entries(shape, [format], rivals, batches)
         self.time_entries("experts", entries)
 
+    def gemm(self) -> None:
+        """float16 x fp8 beside cuBLAS on float16. A layout names each matrix's axes, adjacent one last."""
+        for shape, layout in itertools.product(
+            self.options.shapes or SHAPES[:4], ("mk_kn", "mk_nk", "km_kn", "km_nk")
+        ):
+            dense = random_weight(shape).half().mul_(50)
+            x = random_tensor(max(self.options.m or [4096]), dense.shape[1]).half()
+            counts = self.options.m or ([1, 16, 4096] if shape == SHAPES[0] else [1, 16])
+            batches = {m: Batch(x[:m] if layout.startswith("mk") else x[:m].T.contiguous().T) for m in counts}
+            b = dense.T if layout.endswith("nk") else dense.T.contiguous()
+            self.time_entry("gemm", Entry("cublas", layout, shape, CublasGemm(b), batches))
+            for split_k in self.options.splits:
+                contender = NybbleGemm(b.to(torch.float8_e4m3fn), split_k)
+                name = f"nybble /{split_k}" if split_k else "nybble"
+                self.time_entry("gemm", Entry(name, layout, shape, contender, batches))
+
     def bandwidth(self) -> None:
         with_bitsandbytes = "bitsandbytes" in self.rivals(("bitsandbytes",))
         for shape in self.options.shapes or SHAPES[3:]:
@@ -276,7 +303,7 @@ def parse_arguments() -> argparse.Namespace:
     add(
         "--parts",
         nargs="+",
-        choices=["linear", "bandwidth", "experts", "sweep"],
+        choices=["linear", "bandwidth", "experts", "sweep", "gemm"],
         default=["linear", "bandwidth"],
     )
     add(

@@ -44,7 +44,7 @@ class Contender:
         raise NotImplementedError
 
     def decoded(self) -> Tensor | None:
-        """The bfloat16 matrix that the weight stands for, to check outputs with."""
+        """The 16-bit matrix that the weight stands for, to check outputs with."""
         raise NotImplementedError
 
     def clone_weight(self) -> Any:
@@ -77,6 +77,28 @@ class Nybble(Contender):
 
     def decoded(self) -> Tensor:
         return nybble.dequantize(self.weight, torch.bfloat16)
+
+
+class CublasGemm(Contender):
+    """`b` is a plain [K, N] matrix, whose layout copies keep."""
+
+    def __init__(self, b: Tensor) -> None:
+        self.weight, self.nbytes = b, b.nbytes
+
+    def bind(self, batch: Batch) -> list[Multiply]:
+        return [functools.partial(torch.mm, batch.x)]
+
+    def decoded(self) -> Tensor:
+        return self.weight.half().T
+
+
+class NybbleGemm(CublasGemm):
+    def __init__(self, b: Tensor, split_k: int) -> None:
+        super().__init__(b)
+        self.split_k = split_k
+
+    def bind(self, batch: Batch) -> list[Multiply]:
+        return [functools.partial(nybble.gemm, batch.x, split_k=self.split_k)]
 
 
 @functools.cache

@@ -61,9 +61,9 @@ def print_multiplies(results: list[Result], part: str) -> None:
     shapes = _shapes(results, part)
     for m, rows in _rows_by_m(results, part).items():
         widths = _header(f"{part}, M = {m}: us", [*shapes, "mean", "cublas", "peer", "humm.", "least"])
-        cublas = [rows.get(("cublas", "bf16"), {})]
         four_bit = [times for (name, format), times in rows.items() if name in PEERS and format != "fp8"]
         for (name, format), times in rows.items():
+            cublas = [rows.get(("cublas", format if part == "gemm" else "bf16"), {})]
             cells = [
                 *map(times.get, shapes),
                 _geomean(list(times.values())),
@@ -120,6 +120,7 @@ def print_sweep(results: list[Result]) -> None:
 def print_tables(results: list[Result]) -> None:
     print_multiplies(results, "linear")
     print_multiplies(results, "experts")
+    print_multiplies(results, "gemm")
     print_bandwidth(results)
     print_sweep(results)
 

@@ -77,4 +77,20 @@ NYBBLE_API Tensor grouped_linear(const QuantizedTensor& x, const PackedWeight& w
                                  const std::optional<Tensor>& bias = {}, const LinearOptions& options = {},
                                  const Context& context = {});
 
+struct GemmOptions {
+  std::optional<Tensor> scale_a;  ///< float32: one number, or one for each row, as [M] or [M, 1].
+  std::optional<Tensor> scale_b;  ///< float32: one number, or one for each column, as [N] or [1, N].
+  /// The most parts into which a GPU cuts K. Their sums are float32, and are added in order. 0: its choice.
+  int split_k = 0;
+  std::optional<Tensor> out;  ///< Floating; written and returned.
+  /// Default: that of `out`, else the operands' floating type. That is float32 if they have two, and bfloat16
+  /// if they have none.
+  std::optional<DType> out_dtype;
+};
+
+/// `a[M, K] * b[K, N]`, summed in float32, scaled, and rounded once. Each operand is floating or an 8-bit
+/// E4M3 or E5M2 float, OCP or FNUZ, and enters exactly.
+NYBBLE_API Tensor gemm(const Tensor& a, const Tensor& b, const GemmOptions& options = {},
+                       const Context& context = {});
+
 }  // namespace nybble

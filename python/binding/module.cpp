@@ -112,6 +112,18 @@ nb::object multiply(const Activations& x, const Shape& x_shape, DType default_dt
   return result;
 }
 
+nb::object multiply_plain(nb::handle a, nb::handle b, nb::handle scale_a, nb::handle scale_b, int split_k,
+                          nb::handle out, nb::handle out_dtype) {
+  const Tensor left = to_tensor("a", a);
+  const Tensor right = to_tensor("b", b);
+  GemmOptions options{to_optional_tensor("scale_a", scale_a), to_optional_tensor("scale_b", scale_b), split_k,
+                      to_optional_tensor("out", out)};
+  if (!out_dtype.is_none()) options.out_dtype = to_dtype("out_dtype", out_dtype);
+  const Tensor result =
+      run_on(left.device(), [&](const Context& context) { return gemm(left, right, options, context); });
+  return out.is_none() ? from_tensor(result) : nb::borrow(out);
+}
+
 nb::list list_devices() {
   nb::list all;
   for (const DeviceInfo& info : devices()) {
@@ -172,6 +184,7 @@ void define_operations(nb::module_& module) {
               const QuantizedTensor parts = to_quantized("x", x);
               return multiply(parts, parts.shape, DType::kBFloat16, w, offsets, bias, out, out_dtype);
             });
+  define<7>(module, "gemm", multiply_plain);
   module.def("set_overrides", set_overrides);
   module.def("devices", list_devices);
   module.def("version", version);

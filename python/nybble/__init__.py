@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from . import _native, nn
 from ._lora import merge_lora
 from ._models import Footprint, footprint, quantize_model
-from ._ops import dequantize, grouped_linear, linear, quantize, silu_mul_quantize
+from ._ops import dequantize, gemm, grouped_linear, linear, quantize, silu_mul_quantize
 from ._tensors import PackedWeight, QuantizedTensor, load, pack, unpack
 
 __version__ = _native.version()
@@ -19,6 +19,7 @@ __all__ = [
     "dequantize",
     "footprint",
     "from_pretrained",
+    "gemm",
     "grouped_linear",
     "linear",
     "load",

@@ -158,6 +158,18 @@ def _(storage: Tensor, layout: str, offsets: Any, bias: Any, dtype: torch.dtype,
     return storage.new_empty((*shape[:-1], _weight_shape(layout)[-2]), dtype=dtype)
 
 
+@custom_op("nybble::gemm", mutates_args=())
+def gemm(
+    a: Tensor, b: Tensor, scale_a: Tensor | None, scale_b: Tensor | None, split_k: int, dtype: torch.dtype
+) -> Tensor:
+    return _native.gemm(a, b, scale_a, scale_b, split_k, None, dtype)
+
+
+@gemm.register_fake
+def _(a: Tensor, b: Tensor, scale_a: Any, scale_b: Any, split_k: int, dtype: torch.dtype) -> Tensor:
+    return a.new_empty((a.shape[0], b.shape[-1]), dtype=dtype)
+
+
 def _input_gradient(w: _native.Packed, offsets: Tensor | None, grad: Tensor) -> Tensor:
     weight = _native.dequantize_packed(w, grad.dtype, None)
     if offsets is None:

@@ -63,6 +63,16 @@ def linear_quantized(
     out_dtype: torch.dtype | None,
     /,
 ) -> Tensor: ...
+def gemm(
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor | None,
+    scale_b: Tensor | None,
+    split_k: int,
+    out: Tensor | None,
+    out_dtype: torch.dtype | None,
+    /,
+) -> Tensor: ...
 def load(path: str | PathLike[str], /) -> dict[str, Tensor | _Fields]: ...
 def store(
     quantized: dict[str, QuantizedTensor], dense: dict[str, Tensor], config: str, /

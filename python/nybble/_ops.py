@@ -51,6 +51,12 @@ def _deliver(operation: str, result: Tensor, out: Tensor | None) -> Tensor:
     return out.copy_(result)
 
 
+def _as_scale(scale: Tensor | float | None, x: Tensor) -> Tensor | None:
+    if scale is None or isinstance(scale, Tensor):
+        return scale
+    return torch.full((), scale, dtype=torch.float32, device=x.device)
+
+
 def _quantize(
     operation: str,
     x: Tensor,
@@ -68,8 +74,7 @@ def _quantize(
     check_type(operation, "format", format, str, 'pass a name, such as "nvfp4"')
     if out is not None:
         check_type(operation, "out", out, QuantizedTensor, "pass the result of an earlier call")
-    if global_scale is not None and not isinstance(global_scale, Tensor):
-        global_scale = torch.full((), global_scale, dtype=torch.float32, device=x.device)
+    global_scale = _as_scale(global_scale, x)
     inputs = [x, up, global_scale]
     tracked = torch.is_grad_enabled() and (x.requires_grad or (up is not None and up.requires_grad))
     if torch.is_grad_enabled():
@@ -265,3 +270,37 @@ def grouped_linear(
     """
     check_type("grouped_linear", "offsets", offsets, Tensor, "pass a tensor on the weight's device")
     return _multiply("grouped_linear", x, w, offsets, bias, out, out_dtype)
+
+
+def gemm(
+    a: Tensor,
+    b: Tensor,
+    *,
+    scale_a: Tensor | float | None = None,
+    scale_b: Tensor | float | None = None,
+    split_k: int | None = None,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`a[M, K] @ b[K, N]` for plain matrices of mixed types, summed in float32, scaled, and rounded once.
+
+    Each may be float32, float16, bfloat16, or an 8-bit E4M3 or E5M2 float, OCP or FNUZ, with any strides. It
+    has no gradient: backward raises.
+
+    Args:
+        scale_a: float32: one number, or one for each row, as [M] or [M, 1].
+        scale_b: float32: one number, or one for each column, as [N] or [1, N].
+        split_k: The most parts into which a GPU cuts K. By default, enough to fill it.
+        out: Written and returned.
+        out_dtype: By default that of `out`, else the operands' type of 16 or 32 bits. That is float32 if they
+            have two, and bfloat16 if they have none.
+    """
+    check_type("gemm", "a", a, Tensor, "pass a matrix")
+    check_type("gemm", "b", b, Tensor, "pass a matrix")
+    scale_a, scale_b = _as_scale(scale_a, a), _as_scale(scale_b, a)
+    if _is_direct(a, b, scale_a, scale_b, out):
+        result = _native.gemm(a, b, scale_a, scale_b, split_k or 0, out, out_dtype)
+        return result if out is None else _written(out)
+    wide = [x.dtype for x in (a, b) if x.dtype.itemsize > 1] or [torch.bfloat16]
+    dtype = _result_dtype(out_dtype, out, wide[0] if wide[0] == wide[-1] else torch.float32)
+    return _deliver("gemm", _library.gemm(a, b, scale_a, scale_b, split_k or 0, dtype), out)

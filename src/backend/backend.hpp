@@ -1,13 +1,14 @@
 #pragma once
 
 // What ops/ asks of a back end. Arguments arrive checked, on the call's device, and never empty: every
-// extent is at least 1, except `cols` in `linear`.
+// extent is at least 1, except `cols` in `linear` and `depth` in `gemm`.
 
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "formats/encoded.hpp"
+#include "formats/operand.hpp"
 #include "formats/source.hpp"
 #include "nybble/info.hpp"
 
@@ -58,6 +59,19 @@ struct Linear {
   }
 };
 
+/// c[i, n] = a.scale(i) * b.scale(n) * sum_k a[i, k] * b[n, k]. `c` overlaps no input.
+struct Gemm {
+  Operand a;
+  Operand b;
+  int64_t depth = 0;
+  Rows c;
+  int split_k = 0;
+
+  [[nodiscard]] constexpr float scaled(float sum, int64_t row, int64_t col) const {
+    return sum * a.scale.at(row).value * b.scale.at(col).value;
+  }
+};
+
 class Backend {
  public:
   virtual ~Backend() = default;
@@ -92,6 +106,7 @@ class Backend {
   virtual void unpack(const Packed& w, const Encoded& q, const Call& call) const = 0;
 
   virtual void linear(const Linear& problem, const Call& call) const = 0;
+  virtual void gemm(const Gemm& problem, const Call& call) const = 0;
 
   /// Uninitialized memory, ordered on the call's stream.
   [[nodiscard]] std::shared_ptr<void> scratch(size_t bytes, const Call& call) const {

@@ -2,6 +2,7 @@
 
 #include "checkpoint/output.hpp"
 #include "checkpoint/store.hpp"
+#include "core/shape.hpp"
 #include "ops/parts.hpp"
 
 namespace nybble::checkpoint {

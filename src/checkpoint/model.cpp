@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "checkpoint/dialects/common.hpp"
+#include "core/shape.hpp"
 #include "nybble/checkpoint.hpp"
 
 namespace nybble::checkpoint {

@@ -40,14 +40,6 @@ Tensor view_as(const Tensor& tensor, DType dtype, Shape shape, int64_t offset) {
   return {advanced(tensor, offset), dtype, std::move(shape), tensor.device(), {}, tensor.owner()};
 }
 
-Tensor transposed(const Tensor& tensor) {
-  Shape shape = tensor.shape();
-  Shape strides = tensor.strides();
-  std::swap(shape.back(), shape[shape.size() - 2]);
-  std::swap(strides.back(), strides[shape.size() - 2]);
-  return {tensor.data(), tensor.dtype(), shape, tensor.device(), strides, tensor.owner()};
-}
-
 Tensor widened(const Tensor& tensor) {
   if (tensor.data() == nullptr) return {nullptr, DType::kFloat32, tensor.shape()};
   const Tensor source = tensor.to({});

@@ -12,9 +12,6 @@ namespace nybble::checkpoint {
 /// The bytes of a contiguous tensor, from `offset` on, as another type and shape.
 Tensor view_as(const Tensor& tensor, DType dtype, Shape shape, int64_t offset = 0);
 
-/// With the last two axes swapped.
-Tensor transposed(const Tensor& tensor);
-
 /// A float32 copy of floating or E8M0 values. A tensor without memory gives one without.
 Tensor widened(const Tensor& tensor);
 

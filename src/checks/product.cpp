@@ -29,10 +29,15 @@ Sample sample_for(int64_t tokens, const Encoded& w) {
 }
 
 /// The allowed error, as a share of the sum of the terms' magnitudes.
-double relative_tolerance(const Product& product) {
+double summing_tolerance(int64_t count) {
   // Rounding errors grow as the root of K. Tensor cores truncate instead, once for every 8 or 16 terms.
-  const auto terms = static_cast<double>(product.w.shape.back());
-  const double summing = (terms / 8 + 2 * std::sqrt(terms) + 8) * 0x1p-23;
+  const auto terms = static_cast<double>(count);
+  return (terms / 8 + 2 * std::sqrt(terms) + 8) * 0x1p-23;
+}
+
+/// The same, with the rounding of code-book weights.
+double relative_tolerance(const Product& product) {
+  const double summing = summing_tolerance(product.w.shape.back());
   if (blocking_of(product.w.format) != Blocking::kFlat) return summing;
   const DType dtype = product.quantized_x ? DType::kBFloat16 : product.x.dtype();
   const double unit = dtype == DType::kBFloat16 ? 0x1p-8 : dtype == DType::kFloat16 ? 0x1p-11 : 0x1p-24;
@@ -59,6 +64,16 @@ struct Sum {
     magnitude += std::abs(term);
   }
 };
+
+/// [line][k]
+std::vector<float> lines_of(const Tensor& matrix, bool by_rows) {
+  const auto [rows, cols] = std::pair(matrix.shape()[0], matrix.shape()[1]);
+  const Operand operand{.data = matrix.data(), .dtype = matrix.dtype()};
+  std::vector<float> values(matrix.numel());
+  for (int64_t i = 0; i < matrix.numel(); ++i)
+    values[by_rows ? i : i % cols * rows + i / cols] = operand.value(i);
+  return values;
+}
 
 }  // namespace
 
@@ -90,10 +105,8 @@ Expected::Expected(const Product& product)
     for (int64_t i = 0; i < std::ssize(x); ++i) underflow[i / w.cols] += each * std::abs(x[i]);
   }
   const auto interval_of = [&](Sum sum, int64_t token) {
-    const double error =
-        sum.magnitude == 0 || std::isinf(sum.value) ? 0 : tolerance * sum.magnitude + underflow[token];
-    return Interval{round_to(product.out_dtype, static_cast<float>(sum.value - error)),
-                    round_to(product.out_dtype, static_cast<float>(sum.value + error))};
+    return around(sum.value, sum.magnitude == 0 ? 0 : tolerance * sum.magnitude + underflow[token],
+                  product.out_dtype);
   };
   const Linear groups{.offsets = product.offsets ? product.offsets->data() : nullptr,
                       .offsets_are_64_bit = product.offsets && product.offsets->dtype() == DType::kInt64};
@@ -116,6 +129,33 @@ Expected::Expected(const Product& product)
     begin = end;
   }
   std::fill(intervals_.begin() + begin * cols_, intervals_.end(), Interval{0, 0});
+}
+
+Expected::Expected(const PlainProduct& product)
+    : cols_(product.b.shape()[1]), intervals_(product.a.shape()[0] * cols_) {
+  const int64_t rows = product.a.shape()[0];
+  const int64_t depth = product.a.shape()[1];
+  const std::vector<float> a = lines_of(product.a, true);
+  const std::vector<float> b = lines_of(product.b, false);
+  const auto scale = [](const std::optional<Tensor>& scales, int64_t line) -> double {
+    return scales ? scales->data<float>()[line % scales->numel()] : 1;
+  };
+  const Sample sample = sample_for(rows, {.matrices = 1, .rows = cols_, .cols = depth});
+  for (int64_t col = cols_ - 1; col >= 0; col -= sample.col_step) {
+    for (int64_t row = col / sample.col_step % sample.token_step; row < rows; row += sample.token_step) {
+      const double factor = scale(product.scale_a, row) * scale(product.scale_b, col);
+      Sum sum;
+      for (int64_t k = 0; k < depth; ++k) sum.add(factor * a[row * depth + k] * b[col * depth + k]);
+      intervals_[row * cols_ + col] =
+          around(sum.value, summing_tolerance(depth) * sum.magnitude, product.out_dtype);
+    }
+  }
+}
+
+Expected::Interval Expected::around(double value, double error, DType dtype) {
+  if (std::isinf(value)) error = 0;
+  return {round_to(dtype, static_cast<float>(value - error)),
+          round_to(dtype, static_cast<float>(value + error))};
 }
 
 Fault Expected::fault_in(const Tensor& y) const {
@@ -149,6 +189,30 @@ Product random_product(Random& random, const Encoding& encoding, DType dtype, in
   if (random.one_in(2))
     product.bias = random_tensor(random, random.pick(kFloatingTypes), leading(w_shape, 1), 4);
   return product;
+}
+
+PlainProduct random_plain_product(Random& random, DType a, DType b, int64_t rows, int64_t cols,
+                                  int64_t depth) {
+  const auto matrix = [&](DType dtype, const Shape& shape) {
+    if (!is_float8(dtype)) return random_tensor(random, dtype, shape);
+    Tensor codes = Tensor::empty(dtype, shape);
+    randomize_bytes(random, codes);
+    const Operand operand{.data = codes.data(), .dtype = dtype};
+    for (int64_t i = 0; i < codes.numel(); ++i)
+      codes.data<uint8_t>()[i] ^= is_finite(operand.value(i)) ? 0 : 16;
+    return codes;
+  };
+  const auto scale = [&](DType dtype, const Shape& each) -> std::optional<Tensor> {
+    if (!is_float8(dtype)) return {};
+    const float largest = visit_float8(dtype, [](auto element) { return decltype(element)::kMax; });
+    return random_tensor(random, DType::kFloat32, random.one_in(2) ? each : Shape{}, 4 / largest);
+  };
+  return {matrix(a, {rows, depth}), matrix(b, {depth, cols}), scale(a, {rows, 1}), scale(b, {cols}),
+          random.pick(kFloatingTypes)};
+}
+
+std::string describe(const PlainProduct& product) {
+  return text("a {}; b {}; out {}", describe(product.a), describe(product.b), name_of(product.out_dtype));
 }
 
 }  // namespace nybble::checks

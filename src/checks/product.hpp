@@ -25,6 +25,21 @@ Product random_product(Random& random, const Encoding& encoding, DType dtype, in
 
 std::string describe(const Product& product);
 
+/// The arguments of `gemm`.
+struct PlainProduct {
+  Tensor a;
+  Tensor b;
+  std::optional<Tensor> scale_a;
+  std::optional<Tensor> scale_b;
+  DType out_dtype = DType::kFloat32;
+};
+
+/// An 8-bit operand has every finite code, and scales that bring it near 1.
+PlainProduct random_plain_product(Random& random, DType a, DType b, int64_t rows, int64_t cols,
+                                  int64_t depth);
+
+std::string describe(const PlainProduct& product);
+
 /// The interval in which each output must lie: the exact sum, widened by what float32 accumulation and the
 /// rounding of code-book weights can add, then rounded once to the output type. A large product has intervals
 /// for a sample that touches every tile and token; its other outputs must only have been written.
@@ -32,6 +47,7 @@ class Expected {
  public:
   /// Of host tensors.
   explicit Expected(const Product& product);
+  explicit Expected(const PlainProduct& product);
 
   /// `y` may stop short of the last rows.
   [[nodiscard]] Fault fault_in(const Tensor& y) const;
@@ -41,6 +57,8 @@ class Expected {
     float low = -kInfinity;
     float high = kInfinity;
   };
+
+  static Interval around(double value, double error, DType dtype);
 
   int64_t cols_;
   std::vector<Interval> intervals_;

@@ -13,6 +13,8 @@
 namespace nybble::checks {
 
 inline constexpr std::array kFloatingTypes = {DType::kBFloat16, DType::kFloat16, DType::kFloat32};
+inline constexpr std::array kFloat8Types = {DType::kFloat8E4M3, DType::kFloat8E5M2, DType::kFloat8E4M3Fnuz,
+                                            DType::kFloat8E5M2Fnuz};
 inline constexpr float kInfinity = float_of(kInfinityBits);
 
 /// SplitMix64. The standard distributions differ between libraries, and a failure must repeat everywhere.

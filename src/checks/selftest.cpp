@@ -4,6 +4,7 @@
 
 #include "checks/product.hpp"
 #include "core/fail.hpp"
+#include "core/shape.hpp"
 #include "ops/parts.hpp"
 
 namespace nybble::checks {
@@ -17,6 +18,13 @@ class Selftest {
     for (const Encoding& encoding : all_encodings()) {
       check_conversions(encoding, DType::kBFloat16, {12, 384});
       check_conversions(encoding, random_.pick(kFloatingTypes), {2, 7, 75});
+    }
+    for (const DType wide : kFloatingTypes) {
+      check_gemm(wide, wide);
+      for (const DType narrow : kFloat8Types) {
+        check_gemm(wide, narrow);
+        check_gemm(narrow, wide);
+      }
     }
     for (const Encoding& encoding : weight_encodings()) {
       check_packing(random_weight(random_, encoding, {2, 70, 256}));
@@ -88,6 +96,26 @@ class Selftest {
       if (Fault fault = difference(unpack(w, context_), q, Match::kBytes)) return fault;
       return difference(dequantize(w, DType::kFloat32, context_), reference_dequantize(q, DType::kFloat32));
     });
+  }
+
+  /// A column-major copy of a row-major matrix, on the device.
+  [[nodiscard]] Tensor upload_by_columns(const Tensor& matrix) const {
+    return transposed(upload(transposed(matrix)));
+  }
+
+  void check_gemm(DType a_dtype, DType b_dtype) {
+    for (const int64_t rows : {8, 136}) {
+      const PlainProduct product = random_plain_product(random_, a_dtype, b_dtype, rows, 136, 1040);
+      const int64_t layout = random_.integer(0, 3);
+      check("gemm", describe(product), [&] {
+        const Tensor a = layout % 2 == 0 ? upload(product.a) : upload_by_columns(product.a);
+        const Tensor b = layout / 2 == 0 ? upload(product.b) : upload_by_columns(product.b);
+        const GemmOptions options{.scale_a = upload(product.scale_a),
+                                  .scale_b = upload(product.scale_b),
+                                  .out = upload(filled(kNan, product.out_dtype, {rows, 136}))};
+        return Expected(product).fault_in(gemm(a, b, options, context_));
+      });
+    }
   }
 
   void check_product(const Product& product) {

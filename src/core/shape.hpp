@@ -24,4 +24,13 @@ inline bool same_but_for_ones(Shape a, Shape b) {
   return a == b;
 }
 
+/// A view with the last two axes swapped.
+inline Tensor transposed(const Tensor& tensor) {
+  Shape shape = tensor.shape();
+  Shape strides = tensor.strides();
+  std::swap(shape.back(), shape[shape.size() - 2]);
+  std::swap(strides.back(), strides[shape.size() - 2]);
+  return {tensor.data(), tensor.dtype(), shape, tensor.device(), strides, tensor.owner()};
+}
+
 }  // namespace nybble

@@ -80,6 +80,8 @@ class CpuBackend final : public Backend {
   }
 
   void linear(const Linear& problem, const Call& call) const override { cpu::linear(problem, call); }
+
+  void gemm(const Gemm& problem, const Call& call) const override { cpu::gemm(problem, call); }
 };
 
 }  // namespace

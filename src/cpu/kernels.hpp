@@ -19,6 +19,16 @@ struct Run {
   int count;
 };
 
+/// One thread's share of `gemm`, widened to float32. Entries past the edges hold anything.
+struct alignas(64) GemmBlock {
+  static constexpr int kLines = 128;
+  static constexpr int kDepth = 64;
+
+  float a[kDepth][kLines];
+  float b[kDepth][kLines];
+  float sums[kLines][kLines];
+};
+
 /// Conversions, each bit for bit as the scalar reference has it.
 struct Codec {
   void (*load)(const void* from, DType dtype, int64_t count, float* to);
@@ -68,6 +78,8 @@ struct Multiplier {
   DType operand;
   int least_tokens;  ///< With fewer, a float32 multiplier is faster.
   void (*multiply)(const StripProduct& product);
+  /// Adds a * b to the block's sums. Only a float32 multiplier needs one.
+  void (*multiply_block)(GemmBlock& block, int rows, int cols, int depth) = nullptr;
 };
 
 }  // namespace nybble::cpu

@@ -12,5 +12,6 @@ void quantize(const Source& x, const Encoded& q, ScaleRule rule, const Call& cal
 void nest_scales(const float* scales, const Encoded& q, const Call& call);
 void dequantize(const Packed& w, void* out, DType dtype, const Call& call);
 void linear(const Linear& problem, const Call& call);
+void gemm(const Gemm& problem, const Call& call);
 
 }  // namespace nybble::cpu

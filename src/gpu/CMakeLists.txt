@@ -9,7 +9,8 @@ function(nybble_gpu_objects name architectures)
 endfunction()
 
 nybble_gpu_objects(nybble_gpu "${nybble_cuda_architectures}"
-  copy.cu cuda/runtime.cu dequantize.cu linear_fma.cu pack.cu quantize.cu tensor_scales.cu)
+  copy.cu cuda/runtime.cu dequantize.cu gemm.cu gemm_mma.cu linear_fma.cu pack.cu quantize.cu tensor_scales.cu)
+target_compile_definitions(nybble_gpu PRIVATE NYBBLE_WITH_MMA)
 list(TRANSFORM nybble_cuda_targets PREPEND "sm_" OUTPUT_VARIABLE target_names)
 list(JOIN target_names " " target_names)
 set_source_files_properties(cuda/runtime.cu PROPERTIES COMPILE_DEFINITIONS NYBBLE_CUDA_TARGETS="${target_names}")

@@ -62,6 +62,8 @@ class GpuBackend final : public Backend {
   }
 
   void linear(const Linear& problem, const Call& call) const override { gpu::linear(problem, Stream(call)); }
+
+  void gemm(const Gemm& problem, const Call& call) const override { gpu::gemm(problem, Stream(call)); }
 };
 
 }  // namespace

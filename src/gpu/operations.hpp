@@ -23,5 +23,6 @@ void unpack(const Packed& w, const Encoded& q, const Stream& stream);
 
 std::vector<KernelInfo> linear_kernels(const Gpu& gpu);
 void linear(const Linear& problem, const Stream& stream);
+void gemm(const Gemm& problem, const Stream& stream);
 
 }  // namespace nybble::gpu

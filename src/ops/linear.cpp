@@ -54,19 +54,9 @@ void check_operands(const Operation& op, const Shape& x, const Operands& operand
 
 Tensor checked_result(const Operation& op, const Shape& x, DType default_dtype, const Operands& operands) {
   check_operands(op, x, operands);
-  const auto& [out, out_dtype] = operands.options;
   Shape shape = x;
   shape.back() = operands.w.packing().view.encoded.rows;
-  if (!out) {
-    op.check_floating("out_dtype", out_dtype.value_or(default_dtype));
-    return op.empty(out_dtype.value_or(default_dtype), std::move(shape));
-  }
-  op.check_output(*out, shape);
-  if (out_dtype && *out_dtype != out->dtype()) {
-    fail("{}: `out` is {}, but `out_dtype` is {}; give only one of them", op.name, name_of(out->dtype()),
-         name_of(*out_dtype));
-  }
-  return *out;
+  return op.result(operands.options.out, operands.options.out_dtype, default_dtype, std::move(shape));
 }
 
 void multiply(const Operation& op, const Tensor& x, GlobalScales x_scale, const Operands& operands,

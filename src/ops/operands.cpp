@@ -99,6 +99,20 @@ void Operation::check_output(const Tensor& out, const Shape& shape) const {
   }
 }
 
+Tensor Operation::result(const std::optional<Tensor>& out, std::optional<DType> out_dtype,
+                         DType default_dtype, Shape shape) const {
+  if (!out) {
+    check_floating("out_dtype", out_dtype.value_or(default_dtype));
+    return empty(out_dtype.value_or(default_dtype), std::move(shape));
+  }
+  check_output(*out, shape);
+  if (out_dtype && *out_dtype != out->dtype()) {
+    fail("{}: `out` is {}, but `out_dtype` is {}; give only one of them", name, name_of(out->dtype()),
+         name_of(*out_dtype));
+  }
+  return *out;
+}
+
 Tensor Operation::dense(const Tensor& tensor) const {
   if (is_dense(tensor)) return tensor;
   Tensor result = empty(tensor.dtype(), tensor.shape());

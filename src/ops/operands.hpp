@@ -36,6 +36,10 @@ struct Operation {
   void check_input(std::string_view argument, const Tensor& tensor) const;
   void check_output(const Tensor& out, const Shape& shape) const;
 
+  /// `out`, checked, or else a new tensor.
+  [[nodiscard]] Tensor result(const std::optional<Tensor>& out, std::optional<DType> out_dtype,
+                              DType default_dtype, Shape shape) const;
+
   /// Contiguous and aligned to its element: `tensor` itself, or a copy.
   [[nodiscard]] Tensor dense(const Tensor& tensor) const;
   /// The same, except that rows may lie apart.

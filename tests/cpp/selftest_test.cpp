@@ -10,7 +10,7 @@ NYBBLE_ON_EVERY_DEVICE(Selftest);
 
 TEST_P(Selftest, PassesEveryOperationAndKernel) {
   const std::vector<Verdict> verdicts = selftest(info(), context);
-  EXPECT_EQ(verdicts.size(), 4 + info().kernels.size());
+  EXPECT_EQ(verdicts.size(), 5 + info().kernels.size());
   for (const Verdict& verdict : verdicts) {
     EXPECT_TRUE(as_assertion(verdict.fault)) << verdict.subject;
     EXPECT_GT(verdict.cases, 20) << verdict.subject;

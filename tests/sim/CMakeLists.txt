@@ -50,7 +50,7 @@ function(nybble_add_simulation name wave_size gpu one_in filter)
 endfunction()
 
 # The whole suite takes many minutes here, so CTest runs the smoke tests whole and a sample of the rest.
-set(sample "Cuda/*-*Smoke*:*MoreTilesThan*:*ManyLaps*:*Thousands*:*ManyExperts*:*Selftest*")
+set(sample "Cuda/*-*Smoke*:*MoreTilesThan*:*ManyLaps*:*Thousands*:*ManyExperts*:*Selftest*:*NarrowAndRagged*")
 nybble_add_simulation(sm_90_smoke 32 sm_90 1 "Faults.*:Cuda/*Smoke*")
 nybble_add_simulation(sm_90 32 sm_90 13 ${sample})
 nybble_add_simulation(sm_80 32 sm_80 1 "Cuda/*Smoke*")

@@ -83,8 +83,6 @@ void Barrier::wait(uint32_t parity) const {
   while (barrier.phase == parity) barrier.sleepers.sleep("the end of a barrier's phase");
 }
 
-void bulk_prefetch(const void* from, int bytes) { check_bulk(from, bytes); }
-
 void bulk_copy(void* to, const void* from, int bytes, Barrier& done, uint64_t /*policy*/) {
   check_bulk(from, bytes);
   sim::check_global(from, bytes);

@@ -101,31 +101,35 @@ int count_votes(bool vote) {
   return mine;
 }
 
-void copy_async(void* to, const void* from, int bytes) {
-  check_global(from, bytes);
+void copy_async(void* to, const void* from) {
+  check_global(from, sizeof(Chunk));
   std::fill_n(checked_shared(*current->block, gpu::shared_address(to), sizeof(Chunk)), sizeof(Chunk),
               kPoison);
-  current->copies.add({to, from, bytes});
+  current->copies.add({to, from});
 }
 
 void wait_for_copies(int pending) {
   for (const ChunkCopy& copy : current->copies.take(pending)) {
-    std::memset(copy.to, 0, sizeof(Chunk));
-    std::memcpy(copy.to, copy.from, copy.bytes);
+    std::memcpy(copy.to, copy.from, sizeof(Chunk));
   }
 }
 
-Chunk load_matrices(const void* row) {
+Chunk load_matrices(const void* row, bool transposed) {
   struct Operands {
     const uint8_t* row;
+    bool transposed;
     Chunk result;
-  } mine{shared_chunk(gpu::shared_address(row))};
+  } mine{shared_chunk(gpu::shared_address(row)), transposed};
   together(&mine, [](Lanes lanes) {
-    for (int i = 0; i < 32 * 4; ++i) {
-      const int lane = i / 4;
-      const int matrix = i % 4;
-      of<Operands>(lanes, lane).result.word[matrix] =
-          gpu::at<Chunk>(of<Operands>(lanes, matrix * 8 + lane / 4).row).word[lane % 4];
+    for (int lane = 0; lane < 32; ++lane) {
+      auto& receiver = of<Operands>(lanes, lane);
+      for (int i = 0; i < 8; ++i) {
+        int from_row = lane / 4;
+        int from_col = lane % 4 * 2 + i % 2;
+        if (receiver.transposed) std::swap(from_row, from_col);
+        std::memcpy(&gpu::at<uint8_t>(&receiver.result, i * 2),
+                    of<Operands>(lanes, i / 2 * 8 + from_row).row + from_col * 2, 2);
+      }
     }
   });
   return mine.result;

@@ -66,7 +66,6 @@ class Groups {
 struct ChunkCopy {
   void* to;
   const void* from;
-  int bytes;
 };
 
 struct Wgmma {

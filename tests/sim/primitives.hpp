@@ -22,9 +22,9 @@ void launch(const gpu::Grid& grid, int most_threads, const gpu::Stream& stream,
             const std::function<void()>& body);
 uint64_t exchange(uint64_t value, int lane);
 int count_votes(bool vote);
-void copy_async(void* to, const void* from, int bytes);
+void copy_async(void* to, const void* from);
 void wait_for_copies(int pending);
-gpu::Chunk load_matrices(const void* row);
+gpu::Chunk load_matrices(const void* row, bool transposed);
 void mma_16x8x16(float* d, const gpu::Chunk& a, uint32_t b0, uint32_t b1, DType dtype);
 
 }  // namespace nybble::sim
@@ -79,7 +79,6 @@ inline uint32_t shared_address(const void* pointer) {
 }
 
 inline void atomic_max(uint32_t* address, uint32_t value) { *address = greater(*address, value); }
-inline void prefetch_to_l2(const void* /*address*/) {}
 
 inline void wave_prefetch(const void* address, int bytes) {
   if (reinterpret_cast<std::uintptr_t>(address) % 16 != 0 || bytes % 16 != 0)
@@ -92,9 +91,7 @@ inline Chunk load_once(const void* address) {
   return *static_cast<const Chunk*>(address);
 }
 
-inline void copy_async(void* to, const void* from, int bytes = sizeof(Chunk)) {
-  sim::copy_async(to, from, bytes);
-}
+inline void copy_async(void* to, const void* from) { sim::copy_async(to, from); }
 inline void commit_copies() { sim::current->copies.commit(); }
 
 template <int kPending>
@@ -102,7 +99,8 @@ void wait_for_copies() {
   sim::wait_for_copies(kPending);
 }
 
-inline Chunk load_matrices(const void* row) { return sim::load_matrices(row); }
+inline Chunk load_matrices(const void* row) { return sim::load_matrices(row, false); }
+inline Chunk load_transposed_matrices(const void* row) { return sim::load_matrices(row, true); }
 
 template <class T>
 void mma_16x8x16(float* d, const Chunk& a, uint32_t b0, uint32_t b1) {

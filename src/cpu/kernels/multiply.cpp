@@ -8,6 +8,7 @@
 
 #include <utility>
 
+#include "cpu/kernels/blocks.hpp"
 #include "cpu/kernels/panel.hpp"
 #include "cpu/kernels/strip_scales.hpp"
 #include "cpu/kernels/untiled.hpp"
@@ -167,7 +168,7 @@ void multiply(const StripProduct& p) {
 }  // namespace
 
 extern const Multiplier kMultiplier = {kStepCols == 1 ? DType::kFloat32 : DType::kBFloat16,
-                                       kHasMatrixUnit ? 6 : 1, multiply};
+                                       kHasMatrixUnit ? 6 : 1, multiply, multiply_block};
 
 }  // namespace nybble::cpu::NYBBLE_ISA
 NYBBLE_END_ISA

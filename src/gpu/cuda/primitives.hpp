@@ -128,6 +128,16 @@ NYBBLE_DEVICE Chunk load_matrices(const void* row) {
   return c;
 }
 
+/// The same, but each matrix arrives transposed.
+NYBBLE_DEVICE Chunk load_transposed_matrices(const void* row) {
+  Chunk c;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(c.word[0]), "=r"(c.word[1]), "=r"(c.word[2]), "=r"(c.word[3])
+               : "r"(shared_address(row))
+               : "memory");
+  return c;
+}
+
 // Arithmetic. `T` is BFloat16 or Float16, and a pair is two of them in one register.
 
 NYBBLE_DEVICE float fused_multiply_add(float a, float b, float c) { return __fmaf_rn(a, b, c); }

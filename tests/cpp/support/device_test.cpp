@@ -199,10 +199,11 @@ void DeviceTest::check_once(const std::string& subject, const std::string& detai
   synchronize(device());  // Ends the test if the device is lost.
 }
 
+bool DeviceTest::is_sampled() { return multiplies_++ % std::stoul(setting("NYBBLE_TEST_ONE_IN", "1")) == 0; }
+
 void DeviceTest::for_each_kernel(const std::string& details, Splits splits,
                                  const std::function<testing::AssertionResult(const Context&)>& check) {
   const std::string only = setting("NYBBLE_TEST_KERNELS", "");
-  const size_t one_in = std::stoul(setting("NYBBLE_TEST_ONE_IN", "1"));
   std::vector<std::string> names = {""};
   for (const KernelInfo& kernel : info().kernels) names.push_back(kernel.name);
   size_t turn = turn_++;
@@ -215,7 +216,7 @@ void DeviceTest::for_each_kernel(const std::string& details, Splits splits,
       if (splits == Splits::kOneInTurn) counts.push_back(kForcedSplits.at(turn++ % kForcedSplits.size()));
     }
     for (const int split_k : counts) {
-      if (multiplies_++ % one_in != 0) continue;
+      if (!is_sampled()) continue;
       Context forced = context;
       forced.overrides = {.kernel = name, .split_k = split_k};
       check_once("kernel " + label, text("split_k {}, {}", split_k, details), [&] { return check(forced); });

@@ -76,6 +76,9 @@ class DeviceTest : public testing::TestWithParam<DeviceType> {
   void check_once(const std::string& subject, const std::string& details,
                   const std::function<testing::AssertionResult()>& check);
 
+  /// Whether the next multiply is one that NYBBLE_TEST_ONE_IN keeps.
+  bool is_sampled();
+
   /// `check_once` for automatic selection and for each kernel of the device, forced.
   void for_each_kernel(const std::string& details, Splits splits,
                        const std::function<testing::AssertionResult(const Context&)>& check);

@@ -41,7 +41,6 @@ struct Barrier {
 
 inline uint64_t cache_policy(bool /*read_once*/) { return 0; }
 inline void prefetch_tensor_map(const CUtensorMap& /*map*/) {}
-void bulk_prefetch(const void* from, int bytes);
 void bulk_copy(void* to, const void* from, int bytes, Barrier& done, uint64_t policy);
 void copy_box(void* to, const CUtensorMap& map, int row, int col, Barrier& done);
 void multicast_box(void* to, const CUtensorMap& map, int row, int col, Barrier& done, int blocks);

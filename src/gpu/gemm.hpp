@@ -1,0 +1,64 @@
+#pragma once
+
+// What gemm's kernels share: how the result is cut into tiles and K into parts.
+
+#include "gpu/primitives.hpp"
+
+namespace nybble::gpu {
+
+struct GemmShape {
+  int rows;
+  int cols;
+  int depth;
+  int resident;  ///< Blocks on one multiprocessor.
+};
+
+/// One block's share.
+struct GemmTile {
+  int64_t first_row;
+  int64_t first_col;
+  int64_t first_k;
+  int64_t end_k;
+  int64_t part;
+};
+
+/// Under a split, `c` is float32 [split_k][rows][cols], and a second kernel adds the parts in order.
+struct GemmGrid : Gemm {
+  uint32_t row_tiles;
+  uint32_t col_tiles;
+  int64_t part_depth;
+
+  [[nodiscard]] NYBBLE_DEVICE GemmTile tile(GemmShape shape) const {
+    const uint32_t column = block_index() / row_tiles;
+    const int64_t part = column / col_tiles;
+    return {int64_t{block_index() % row_tiles} * shape.rows, int64_t{column % col_tiles} * shape.cols,
+            part * part_depth, lesser((part + 1) * part_depth, depth), part};
+  }
+
+  /// Two neighbours in a row, either of which may lie outside the result.
+  NYBBLE_DEVICE void store(int64_t part, int64_t row, int64_t col, float first, float second) const {
+    if (row >= a.lines || col >= b.lines) return;
+    const bool both = col + 1 < b.lines;
+    const int64_t index = (part * a.lines + row) * c.stride + col;
+    first = scaled(first, row, col);
+    second = both ? scaled(second, row, col + 1) : 0;
+    if (c.dtype == DType::kFloat32) {
+      at<float>(c.data, index * 4) = first;
+      if (both) at<float>(c.data, index * 4 + 4) = second;
+      return;
+    }
+    const uint32_t pair = c.dtype == DType::kBFloat16 ? round_pair<BFloat16>(first, second)
+                                                      : round_pair<Float16>(first, second);
+    at<uint16_t>(c.data, index * 2) = static_cast<uint16_t>(pair);
+    if (both) at<uint16_t>(c.data, index * 2 + 2) = static_cast<uint16_t>(pair >> 16);
+  }
+};
+
+/// Plans the split, and calls `launch_blocks` with the problem and the count of blocks.
+void run_gemm(const Gemm& problem, GemmShape shape, const Stream& stream,
+              const std::function<void(const GemmGrid&, int64_t)>& launch_blocks);
+
+/// On tensor cores. Returns false, having done nothing, for types that they cannot take exactly.
+bool gemm_mma(const Gemm& problem, const Stream& stream);
+
+}  // namespace nybble::gpu
