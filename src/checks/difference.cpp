@@ -28,7 +28,7 @@ bool elements_match(const Tensor& a, const Tensor& b, int64_t index, Match match
 }
 
 std::string show(const Tensor& tensor, int64_t index) {
-  const std::string bits = text("{:#x}", element_bits(tensor, index));
+  std::string bits = text("{:#x}", element_bits(tensor, index));
   if (!is_floating(tensor.dtype())) return bits;
   return text("{} ({})", load_float(tensor.data(), tensor.dtype(), index), bits);
 }
