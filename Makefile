@@ -4,7 +4,9 @@
 
 PRESET ?= release
 # Compiling the GPU kernels takes minutes, which only a machine that can run them should spend.
-CUDA ?= $(shell nvidia-smi -L >/dev/null 2>&1 && command -v nvcc >/dev/null && echo ON || echo OFF)
+# They need CUDA 12.8 or later.
+CUDA ?= $(shell nvidia-smi -L >/dev/null 2>&1 && \
+  nvcc --version 2>/dev/null | grep -Eq 'release (12\.[89]|1[3-9]\.)' && echo ON || echo OFF)
 
 BUILD := $(CURDIR)/build/$(PRESET)
 VENV_PYTHON := $(CURDIR)/.venv/bin/python

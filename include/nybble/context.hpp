@@ -32,7 +32,8 @@ struct Overrides {
 
 }  // namespace detail
 
-/// How one call runs.
+/// How one call runs. Without an allocator, a GPU result is freed on the stream that made it: that stream
+/// must outlive it, and work on other streams that reads it must have finished by then.
 struct Context {
   void* stream = nullptr;  ///< A `cudaStream_t` or `hipStream_t`; null is the default stream.
   Allocator allocator;     ///< For results and scratch. Empty: the heap, or the stream's memory pool.

@@ -7,8 +7,7 @@
 // word of codes and its `Scale` into four pairs. A thread that holds a word of every step gets its scales
 // from `tile_scales`; one that holds all words of one step uses `read_step` and `scale`.
 
-#include "gpu/multiply.hpp"
-#include "gpu/primitives.hpp"
+#include "gpu/work.hpp"
 
 namespace nybble::gpu {
 
@@ -82,8 +81,10 @@ struct DecoderBase {
 
   /// Fills the tables. The block's first `threads` threads call it, after wait_for_predecessor().
   NYBBLE_DEVICE void prepare(int /*threads*/) const {}
-  /// `row` and the next, of `matrix`. They may lie in the padding.
-  [[nodiscard]] NYBBLE_DEVICE Rows rows(int /*matrix*/, int /*row*/, int /*first_tile*/) const { return {}; }
+  /// `row` and the next. They may lie in the padding.
+  [[nodiscard]] NYBBLE_DEVICE Rows rows(const Work& /*work*/, int /*row*/, int /*first_tile*/) const {
+    return {};
+  }
 
   [[nodiscard]] NYBBLE_DEVICE Staged read_step(const uint8_t* scales) const {
     return kBlocks == 0 ? 0 : at<uint16_t>(scales);
@@ -164,7 +165,8 @@ struct Decoder<Decoding::kFp8, T> : DecoderBase<8, 0> {
     int block;
   };
 
-  [[nodiscard]] NYBBLE_DEVICE Rows rows(int matrix, int row, int first_tile) const {
+  [[nodiscard]] NYBBLE_DEVICE Rows rows(const Work& work, int row, int first_tile) const {
+    const int matrix = work.matrix;
     const Encoded& q = p.w.encoded;
     const auto height = static_cast<uint32_t>(q.rows);
     const auto block_height = static_cast<uint32_t>(q.block_rows);
@@ -177,7 +179,7 @@ struct Decoder<Decoding::kFp8, T> : DecoderBase<8, 0> {
                                      ? matrix * height + in_matrix
                                      : matrix * ceil_div(height, block_height) + in_matrix / block_height;
       result.first_index[side] = int64_t{block_row} * (last_block + 1);
-      result.scale[side] = q.scale<Fp8>(result.first_index[side] + result.block);
+      result.scale[side] = work.multiplies ? q.scale<Fp8>(result.first_index[side] + result.block) : 0;
     }
     return result;
   }
@@ -255,7 +257,8 @@ struct Decoder<Decoding::kCodeBook, T> : DecoderBase<4, 0> {
     sync_first(threads);
   }
 
-  [[nodiscard]] NYBBLE_DEVICE Rows rows(int matrix, int row, int /*first_tile*/) const {
+  [[nodiscard]] NYBBLE_DEVICE Rows rows(const Work& work, int row, int /*first_tile*/) const {
+    const int matrix = work.matrix;
     const Encoded& q = p.w.encoded;
     Rows result{};
     if (!is_nested()) return result;
@@ -324,15 +327,16 @@ struct Decoder<Decoding::kCodeBook, T> : DecoderBase<4, 0> {
     return result;
   }
 
-  [[nodiscard]] static NYBBLE_DEVICE Chunk scaled(Chunk entries, Scale scale) {
+  [[nodiscard]] NYBBLE_DEVICE Chunk operand(const Chunk* codes, int word, Scale scale) const {
+    Chunk pairs = entries(codes->word[word]);
     NYBBLE_UNROLL
     for (int pair = 0; pair < 4; ++pair) {
       const auto half = static_cast<Half>(pair % 2);
-      uint32_t& entry = entries.word[pair];
+      uint32_t& entry = pairs.word[pair];
       entry = multiply_add_pairs<T>(entry, broadcast(scale.high, half),
                                     multiply_pairs<T>(entry, broadcast(scale.low, half)));
     }
-    return entries;
+    return pairs;
   }
 
  private:
@@ -346,7 +350,6 @@ struct Decoder<Decoding::kCodeBook, T> : DecoderBase<4, 0> {
 template <class Decode>
 struct StagedStrip {
   Chunk words[Decode::kChunks];
-  Chunk entries[kTileSteps];  ///< For code books: all looked up at once, so that their latencies overlap.
   typename Decode::Scale scales[kTileSteps];
 
   /// `codes` is the strip's first plane, and `row` the first of the thread's two in `scale_tile`.
@@ -358,18 +361,11 @@ struct StagedStrip {
       words[c] =
           load_matrices(codes + c * plane_bytes + chunk_offset(lane_index() % 8 * 2, lane_index() / 8));
     }
-    if constexpr (Decode::kLooksUp) {
-      NYBBLE_UNROLL
-      for (int step = 0; step < kTileSteps; ++step) entries[step] = decoder.entries(words[0].word[step]);
-    }
     decoder.tile_scales(scale_tile, row, rows, k_tile, scales);
   }
 
   [[nodiscard]] NYBBLE_DEVICE Chunk operand(const Decode& decoder, int step) const {
-    if constexpr (Decode::kLooksUp)
-      return Decode::scaled(entries[step], scales[step]);
-    else
-      return decoder.operand(words, step, scales[step]);
+    return decoder.operand(words, step, scales[step]);
   }
 };
 

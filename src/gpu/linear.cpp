@@ -82,7 +82,23 @@ std::shared_ptr<void> align_activations(Multiply& p, bool whole_tiles, const Str
   return memory;
 }
 
-void multiply(const Linear& problem, const Stream& stream) {
+}  // namespace
+
+std::span<const Kernel> kernel_table() { return kKernels; }
+
+std::vector<KernelInfo> linear_kernels(const Gpu& gpu) {
+  std::vector<KernelInfo> kernels;
+  for (const Kernel& kernel : kKernels) {
+    if (kernel.runs_on(gpu)) kernels.push_back({std::string(kernel.name), gpu.proof});
+  }
+  return kernels;
+}
+
+void linear(const Linear& problem, const Stream& stream) {
+  if (problem.tokens > kMaxTokens || problem.w.encoded.total_rows() > kMaxTokens) {
+    fail("on a GPU, `x` and `w` may have up to 2^30 rows, but they have {} and {}; multiply them in pieces",
+         problem.tokens, problem.w.encoded.total_rows());
+  }
   const Encoded& q = problem.w.encoded;
   const std::optional<DecodeConstants> constants = decode_constants(problem.w, problem.x.dtype);
   Multiply p{problem, constants ? TileLayout(q) : TileLayout(), constants.value_or(DecodeConstants{})};
@@ -105,26 +121,6 @@ void multiply(const Linear& problem, const Stream& stream) {
                    p.x_scale.rows_each == 0;
   choice.kernel->launchers.at(static_cast<size_t>(p.constants.decoding))(p, choice.launch, stream);
   if (parts) sum_splits(problem, static_cast<const float*>(parts.get()), p.schedule.split, stream);
-}
-
-}  // namespace
-
-std::span<const Kernel> kernel_table() { return kKernels; }
-
-std::vector<KernelInfo> linear_kernels(const Gpu& gpu) {
-  std::vector<KernelInfo> kernels;
-  for (const Kernel& kernel : kKernels) {
-    if (kernel.runs_on(gpu)) kernels.push_back({std::string(kernel.name), gpu.proof});
-  }
-  return kernels;
-}
-
-void linear(const Linear& problem, const Stream& stream) {
-  if (problem.tokens > kMaxTokens || problem.w.encoded.total_rows() > kMaxTokens) {
-    fail("on a GPU, `x` and `w` may have up to 2^30 rows, but they have {} and {}; multiply them in pieces",
-         problem.tokens, problem.w.encoded.total_rows());
-  }
-  multiply(problem, stream);
 }
 
 }  // namespace nybble::gpu

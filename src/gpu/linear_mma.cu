@@ -68,8 +68,8 @@ struct MmaLinear {
       return RowTerms::of(p, work, row_of(strip) + side, part == 0);
     };
     const RowTerms terms[kStrips][2] = {{terms_of(0, 0), terms_of(0, 1)}, {terms_of(1, 0), terms_of(1, 1)}};
-    typename Decode::Rows rows[kStrips] = {decoder.rows(work.matrix, row_of(0), k_tile),
-                                           decoder.rows(work.matrix, row_of(1), k_tile)};
+    typename Decode::Rows rows[kStrips] = {decoder.rows(work, row_of(0), k_tile),
+                                           decoder.rows(work, row_of(1), k_tile)};
     Sums sums = {};
     for (int stage = 0; k_tile - place.team < tiles.end; k_tile += place.teams) {
       wait_for_copies<kShape.stages - 2>();

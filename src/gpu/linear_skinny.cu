@@ -4,9 +4,8 @@
 // Tile     kShape.rows() weight rows x kShape.tokens tokens. Every wave takes all of them, and the waves take
 //          turns along K.
 // Loads    Straight to registers, a batch of tiles ahead. A lane's chunk is 16 neighbouring columns of two
-// rows: one scale
-//          for each row, and 32 neighbouring bytes of each token. mma does not mind the order of K as long as
-//          both operands agree.
+//          rows: one scale for each row, and 32 neighbouring bytes of each token. mma does not mind the order
+//          of K as long as both operands agree.
 // Needs    Activations padded with zeros to whole tiles, and code-book blocks of whole tiles.
 // Keeps    Sums are float32, and waves are added in order, so reruns match bit for bit. No global memory
 //          is touched before the previous kernel ends.
@@ -76,7 +75,7 @@ struct SkinnyLinear {
     typename Decode::Rows rows[kStrips];
     NYBBLE_UNROLL
     for (int s = 0; s < kStrips; ++s)
-      rows[s] = decoder.rows(work.matrix, work.first_row + s * kStripRows + row, k_tile);
+      rows[s] = decoder.rows(work, work.first_row + s * kStripRows + row, k_tile);
 
     Sums sums = {};
     NYBBLE_NO_UNROLL

@@ -107,7 +107,6 @@ struct WgmmaShape {
 
   [[nodiscard]] constexpr int rows() const { return groups * kPanelRows; }
   [[nodiscard]] constexpr int most_resident() const { return tokens <= 64 ? 2 : 1; }
-  [[nodiscard]] constexpr bool may_multicast() const { return tokens >= 128; }
 
   /// For barriers and plans. Like the next two, a multiple of the swizzle's period.
   [[nodiscard]] constexpr int header_bytes() const { return 1024 + groups * 1024; }
@@ -127,9 +126,8 @@ inline constexpr int kFmaTokens = 64;
 /// What selection decided, beyond the schedule.
 struct Launch {
   int64_t blocks = 0;
-  int teams = 1;      ///< mma, or the waves of a skinny kernel
-  int stages = 0;     ///< wgmma
-  int multicast = 1;  ///< wgmma: blocks that share their activations
+  int teams = 1;   ///< mma, or the waves of a skinny kernel
+  int stages = 0;  ///< wgmma
   int shared_bytes = 0;
 };
 

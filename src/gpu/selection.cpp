@@ -115,16 +115,15 @@ class Chooser {
 
   void consider_wgmma(const Kernel& kernel, WgmmaShape shape) {
     for_each_split(kMaxClusterSize, 4, [&](int split) {
-      consider_wgmma(kernel, shape, split, 1, 1);
-      if (shape.most_resident() > 1) consider_wgmma(kernel, shape, split, 1, 2);
-      if (shape.may_multicast() && split == 1 && experts_ == 0) consider_wgmma(kernel, shape, split, 2, 1);
+      for (int resident = 1; resident <= shape.most_resident(); ++resident)
+        consider_wgmma(kernel, shape, split, resident);
     });
   }
 
-  void consider_wgmma(const Kernel& kernel, WgmmaShape shape, int split, int multicast, int resident) {
-    const Schedule s = schedule(shape.rows() * multicast, shape.tokens, split);
+  void consider_wgmma(const Kernel& kernel, WgmmaShape shape, int split, int resident) {
+    const Schedule s = schedule(shape.rows(), shape.tokens, split);
     const int64_t items = likely_items(s);
-    const int clusters = gpu_.clusters.at(split * multicast);
+    const int clusters = gpu_.clusters.at(split);
     // A lone block takes all of shared memory: given room, the GPU doubles blocks up and leaves others idle.
     if (resident > 1 && (items * split * 4 < gpu_.multiprocessors * 5 || (split > 1 && split % 2 == 1)))
       return;
@@ -141,7 +140,9 @@ class Chooser {
       launched = experts_ > 0 ? lesser(launched, slots) : ceil_div(items, ceil_div(items, slots));
 
     // A second block fills some of the gaps that the first one leaves between its wgmmas.
-    const double tile = (225 + 3.65 * shape.tokens - 2 * multicast) * (resident == 1 ? 1 : 0.92);
+    const double multiply = (225 + 3.65 * shape.tokens) * (resident == 1 ? 1 : 0.92);
+    const double look_up = table_bytes_ == 0 ? 0 : resident == 1 ? 500 : 380;
+    const double tile = overlapped(multiply, look_up);
     const double ending =
         split == 1 ? 500 + 4.5 * shape.tokens : 3500 + 33.0 * shape.tokens * (split - 1) / split;
     const double rounds = real(ceil_div(items, clusters));
@@ -149,9 +150,8 @@ class Chooser {
     const double cycles = overlapped(rounds * real(ceil_div(k_tiles_, split)) * tile, memory_cycles()) +
                           exposed_endings * ending + 2000 + (experts_ > 0 ? kFindExpertCycles : 0);
     offer(kernel, s,
-          {.blocks = launched * split * multicast,
+          {.blocks = launched * split,
            .stages = stages,
-           .multicast = multicast,
            .shared_bytes = fixed_bytes + greater(stages * stage_bytes, sums_bytes)},
           cycles);
   }

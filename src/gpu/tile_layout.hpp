@@ -7,11 +7,10 @@
 // follow in the same order.
 //
 // Codes    The unit is a 16-byte chunk: one step of 16 columns of two neighbouring rows, so that a thread
-// ends
-//          up with neighbouring outputs. Its word w holds four pairs of neighbouring codes, which are one
-//          left operand of mma or wgmma: pair p is in row p % 2, at column 8 * (p / 2) + 2w. A thread either
-//          loads a whole chunk, or gets word w of a row pair's four chunks from ldmatrix. At 8 bits, pairs 2
-//          and 3 lie in a second plane of chunks.
+//          ends up with neighbouring outputs. Its word w holds four pairs of neighbouring codes, which are
+//          one left operand of mma or wgmma: pair p is in row p % 2, at column 8 * (p / 2) + 2w. A thread
+//          either loads a whole chunk, or gets word w of a row pair's four chunks from ldmatrix. At 8 bits,
+//          pairs 2 and 3 lie in a second plane of chunks.
 // Scales   A scale tile is [row pair][block][row] for the blocks in 64 columns. A longer block's scale tile
 //          serves several code tiles. fp8's scales are not tiled.
 

@@ -32,18 +32,6 @@ QuantizedTensor checked_out(const Operation& op, const QuantizedTensor& given, c
   return out;
 }
 
-/// The parts that even a tensor without elements has.
-void fill_constants(const Operation& op, const QuantizedTensor& q, bool global_scale_given) {
-  const auto fill = [&](const std::optional<Tensor>& part, const float* values) {
-    if (part) op.copy(Tensor(values, DType::kFloat32, part->shape()), *part);
-  };
-  const float one = 1;
-  const float zero = 0;
-  if (!global_scale_given) fill(q.global_scale, &one);
-  fill(q.nested_offset, &zero);
-  fill(q.code_book, kDynamic8Book.values.data());
-}
-
 void encode(const Operation& op, const Source& x, const QuantizedTensor& q, const QuantizeOptions& options) {
   const Encoded view = encoded_view(q);
   if (q.global_scale && !options.global_scale) op.backend.choose_global_scale(x, view, op.call);
@@ -73,7 +61,17 @@ QuantizedTensor quantize_checked(const Operation& op, const Tensor& x, const Ten
     op.copy(given, Tensor(q.global_scale->data(), DType::kFloat32, given.shape(), op.call.device));
   }
   if (x.numel() == 0) {
-    fill_constants(op, q, options.global_scale.has_value());
+    // The parts that even an empty tensor has are those of a single zero.
+    const Tensor zero = op.empty(DType::kFloat32, {1});
+    op.backend.zero(zero.data(), sizeof(float), op.call);
+    const QuantizedTensor constants =
+        quantize_checked(op, zero, nullptr, format, {.double_quant = options.double_quant});
+    for (const auto part :
+         {&QuantizedTensor::global_scale, &QuantizedTensor::nested_offset, &QuantizedTensor::code_book}) {
+      if (!(q.*part) || (part == &QuantizedTensor::global_scale && options.global_scale)) continue;
+      op.copy(Tensor((constants.*part)->data(), DType::kFloat32, (q.*part)->shape(), op.call.device),
+              *(q.*part));
+    }
     return q;
   }
   if (q.scale_layout == ScaleLayout::kSwizzled) {

@@ -55,6 +55,12 @@ TEST_P(Experts, EmptyExpertsAndTailRows) {
   }
 }
 
+TEST_P(Experts, TailRowsAreZeroBesideANanScale) {
+  const Product product = routed({Format::kFp8}, DType::kBFloat16, {2, 3}, 40, 256, 4);
+  store_float(product.w.scales.data(), product.w.scales.dtype(), 0, kNan);
+  verify(product);
+}
+
 TEST_P(Experts, ManyExperts) {
   verify(routed({Format::kNvfp4}, DType::kBFloat16, random_counts(128, 1, 8), 256, 256));
   verify(routed({Format::kMxfp4}, DType::kBFloat16, random_counts(32, 90, 1), 640, 320, 3));

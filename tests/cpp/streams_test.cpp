@@ -109,6 +109,17 @@ TEST_P(Streams, EveryQuantizerCanBeCaptured) {
   }
 }
 
+TEST_P(Streams, QuantizingNoRowsCanBeCaptured) {
+  const Stream stream;
+  const Tensor x = upload(random_tensor(random, DType::kBFloat16, {0, 64}));
+  const QuantizeOptions options{.out = quantize(x, Format::kNvfp4)};
+  overwrite(*options.out->global_scale, Tensor(&kNan, DType::kFloat32, {}));
+  const auto replay = stream.capture([&] { quantize(x, Format::kNvfp4, options, stream.context({})); });
+  replay();
+  stream.wait();
+  EXPECT_EQ(*options.out->global_scale->to({}).data<float>(), 1);
+}
+
 TEST_P(Streams, TwoAtOnceDoNotDisturbEachOther) {
   constexpr int64_t kCalls = 12;
   const std::array<Stream, 2> streams;

@@ -73,7 +73,7 @@ void check_bulk(const void* from, int bytes) {
 void Barrier::init(int arrivals) const {
   sim::current->block->barriers[shared_address(this)] = {arrivals, arrivals};
 }
-void Barrier::arrive_in(int rank) const { update(state_of(shared_address(this), rank), 1, 0); }
+void Barrier::arrive() const { update(state_of(shared_address(this), cluster_rank()), 1, 0); }
 void Barrier::arrive_expecting(int bytes) const {
   update(state_of(shared_address(this), cluster_rank()), 1, -bytes);
 }
@@ -91,10 +91,6 @@ void bulk_copy(void* to, const void* from, int bytes, Barrier& done, uint64_t /*
 
 void copy_box(void* to, const CUtensorMap& map, int row, int col, Barrier& done) {
   deliver(read_box(to, map, row, col), to, done, cluster_rank());
-}
-
-void multicast_box(void* to, const CUtensorMap& map, int row, int col, Barrier& done, int blocks) {
-  for (int rank = 0; rank < blocks; ++rank) deliver(read_box(to, map, row, col), to, done, rank);
 }
 
 void send(void* to, const float* four, Barrier& done, int rank) {

@@ -30,12 +30,12 @@ Gpu describe(int index) {
   check(cudaGetDeviceProperties(&properties, index), "describe a device");
   const int sm = properties.major * 10 + properties.minor;
   const std::vector<std::string> targets = built_targets();
-  // Native code serves the later GPUs of its major version, and the newest target's PTX all later ones.
-  // The suffix `a` ties a target to one GPU.
+  // The oldest target's PTX serves every later GPU. A suffix leaves a target without PTX, and `a` ties its
+  // native code to one GPU.
   const bool has_code = std::ranges::any_of(targets, [&](const std::string& target) {
     const int built = std::stoi(target.substr(3));
     if (target.ends_with('a')) return built == sm;
-    return built <= sm && (built / 10 == sm / 10 || (&target == &targets.back() && !target.ends_with('f')));
+    return built <= sm && (built / 10 == sm / 10 || (&target == &targets.front() && !target.ends_with('f')));
   });
   return {.device = {DeviceType::kCuda, index},
           .name = properties.name,
@@ -89,7 +89,7 @@ void check_usable(int index) {
   }
   if (const Gpu& gpu = gpus()[index]; !gpu.has_code) {
     throw Error(name + " (" + gpu.name + ") is " + gpu.architecture + ", but nybble was built for " +
-                NYBBLE_CUDA_TARGETS "; it needs sm_80 or later, named in NYBBLE_CUDA_TARGETS");
+                NYBBLE_CUDA_TARGETS "; if it is sm_80 or later, add it to NYBBLE_CUDA_TARGETS and rebuild");
   }
 }
 

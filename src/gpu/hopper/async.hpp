@@ -64,10 +64,6 @@ struct Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
   }
 
-  NYBBLE_DEVICE void arrive_in(int rank) {
-    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_block(this, rank)) : "memory");
-  }
-
   NYBBLE_DEVICE void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
                  "r"(bytes)
@@ -113,16 +109,6 @@ NYBBLE_DEVICE void copy_box(void* to, const CUtensorMap& map, int row, int col, 
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], "
       "[%4];" ::"r"(shared_address(to)),
       "l"(&map), "r"(col), "r"(row), "r"(shared_address(&done))
-      : "memory");
-}
-
-/// The same into each of the cluster's first `blocks` blocks, signalling the barrier in each.
-NYBBLE_DEVICE void multicast_box(void* to, const CUtensorMap& map, int row, int col, Barrier& done,
-                                 int blocks) {
-  asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-      " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(shared_address(to)),
-      "l"(&map), "r"(col), "r"(row), "r"(shared_address(&done)), "h"(static_cast<uint16_t>((1 << blocks) - 1))
       : "memory");
 }
 

@@ -6,9 +6,9 @@
 //          latency and state out of the main loop. kShape.groups warpgroups each decode and multiply a panel.
 // Memory   Barriers and plans, the decoder's tables, then the stages. A stage holds each panel's codes, each
 //          panel's scales, and from the next 1024-byte boundary each tile's activations.
-// Cluster  Either its blocks split K, and each finishes a share of the sums; or they take neighbouring rows
-//          and multicast half of the activations each. Without a split, blocks loop over items.
-// Keeps    A stage is released only after the last wgmma that reads it has finished. Sums are float32 and
+// Cluster  Its blocks split K, and each finishes a share of the sums. Without a split, blocks loop over
+// items. Keeps    A stage is released only after the last wgmma that reads it has finished. Sums are float32
+// and
 //          added in rank order, so reruns match bit for bit. No global memory is touched before the
 //          previous kernel ends.
 // Avoids   Anything that compiles to a call, such as exact or 64-bit division: it would serialize the wgmmas.
@@ -79,19 +79,15 @@ struct WgmmaLinear {
   int stages;
   int stage_bytes;
   int x_at;        ///< Within a stage.
-  int box_tokens;  ///< That one block copies.
-  int multicast;
+  int box_tokens;  ///< Fewer than the tile's if the problem has fewer.
 
   static NYBBLE_DEVICE Header& header() { return at<Header>(shared_memory()); }
 
   /// The first of a multiplying thread's two, in the tile.
   static NYBBLE_DEVICE int own_row() { return static_cast<int>(thread_index() / 4 * 2); }
 
-  [[nodiscard]] NYBBLE_DEVICE bool multicasts() const { return kShape.may_multicast() && multicast > 1; }
-
   [[nodiscard]] NYBBLE_DEVICE Share share_of(WorkFinder& finder, uint32_t item) const {
-    Work work = finder.find(item);
-    if (multicasts()) work.first_row += cluster_rank() * kShape.rows();
+    const Work work = finder.find(item);
     return {work, TileRange<int>::of(work, p.layout.k_tiles, cluster_rank(), p.schedule.split)};
   }
 
@@ -102,15 +98,12 @@ struct WgmmaLinear {
     if (warp == 0) init_barriers();
     if (warp == kCopyWarp && elect_one()) prefetch_tensor_map(x_map);
     sync_block();
-    if (multicasts()) sync_cluster();
 
     if (warp < kWarps) {
       if constexpr (kIsWide) grow_registers<224>();
       wait_for_predecessor();
       decoder.prepare(kWarps * kWaveSize);
       compute(decoder, warp);
-      // A block's barriers must outlive its neighbour's last release.
-      if (multicasts()) sync_cluster();
       return;
     }
     if constexpr (kIsWide) shrink_registers<56>();
@@ -134,7 +127,7 @@ struct WgmmaLinear {
     const int lane = lane_index();
     if (lane < stages) {
       header().full[lane].init(1);
-      header().empty[lane].init(multicasts() ? kWarps * multicast : kWarps);
+      header().empty[lane].init(kWarps);
     }
     if (lane < kPlans) {
       header().planned[lane].init(kWaveSize);
@@ -176,9 +169,7 @@ struct WgmmaLinear {
   NYBBLE_DEVICE void copy(const Share& share, Ring& ring) const {
     if (!elect_one()) return;  // the same lane every time, and the only one whose ring is used
     const uint64_t policy = cache_policy(p.weights_read_once);
-    const int skipped_tokens = multicasts() ? cluster_rank() * box_tokens : 0;
-    const int token = share.work.first_token + skipped_tokens;
-    const int x_bytes = box_tokens * (multicasts() ? multicast : 1) * kTokenBytes;
+    const int x_bytes = box_tokens * kTokenBytes;
     const uint8_t* codes[kShape.groups];
     const uint8_t* scales[kShape.groups];
     NYBBLE_UNROLL
@@ -207,11 +198,8 @@ struct WgmmaLinear {
       NYBBLE_UNROLL
       for (int tile = 0; tile < kShape.stage_tiles; ++tile) {
         if (tile > 0 && tile >= count) break;
-        uint8_t* to = stage + x_at + tile * kXTileBytes + skipped_tokens * kTokenBytes;
-        if (multicasts())
-          multicast_box(to, x_map, token, (k_tile + tile) * kTileCols, landed, multicast);
-        else
-          copy_box(to, x_map, token, (k_tile + tile) * kTileCols, landed);
+        copy_box(stage + x_at + tile * kXTileBytes, x_map, share.work.first_token,
+                 (k_tile + tile) * kTileCols, landed);
       }
       ring.advance(stages);
     }
@@ -233,8 +221,7 @@ struct WgmmaLinear {
       if (tokens == 0) return;
       const TileRange<int> tiles{shuffle(current.share.tiles.begin, 0), shuffle(current.share.tiles.end, 0)};
       float sums[kUnits * 4] = {};
-      multiply(decoder, decoder.rows(work.matrix, work.first_row + row, tiles.begin), tiles, warp, ring,
-               sums);
+      multiply(decoder, decoder.rows(work, work.first_row + row, tiles.begin), tiles, warp, ring, sums);
       const Epilogue<T> epilogue(p, work, work.first_row + row, current.terms[row], current.terms[row + 1]);
       if (p.schedule.split > 1) return finish_split(epilogue, warp, sums);
       if (p.stores_pairs) {
@@ -250,10 +237,9 @@ struct WgmmaLinear {
     }
   }
 
-  /// One arrival for each warp, in each block that the stage's activations came from. -1 is no stage.
+  /// One arrival for each warp. -1 is no stage.
   NYBBLE_DEVICE void release(int stage) const {
     if (stage >= 0 && lane_index() == 0) header().empty[stage].arrive();
-    if (stage >= 0 && multicasts() && lane_index() == 1) header().empty[stage].arrive_in(cluster_rank() ^ 1);
   }
 
   /// The main loop. One batch of steps is decoded while the one before is multiplied.
@@ -358,12 +344,10 @@ struct WgmmaLinear {
 
 template <Decoding kDecoding, WgmmaShape kShape>
 void launch_wgmma(const Multiply& problem, const Launch& plan, const Stream& stream) {
-  // Halves of a multicast keep the swizzle's period of eight rows. A lone block copies no token in vain.
-  const int box_tokens = static_cast<int>(
-      plan.multicast > 1 ? kShape.tokens / plan.multicast : lesser<int64_t>(kShape.tokens, problem.tokens));
+  const auto box_tokens = static_cast<int>(lesser<int64_t>(kShape.tokens, problem.tokens));
   const Grid grid{.blocks = plan.blocks,
                   .shared_bytes = plan.shared_bytes,
-                  .cluster = plan.multicast * problem.schedule.split,
+                  .cluster = problem.schedule.split,
                   .overlaps = true};
   const auto run = [&]<class T>(T) {
     launch(WgmmaLinear<kDecoding, T, kShape>{.x_map = swizzled_tensor_map(problem.x, problem.tokens,
@@ -372,8 +356,7 @@ void launch_wgmma(const Multiply& problem, const Launch& plan, const Stream& str
                                              .stages = plan.stages,
                                              .stage_bytes = kShape.stage_bytes(problem.layout),
                                              .x_at = kShape.panels_bytes(problem.layout),
-                                             .box_tokens = box_tokens,
-                                             .multicast = plan.multicast},
+                                             .box_tokens = box_tokens},
            grid, stream);
   };
   with_activation_type(problem, run);

@@ -33,8 +33,7 @@ struct Barrier {
 
   void init(int arrivals) const;
   static void publish() {}
-  void arrive() const { arrive_in(cluster_rank()); }
-  void arrive_in(int rank) const;
+  void arrive() const;
   void arrive_expecting(int bytes) const;
   void wait(uint32_t parity) const;
 };
@@ -43,7 +42,6 @@ inline uint64_t cache_policy(bool /*read_once*/) { return 0; }
 inline void prefetch_tensor_map(const CUtensorMap& /*map*/) {}
 void bulk_copy(void* to, const void* from, int bytes, Barrier& done, uint64_t policy);
 void copy_box(void* to, const CUtensorMap& map, int row, int col, Barrier& done);
-void multicast_box(void* to, const CUtensorMap& map, int row, int col, Barrier& done, int blocks);
 void send(void* to, const float* four, Barrier& done, int rank);
 
 CUtensorMap swizzled_tensor_map(const Rows& matrix, int64_t rows, int64_t cols, int box_rows);
