@@ -12,7 +12,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("model", help="a model on the Hugging Face Hub, or a folder")
 parser.add_argument("adapter", help="the folder to save the adapter in")
 parser.add_argument("--format", help="quantize a 16-bit model as it is read")
-parser.add_argument("--steps", type=int, default=6)
+parser.add_argument("--steps", type=int, default=8)
 args = parser.parse_args()
 
 torch.manual_seed(0)
