@@ -55,7 +55,29 @@ def test_streaming_gives_the_bits_of_one_call(tmp_path, device, format, flags, o
     assert printed["bytes"] == sum(tensor.nbytes for tensor in stored(tmp_path / "out").values())
 
 
-@pytest.mark.parametrize(("format", "error"), [("nvfp4", 0.096), ("nf4", 0.097)])
+@pytest.mark.parametrize(
+    ("format", "rule"),
+    [
+        ("nvfp4", "search"),
+        ("nf4", "search"),
+        ("fp4", "search"),
+        ("mxfp4", "even"),
+        ("mxfp8", "rceil"),
+        ("fp8", "absmax"),
+    ],
+)
+def test_the_default_rule(tmp_path, device, format, rule):
+    w = weight(1500, 384)
+    source = write_model(tmp_path / "source", {"proj.weight": w})
+    assert (
+        report("quantize", source, tmp_path / "out", "--format", format, "--device", device)["scale_rule"]
+        == rule
+    )
+    wanted = nybble.quantize(w, format, scale_rule=rule, global_scale_divides=format == "nvfp4")
+    assert_same_weight(nybble.load(tmp_path / "out")["proj.weight"], wanted)
+
+
+@pytest.mark.parametrize(("format", "error"), [("nvfp4", 0.082), ("nf4", 0.088)])
 def test_a_real_models_layers_multiply(tmp_path, smollm, device, format, error):
     printed = report("quantize", smollm, tmp_path / "out", "--format", format, "--device", device)
     assert printed["relative_error"] < error
@@ -68,7 +90,7 @@ def test_a_real_models_layers_multiply(tmp_path, smollm, device, format, error):
         x = torch.randn(3, q.shape[1]).bfloat16()
         y = nybble.linear(x.to(device), nybble.pack(q.to(device))).cpu()
         assert_is_product(y, x, exact(q), weight_dtype=weight_dtype(format, x.dtype))
-        assert relative_error(y, x.double() @ original[name].double().T) < 1.5 * error
+        assert relative_error(y, x.double() @ original[name].double().T) < 0.14
     assert (tmp_path / "out/tokenizer.json").read_bytes() == (smollm / "tokenizer.json").read_bytes()
 
 
