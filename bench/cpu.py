@@ -6,7 +6,6 @@ noisy neighbour spoils no ratio.
 """
 
 import argparse
-import copy
 import dataclasses
 import functools
 import importlib.util
@@ -95,8 +94,9 @@ def multipliers(args: argparse.Namespace, distinct: Tensor, dense: Tensor) -> It
         yield Multiplier(f"torch {dtype}", w.nbytes, prepare, distinct)
 
     for format in args.formats:
-        w = nybble.pack(nybble.quantize(dense, format))
-        weights = copies(functools.partial(copy.deepcopy, w), w.nbytes)
+        q = nybble.quantize(dense, format)
+        w = nybble.pack(q)
+        weights = copies(functools.partial(nybble.pack, q), w.nbytes)
         exact = nybble.dequantize(w)[:DISTINCT_ROWS].clone()
         yield Multiplier(
             f"nybble {format}", w.nbytes, functools.partial(calls_over, nybble.linear, weights), exact

@@ -1,11 +1,10 @@
 #include "backend/backend.hpp"
 
-#include <sys/mman.h>
-
 #include <cstring>
 #include <new>
 
 #include "cpu/instruction_sets.hpp"
+#include "cpu/memory.hpp"
 #include "cpu/operations.hpp"
 #include "formats/reference.hpp"
 
@@ -32,18 +31,16 @@ class CpuBackend final : public Backend {
   void synchronize(const Call& /*call*/) const override {}
 
   [[nodiscard]] std::shared_ptr<void> allocate(size_t bytes, const Call& /*call*/) const override {
-    constexpr size_t kHugePage = size_t{2} << 20;
-    const bool huge = bytes >= 2 * kHugePage;
-    const std::align_val_t alignment{huge ? kHugePage : 64};
-    void* memory = ::operator new(bytes, alignment);
-#ifdef MADV_HUGEPAGE
-    // Small pages cost a fault each when first written and a page walk each when streamed.
-    if (huge) madvise(memory, bytes, MADV_HUGEPAGE);
-#endif
-    return {memory, [alignment](void* data) { ::operator delete(data, alignment); }};
+    constexpr std::align_val_t kAlignment{64};
+    void* memory = ::operator new(bytes, kAlignment);
+    cpu::prefer_huge_pages(memory, bytes);
+    return {memory, [](void* data) { ::operator delete(data, kAlignment); }};
   }
 
-  void zero(void* data, size_t bytes, const Call& /*call*/) const override { std::memset(data, 0, bytes); }
+  void zero(void* data, size_t bytes, const Call& /*call*/) const override {
+    cpu::prefer_huge_pages(data, bytes);  // this is where a packed weight is first written
+    std::memset(data, 0, bytes);
+  }
 
   void copy(const Tensor& from, const Tensor& to, const Call& call) const override {
     cpu::copy(from, to, call);

@@ -25,16 +25,16 @@ using Scale = std::conditional_t<F::kBlocking == Blocking::kFlat, float, uint32_
 
 /// How many scales are tried beside the absmax choice.
 template <Searchable F>
-inline constexpr int kRivals = F::kBlocking == Blocking::kFlat ? 15
+inline constexpr int kRivals = F::kBlocking == Blocking::kFlat ? 13
                                : MxFormat<F>                   ? 1
                                                                : 8;
 
 /// For MX, the next exponent. For nvfp4, the codes from 2 below to 6 above, which reach from clipping the
-/// largest value to mapping it to 4. For the code books, 0.82 to 1.12 times the largest magnitude.
+/// largest value to mapping it to 4. For the code books, 0.84 to 1.10 times the largest magnitude.
 template <Searchable F>
 constexpr Scale<F> rival(Scale<F> first, int index) {
   if constexpr (F::kBlocking == Blocking::kFlat) {
-    return first * (static_cast<float>(41 + index + (index >= 9 ? 1 : 0)) / 50);
+    return first * (static_cast<float>(42 + index + (index >= 8 ? 1 : 0)) / 50);
   } else if constexpr (MxFormat<F>) {
     return first + 1;
   } else {

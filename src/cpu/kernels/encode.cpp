@@ -73,18 +73,19 @@ void read(const Source& x, Run run, float* to) {
   round_all(to, run.count, x.dtype);
 }
 
-/// Replaces each value with the entry of `by_rank` for the code book's nearest value.
-void snap_to_book(float* values, int count, const CodeBook<16>& book, const float* by_rank) {
+/// Writes the entry of `by_rank` for the code book's nearest value to each of `vector_at(i)`.
+template <class VectorAt>
+void snap_to_book(float* to, int count, const CodeBook<16>& book, const float* by_rank, VectorAt vector_at) {
   // Three comparisons find a value's quarter of the book, and three more its place within that.
   float bounds[4][4];
   NYBBLE_UNROLLED(rank, 16) bounds[rank % 4][rank / 4] = book.bounds[rank];
   for (int i = 0; i < count; i += kLanes) {
-    const auto value = load<Floats>(values + i);
+    const Floats value = vector_at(i);
     Words quarter{};
     NYBBLE_UNROLLED(j, 3) quarter -= reinterpret_cast<Words>(value > bounds[3][j]);
     Words rank = quarter * 4;
     NYBBLE_UNROLLED(j, 3) rank -= reinterpret_cast<Words>(value > lookup_of_4(bounds[j], quarter));
-    store(values + i, lookup(by_rank, rank));
+    store(to + i, lookup(by_rank, rank));
   }
 }
 
@@ -179,7 +180,7 @@ class BlockEncoder {
     spread(units, [this](int b) { return search::error_unit(absmax_[b]); });
     const auto errors_under = [&](const Scale* scales) {
       spread(steps_, [scales, global = global_](int b) { return search::step<F>(scales[b], global); });
-      const auto quotient = [&](int i) { return search::quotient<F>(dealt[i], steps_[i]); };
+
       const auto write_terms = [&](auto element) {
         generate(terms.data(), padded_,
                  [&](int i) { return search::squared_error(dealt[i], element(i), steps_[i], units[i]); });
@@ -187,11 +188,15 @@ class BlockEncoder {
       if constexpr (kFlat) {
         static constexpr auto kValues = by_rank<F>(true);
         Buffer<float> elements;
-        generate(elements.data(), padded_, quotient);
-        snap_to_book(elements.data(), padded_, F::book(), kValues.data());
+        spread(elements, [scales](int b) { return F::inverse(scales[b]); });
+        snap_to_book(elements.data(), padded_, F::book(), kValues.data(), [&](int i) NYBBLE_INLINE {
+          return load<Floats>(&dealt[i]) * load<Floats>(&elements[i]);
+        });
         write_terms([&](int i) { return elements[i]; });
       } else {
-        write_terms([&](int i) { return search::nearest<typename F::Element>(quotient(i)); });
+        write_terms([&](int i) {
+          return search::nearest<typename F::Element>(search::quotient<F>(dealt[i], steps_[i]));
+        });
       }
       return fold_blocks<Floats>(terms, padded_, block_, [](auto a, auto b) { return a + b; });
     };
@@ -233,7 +238,8 @@ class BlockEncoder {
       }
       if constexpr (F::kBits == 4) {
         static constexpr auto kCodes = by_rank<F>(false);
-        snap_to_book(normalized.data(), padded_, F::book(), kCodes.data());
+        snap_to_book(normalized.data(), padded_, F::book(), kCodes.data(),
+                     [&](int i) NYBBLE_INLINE { return load<Floats>(&normalized[i]); });
         generate(codes, padded_, [&](int i) { return static_cast<int>(normalized[i]); });
       } else {
         generate(codes, padded_, [&](int i) { return F::book().nearest(normalized[i]); });
