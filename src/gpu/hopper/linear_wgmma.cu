@@ -87,7 +87,13 @@ struct WgmmaLinear {
   static NYBBLE_DEVICE int own_row() { return static_cast<int>(thread_index() / 4 * 2); }
 
   [[nodiscard]] NYBBLE_DEVICE Share share_of(WorkFinder& finder, uint32_t item) const {
-    const Work work = finder.find(item);
+    Work work = finder.find(item);
+    if (p.offsets == nullptr && work.tokens > 0) {
+      // The copy engine is slow to fill rows past the end, so the last tile steps back to end on the last
+      // token. What it then shares with the tile before, both write, with the same bits.
+      work.first_token += work.tokens - box_tokens;
+      work.tokens = box_tokens;
+    }
     return {work, TileRange<int>::of(work, p.layout.k_tiles, cluster_rank(), p.schedule.split)};
   }
 
@@ -239,6 +245,7 @@ struct WgmmaLinear {
 
   /// One arrival for each warp. -1 is no stage.
   NYBBLE_DEVICE void release(int stage) const {
+    sync_wave();  // the arriving lane speaks for the others' reads
     if (stage >= 0 && lane_index() == 0) header().empty[stage].arrive();
   }
 
