@@ -55,7 +55,6 @@ NYBBLE_DEVICE uint32_t block_threads() { return blockDim.x; }
 NYBBLE_DEVICE uint32_t grid_blocks() { return gridDim.x; }
 
 NYBBLE_DEVICE void sync_block() { __syncthreads(); }
-NYBBLE_DEVICE void sync_wave() { __syncwarp(); }
 /// Among the block's first `threads` threads, a whole number of waves.
 NYBBLE_DEVICE void sync_first(int threads) { asm volatile("bar.sync 1, %0;" ::"r"(threads) : "memory"); }
 

@@ -133,7 +133,7 @@ struct WgmmaLinear {
     const int lane = lane_index();
     if (lane < stages) {
       header().full[lane].init(1);
-      header().empty[lane].init(kWarps);
+      header().empty[lane].init(kWarps * kWaveSize);
     }
     if (lane < kPlans) {
       header().planned[lane].init(kWaveSize);
@@ -243,10 +243,9 @@ struct WgmmaLinear {
     }
   }
 
-  /// One arrival for each warp. -1 is no stage.
+  /// Each thread arrives for its own reads, which costs no more than one lane doing so. -1 is no stage.
   NYBBLE_DEVICE void release(int stage) const {
-    sync_wave();  // the arriving lane speaks for the others' reads
-    if (stage >= 0 && lane_index() == 0) header().empty[stage].arrive();
+    if (stage >= 0) header().empty[stage].arrive();
   }
 
   /// The main loop. One batch of steps is decoded while the one before is multiplied.
