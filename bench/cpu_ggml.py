@@ -1,8 +1,10 @@
 """ggml's multiply, through the libraries that `pip install llama-cpp-python` builds for the machine."""
 
 import ctypes
+import functools
 import importlib.util
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 
@@ -12,6 +14,8 @@ from torch import Tensor
 F32 = 0
 TYPES = {"q4_0": 2, "q4_K": 12, "iq4_nl": 20, "mxfp4": 39, "nvfp4": 40}
 DISCARD_LOG = ctypes.CFUNCTYPE(None, c_int, c_char_p, c_void_p)(lambda *_: None)
+# ggml configures AMX once for each thread, and faults after PyTorch has reset it. So it gets its own threads.
+AMX_THREAD = ThreadPoolExecutor(1)
 
 
 class InitParams(ctypes.Structure):
@@ -107,7 +111,8 @@ def prepare(weights: list[Weight], x: Tensor) -> tuple[list[Callable[[], object]
     def call_for(product: int) -> Callable[[], object]:
         graph = ggml.new_graph(ggml.context())
         ggml.build_forward_expand(graph, product)
-        return lambda: ggml.backend_graph_compute(ggml.backend, graph)
+        call = functools.partial(ggml.backend_graph_compute, ggml.backend, graph)
+        return (lambda: AMX_THREAD.submit(call).result()) if weights[0].layout == "AMX" else call
 
     calls = [call_for(product) for product in products]
     calls[0]()

@@ -9,11 +9,18 @@
 
 namespace nybble::cpu::amx {
 
-/// Holds the tile registers for this thread.
+/// Holds the tile registers for this thread, and then puts their configuration back: some libraries, such as
+/// ggml, set it once for each thread and fault if it is gone.
 class MatrixUnit {
  public:
-  MatrixUnit() { asm volatile("ldtilecfg %0" : : "m"(kFullTiles)); }
-  ~MatrixUnit() { asm volatile("tilerelease"); }
+  MatrixUnit() {
+    asm volatile("sttilecfg %0" : "=m"(before_));
+    asm volatile("ldtilecfg %0" : : "m"(kFullTiles));
+  }
+  ~MatrixUnit() {
+    asm volatile("tilerelease");
+    if (before_.palette[0] != 0) asm volatile("ldtilecfg %0" : : "m"(before_));
+  }
   MatrixUnit(const MatrixUnit&) = delete;
   MatrixUnit& operator=(const MatrixUnit&) = delete;
 
@@ -25,6 +32,8 @@ class MatrixUnit {
   };
   static constexpr Configuration kFullTiles = {
       {1}, {64, 64, 64, 64, 64, 64, 64, 64}, {16, 16, 16, 16, 16, 16, 16, 16}};
+
+  Configuration before_;
 };
 
 template <int kTile>
