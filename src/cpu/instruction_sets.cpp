@@ -70,7 +70,7 @@ constexpr InstructionSet kInstructionSets[] = {
     {"avx512", Proof::kHardware, has_avx512, avx512::kCodec, avx512::kMultiplier},
     {"avx2", Proof::kHardware, has_avx2, avx2::kCodec, avx2::kMultiplier},
 #elif defined(__aarch64__)
-    {"neon", Proof::kCompiled, always, neon::kCodec, neon::kMultiplier},
+    {"neon", Proof::kSimulated, always, neon::kCodec, neon::kMultiplier},
 #endif
     {"portable", Proof::kHardware, always, portable::kCodec, portable::kMultiplier},
 };
