@@ -10,9 +10,8 @@ namespace {
 
 constexpr DType kDenseType = DType::kBFloat16;
 
-/// Writes one dense matrix from the layers that make up its rows.
-void write_matrix(SafetensorsWriter& shard, const std::string& name,
-                  const std::vector<QuantizedTensor>& pieces, bool transpose, const Context& context) {
+/// One dense matrix from the layers that make up its rows.
+Tensor decoded(const std::vector<QuantizedTensor>& pieces, bool transpose, const Context& context) {
   int64_t rows = 0;
   for (const QuantizedTensor& piece : pieces) rows += piece.shape.front();
   const int64_t cols = pieces.front().shape.back();
@@ -24,26 +23,31 @@ void write_matrix(SafetensorsWriter& shard, const std::string& name,
     first += piece.shape.front();
     release_pages(piece);
   }
-  shard.append(name, stored);
+  return stored;
 }
 
 /// Plans the dense tensor `name` of `shape`, [out, in] or [experts, out, in].
-void plan_dense(Output& output, const std::string& name, const Shape& shape, bool transpose,
-                const Context& context,
+void plan_dense(Output& output, const Model& model, const std::string& name, const Shape& shape,
+                bool transpose, const Context& context,
                 std::function<std::vector<QuantizedTensor>(int64_t matrix)> pieces_of) {
   const Tensor layout(nullptr, kDenseType, shape);
   const Shape stored = transpose ? transposed(layout).shape() : shape;
-  output.plan({{name, {nullptr, kDenseType, stored}}}, layout.numel(),
-              [=, &context, pieces_of = std::move(pieces_of)](SafetensorsWriter& shard) {
-                for (int64_t matrix = 0; matrix < matrix_count(shape); ++matrix) {
-                  write_matrix(shard, name, pieces_of(matrix), transpose, context);
-                }
-              });
+  output.plan(
+      {{name, {nullptr, kDenseType, stored}}}, layout.numel(),
+      [=, &model, &context, pieces_of = std::move(pieces_of)](SafetensorsWriter& shard) {
+        for (int64_t matrix = 0; matrix < matrix_count(shape); ++matrix) {
+          const Tensor values = decoded(pieces_of(matrix), transpose, context);
+          if (count_non_finite(values) > 0) {
+            model.raise({name, "decodes to NaN or infinity; `nybble inspect` checks its scales and codes"});
+          }
+          shard.append(name, values);
+        }
+      });
   output.report().dense.push_back({name, kDenseType, stored, "decoded"});
 }
 
 /// Plans the stack `name` from its experts' own layers, of which there are `count`.
-void plan_stack(Output& output, const Model& model, const std::string& name, int64_t count,
+void plan_stack(Output& output, const Model& model, const std::string& name, int64_t count, bool transpose,
                 const Context& context) {
   const int64_t layers_each = name.ends_with("gate_up_proj") ? 2 : 1;
   const int64_t experts = ceil_div(count, layers_each);
@@ -57,12 +61,16 @@ void plan_stack(Output& output, const Model& model, const std::string& name, int
     layers.push_back(found->second.weight);
   }
   const Shape shape = {experts, layers_each * layers.at(0).shape[0], layers.at(0).shape[1]};
-  plan_dense(output, name, shape, is_transposed(name, model.architecture, {}), context, [=](int64_t expert) {
+  plan_dense(output, model, name, shape, transpose, context, [=](int64_t expert) {
     return std::vector(layers.begin() + expert * layers_each, layers.begin() + (expert + 1) * layers_each);
   });
 }
 
-void plan_decoding(Output& output, const Model& model, const Context& context) {
+void plan_decoding(Output& output, const Model& model, const std::set<std::string>& recorded,
+                   const Context& context) {
+  const auto was_transposed = [&](const std::string& name) {
+    return recorded.contains(name) || is_transposed(name, model.architecture, {});
+  };
   ByName<int64_t> stacks;
   for (const auto& [name, layer] : model.layers) {
     if (const std::string stack = required_stack(name, model.architecture); !stack.empty()) {
@@ -70,10 +78,11 @@ void plan_decoding(Output& output, const Model& model, const Context& context) {
       continue;
     }
     const QuantizedTensor& q = layer.weight;
-    plan_dense(output, name, q.shape, is_transposed(name, model.architecture, {}), context,
+    plan_dense(output, model, name, q.shape, was_transposed(name), context,
                [&q](int64_t matrix) { return std::vector{rows_of(q, {matrix, 0, row_count(q.shape)})}; });
   }
-  for (const auto& [name, count] : stacks) plan_stack(output, model, name, count, context);
+  for (const auto& [name, count] : stacks)
+    plan_stack(output, model, name, count, was_transposed(name), context);
   if (std::ranges::any_of(model.layers,
                           [](const auto& entry) { return entry.second.input_scale.has_value(); })) {
     output.report().notes.emplace_back(
@@ -94,12 +103,15 @@ void plan_translation(Output& output, const Model& model, const Dialect& dialect
 
 Report convert_model(const fs::path& source, const Destination& destination, const Dialect* dialect,
                      const Context& context, const Progress& progress) {
-  const Model model = read_model(source);
+  Model model = read_model(source);
   if (model.layers.empty()) fail_in(source, "it has no quantized layer to convert; use `nybble quantize`");
+  // Another dialect inherits the record with the rest of the metadata.
+  const std::set<std::string> recorded =
+      dialect == nullptr ? take_transposed(model) : std::set<std::string>();
   Output output(model, destination);
   for (const auto& [name, tensor] : model.dense) output.plan_copy(name, why_dense(model, name));
   if (dialect == nullptr) {
-    plan_decoding(output, model, context);
+    plan_decoding(output, model, recorded, context);
     return output.write(progress);
   }
   plan_translation(output, model, *dialect);
@@ -107,8 +119,9 @@ Report convert_model(const fs::path& source, const Destination& destination, con
   if (member(old_config, "quant_method") == dialect->method && old_config.contains("config_groups")) {
     return output.write(progress, old_config);
   }
-  if (!member(old_config, "kv_cache_scheme").is_null() ||
-      !member(old_config, "kv_cache_quant_algo").is_null()) {
+  const bool keeps_cache = dialect == &kModelOpt && !modelopt_cache_algorithm(old_config).is_null();
+  if (!keeps_cache && (!member(old_config, "kv_cache_scheme").is_null() ||
+                       !member(old_config, "kv_cache_quant_algo").is_null())) {
     output.report().notes.emplace_back(
         "the KV cache's scales keep their names, but the new config does not quantize the cache");
   }

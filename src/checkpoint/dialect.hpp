@@ -94,6 +94,9 @@ const Dialect& parse_dialect(std::string_view name);
 /// The dialect that most engines read this format in.
 const Dialect& usual_dialect(Format format, std::string_view model_type);
 
+/// How a config of ModelOpt's quantizes the KV cache, such as "FP8". Null if it does not, or is another's.
+nlohmann::json modelopt_cache_algorithm(const nlohmann::json& quantization);
+
 /// What ModelOpt repeats of its quantization config in a file of its own.
 nlohmann::json modelopt_side_config(const nlohmann::json& quantization);
 

@@ -101,11 +101,16 @@ void read_configs(ModelFiles& model, const fs::path& folder) {
     fail_in(folder / kConfigFile, "its quantization_config is {}, not an object",
             excerpt(model.quantization));
   }
-  if (model.quantization.is_null() && is_present(folder / kModelOptConfigFile)) {
-    const Json older = read_json(folder / kModelOptConfigFile);
-    const Json& fields = member(older, "quantization");
-    model.quantization = fields.is_object() ? fields : older;
+  const bool may_be_modelopt = model.quantization.is_null() ||
+                               string_of(member(model.quantization, "quant_method")).starts_with("modelopt");
+  if (!may_be_modelopt || !is_present(folder / kModelOptConfigFile)) return;
+  const Json older = read_json(folder / kModelOptConfigFile);
+  const Json& fields = member(older, "quantization").is_object() ? member(older, "quantization") : older;
+  if (model.quantization.is_null()) {
+    model.quantization = fields;
     model.quantization["quant_method"] = "modelopt";
+  } else if (const Json& cache = member(fields, "kv_cache_quant_algo"); !cache.is_null()) {
+    model.quantization["kv_cache_quant_algo"] = cache;
   }
 }
 

@@ -9,6 +9,9 @@
 namespace nybble::checkpoint {
 namespace {
 
+/// With a parameter's name after it, a key of the safetensors metadata.
+constexpr std::string_view kTransposedKey = "nybble.transposed.";
+
 /// The scheme that the config names, if nybble cannot run it.
 std::string foreign_scheme(const Json& quantization) {
   const std::string method = string_of(member(quantization, "quant_method"));
@@ -108,6 +111,26 @@ Tensor Model::oriented(const std::string& name) const {
                                                                                     : tensor;
 }
 
+void record_transposed(Model& model) {
+  const Architecture declared(model.files.config);
+  for (const auto& [name, tensor] : model.dense) {
+    if (is_layer(name, tensor.shape()) && is_transposed(name, model.architecture, model.dense) &&
+        !is_transposed(name, declared, {})) {
+      model.files.contents.metadata[text("{}{}", kTransposedKey, name)] = "true";
+    }
+  }
+}
+
+std::set<std::string> take_transposed(Model& model) {
+  std::set<std::string> names;
+  auto& metadata = model.files.contents.metadata;
+  for (const auto& [key, value] : metadata) {
+    if (key.starts_with(kTransposedKey)) names.insert(key.substr(kTransposedKey.size()));
+  }
+  std::erase_if(metadata, [](const auto& entry) { return entry.first.starts_with(kTransposedKey); });
+  return names;
+}
+
 std::string why_dense(const Model& model, const std::string& name) {
   const std::string_view reason = reason_to_keep(name, model.dense.at(name).shape(), model.architecture);
   return std::string(reason.empty() ? "linear layer" : reason);
@@ -142,6 +165,7 @@ Model assemble(ModelFiles files) {
       for (const std::string& part : parts.taken()) model.dense.erase(part);
     });
   }
+  model.architecture.has_conv1d |= shows_conv1d(model.dense);
   const bool is_quantized = !model.layers.empty() || !model.files.quantization.is_null();
   for (const auto& entry : model.dense) {
     attempt(entry.first,

@@ -2,6 +2,8 @@
 
 // A checkpoint with its quantized layers put together from their parts.
 
+#include <set>
+
 #include "checkpoint/dialect.hpp"
 #include "checkpoint/folder.hpp"
 #include "checkpoint/roles.hpp"
@@ -22,6 +24,13 @@ struct Model {
   /// A dense parameter as [out, in] or [experts, out, in].
   [[nodiscard]] Tensor oriented(const std::string& name) const;
 };
+
+/// Notes in the metadata which dense parameters are [in, out] by their shapes alone. Quantized, they are
+/// [out, in] like any other, and nothing else would tell.
+void record_transposed(Model& model);
+
+/// Removes those notes, and returns the parameters' names.
+std::set<std::string> take_transposed(Model& model);
 
 /// For a report: the role of a dense tensor in a model that was quantized earlier.
 std::string why_dense(const Model& model, const std::string& name);

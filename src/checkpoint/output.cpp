@@ -136,6 +136,10 @@ void Output::write_configs(Json quantization) {
     std::ranges::move(reader_notes(layers_, *dialect_, source_), std::back_inserter(report_.notes));
     if (quantization.is_null())
       quantization = quantization_config(*dialect_, layers_, copied_, source_.architecture);
+    if (const Json cache = modelopt_cache_algorithm(source_.files.quantization);
+        dialect_ == &kModelOpt && !cache.is_null()) {
+      quantization["kv_cache_quant_algo"] = cache;
+    }
     config["quantization_config"] = quantization;
     if (dialect_ == &kModelOpt)
       write_json(staging_.folder() / kModelOptConfigFile, modelopt_side_config(quantization));

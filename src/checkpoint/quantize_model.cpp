@@ -174,10 +174,11 @@ class Quantizer {
 
 Report quantize_model(const fs::path& source, const Destination& destination, const Recipe& recipe,
                       const Context& context, const Progress& progress) {
-  const Model model = read_model(source);
+  Model model = read_model(source);
   if (!model.layers.empty()) {
     fail_in(source, "it is already quantized; start from the original, or from `nybble convert --to bf16`");
   }
+  record_transposed(model);
   return Quantizer(model, destination, recipe, context).run(progress);
 }
 

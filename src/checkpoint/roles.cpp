@@ -54,6 +54,10 @@ Architecture::Architecture(const Json& config) : model_type(string_of(member(con
     const Json& size = member(*part, "vocab_size");
     if (size.is_number_integer()) vocabulary = size.get<int64_t>();
   }
+  for (const Json* part : {&config, &member(config, "text_config"), &member(config, "decoder")}) {
+    has_conv1d |= is_one_of({"gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp"},
+                            string_of(member(*part, "model_type")));
+  }
 }
 
 std::string module_of(std::string_view name) {
@@ -119,12 +123,16 @@ std::vector<std::string> tied_heads(const Architecture& architecture) {
   return {"lm_head"};
 }
 
+bool shows_conv1d(const Tensors& dense) {
+  return std::ranges::any_of(dense, [](const auto& entry) {
+    const Shape& shape = entry.second.shape();
+    return shape.size() == 2 && shape[0] > 0 && shape[1] == 3 * shape[0] && leaf_of(entry.first) == "c_attn";
+  });
+}
+
 bool is_transposed(std::string_view name, const Architecture& architecture, const Tensors& dense) {
   const auto [parent, leaf] = parent_and_leaf(module_of(name));
-  if (is_one_of({"c_attn", "q_attn", "c_proj", "c_fc"}, leaf)) {
-    return is_one_of({"gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp"},
-                     architecture.model_type);
-  }
+  if (is_one_of({"c_attn", "q_attn", "c_proj", "c_fc"}, leaf)) return architecture.has_conv1d;
   if (!parent.ends_with("experts.") || !is_one_of({"gate_up_proj", "down_proj"}, leaf)) return false;
   if (is_family({"gpt_oss", "openai_privacy_filter", "llama4"}, architecture)) return true;
   // [E, H, 2I] and [E, I, H] cannot be mistaken for [E, 2I, H] and [E, H, I], whatever H and I are.

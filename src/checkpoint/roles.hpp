@@ -16,6 +16,7 @@ namespace nybble::checkpoint {
 struct Architecture {
   std::string model_type;
   int64_t vocabulary = 0;
+  bool has_conv1d = false;  ///< Whether c_attn and its kin are [in, out], as in GPT-2.
 
   Architecture() = default;
   explicit Architecture(const nlohmann::json& config);
@@ -44,6 +45,9 @@ std::string fused_group(std::string_view name);
 
 /// Output heads that have no tensor of their own when they are tied to the embedding.
 std::vector<std::string> tied_heads(const Architecture& architecture);
+
+/// Whether a c_attn has the shape [H, 3H], which only a Conv1D gives it.
+bool shows_conv1d(const Tensors& dense);
 
 /// Whether the model holds this parameter as [in, out], as GPT-2's Conv1D and some experts do. `dense`, the
 /// unquantized tensors, can settle it for experts.

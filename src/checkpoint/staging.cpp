@@ -26,6 +26,13 @@ bool is_occupied(const fs::path& path) {
   return fs::exists(path) && !(fs::is_directory(path) && fs::is_empty(path));
 }
 
+/// Whether a run stopped between the two renames that replace `destination`. In doubt, it did.
+bool holds_only_copy(const fs::path& root, const fs::path& destination) {
+  std::error_code error;
+  if (fs::status(root / "old", error).type() == fs::file_type::not_found) return false;
+  return fs::is_empty(destination, error) || static_cast<bool>(error);
+}
+
 bool is_mount_point(const fs::path& path) {
   struct stat own{};
   struct stat parent{};
@@ -62,8 +69,12 @@ Staging::Staging(const fs::path& destination, const ModelFiles& source, bool ove
       overwrite_(overwrite) {
   check_apart(destination_, source);
   check_apart(root_, source);
-  if (is_occupied(destination_) && !overwrite)
+  const auto check_vacant = [&] {
+    if (!is_occupied(destination_) || overwrite) return;
+    if (lock_) fs::remove_all(root_);
     fail_in(destination, "it already exists; pass --force to replace it");
+  };
+  check_vacant();
   if (is_mount_point(destination_))
     fail_in(destination, "a mount point cannot be replaced; name a new folder inside it");
 
@@ -74,13 +85,15 @@ Staging::Staging(const fs::path& destination, const ModelFiles& source, bool ove
   if (flock(lock_->get(), LOCK_EX | LOCK_NB) < 0 && errno == EWOULDBLOCK) {
     fail_in(destination, "another run of nybble is writing it");
   }
+  if (holds_only_copy(root_, destination_)) fs::rename(root_ / "old", destination_);
+  check_vacant();
   for (const char* leftover : {"new", "old"}) fs::remove_all(root_ / leftover);
   fs::create_directory(folder_);
 }
 
 Staging::~Staging() {
   std::error_code ignored;
-  fs::remove_all(root_, ignored);
+  if (!holds_only_copy(root_, destination_)) fs::remove_all(root_, ignored);
 }
 
 void Staging::commit() {

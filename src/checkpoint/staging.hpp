@@ -7,7 +7,8 @@
 namespace nybble::checkpoint {
 
 /// A hidden folder beside the destination, which becomes the destination in one rename. Until `commit`, the
-/// destination is untouched. What a killed run leaves here, the next run for the same destination removes.
+/// destination is untouched. What a killed run leaves here, the next run for the same destination removes,
+/// once it has put back a destination that was moved aside.
 class Staging {
  public:
   /// Throws if committing would replace something without `overwrite`, or would touch the source.

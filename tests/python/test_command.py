@@ -7,6 +7,7 @@ import subprocess
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 import nybble
 from command_support import (
@@ -188,6 +189,39 @@ def test_conv1d_is_transposed_and_a_linear_of_the_same_name_is_not(tmp_path, mod
     assert_same_weight(nybble.load(tmp_path / "out")[name], nybble.quantize(w.T if transposed else w, "nf4"))
     run("convert", tmp_path / "out", tmp_path / "dense", "--to", "bf16")
     assert relative_error(stored(tmp_path / "dense")[name], w) < 0.1
+
+
+def assert_decodes_to(quantized, dense, tensors):
+    run("convert", quantized, dense, "--to", "bf16")
+    decoded = stored(dense)
+    assert {name: w.shape for name, w in decoded.items()} == {name: w.shape for name, w in tensors.items()}
+    assert all(relative_error(decoded[name], tensors[name]) < 0.13 for name in tensors)
+    assert b"nybble.transposed" not in (dense / "model.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize("model_type", ["mymoe", "qwen3_vl_moe"])
+def test_experts_transposed_by_their_shapes_are_transposed_back(tmp_path, model_type):
+    tensors = {"mlp.experts.gate_up_proj": weight(2, 64, 192), "mlp.experts.down_proj": weight(2, 96, 64)}
+    source = write_model(tmp_path / "source", tensors, {"model_type": model_type})
+    quantize(source, tmp_path / "out", "nvfp4", "--shard-size", "5kB")
+    assert_decodes_to(tmp_path / "out", tmp_path / "dense", tensors)
+    run("convert", tmp_path / "out", tmp_path / "other", "--to", "modelopt")
+    assert_decodes_to(tmp_path / "other", tmp_path / "other-dense", tensors)
+
+
+@pytest.mark.parametrize("part", ["decoder", "text_config", None])
+def test_conv1d_is_found_in_a_nested_config_or_by_shape(tmp_path, part):
+    tensors = {"h.0.attn.c_proj.weight": weight(64, 64)}
+    if part:
+        source = write_model(tmp_path / "source", tensors, {"model_type": "x", part: {"model_type": "gpt2"}})
+    else:
+        tensors["h.0.attn.c_attn.weight"] = weight(64, 192)
+        source = tmp_path / "gpt2.safetensors"
+        save_file(tensors, source)
+    quantize(source, tmp_path / "out", "nf4", "--scale-rule", "absmax")
+    for name, w in tensors.items():
+        assert_same_weight(nybble.load(tmp_path / "out")[name], nybble.quantize(w.T, "nf4"))
+    assert_decodes_to(tmp_path / "out", tmp_path / "dense", tensors)
 
 
 def test_output_is_sharded_and_does_not_depend_on_threads(tmp_path):

@@ -253,3 +253,22 @@ def test_names_print_as_text(tmp_path):
     for result in results:
         assert (result.stdout + result.stderr).replace("\n", "").isprintable()
     assert report("inspect", tmp_path / "\x1b[5m")["layers"][0]["name"] == name
+
+
+@pytest.mark.parametrize("next_run", ["unforced", "failing", "forced"])
+def test_a_model_moved_aside_by_a_killed_run_is_put_back(tmp_path, next_run):
+    # What a kill leaves between the two renames of --force.
+    old = contents(write_model(tmp_path / ".out.nybble-partial/old", block()))
+    write_model(tmp_path / ".out.nybble-partial/new", block())
+    tensors = block()
+    if next_run == "failing":
+        tensors["model.layers.0.mlp.up_proj.weight"][0, 0] = torch.nan
+    arguments = ["quantize", write_model(tmp_path / "source", tensors), tmp_path / "out", "--format", "nf4"]
+    if next_run == "forced":
+        run(*arguments, "--force")
+        assert quantized_layers(tmp_path / "out").keys() == tensors.keys()
+    else:
+        flags, words = (["--force"], "NaN") if next_run == "failing" else ([], "already exists")
+        assert_refused([*arguments, *flags], words)
+        assert contents(tmp_path / "out") == old
+    assert sorted(os.listdir(tmp_path)) == ["out", "source"]

@@ -216,3 +216,32 @@ def fill(part, value):
 )
 def test_inspect_finds_faults(tmp_path, recipe, edit, words):
     assert words in run("inspect", edited(tmp_path, *recipe, edit=edit), status=1).stdout
+
+
+@pytest.mark.parametrize("stated_in", ["both", "side file", "side file alone", "config"])
+def test_modelopt_keeps_its_kv_cache_algorithm(tmp_path, stated_in):
+    out = tmp_path / "out"
+    quantize(write_model(tmp_path / "source", block()), out, "nvfp4", "--dialect", "modelopt")
+    config, side = config_of(out), json.loads((out / "hf_quant_config.json").read_text())
+    if stated_in != "config":
+        side["quantization"]["kv_cache_quant_algo"] = "FP8"
+    if stated_in in ("both", "config"):
+        config["quantization_config"]["kv_cache_scheme"] = {"type": "float", "num_bits": 8, "dynamic": False}
+    if stated_in == "side file alone":
+        del config["quantization_config"]
+    (out / "config.json").write_text(json.dumps(config))
+    (out / "hf_quant_config.json").write_text(json.dumps(side))
+    assert "KV cache" not in run("convert", out, tmp_path / "same", "--to", "modelopt").stdout
+    written = json.loads((tmp_path / "same/hf_quant_config.json").read_text())
+    assert written["quantization"]["kv_cache_quant_algo"] == "FP8"
+    assert "KV cache" in run("convert", out, tmp_path / "other", "--to", "compressed-tensors").stdout
+
+
+@pytest.mark.parametrize(("format", "part"), [("nvfp4", "weight_scale"), ("nf4", "weight.absmax")])
+def test_a_nan_scale_is_not_decoded_in_silence(tmp_path, format, part):
+    def spoil(tensors):
+        tensors[f"{Q}.{part}"].view(torch.uint8).view(-1)[:4] = 0xFF
+
+    out = edited(tmp_path, format, edit=spoil)
+    assert_refused(["convert", out, tmp_path / "dense", "--to", "bf16"], f"{Q}.weight", "NaN")
+    assert not (tmp_path / "dense").exists()

@@ -80,9 +80,17 @@ const Dialect kModelOpt = {.name = "modelopt",
                            .store = modelopt::store,
                            .configure = modelopt::configure};
 
+Json modelopt_cache_algorithm(const Json& quantization) {
+  if (!string_of(member(quantization, "quant_method")).starts_with(kModelOpt.method)) return {};
+  if (const Json& named = member(quantization, "kv_cache_quant_algo"); !named.is_null()) return named;
+  const Json& scheme = member(quantization, "kv_cache_scheme");
+  if (member(scheme, "type") == "float" && member(scheme, "num_bits") == 8) return "FP8";
+  return scheme.is_string() ? scheme : Json();
+}
+
 Json modelopt_side_config(const Json& quantization) {
   Json fields = {{"quant_algo", member(quantization, "quant_algo")},
-                 {"kv_cache_quant_algo", nullptr},
+                 {"kv_cache_quant_algo", modelopt_cache_algorithm(quantization)},
                  {"exclude_modules", member(quantization, "ignore")}};
   if (string_of(fields["quant_algo"]).ends_with("NVFP4")) fields["group_size"] = Nvfp4::kBlockSize;
   return {{"producer", member(quantization, "producer")}, {"quantization", fields}};
