@@ -5,20 +5,18 @@ from typing import TYPE_CHECKING, Any
 
 from . import _native, nn
 from ._lora import merge_lora
-from ._models import Footprint, footprint, quantize_model
+from ._models import footprint, quantize_model
 from ._ops import dequantize, gemm, grouped_linear, linear, quantize, silu_mul_quantize
 from ._tensors import PackedWeight, QuantizedTensor, load, pack, unpack
 
 __version__ = _native.version()
 
+# Without the names that `__getattr__` serves, so that `import *` needs no other package.
 __all__ = [
-    "Footprint",
-    "NybbleConfig",
     "PackedWeight",
     "QuantizedTensor",
     "dequantize",
     "footprint",
-    "from_pretrained",
     "gemm",
     "grouped_linear",
     "linear",
@@ -35,7 +33,8 @@ __all__ = [
 if TYPE_CHECKING:
     from . import compat as compat
     from . import distributed as distributed
-    from ._transformers import NybbleConfig, from_pretrained
+    from ._transformers import NybbleConfig as NybbleConfig
+    from ._transformers import from_pretrained as from_pretrained
 else:
 
     def __getattr__(name: str) -> Any:

@@ -235,12 +235,14 @@ class EagerLinear(torch.autograd.Function):
     def forward(
         ctx: Any, w: PackedWeight, offsets: Tensor | None, bias: Tensor | None, dtype: torch.dtype, x: Tensor
     ) -> Tensor:
-        ctx.w, ctx.x_dtype = w, x.dtype
+        ctx.w, ctx.writes, ctx.x_dtype = w, w._writes, x.dtype
         ctx.save_for_backward(offsets)
         return _native.linear(x, w._native, offsets, bias, None, dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+        if ctx.w._writes != ctx.writes:
+            raise RuntimeError("linear: the weight was overwritten between the forward and backward passes")
         (offsets,) = ctx.saved_tensors
         _, _, needs_bias, _, needs_x = ctx.needs_input_grad
         grad_x = _input_gradient(ctx.w._native, offsets, grad.to(ctx.x_dtype)) if needs_x else None

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from . import _library, _native
 from ._tensors import PARTS, BlockSize, PackedWeight, QuantizedTensor, check_type, parts_of
@@ -18,8 +19,15 @@ _DEFAULT_BLOCK_SIZES = {
 }
 
 
+def _refuse_tangents(*tensors: Tensor | None) -> None:
+    if any(isinstance(t, Tensor) and forward_ad.unpack_dual(t).tangent is not None for t in tensors):
+        raise NotImplementedError("nybble has no forward-mode derivatives; use backward, or detach the input")
+
+
 def _is_direct(*tensors: Tensor | None, despite_autograd: bool = False) -> bool:
     """Whether nothing in PyTorch needs to see a call on these tensors."""
+    if forward_ad._current_level >= 0:
+        _refuse_tangents(*tensors)
     if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
         return False
     for tensor in tensors:
@@ -76,6 +84,8 @@ def _quantize(
         check_type(operation, "out", out, QuantizedTensor, "pass the result of an earlier call")
     global_scale = _as_scale(global_scale, x)
     inputs = [x, up, global_scale]
+    if forward_ad._current_level >= 0:  # Detaching would drop a tangent too.
+        _refuse_tangents(*inputs)
     tracked = torch.is_grad_enabled() and (x.requires_grad or (up is not None and up.requires_grad))
     if torch.is_grad_enabled():
         inputs = [t.detach() if t is not None and t.requires_grad else t for t in inputs]

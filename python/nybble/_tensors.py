@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import functools
+import io
 import json
 import os
 from collections.abc import Callable, Sequence
@@ -54,7 +55,7 @@ class QuantizedTensor:
     code_book: Tensor | None = None
 
     # Set if it was made from a tensor that autograd tracks, whose gradient a multiply would silently lose.
-    _cuts_gradient = False
+    _cuts_gradient: bool = False
 
     def __post_init__(self) -> None:
         self.shape = torch.Size(self.shape)
@@ -140,7 +141,8 @@ def read_layout(text: str) -> Layout:
 class PackedWeight:
     """A quantized matrix [N, K], or a stack [E, N, K], in the order that one device's kernels read.
 
-    `pack` makes one, and it never changes. Pickling stores the interchange form.
+    `pack` makes one. Only the layer that packed it ever overwrites it, on loading or resetting. Pickling
+    stores the interchange form.
 
     Attributes:
         format: Such as "nvfp4".
@@ -160,6 +162,8 @@ class PackedWeight:
         # before each replay.
         self._storage = torch.nn.Parameter(_storage, requires_grad=False)
         self._layout = _layout
+        self._shared = False  # Whether it was handed to a layer, so that several may hold its storage.
+        self._writes = 0
         self._native: Any = None if _storage.is_meta else layout.native.assemble(_storage)
 
     @property
@@ -202,16 +206,23 @@ class PackedWeight:
         )
 
     def __copy__(self) -> PackedWeight:
-        return self._over(self._storage)
+        other = self._over(self._storage)
+        other._shared = self._shared
+        return other
 
     def __deepcopy__(self, memo: dict[int, Any]) -> PackedWeight:
         return self._over(self._storage.clone())
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"weight": unpack(self), "dtype": self.dtype}
+        # torch.save's older format fills tensors only after __setstate__ has run, so the values go as bytes.
+        # The empty tensor lets `map_location` choose the device.
+        q, file = unpack(self), io.BytesIO()
+        torch.save(q if q.codes.is_meta else q.to("cpu"), file)
+        return {"weight": file.getvalue(), "like": torch.empty(0, dtype=self.dtype, device=self.device)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(vars(pack(state["weight"])), dtype=state["dtype"])
+        q = torch.load(io.BytesIO(state["weight"]), weights_only=True)
+        vars(self).update(vars(packed_on(q, state["like"].device)), dtype=state["like"].dtype)
 
     def _over(self, storage: Tensor) -> PackedWeight:
         other = PackedWeight(storage, self._layout)
@@ -230,6 +241,24 @@ def with_dtype(w: PackedWeight, dtype: torch.dtype) -> PackedWeight:
         w = copy.copy(w)
         w.dtype = dtype
     return w
+
+
+def share(w: PackedWeight) -> PackedWeight:
+    """Another handle on the storage of `w`, which from now on is never overwritten."""
+    w._shared = True
+    return copy.copy(w)
+
+
+def overwrite(old: PackedWeight, new: PackedWeight) -> PackedWeight:
+    """Returns `new`, in the storage of `old` if it can be: a captured CUDA graph still reads that."""
+    if old._shared or old._native is None or (old._layout, old.device) != (new._layout, new.device):
+        return with_dtype(new, old.dtype)
+    with torch.inference_mode():  # Only here may a tensor that was made in this mode be written.
+        old._storage.copy_(new._storage)
+    old._writes += 1
+    if old.device.type == "cuda":  # As after `pack`, kernels take the weight to be complete.
+        torch.cuda.current_stream(old.device).synchronize()
+    return old
 
 
 def check_type(operation: str, argument: str, value: object, wanted: type, remedy: str) -> None:

@@ -16,11 +16,13 @@ from ._tensors import (
     QuantizedTensor,
     from_settings,
     map_parts,
+    overwrite,
     pack,
     packed_on,
     parts_of,
     read_layout,
     settings_of,
+    share,
     unpack,
     with_dtype,
 )
@@ -52,7 +54,7 @@ class _PackedModule(torch.nn.Module):
         dense, bias = _initial_values(
             like.shape, self.bias is not None, self.weight.device, self.weight.dtype
         )
-        self.weight = with_dtype(pack(_quantize_like(dense, like)), self.weight.dtype)
+        self.weight = overwrite(self.weight, pack(_quantize_like(dense, like)))
         if bias is not None:
             with torch.no_grad():
                 self.bias.copy_(bias)
@@ -94,8 +96,9 @@ class _PackedModule(torch.nn.Module):
         try:
             if (q := _pop_weight(name, rest)) is not None:
                 # An assigned bias brings its own device, and the weight follows it.
-                bias = rest.get(f"{prefix}bias") if local_metadata.get("assign_to_params_buffers") else None
-                self._replace_weight(name, q, self.weight.device if bias is None else bias.device)
+                assign = local_metadata.get("assign_to_params_buffers", False)
+                bias = rest.get(f"{prefix}bias") if assign else None
+                self._load_weight(name, q, self.weight.device if bias is None else bias.device, assign)
             else:
                 parts = parts_of(read_layout(self.weight._layout).outline)
                 missing_keys += [f"{name}.{key}" for key in (*parts, "settings")]
@@ -106,14 +109,14 @@ class _PackedModule(torch.nn.Module):
             rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
 
-    def _replace_weight(self, name: str, q: QuantizedTensor, device: torch.device) -> None:
+    def _load_weight(self, name: str, q: QuantizedTensor, device: torch.device, assign: bool) -> None:
         _native.check("load_state_dict", name, q)
         if q.shape != self.weight.shape:
             raise ValueError(
                 f"`{name}` has shape {list(q.shape)}, but the layer is {list(self.weight.shape)}"
             )
         weight = packed_on(q, None if device.type == "meta" else device)
-        self.weight = with_dtype(weight, self.weight.dtype)
+        self.weight = with_dtype(weight, self.weight.dtype) if assign else overwrite(self.weight, weight)
 
 
 def _pop_weight(name: str, state: dict[str, Any]) -> QuantizedTensor | None:
@@ -166,7 +169,7 @@ def _from_weight(
     bias: Tensor | None,
     dtype: torch.dtype | None,
 ) -> Any:
-    packed = packed_on(weight, None)
+    packed = share(weight) if isinstance(weight, PackedWeight) else packed_on(weight, None)
     if len(packed.shape) != axes:
         raise ValueError(f"{cls.__name__}: `weight` has shape {list(packed.shape)}; give it {axes} axes")
     module = cls.__new__(cls)

@@ -82,7 +82,13 @@ def test_blockwise_codes_are_the_known_ones(vectors):
 def test_matmul_4bit_follows_its_weight(device):
     x, bias = torch.randn(3, 128, device=device, requires_grad=True), torch.randn(64, device=device)
     codes, state = ours.quantize_4bit(torch.randn(64, 128, device=device), compress_statistics=True)
-    for change in (lambda: None, lambda: codes.bitwise_xor_(0x11), lambda: state.offset.add_(1)):
+    for change in (
+        lambda: None,
+        lambda: codes.bitwise_xor_(0x11),
+        lambda: codes.data.bitwise_xor_(0x22),
+        lambda: state.offset.add_(1),
+        lambda: setattr(state.state2, "code", state.state2.code / 2),
+    ):
         change()
         y, weight = ours.matmul_4bit(x, codes.t(), state, bias=bias), ours.dequantize_4bit(codes, state)
         assert_is_product(y, x, weight, bias)
@@ -132,4 +138,7 @@ def test_fbgemm_mxfp4(device):
     x, w = (
         nybble.quantize(torch.randn(n, 64, device=device), "mxfp4", scale_layout="swizzled") for n in (3, 32)
     )
-    assert_is_product(fbgemm.f4f4bf16(x.codes, w.codes, x.scales, w.scales, use_mx=True), exact(x), exact(w))
+    for _ in range(2):
+        y = fbgemm.f4f4bf16(x.codes, w.codes, x.scales, w.scales, use_mx=True)
+        assert_is_product(y, exact(x), exact(w))
+        w.codes.data.bitwise_xor_(0x11)

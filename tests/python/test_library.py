@@ -1,8 +1,11 @@
 """The operators: gradients, tracing, torch.compile and CUDA graphs."""
 
+import dataclasses
+
 import pytest
 import torch
 from torch._dynamo.backends.common import aot_autograd
+from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
@@ -66,6 +69,7 @@ def operator_calls(device):
             torch.float32,
             *_library.flatten(nybble.quantize(x, "nvfp4")),
         ),
+        "gemm": (ops.gemm, x.half(), floats(128, 8).detach(), x[:, 0].clone(), None, 0, torch.float32),
         "linear_backward": (ops.linear_backward, *one, grad),
         "grouped_linear_backward": (ops.grouped_linear_backward, *many, grad, offsets),
     }
@@ -129,6 +133,30 @@ def test_a_path_without_a_backward_raises():
     y = nybble.linear(nybble.quantize(x.detach(), "nvfp4"), w, torch.zeros(64, requires_grad=True))
     with pytest.raises(RuntimeError, match="no autograd formula"):
         y.sum().backward()
+
+
+def test_a_moved_or_edited_tensor_still_cuts_the_gradient():
+    q, w = nybble.quantize(torch.randn(2, 128, requires_grad=True), "nvfp4"), random_packed(64, 128)
+    for other in (q.to("cpu"), dataclasses.replace(q)):
+        with pytest.raises(ValueError, match="requires a gradient"):
+            nybble.linear(other, w)
+
+
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_forward_mode_raises(requires_grad):
+    x, w = torch.randn(2, 128, requires_grad=requires_grad), random_packed(64, 128)
+    for function in (
+        lambda x: nybble.linear(x, w),
+        lambda x: nybble.gemm(x, x.T),
+        lambda x: nybble.dequantize(nybble.quantize(x, "nvfp4")),
+    ):
+        with pytest.raises(NotImplementedError, match="forward-mode"):
+            torch.func.jvp(function, (x,), (x,))
+        expected = function(x)
+        with forward_ad.dual_level():
+            assert torch.equal(function(x), expected)
+            with pytest.raises(NotImplementedError, match="forward-mode"):
+                function(forward_ad.make_dual(x, torch.ones_like(x)))
 
 
 def test_inductor_compiles_checkpointed_layers_whole(device):

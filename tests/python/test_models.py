@@ -142,6 +142,18 @@ def test_requantizing_reports_what_it_lost(format):
     assert merge(0.05) > 85
 
 
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
+def test_lora_trains_and_merges_around_packed_experts(family):
+    model = with_lora(quantized_copy(tiny_experts(family), "mxfp4"))
+    model(token_ids(), labels=token_ids()).loss.backward()
+    trained = {name: value for name, value in model.named_parameters() if value.requires_grad}
+    assert any("q_proj" in name for name in trained)
+    assert all(value.grad.any() and "experts" not in name for name, value in trained.items())
+    expected, merged = logits(model), nybble.merge_lora(model)
+    assert {name.split(".")[-2] for name in nybble.footprint(merged).packed} == {"experts"}
+    assert_near(logits(merged), expected, 1e-4)
+
+
 def test_pefts_own_merge_points_to_ours():
     model = with_lora(quantized_copy(tiny_llama()))
     with pytest.raises(AttributeError, match="merge_lora"):

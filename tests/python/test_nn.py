@@ -1,4 +1,5 @@
 import copy
+import io
 import pickle
 
 import pytest
@@ -6,6 +7,7 @@ import torch
 
 import nybble
 from nybble import _slicing
+from nybble.compat.bitsandbytes import Linear4bit
 from support import (
     RECIPES,
     assert_is_product,
@@ -58,6 +60,87 @@ def test_a_state_dict_replaces_codes_and_scales(device, recipe, strict, tmp_path
         assert_same_weight(target.weight, source.weight)
         x = torch.randn(3, 128, device=device)
         assert torch.equal(target.to(device)(x), source(x))
+
+
+def assert_loads_in_place(layer, source, device):
+    address, twin, x = (
+        layer.weight._storage.data_ptr(),
+        copy.deepcopy(layer),
+        torch.randn(3, 128, device=device),
+    )
+    before = layer(x)
+    layer.load_state_dict(source.state_dict())
+    assert layer.weight._storage.data_ptr() == address
+    assert torch.equal(layer(x), source(x))
+    assert torch.equal(twin(x), before)
+    layer.reset_parameters()
+    assert layer.weight._storage.data_ptr() == address
+    assert not torch.equal(exact(layer.weight), exact(source.weight))
+    layer.load_state_dict(source.state_dict(), assign=True)
+    assert layer.weight._storage.data_ptr() != address
+
+
+@every_recipe
+def test_loading_writes_where_a_captured_graph_reads(device, recipe):
+    assert_loads_in_place(*(nybble.nn.Linear(128, 64, device=device, **recipe) for _ in range(2)), device)
+
+
+def test_linear4bit_loads_in_place(device):
+    assert_loads_in_place(*(Linear4bit(128, 64).to(device) for _ in range(2)), device)
+
+
+@torch.no_grad()
+def test_a_captured_graph_follows_a_load(cuda):
+    layer, source = (nybble.nn.Linear(256, 128, device=cuda, dtype=torch.bfloat16) for _ in range(2))
+    x, graph = torch.randn(2, 256, device=cuda, dtype=torch.bfloat16), torch.cuda.CUDAGraph()
+    expected = source(x)
+    with torch.cuda.graph(graph):
+        y = layer(x)
+    layer.load_state_dict(source.state_dict())
+    graph.replay()
+    assert torch.equal(y, expected)
+
+
+def test_a_layer_made_in_inference_mode_loads():
+    with torch.inference_mode():
+        layer = nybble.nn.Linear(128, 64, bias=False)
+    source = nybble.nn.Linear(128, 64, bias=False)
+    layer.load_state_dict(source.state_dict())
+    assert_same_weight(layer.weight, source.weight)
+
+
+def test_loading_leaves_a_shared_weight_alone():
+    first = nybble.nn.Linear(128, 64, bias=False)
+    q = nybble.unpack(first.weight)
+    layers = torch.nn.ModuleList([first, *(nybble.nn.Linear.from_weight(first.weight) for _ in range(2))])
+    for model in (copy.deepcopy(layers), pickle.loads(pickle.dumps(layers)), layers.half()):
+        for layer in model[:2]:
+            layer.load_state_dict(nybble.nn.Linear(128, 64, bias=False).state_dict())
+        assert_same_weight(model[2].weight, q)
+
+
+def test_loading_before_backward_is_an_error():
+    layer = nybble.nn.Linear(128, 64)
+    y = layer(torch.randn(128, requires_grad=True))
+    layer.load_state_dict(nybble.nn.Linear(128, 64).state_dict())
+    with pytest.raises(RuntimeError, match="overwritten"):
+        y.sum().backward()
+
+
+@every_recipe
+@pytest.mark.parametrize("zipped", [True, False])
+def test_both_formats_of_torch_save(device, recipe, zipped):
+    w, file = nybble.nn.Linear(128, 64, device=device, **recipe).weight, io.BytesIO()
+    torch.save(w, file, _use_new_zipfile_serialization=zipped)
+    for place in (None, "cpu"):
+        loaded = torch.load(io.BytesIO(file.getvalue()), map_location=place, weights_only=True)
+        assert (loaded.device.type, loaded.dtype) == (place or device, w.dtype)
+        assert_same_weight(loaded, w)
+
+
+def test_a_meta_layer_pickles():
+    layer = pickle.loads(pickle.dumps(nybble.nn.Linear(128, 64, device="meta")))
+    assert (layer.weight.device.type, layer.weight.shape) == ("meta", (64, 128))
 
 
 def test_the_state_dict_keeps_its_stored_form():

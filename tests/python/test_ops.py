@@ -245,3 +245,11 @@ BAD_CALLS = {
 def test_a_bad_argument_is_named(cause):
     with pytest.raises((ValueError, TypeError), match=cause):
         BAD_CALLS[cause]()
+
+
+def test_importing_everything_needs_no_transformers(monkeypatch):
+    for module in ("transformers", "nybble._transformers"):
+        monkeypatch.setitem(sys.modules, module, None)
+    names = {}
+    exec("from nybble import *", names)
+    assert names["linear"] is nybble.linear

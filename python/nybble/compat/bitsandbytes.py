@@ -12,9 +12,8 @@ import torch
 from torch import Tensor
 
 from .._ops import dequantize, linear, quantize
-from .._tensors import Device, QuantizedTensor, pack, unpack
+from .._tensors import Device, QuantizedTensor, overwrite, pack, unpack
 from ..nn import _PackedModule
-from ._cache import packed_once
 
 __all__ = [
     "Linear4bit",
@@ -240,13 +239,9 @@ def matmul_4bit(
 ) -> Tensor:
     """`A @ W.T + bias`, where `B` and `quant_state` hold W as [out, in].
 
-    The first call packs a copy of the weight, which is kept while `quant_state` lives. `Linear4bit` holds
-    only the packed copy.
+    Every call packs the weight, since nothing tells whether it has changed. `Linear4bit` packs it once.
     """
-    state = quant_state
-    sources = [B, state.absmax, *([state.offset, state.state2.absmax] if state.nested else [])]
-    settings = (tuple(state.shape), state.blocksize, state.quant_type)
-    return linear(A, packed_once(state, sources, settings, lambda: _to_4bit(B, state)), bias, out=out)
+    return linear(A, pack(_to_4bit(B, quant_state)), bias, out=out)
 
 
 class Linear4bit(_PackedModule, torch.nn.Linear):
@@ -288,12 +283,14 @@ class Linear4bit(_PackedModule, torch.nn.Linear):
     def _is_dense(self) -> bool:
         return isinstance(self.weight, Tensor)
 
-    def _pack(self, weight: Tensor | QuantizedTensor) -> None:
+    def _pack(self, weight: Tensor | QuantizedTensor, in_place: bool = False) -> None:
         dtype = self.weight.dtype
         if isinstance(weight, Tensor):
             weight = quantize(weight.detach(), self.quant_type, double_quant=self.compress_statistics)
         packed = pack(weight)
         packed.dtype = dtype
+        if in_place and not self._is_dense():
+            packed = overwrite(self.weight, packed)
         del self.weight
         self.weight = packed
 
@@ -326,7 +323,8 @@ class Linear4bit(_PackedModule, torch.nn.Linear):
                 raise ValueError(
                     f"`{name}` has shape {list(weight.shape)}, but the layer is {list(self.weight.shape)}"
                 )
-            self._pack(weight.to(device))
+            local_metadata = rest[0]
+            self._pack(weight.to(device), in_place=not local_metadata.get("assign_to_params_buffers"))
         elif not self._is_dense():
             _, _, missing_keys, _, _ = rest
             missing_keys.append(name)

@@ -4,8 +4,7 @@ import torch
 from torch import Tensor
 
 from .._ops import linear, quantize
-from .._tensors import QuantizedTensor
-from ._cache import packed_once
+from .._tensors import QuantizedTensor, pack
 
 __all__ = ["f4f4bf16", "scaled_fp4_quant"]
 
@@ -48,14 +47,10 @@ def f4f4bf16(
 ) -> Tensor:
     """`global_scale * X @ W.T` in bfloat16, from codes and swizzled scales. MXFP4 has no global scale.
 
-    The first call packs a copy of the weight, which is kept while `WQ` lives.
+    Every call packs the weight, since nothing tells whether it has changed. `nybble.linear` takes one that
+    was packed once.
     """
     if global_scale is None and not use_mx:
         raise ValueError("f4f4bf16: NVFP4 needs `global_scale`; for MXFP4, pass use_mx=True")
-    weight = packed_once(
-        WQ,
-        (WQ, w_scale),
-        (use_mx, WQ.shape, WQ.stride()),
-        lambda: _operand(WQ, w_scale, None if use_mx else WQ.new_ones((), dtype=torch.float32)),
-    )
+    weight = pack(_operand(WQ, w_scale, None if use_mx else WQ.new_ones((), dtype=torch.float32)))
     return linear(_operand(XQ, x_scale, None if use_mx else global_scale), weight)
