@@ -132,8 +132,8 @@ def test_loading_before_backward_is_an_error():
 def test_both_formats_of_torch_save(device, recipe, zipped):
     w, file = nybble.nn.Linear(128, 64, device=device, **recipe).weight, io.BytesIO()
     torch.save(w, file, _use_new_zipfile_serialization=zipped)
-    for place in (None, "cpu"):
-        loaded = torch.load(io.BytesIO(file.getvalue()), map_location=place, weights_only=True)
+    for place in (None, "cpu"):  # Later PyTorch refuses `weights_only` for the older format.
+        loaded = torch.load(io.BytesIO(file.getvalue()), map_location=place, weights_only=zipped)
         assert (loaded.device.type, loaded.dtype) == (place or device, w.dtype)
         assert_same_weight(loaded, w)
 
