@@ -116,5 +116,6 @@ class Backend {
 
 const Backend& cpu_backend();
 const Backend& cuda_backend();
+const Backend& hip_backend();
 
 }  // namespace nybble

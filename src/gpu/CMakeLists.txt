@@ -8,8 +8,7 @@ function(nybble_gpu_objects name architectures)
   target_sources(nybble_internal PRIVATE $<TARGET_OBJECTS:${name}>)
 endfunction()
 
-nybble_gpu_objects(nybble_gpu "${nybble_cuda_architectures}"
-  copy.cu cuda/runtime.cu dequantize.cu gemm.cu gemm_mma.cu linear_fma.cu pack.cu quantize.cu tensor_scales.cu)
+nybble_gpu_objects(nybble_gpu "${nybble_cuda_architectures}" ${nybble_portable_kernels} cuda/runtime.cu gemm_mma.cu)
 target_compile_definitions(nybble_gpu PRIVATE NYBBLE_WITH_MMA)
 list(TRANSFORM nybble_cuda_targets PREPEND "sm_" OUTPUT_VARIABLE target_names)
 list(JOIN target_names " " target_names)
@@ -28,6 +27,6 @@ if("90a" IN_LIST nybble_cuda_targets)
   target_compile_definitions(nybble_internal PRIVATE NYBBLE_WITH_HOPPER)
 endif()
 
-target_sources(nybble_internal PRIVATE backend.cpp decode_constants.cpp linear.cpp selection.cpp)
+target_sources(nybble_internal PRIVATE ${nybble_gpu_host_sources})
 target_compile_definitions(nybble_internal PRIVATE NYBBLE_WITH_CUDA NYBBLE_WITH_MMA)
 target_link_libraries(nybble_internal PUBLIC CUDA::cudart_static)

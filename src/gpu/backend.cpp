@@ -68,7 +68,11 @@ class GpuBackend final : public Backend {
 
 }  // namespace
 
+#ifdef NYBBLE_PLATFORM_HIP
+const Backend& hip_backend() {
+#else
 const Backend& cuda_backend() {
+#endif
   static const GpuBackend backend;
   return backend;
 }

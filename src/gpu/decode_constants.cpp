@@ -83,11 +83,18 @@ std::optional<DecodeConstants> for_code_book(const CodeBook<16>& book, Tiling ti
   return constants;
 }
 
+/// In bfloat16. No element is under 2^-16 of its scale, and a decoder either keeps the scales as they are or
+/// moves the largest to about 1.
+bool may_decode_to_subnormals(Tiling tiling) {
+  return lesser(tiling.top_exponent, 0) - tiling.exponent_span < -100;
+}
+
 }  // namespace
 
-std::optional<DecodeConstants> decode_constants(const Packed& w, DType activations) {
+std::optional<DecodeConstants> decode_constants(const Packed& w, DType activations, device::Target code) {
   if (w.tiles == nullptr || activations == DType::kFloat32) return {};
   const Target target{activations == DType::kBFloat16};
+  if (target.is_bf16 && flushes_subnormals(code) && may_decode_to_subnormals(w.tiling)) return {};
   return visit_format(w.encoded.format, [&]<class F>(F) -> std::optional<DecodeConstants> {
     if constexpr (F::kFormat == Format::kNvfp4)
       return DecodeConstants{.decoding = Decoding::kNvfp4, .restore = 128};

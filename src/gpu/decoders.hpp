@@ -53,8 +53,8 @@ struct RowMultipliers {
   /// Even pairs belong to the first row, and odd ones to the second.
   template <class T>
   [[nodiscard]] NYBBLE_DEVICE Chunk apply(const Chunk& pairs) const {
-    return {{multiply_pairs<T>(pairs.word[0], first), multiply_pairs<T>(pairs.word[1], second),
-             multiply_pairs<T>(pairs.word[2], first), multiply_pairs<T>(pairs.word[3], second)}};
+    return {{scale_pairs<T>(pairs.word[0], first), scale_pairs<T>(pairs.word[1], second),
+             scale_pairs<T>(pairs.word[2], first), scale_pairs<T>(pairs.word[3], second)}};
   }
 };
 
@@ -346,6 +346,7 @@ struct Decoder<Decoding::kCodeBook, T> : DecoderBase<4, 0> {
   }
 };
 
+#ifndef NYBBLE_PLATFORM_HIP  // AMD has no ldmatrix.
 /// A thread's part of one strip of a tile in shared memory, with K in its natural order.
 template <class Decode>
 struct StagedStrip {
@@ -368,6 +369,7 @@ struct StagedStrip {
     return decoder.operand(words, step, scales[step]);
   }
 };
+#endif
 
 /// Multiplies sums in mma order, where elements 0 and 1 of every four are the first row's.
 template <int kCount>

@@ -41,6 +41,13 @@ constexpr Kernel wgmma(std::string_view name) {
            launch_wgmma<kFp8, kShape>, launch_wgmma<kCodeBook, kShape>}};
 }
 
+template <MatrixShape kShape>
+constexpr Kernel matrix(std::string_view name) {
+  Kernel kernel{.name = name, .matrix = kShape};
+  kernel.launchers.fill(launch_matrix<kShape>);
+  return kernel;
+}
+
 // Drives selection, `nybble info` and the tests. The last row takes every problem.
 constexpr std::array kKernels = {
 #ifdef NYBBLE_WITH_HOPPER
@@ -59,6 +66,10 @@ constexpr std::array kKernels = {
     skinny<kSkinny8Tall>("skinny_8x64"),
     mma<kMma64>("mma_64"),
     mma<kMma128>("mma_128"),
+#endif
+#ifdef NYBBLE_PLATFORM_HIP
+    matrix<kMatrix16>("matrix_16x32"),
+    matrix<kMatrix64>("matrix_64x128"),
 #endif
     Kernel{"fma", {}, {}, {}, {launch_fma, launch_fma, launch_fma, launch_fma, launch_fma}},
 };
@@ -100,7 +111,8 @@ void linear(const Linear& problem, const Stream& stream) {
          problem.tokens, problem.w.encoded.total_rows());
   }
   const Encoded& q = problem.w.encoded;
-  const std::optional<DecodeConstants> constants = decode_constants(problem.w, problem.x.dtype);
+  const std::optional<DecodeConstants> constants =
+      decode_constants(problem.w, problem.x.dtype, stream.gpu().code);
   Multiply p{problem, constants ? TileLayout(q) : TileLayout(), constants.value_or(DecodeConstants{})};
   const Choice choice =
       choose(problem, p.layout, constants ? std::optional(constants->decoding) : std::nullopt, stream.gpu(),

@@ -23,8 +23,16 @@ struct DecodeConstants {
   std::array<uint16_t, 16> book{};
 };
 
+/// Whether the GPU has MFMA or WMMA, and this build uses them.
+constexpr bool has_matrix_instructions(device::Target code) {
+  return code.has(device::Feature::kMfma) || code.has(device::Feature::kWmma);
+}
+
+/// Whether its 16-bit matrix instructions read subnormals as zero.
+constexpr bool flushes_subnormals(device::Target code) { return code == device::gfx(0x90a); }
+
 /// Nothing if tensor cores cannot take this weight exactly, or not with these activations.
-std::optional<DecodeConstants> decode_constants(const Packed& w, DType activations);
+std::optional<DecodeConstants> decode_constants(const Packed& w, DType activations, device::Target code);
 
 /// Shared memory that a decoder needs for its tables.
 constexpr int table_bytes(Decoding decoding) { return decoding == Decoding::kCodeBook ? 33 * 1024 : 0; }
@@ -120,6 +128,23 @@ struct WgmmaShape {
   }
 };
 
+/// The shape of a kernel on AMD's matrix instructions. A block has `teams` teams of `row_waves` waves, and
+/// the teams take turns along K.
+struct MatrixShape {
+  int tokens;
+  int row_waves;
+  int teams;
+
+  static constexpr int kWaveRows = 32;
+
+  [[nodiscard]] constexpr int rows() const { return row_waves * kWaveRows; }
+  [[nodiscard]] constexpr int waves() const { return row_waves * teams; }
+  [[nodiscard]] constexpr int sums_bytes() const { return teams * tokens * rows() * 4; }
+};
+
+inline constexpr MatrixShape kMatrix16{.tokens = 16, .row_waves = 1, .teams = 8};
+inline constexpr MatrixShape kMatrix64{.tokens = 64, .row_waves = 4, .teams = 1};
+
 inline constexpr int kMaxWgmmaStages = 15;
 inline constexpr int kFmaTokens = 64;
 
@@ -139,6 +164,8 @@ void launch_mma(const Multiply& problem, const Launch& plan, const Stream& strea
 template <Decoding kDecoding, WgmmaShape kShape>
 void launch_wgmma(const Multiply& problem, const Launch& plan, const Stream& stream);
 
+template <MatrixShape kShape>
+void launch_matrix(const Multiply& problem, const Launch& plan, const Stream& stream);
 void launch_fma(const Multiply& problem, const Launch& plan, const Stream& stream);
 
 /// Adds the float32 `parts`, in order, into `problem.y`.

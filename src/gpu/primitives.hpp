@@ -1,7 +1,8 @@
 #pragma once
 
-// Everything that a portable kernel may ask of the hardware. A platform supplies one header with the same
-// functions as cuda/primitives.hpp, and an implementation of runtime.hpp.
+// Everything that a portable kernel may ask of the hardware. A platform supplies one header with the
+// functions that hip/primitives.hpp has, and an implementation of runtime.hpp. cuda/primitives.hpp describes
+// them, and adds those of NVIDIA's tensor-core kernels.
 //
 // A kernel is a struct: its members are its arguments, `operator()` is its body, and `kThreads` and
 // `kBlocksPerMultiprocessor` bound its launch. All shared memory is dynamic.
@@ -21,7 +22,9 @@ enum class Half : uint8_t { kLow, kHigh };
 
 }  // namespace nybble::gpu
 
-#ifdef NYBBLE_PRIMITIVES
+#if defined(NYBBLE_PLATFORM_HIP)
+#include "gpu/hip/primitives.hpp"  // IWYU pragma: export
+#elif defined(NYBBLE_PRIMITIVES)
 #include NYBBLE_PRIMITIVES  // IWYU pragma: export
 #else
 #include "gpu/cuda/primitives.hpp"  // IWYU pragma: export

@@ -163,7 +163,7 @@ struct QuantizeFlat {
     float bounds[kCodes];
     uint32_t code_of_rank[kCodes];
     float value_of_code[kCodes];
-    float by_wave[kThreads / kWaveSize];
+    float by_wave[kThreads / kMinWaveSize];
   };
 
   SpanReader reader;

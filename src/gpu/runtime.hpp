@@ -7,10 +7,23 @@
 #include <vector>
 
 #include "backend/backend.hpp"
+#include "nybble/device/target.hpp"
+
+// One library holds this folder twice, for CUDA and for HIP. In HIP's copy, every `namespace nybble::gpu`
+// reopens the one declared here, so the two copies share no symbol.
+#ifdef NYBBLE_PLATFORM_HIP
+namespace nybble {
+inline namespace hip {
+namespace gpu {}
+}  // namespace hip
+}  // namespace nybble
+#endif
 
 namespace nybble::gpu {
 
 inline constexpr int kMaxClusterSize = 8;
+/// Sizes whatever host and device must agree on. Only kernels may use kWaveSize.
+inline constexpr int kMinWaveSize = 32;
 
 constexpr int floor_log2(int64_t x) { return static_cast<int>(std::bit_width(static_cast<uint64_t>(x))) - 1; }
 
@@ -29,6 +42,8 @@ struct Gpu {
   Proof proof = Proof::kCompiled;
   /// By cluster size: how many clusters run at once when each block has a multiprocessor to itself.
   std::array<int, kMaxClusterSize + 1> clusters{};
+  /// The built target that serves it. Its features are the ones that kernels may use.
+  nybble::device::Target code;
 };
 
 std::vector<std::string> built_targets();

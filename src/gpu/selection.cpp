@@ -53,6 +53,8 @@ class Chooser {
       consider_skinny(kernel, *kernel.skinny);
     else if (kernel.mma)
       consider_mma(kernel, *kernel.mma);
+    else if (kernel.matrix)
+      consider_matrix(kernel, *kernel.matrix);
     else
       consider_fma(kernel);
   }
@@ -206,6 +208,21 @@ class Chooser {
       const double cycles = overlapped(real(blocks_each) * (real(tiles) * tile + 2000), memory_cycles()) +
                             kLaunchCycles + summing_cycles(split);
       offer(kernel, s, {.blocks = s.items() * split, .teams = teams, .shared_bytes = shared_bytes}, cycles);
+    });
+  }
+
+  /// No AMD GPU has been timed: these rates come from counting instructions.
+  void consider_matrix(const Kernel& kernel, MatrixShape shape) {
+    constexpr double kWavesAtOnce = 4;
+    const double wave_tile = 400 + 8 * shape.tokens;
+    for_each_split(32, 4 * shape.teams, [&](int split) {
+      const Schedule s = schedule(shape.rows(), shape.tokens, split);
+      const int64_t waves_each = ceil_div(likely_items(s) * split, gpu_.multiprocessors) * shape.waves();
+      const double loop = real(ceil_div(k_tiles_, split * shape.teams)) *
+                          overlapped(kLoadCycles, real(waves_each) / kWavesAtOnce * wave_tile);
+      offer(kernel, s,
+            {.blocks = s.items() * split, .shared_bytes = greater(table_bytes_, shape.sums_bytes())},
+            overlapped(loop, memory_cycles()) + summing_cycles(split));
     });
   }
 

@@ -18,8 +18,11 @@ struct Kernel {
   std::optional<MmaShape> mma;
   std::optional<WgmmaShape> wgmma;
   std::array<Launcher, 5> launchers;  ///< By Decoding.
+  std::optional<MatrixShape> matrix;
 
-  [[nodiscard]] bool runs_on(const Gpu& gpu) const { return gpu.has_code && (!wgmma || gpu.has_wgmma); }
+  [[nodiscard]] bool runs_on(const Gpu& gpu) const {
+    return gpu.has_code && (!wgmma || gpu.has_wgmma) && (!matrix || has_matrix_instructions(gpu.code));
+  }
 };
 
 std::span<const Kernel> kernel_table();

@@ -100,7 +100,7 @@ struct NestScales {
 
   struct Shared {
     CodeBook<kThreads> book;
-    uint32_t wave_maxima[kThreads / kWaveSize];
+    uint32_t wave_maxima[kThreads / kMinWaveSize];
   };
 
   const float* scales;
@@ -123,7 +123,7 @@ struct NestScales {
     uint32_t most = wave_max(magnitude_bits(centred));
     if (lane_index() == 0) shared.wave_maxima[thread / kWaveSize] = most;
     sync_block();
-    for (const uint32_t other : shared.wave_maxima) most = greater(most, other);
+    for (int wave = 0; wave < kThreads / kWaveSize; ++wave) most = greater(most, shared.wave_maxima[wave]);
     if (i >= count) return;
 
     const bool is_short = i - thread + kThreads > count;

@@ -12,6 +12,9 @@ const Backend* find_backend(DeviceType type) {
 #ifdef NYBBLE_WITH_CUDA
   if (type == DeviceType::kCuda) return &cuda_backend();
 #endif
+#ifdef NYBBLE_WITH_HIP
+  if (type == DeviceType::kHip) return &hip_backend();
+#endif
   return nullptr;
 }
 

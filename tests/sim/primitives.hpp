@@ -163,6 +163,11 @@ uint32_t multiply_pairs(uint32_t a, uint32_t b) {
   return round_pair<T>(one(Half::kLow), one(Half::kHigh));
 }
 
+template <class T>
+uint32_t scale_pairs(uint32_t a, uint32_t b) {
+  return multiply_pairs<T>(a, b);
+}
+
 template <class Element>
 uint32_t saturate_two(float low, float high) {
   return Element::saturate(low) | Element::saturate(high) << 8;

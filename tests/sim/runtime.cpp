@@ -4,6 +4,7 @@
 
 #include "core/fail.hpp"
 #include "gpu/primitives.hpp"
+#include "gpu/targets.hpp"
 #include "support/data.hpp"
 
 namespace nybble::gpu {
@@ -11,17 +12,35 @@ namespace {
 
 using test::setting;
 
+#ifdef NYBBLE_PLATFORM_HIP
+constexpr DeviceType kDeviceType = DeviceType::kHip;
+constexpr const char* kDefaultGpu = NYBBLE_SIM_TARGET;
+#else
+constexpr DeviceType kDeviceType = DeviceType::kCuda;
+constexpr const char* kDefaultGpu = kWaveSize == 32 ? "sm_90" : "gfx90a";
+#endif
+
 struct Model {
   std::string_view architecture;
   int wave_size;
   int shared_kib_per_block;
+  std::string_view built_for = architecture;
 };
 
-constexpr std::array<Model, 4> kModels = {
-    {{"sm_80", 32, 163}, {"sm_86", 32, 99}, {"sm_90", 32, 227}, {"gfx90a", 64, 64}}};
+constexpr std::array kModels = {
+    Model{"sm_80", 32, 163},
+    Model{"sm_86", 32, 99},
+    Model{"sm_90", 32, 227, "sm_90a"},
+    // AMD
+    Model{"gfx90a", 64, 64},
+    Model{"gfx942", 64, 64},
+    Model{"gfx1030", 32, 64},
+    Model{"gfx1100", 32, 64},
+    Model{"gfx1201", 32, 64},
+};
 
 Gpu simulated_gpu() {
-  const std::string name = setting("NYBBLE_SIM_GPU", kWaveSize == 32 ? "sm_90" : "gfx90a");
+  const std::string name = setting("NYBBLE_SIM_GPU", kDefaultGpu);
   const auto* model = std::ranges::find(kModels, name, &Model::architecture);
   if (model == kModels.end() || model->wave_size != kWaveSize) {
     fail("NYBBLE_SIM_GPU is {}, which is no GPU with waves of {}", name, kWaveSize);
@@ -29,16 +48,15 @@ Gpu simulated_gpu() {
   sim::reseed(std::stoull(setting("NYBBLE_SIM_SEED", "1")));
   // Few, so that small problems already make blocks loop over items.
   const int multiprocessors = std::stoi(setting("NYBBLE_SIM_MULTIPROCESSORS", "8"));
-  Gpu gpu{.device = {DeviceType::kCuda},
-          .name = "simulator",
-          .architecture = name,
-          .multiprocessors = multiprocessors,
-          .wave_size = kWaveSize,
-          .shared_per_block = model->shared_kib_per_block * 1024,
-          .shared_per_multiprocessor = (model->shared_kib_per_block + 1) * 1024,
-          .has_code = true,
-          .has_wgmma = name == "sm_90",
-          .overlaps_launches = true};
+  Gpu gpu = with_code({.device = {kDeviceType},
+                       .name = "simulator",
+                       .architecture = name,
+                       .multiprocessors = multiprocessors,
+                       .wave_size = kWaveSize,
+                       .shared_per_block = model->shared_kib_per_block * 1024,
+                       .shared_per_multiprocessor = (model->shared_kib_per_block + 1) * 1024,
+                       .overlaps_launches = true},
+                      {std::string(model->built_for)});
   for (int size = 1; size <= (gpu.has_wgmma ? kMaxClusterSize : 1); ++size)
     gpu.clusters.at(size) = multiprocessors / size;
   return gpu;

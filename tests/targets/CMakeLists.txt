@@ -1,5 +1,5 @@
 # nybble/device/target.hpp, compiled for every architecture that the installed compilers know.
-find_program(NYBBLE_TEST_NVCC nvcc DOC "CUDA 12.8 or 12.9 also checks sm_101")
+find_program(NYBBLE_TEST_NVCC nvcc)
 find_program(NYBBLE_TEST_CLANG clang++-22)
 
 function(nybble_test_target target compiler source)
@@ -20,6 +20,11 @@ if(NYBBLE_TEST_NVCC)
 endif()
 foreach(target IN LISTS nvidia_targets)
   nybble_test_target(${target} "${NYBBLE_TEST_NVCC}" nvidia.cu -cubin -arch=${target} -Werror=all-warnings)
+endforeach()
+foreach(target sm_101 sm_101f sm_101a)
+  if(NOT target IN_LIST nvidia_targets)
+    nybble_test_target(${target} "${NYBBLE_TEST_NVCC_12}" nvidia.cu -cubin -arch=${target} -Werror=all-warnings)
+  endif()
 endforeach()
 
 foreach(target gfx90a gfx942 gfx950 gfx1030 gfx1100 gfx1201)

@@ -239,6 +239,12 @@ NYBBLE_DEVICE uint32_t multiply_pairs(uint32_t a, uint32_t b) {
   return multiply_add_pairs<T>(a, b, 0x80008000);
 }
 
+/// multiply_pairs() where the products need no rounding.
+template <class T>
+NYBBLE_DEVICE uint32_t scale_pairs(uint32_t a, uint32_t b) {
+  return multiply_pairs<T>(a, b);
+}
+
 /// `Element::saturate` of two numbers, in two bytes. `Element` is E4M3 or E5M2.
 template <class Element>
 NYBBLE_DEVICE uint32_t saturate_two(float low, float high) {

@@ -1,10 +1,10 @@
-#include <algorithm>
 #include <iterator>
 #include <mutex>
 #include <sstream>
 
 #include "gpu/cuda/check.hpp"
 #include "gpu/primitives.hpp"
+#include "gpu/targets.hpp"
 
 namespace nybble::gpu {
 namespace {
@@ -28,25 +28,14 @@ void allow_all_shared_memory(const void* function, const Gpu& gpu) {
 Gpu describe(int index) {
   cudaDeviceProp properties{};
   check(cudaGetDeviceProperties(&properties, index), "describe a device");
-  const int sm = properties.major * 10 + properties.minor;
-  const std::vector<std::string> targets = built_targets();
-  // The oldest target's PTX serves every later GPU. A suffix leaves a target without PTX, and `a` ties its
-  // native code to one GPU.
-  const bool has_code = std::ranges::any_of(targets, [&](const std::string& target) {
-    const int built = std::stoi(target.substr(3));
-    if (target.ends_with('a')) return built == sm;
-    return built <= sm && (built / 10 == sm / 10 || (&target == &targets.front() && !target.ends_with('f')));
-  });
-  return {.device = {DeviceType::kCuda, index},
-          .name = properties.name,
-          .architecture = "sm_" + std::to_string(sm),
-          .multiprocessors = properties.multiProcessorCount,
-          .wave_size = properties.warpSize,
-          .shared_per_block = static_cast<int>(properties.sharedMemPerBlockOptin),
-          .shared_per_multiprocessor = static_cast<int>(properties.sharedMemPerMultiprocessor),
-          .has_code = has_code,
-          .has_wgmma = sm == 90 && std::ranges::count(targets, "sm_90a") > 0,
-          .proof = sm == 90 ? Proof::kHardware : Proof::kCompiled};
+  return with_code({.device = {DeviceType::kCuda, index},
+                    .name = properties.name,
+                    .architecture = "sm_" + std::to_string(properties.major * 10 + properties.minor),
+                    .multiprocessors = properties.multiProcessorCount,
+                    .wave_size = properties.warpSize,
+                    .shared_per_block = static_cast<int>(properties.sharedMemPerBlockOptin),
+                    .shared_per_multiprocessor = static_cast<int>(properties.sharedMemPerMultiprocessor)},
+                   built_targets());
 }
 
 /// Adds the facts that need the device's context, which must be current.
@@ -80,19 +69,6 @@ const Gpu& ready_gpu(int index) {
   return slot.gpu;
 }
 
-void check_usable(int index) {
-  const std::string name = "cuda:" + std::to_string(index);
-  if (index < 0 || index >= static_cast<int>(gpus().size())) {
-    int count = 0;
-    check(cudaGetDeviceCount(&count), "find a device");
-    throw ArgumentError("there is no device " + name + "; this machine has " + std::to_string(count));
-  }
-  if (const Gpu& gpu = gpus()[index]; !gpu.has_code) {
-    throw Error(name + " (" + gpu.name + ") is " + gpu.architecture + ", but nybble was built for " +
-                NYBBLE_CUDA_TARGETS "; if it is sm_80 or later, add it to NYBBLE_CUDA_TARGETS and rebuild");
-  }
-}
-
 }  // namespace
 
 std::vector<std::string> built_targets() {
@@ -113,7 +89,8 @@ const std::vector<Gpu>& gpus() {
 
 Stream::Stream(const Call& call) : call_(call) {
   const int index = call.device.index;
-  if (static_cast<size_t>(index) >= gpus().size() || !gpus()[index].has_code) check_usable(index);
+  if (int count = 0; gpus().empty()) check(cudaGetDeviceCount(&count), "find a device");
+  check_usable(call.device);
   check(cudaGetDevice(&previous_device_), "read the current device");
   check(cudaSetDevice(index), "select a device");  // also binds the context on a new thread
   try {

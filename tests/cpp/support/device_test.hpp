@@ -98,6 +98,7 @@ Allocator dirty_allocator(int64_t guard_bytes);
 
 }  // namespace nybble::test
 
-#define NYBBLE_ON_EVERY_DEVICE(Suite)                                                \
-  INSTANTIATE_TEST_SUITE_P(Cpu, Suite, testing::Values(::nybble::DeviceType::kCpu)); \
-  INSTANTIATE_TEST_SUITE_P(Cuda, Suite, testing::Values(::nybble::DeviceType::kCuda))
+#define NYBBLE_ON_EVERY_DEVICE(Suite)                                                  \
+  INSTANTIATE_TEST_SUITE_P(Cpu, Suite, testing::Values(::nybble::DeviceType::kCpu));   \
+  INSTANTIATE_TEST_SUITE_P(Cuda, Suite, testing::Values(::nybble::DeviceType::kCuda)); \
+  INSTANTIATE_TEST_SUITE_P(Hip, Suite, testing::Values(::nybble::DeviceType::kHip))
