@@ -4,6 +4,8 @@ memory     device memory of the loaded model, against the bytes of its checkpoin
 eager      a decoding step with a static cache, and the host time of one `linear`
 lora       a training step of LoRA on every linear layer: time and peak memory
 compiled   a decoding step under torch.compile(mode="reduce-overhead", fullgraph=True)
+
+Each part stands alone: choose with --parts. Compiling takes most of the time.
 """
 
 import argparse

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 from . import _native, nn
 from ._lora import merge_lora
 from ._models import footprint, quantize_model
-from ._ops import dequantize, gemm, grouped_linear, linear, quantize, silu_mul_quantize
-from ._tensors import PackedWeight, QuantizedTensor, load, pack, unpack
+from ._ops import dequantize, gemm, grouped_linear, linear, quantize, silu_mul_quantize, unpack
+from ._tensors import PackedWeight, QuantizedTensor, load, pack
 
 __version__ = _native.version()
 

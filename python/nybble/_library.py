@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.library import custom_op
 
 from . import _native
-from ._tensors import PARTS, BlockSize, PackedWeight, QuantizedTensor, as_bytes, read_layout
+from ._tensors import PARTS, BlockSize, PackedWeight, QuantizedTensor, as_bytes, parts_of, read_layout
 
 Flat = tuple[list[Tensor | None], str, list[int], list[int], bool, str]
 
@@ -119,6 +119,18 @@ def dequantize_packed(dtype: torch.dtype, storage: Tensor, layout: str) -> Tenso
 @dequantize_packed.register_fake
 def _(dtype: torch.dtype, storage: Tensor, layout: str) -> Tensor:
     return storage.new_empty(_weight_shape(layout), dtype=dtype)
+
+
+@custom_op("nybble::unpack", mutates_args=())
+def unpack(storage: Tensor, layout: str) -> list[Tensor]:
+    """The parts that the weight has, in the order of PARTS."""
+    return list(parts_of(QuantizedTensor(**_native.unpack(_assemble(storage, layout)))).values())
+
+
+@unpack.register_fake
+def _(storage: Tensor, layout: str) -> list[Tensor]:
+    parts = parts_of(read_layout(layout).outline).values()
+    return [storage.new_empty(part.shape, dtype=part.dtype) for part in parts]
 
 
 @custom_op("nybble::linear", mutates_args=())

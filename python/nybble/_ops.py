@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from . import _library, _native
-from ._tensors import PARTS, BlockSize, PackedWeight, QuantizedTensor, check_type, parts_of
+from . import _library, _native, _tensors
+from ._tensors import PARTS, BlockSize, PackedWeight, QuantizedTensor, check_type, parts_of, settings_of
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
@@ -41,10 +41,11 @@ def _is_direct(*tensors: Tensor | None, despite_autograd: bool = False) -> bool:
     return True
 
 
-def _written(out: Tensor) -> Tensor:
-    """Tells autograd, which may have saved the old values."""
-    torch.autograd.graph.increment_version(out)
-    return out
+def _written(result: Tensor, out: Tensor | None) -> Tensor:
+    """A direct call's result. If that is `out`, tells autograd, which may have saved the old values."""
+    if out is not None:
+        torch.autograd.graph.increment_version(out)
+    return result
 
 
 def _deliver(operation: str, result: Tensor, out: Tensor | None) -> Tensor:
@@ -192,7 +193,16 @@ def dequantize(
         if not _is_direct(q.codes, q.scales, q.global_scale, out):
             return _deliver("dequantize", _library.dequantize(dtype, *_library.flatten(q)), out)
         result = _native.dequantize(q, dtype, out)
-    return result if out is None else _written(out)
+    return _written(result, out)
+
+
+def unpack(w: PackedWeight) -> QuantizedTensor:
+    """Returns exactly what `pack` was given, on the same device."""
+    check_type("unpack", "w", w, PackedWeight, "pass a PackedWeight")
+    if _is_direct(w._storage):
+        return _tensors.unpack(w)
+    parts = zip(parts_of(w._outline), _library.unpack(w._storage, w._layout), strict=True)
+    return QuantizedTensor(**settings_of(w._outline), **dict(parts))
 
 
 def _autocast(x: Tensor) -> Tensor:
@@ -219,7 +229,7 @@ def _multiply(
             x = _autocast(x)
         if _is_direct(x, w._storage, offsets, bias, out):
             result = _native.linear(x, w._native, offsets, bias, out, out_dtype)
-            return result if out is None else _written(out)
+            return _written(result, out)
         dtype = _result_dtype(out_dtype, out, x.dtype)
         if _is_direct(x, w._storage, offsets, bias, despite_autograd=True):
             result = _library.EagerLinear.apply(w, offsets, bias, dtype, x)
@@ -234,7 +244,7 @@ def _multiply(
             )
         if _is_direct(x.codes, x.scales, x.global_scale, w._storage, offsets, bias, out):
             result = _native.linear_quantized(x, w._native, offsets, bias, out, out_dtype)
-            return result if out is None else _written(out)
+            return _written(result, out)
         dtype = _result_dtype(out_dtype, out, torch.bfloat16)
         result = _library.linear_quantized(w._storage, w._layout, offsets, bias, dtype, *_library.flatten(x))
     if x.device != w.device:  # With a meta tensor among its arguments, an operator checks nothing.
@@ -310,7 +320,7 @@ def gemm(
     scale_a, scale_b = _as_scale(scale_a, a), _as_scale(scale_b, a)
     if _is_direct(a, b, scale_a, scale_b, out):
         result = _native.gemm(a, b, scale_a, scale_b, split_k or 0, out, out_dtype)
-        return result if out is None else _written(out)
+        return _written(result, out)
     wide = [x.dtype for x in (a, b) if x.dtype.itemsize > 1] or [torch.bfloat16]
     dtype = _result_dtype(out_dtype, out, wide[0] if wide[0] == wide[-1] else torch.float32)
     return _deliver("gemm", _library.gemm(a, b, scale_a, scale_b, split_k or 0, dtype), out)

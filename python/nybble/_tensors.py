@@ -162,6 +162,7 @@ class PackedWeight:
         # before each replay.
         self._storage = torch.nn.Parameter(_storage, requires_grad=False)
         self._layout = _layout
+        self._outline = layout.outline
         self._shared = False  # Whether it was handed to a layer, so that several may hold its storage.
         self._writes = 0
         self._native: Any = None if _storage.is_meta else layout.native.assemble(_storage)
@@ -179,7 +180,7 @@ class PackedWeight:
         target = torch.empty(0, device=device).device
         if target == self.device:
             return self
-        q = read_layout(self._layout).outline if target.type == "meta" else unpack(self)
+        q = self._outline if target.type == "meta" else unpack(self)
         return with_dtype(pack(q.to(target)), self.dtype)
 
     def __repr__(self) -> str:
@@ -266,20 +267,31 @@ def check_type(operation: str, argument: str, value: object, wanted: type, remed
         raise TypeError(f"{operation}: `{argument}` is a {type(value).__name__}; {remedy}")
 
 
+def _is_recorded() -> bool:
+    keys = torch._C._TorchDispatchModeKey
+    modes = (torch._C._get_dispatch_mode(key) for key in (keys.PROXY, keys.FAKE))
+    return torch._C._is_tracing() or any(mode is not None for mode in modes)
+
+
 def pack(q: QuantizedTensor) -> PackedWeight:
-    """Reorders `q`, [N, K] or [E, N, K], for its device's kernels. Waits for the current stream."""
+    """Reorders `q`, [N, K] or [E, N, K], for its device's kernels. Waits for the current stream.
+
+    The layout that it chooses depends on the values, so no graph can hold it.
+    """
+    if torch.compiler.is_dynamo_compiling():  # As a decorator, this would import the compiler for everyone.
+        return torch.compiler.disable(pack, reason="pack each weight once, outside the compiled function")(q)
     check_type("pack", "q", q, QuantizedTensor, "pass a QuantizedTensor, such as nybble.quantize returns")
     if isinstance(q.codes, Tensor) and q.codes.is_meta:
         return PackedWeight(torch.empty(q.nbytes, dtype=torch.uint8, device="meta"), write_layout(q, b""))
+    if _is_recorded():  # The record would allocate the storage and never fill it.
+        raise RuntimeError("pack cannot be traced or exported; pack the weight beforehand, and pass it in")
     storage, outline, tiling = _native.pack(q)
     return PackedWeight(storage, write_layout(QuantizedTensor(**outline), tiling))
 
 
 def unpack(w: PackedWeight) -> QuantizedTensor:
-    """Returns exactly what `pack` was given, on the same device."""
-    check_type("unpack", "w", w, PackedWeight, "pass a PackedWeight")
     if w._native is None:
-        return map_parts(read_layout(w._layout).outline, torch.empty_like)
+        return map_parts(w._outline, torch.empty_like)
     return QuantizedTensor(**_native.unpack(w._native))
 
 

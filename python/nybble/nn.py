@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -20,7 +20,6 @@ from ._tensors import (
     pack,
     packed_on,
     parts_of,
-    read_layout,
     settings_of,
     share,
     unpack,
@@ -50,7 +49,7 @@ class _PackedModule(torch.nn.Module):
 
     def reset_parameters(self) -> None:
         """Draws the weight and the bias as `torch.nn.Linear` does."""
-        like = read_layout(self.weight._layout).outline
+        like = self.weight._outline
         dense, bias = _initial_values(
             like.shape, self.bias is not None, self.weight.device, self.weight.dtype
         )
@@ -100,7 +99,7 @@ class _PackedModule(torch.nn.Module):
                 bias = rest.get(f"{prefix}bias") if assign else None
                 self._load_weight(name, q, self.weight.device if bias is None else bias.device, assign)
             else:
-                parts = parts_of(read_layout(self.weight._layout).outline)
+                parts = parts_of(self.weight._outline)
                 missing_keys += [f"{name}.{key}" for key in (*parts, "settings")]
         except (ValueError, TypeError) as error:
             # An error, not a missing key: even a load that is not strict must never take half a weight.
@@ -162,22 +161,45 @@ def _initial_values(
     return weight, weight.new_empty(shape[:-1]).uniform_(-bound, bound) if has_bias else None
 
 
-def _from_weight(
-    cls: Any,
-    axes: int,
-    weight: QuantizedTensor | PackedWeight,
-    bias: Tensor | None,
-    dtype: torch.dtype | None,
-) -> Any:
-    packed = share(weight) if isinstance(weight, PackedWeight) else packed_on(weight, None)
-    if len(packed.shape) != axes:
-        raise ValueError(f"{cls.__name__}: `weight` has shape {list(packed.shape)}; give it {axes} axes")
-    module = cls.__new__(cls)
-    module._hold(packed, bias, dtype)
-    return module
+class _Layer(_PackedModule):
+    """The two ways to make a `Linear` or a `GroupedLinear`."""
+
+    _AXES: ClassVar[int]
+
+    def _draw(
+        self,
+        shape: tuple[int, ...],
+        has_bias: bool,
+        device: Device | None,
+        dtype: torch.dtype | None,
+        **options: Any,
+    ) -> None:
+        dense, bias = _initial_values(shape, has_bias, device, dtype)
+        self._hold(pack(quantize(dense, **options)), bias, dense.dtype)
+
+    @classmethod
+    def from_weight(
+        cls,
+        weight: QuantizedTensor | PackedWeight,
+        bias: Tensor | None = None,
+        *,
+        dtype: torch.dtype | None = None,
+    ) -> Self:
+        """A layer on the device of `weight`. `dtype` is the type of the layer that it replaces.
+
+        `weight` is [out, in] and `bias` is [out]. For a `GroupedLinear`, the experts come first in both.
+        """
+        packed = share(weight) if isinstance(weight, PackedWeight) else pack(weight)
+        if len(packed.shape) != cls._AXES:
+            raise ValueError(
+                f"{cls.__name__}: `weight` has shape {list(packed.shape)}; give it {cls._AXES} axes"
+            )
+        module = cls.__new__(cls)
+        module._hold(packed, bias, dtype)
+        return module
 
 
-class Linear(_PackedModule, torch.nn.Linear):
+class Linear(_Layer, torch.nn.Linear):
     """`torch.nn.Linear` with a frozen, packed weight. Gradients flow to the input and the bias.
 
     The constructor draws random values, as torch's does, and passes `format` and `options` to `quantize`.
@@ -185,6 +207,8 @@ class Linear(_PackedModule, torch.nn.Linear):
     Attributes:
         weight: A PackedWeight, [out_features, in_features].
     """
+
+    _AXES = 2
 
     def __init__(
         self,
@@ -197,30 +221,20 @@ class Linear(_PackedModule, torch.nn.Linear):
         format: str = "nvfp4",
         **options: Any,
     ) -> None:
-        dense, addend = _initial_values((out_features, in_features), bias, device, dtype)
-        self._hold(pack(quantize(dense, format, **options)), addend, dense.dtype)
-
-    @classmethod
-    def from_weight(
-        cls,
-        weight: QuantizedTensor | PackedWeight,
-        bias: Tensor | None = None,
-        *,
-        dtype: torch.dtype | None = None,
-    ) -> Self:
-        """A layer on the device of `weight`, [out, in]. `dtype` is the type of the layer that it replaces."""
-        return _from_weight(cls, 2, weight, bias, dtype)
+        self._draw((out_features, in_features), bias, device, dtype, format=format, **options)
 
     def forward(self, input: Tensor) -> Tensor:
         return linear(input, self.weight, self.bias)
 
 
-class GroupedLinear(_PackedModule):
+class GroupedLinear(_Layer):
     """One `Linear` for each expert, run by `grouped_linear`.
 
     Attributes:
         weight: A PackedWeight, [num_experts, out_features, in_features].
     """
+
+    _AXES = 3
 
     def __init__(
         self,
@@ -234,19 +248,7 @@ class GroupedLinear(_PackedModule):
         format: str = "nvfp4",
         **options: Any,
     ) -> None:
-        dense, addend = _initial_values((num_experts, out_features, in_features), bias, device, dtype)
-        self._hold(pack(quantize(dense, format, **options)), addend, dense.dtype)
-
-    @classmethod
-    def from_weight(
-        cls,
-        weight: QuantizedTensor | PackedWeight,
-        bias: Tensor | None = None,
-        *,
-        dtype: torch.dtype | None = None,
-    ) -> Self:
-        """As `Linear.from_weight`, from a `weight` [experts, out, in] and a `bias` [experts, out]."""
-        return _from_weight(cls, 3, weight, bias, dtype)
+        self._draw((num_experts, out_features, in_features), bias, device, dtype, format=format, **options)
 
     @property
     def num_experts(self) -> int:

@@ -1,5 +1,6 @@
 import copy
 import inspect
+from pathlib import Path
 
 import pytest
 import torch
@@ -132,6 +133,20 @@ def test_fbgemm_nvfp4(device):
     )
     assert y.dtype == torch.bfloat16
     assert_is_product(y, x_values, w_values)
+
+
+def test_the_documented_ways_to_pack_once(device):
+    page = (Path(__file__).parents[2] / "docs/python.md").read_text()
+    example = page[page.index("# For matmul_4bit") :].partition("```")[0]
+    x, weight = (torch.randn(rows, 128, dtype=torch.bfloat16, device=device) for rows in (3, 48))
+    codes, state = ours.quantize_4bit(weight, compress_statistics=True, quant_type="nf4")
+    w_global = 2688 / weight.abs().max().float()
+    wq, w_scale = fbgemm.scaled_fp4_quant(weight, w_global)
+    names = locals() | {"nybble": nybble, "Linear4bit": ours.Linear4bit}
+    exec(example, names)
+    assert torch.equal(names["layer"](x), ours.matmul_4bit(x, codes, state))
+    same = nybble.quantize(weight, "nvfp4", global_scale=w_global, global_scale_divides=True)
+    assert_is_product(names["y"], x, exact(same))
 
 
 def test_fbgemm_mxfp4(device):

@@ -59,6 +59,7 @@ def operator_calls(device):
             *_library.flatten(q),
         ),
         "dequantize_packed": (ops.dequantize_packed, torch.float32, *one),
+        "unpack": (ops.unpack, *many),
         "linear": (ops.linear, *one, None, floats(64), torch.float32, floats(2, 3, 128)),
         "grouped_linear": (ops.linear, *many, offsets, floats(2, 64), torch.float32, floats(5, 128)),
         "linear_quantized": (
@@ -208,6 +209,24 @@ def test_quantizing_compiles(device, recipe):
     assert_same_weight(q, expected_q)
     assert torch.equal(values, expected)
     assert torch.equal(*out)
+
+
+@pytest.mark.parametrize("name", ["nvfp4", "nf4-nested", "fp8-block"])
+def test_unpacking_compiles(device, name):
+    q = random_weight(64, 128, device=device, **RECIPES[name])
+    assert_same_weight(torch.compile(nybble.unpack, fullgraph=True, backend="aot_eager")(nybble.pack(q)), q)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_packing_stays_out_of_graphs():
+    def function(w):
+        return nybble.dequantize(nybble.pack(nybble.quantize(w, "nf4")))
+
+    compiled = torch.compile(function, backend="aot_eager")
+    for w in torch.randn(2, 64, 128):
+        assert torch.equal(compiled(w), function(w))
+    with pytest.raises(RuntimeError, match="pack the weight beforehand"):
+        make_fx(function)(w)
 
 
 def test_tracing_sees_the_multiply():

@@ -239,7 +239,8 @@ def matmul_4bit(
 ) -> Tensor:
     """`A @ W.T + bias`, where `B` and `quant_state` hold W as [out, in].
 
-    Every call packs the weight, since nothing tells whether it has changed. `Linear4bit` packs it once.
+    Every call packs the weight, since nothing tells whether it has changed. In a loop, load the codes and
+    their state into a `Linear4bit`, which packs them once.
     """
     return linear(A, pack(_to_4bit(B, quant_state)), bias, out=out)
 
