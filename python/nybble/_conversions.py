@@ -6,7 +6,7 @@ that to save. Given a StandIn, the same code does it to a quantized weight, loss
 
 import dataclasses
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -65,6 +65,30 @@ class StandIn:
         return StandIn(_slicing.cat(pieces, dim))
 
 
+def _has_step(conversion: Any, kind: type) -> bool:
+    return any(isinstance(step, kind) for step in getattr(conversion, "operations", ()))
+
+
+def expert_stackers(conversions: list[Any], slots: Iterable[str]) -> list[Any]:
+    """What `conversions` lack to stack experts that are stored one by one.
+
+    Some models, such as Llama 4 and Qwen3-VL, store dense experts as stacks but quantized ones apart.
+    """
+    has_stacks = any(name.endswith(".experts.gate_up_proj") for name in slots)
+    if not has_stacks or any(_has_step(each, loading.MergeModulelist) for each in conversions):
+        return []
+    return [
+        loading.WeightConverter(
+            [".experts.*.gate_proj.weight", ".experts.*.up_proj.weight"],
+            ".experts.gate_up_proj",
+            [loading.MergeModulelist(dim=0), loading.Concatenate(dim=1)],
+        ),
+        loading.WeightConverter(
+            ".experts.*.down_proj.weight", ".experts.down_proj", [loading.MergeModulelist(dim=0)]
+        ),
+    ]
+
+
 def as_stored(model: Any, conversions: list[Any] | None, state: dict[str, Any]) -> dict[str, Any]:
     """`state`, in the names and pieces of the model's checkpoints. `conversions` are those that loaded it."""
 
@@ -79,11 +103,7 @@ def as_stored(model: Any, conversions: list[Any] | None, state: dict[str, Any]) 
     dense = {name: value for name, value in state.items() if not isinstance(value, QuantizedTensor)}
     stand_ins = {name: StandIn(value) for name, value in state.items() if name not in dense}
     # A quantized weight is [out, in] in every checkpoint, however its dense original lay.
-    untransposed = conversions and [
-        each
-        for each in conversions
-        if not any(isinstance(step, loading.Transpose) for step in getattr(each, "operations", ()))
-    ]
+    untransposed = conversions and [each for each in conversions if not _has_step(each, loading.Transpose)]
     return revert(dense, conversions) | {
         name: v.weight for name, v in revert(stand_ins, untransposed).items()
     }

@@ -1,4 +1,4 @@
-"""Merges peft's adapters into packed layers. Training them needs nothing from nybble but its gradients."""
+"""Merges peft's adapters into packed layers."""
 
 import math
 import warnings

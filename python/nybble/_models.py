@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import functools
 import logging
 import sys
 import warnings
@@ -12,14 +11,12 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from . import _native
-from ._ops import grouped_linear, quantize
+from . import _experts, _native
+from ._ops import quantize
 from ._tensors import PackedWeight, QuantizedTensor
 from .nn import GroupedLinear, Linear, _PackedModule
 
 Model = TypeVar("Model", bound=torch.nn.Module)
-
-_EXPERT_PARAMETERS = ("gate_up_proj", "up_proj", "down_proj")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,9 +37,7 @@ def _transposed_by_name(module: Any) -> dict[str, bool]:
         return {"weight": False}
     if (type(module).__module__, type(module).__name__) == ("transformers.pytorch_utils", "Conv1D"):
         return {"weight": True}
-    if hasattr(module, "has_gate") and hasattr(module, "is_transposed"):  # transformers' experts
-        return dict.fromkeys(_EXPERT_PARAMETERS, module.is_transposed)
-    return {}
+    return _experts.transposed_by_name(module)
 
 
 def find_slots(model: torch.nn.Module) -> dict[str, Slot]:
@@ -115,26 +110,6 @@ def quantize_group(
     return quantized
 
 
-def _run_experts(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    """The forward pass of transformers' experts. It never waits for the device, so a graph can hold it."""
-    tokens, top_k = top_k_index.shape
-    chosen, order = top_k_index.flatten().sort(stable=True)
-    numbers = torch.arange(experts.down_proj.num_experts, dtype=chosen.dtype, device=chosen.device)
-    offsets = torch.searchsorted(chosen, numbers, right=True)
-
-    def project(name: str, x: Tensor) -> Tensor:
-        bias = getattr(experts, f"{name}_bias") if experts.has_bias else None
-        return grouped_linear(x, getattr(experts, name).weight, offsets, bias)
-
-    x = hidden_states[order // top_k]
-    if experts.has_gate:
-        x = experts._apply_gate(project("gate_up_proj", x))
-    else:
-        x = experts.act_fn(project("up_proj", x))
-    y = project("down_proj", x)[order.argsort()].unflatten(0, (tokens, top_k))
-    return (y * top_k_weights.unsqueeze(-1)).sum(1).to(hidden_states.dtype)
-
-
 def install(model: torch.nn.Module, name: str, slot: Slot, weight: QuantizedTensor) -> list[torch.nn.Module]:
     """Replaces the parameter `name`. Returns the modules that now hold the weight."""
     if tuple(weight.shape) != slot.shape:
@@ -146,9 +121,7 @@ def install(model: torch.nn.Module, name: str, slot: Slot, weight: QuantizedTens
         model.set_submodule(path, layer)
         return [layer]
     stack = GroupedLinear.from_weight(weight, dtype=slot.dtype).train(old.training)
-    delattr(old, key)
-    old.add_module(key, stack)
-    old.forward = functools.partial(_run_experts, old)
+    _experts.install(old, key, stack)
     return [old, stack]
 
 
@@ -157,8 +130,8 @@ def check_experts(model: torch.nn.Module, packed: Iterable[str]) -> None:
     names = set(packed)
     for name, _ in model.named_parameters():
         path, _, key = name.rpartition(".")
-        others = names & {f"{path}.{other}" for other in _EXPERT_PARAMETERS}
-        if key in _EXPERT_PARAMETERS and name not in names and others:
+        others = names & {f"{path}.{other}" for other in _experts.STACKS}
+        if key in _experts.STACKS and name not in names and others:
             raise ValueError(f"{others.pop()} is quantized but {name} is not; quantize both or neither")
 
 

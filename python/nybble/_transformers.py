@@ -4,6 +4,7 @@ Either way of loading, transformers builds the model on the meta device and hand
 A weight that arrives quantized, or that is to be quantized, replaces its module there and then.
 """
 
+import contextlib
 import json
 import logging
 import os
@@ -23,13 +24,17 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from . import _models, _native
-from ._conversions import StandIn, as_stored
+from ._conversions import StandIn, as_stored, expert_stackers
 from ._ops import dequantize, quantize
 from ._tensors import QuantizedTensor, load
 from .nn import _pop_weight
 
+with contextlib.suppress(ImportError):  # peft is optional.
+    from . import _peft  # noqa: F401
+
 _METHOD = "nybble"
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "force_download", "local_files_only")
+_LEAVE_DENSE = "quantize with `--skip` on these layers, or decode the model with `nybble convert --to bf16`"
 
 
 @register_quantization_config(_METHOD)
@@ -64,6 +69,7 @@ class _Loader(ConversionOps):  # type: ignore[misc]
         groups = _models.fused_groups(self.chosen) if quantizes else []
         self.group_of = {name: group for group in groups for name in group}
         self.waiting: dict[str, Tensor] = {}  # For the rest of their fused group.
+        self.stackers: list[Any] = []
         self.errors: list[str] = []
         self.installed: dict[str, list[torch.nn.Module]] = {}
 
@@ -84,9 +90,13 @@ class _Loader(ConversionOps):  # type: ignore[misc]
         if isinstance(value, StandIn):
             if name not in self.slots:
                 if len(value.shape) == 3:  # Nothing says whether its module holds it transposed.
-                    raise ValueError(f"{name} is quantized, but nybble cannot run this kind of experts")
+                    kind = type(model.get_submodule(name.rpartition(".")[0])).__name__
+                    raise ValueError(f"{name} is quantized, but nybble cannot run {kind}; {_LEAVE_DENSE}")
                 warnings.warn(f"{name} is dequantized: nybble cannot run its module packed", stacklevel=1)
                 return {name: dequantize(value.weight, model.get_parameter(name).dtype)}
+            *experts, rows, cols = self.slots[name].shape
+            if experts and rows != cols and list(value.shape) == [*experts, cols, rows]:
+                raise ValueError(f"{name} was quantized along its outputs, not its inputs; {_LEAVE_DENSE}")
             self._install(model, name, value.weight)
         elif name in self.group_of:
             self.waiting[name] = self.slots[name].orient(value)
@@ -113,6 +123,9 @@ class _Loader(ConversionOps):  # type: ignore[misc]
         for group in _models.fused_groups(self.waiting):  # The checkpoint lacked a member of each.
             self._quantize(model, group)
         _models.check_experts(model, self.installed)
+        # Saving must not undo them, which would cut up dense stacks too. The dialect cuts the quantized ones.
+        ours = {id(stacker) for stacker in self.stackers}
+        model._weight_conversions = [each for each in model._weight_conversions if id(each) not in ours]
         # With a quantizer at work, transformers checks no shape.
         for name, value in model.named_parameters():
             if value.shape != self.shapes.get(name, value.shape):
@@ -162,6 +175,12 @@ class _Quantizer(HfQuantizer):  # type: ignore[misc]
         config = self.quantization_config
         self._loader = _Loader(model, config, quantizes=not isinstance(config, _AsStored))
         self._bytes_per_weight: float = config._bytes_per_weight()
+
+    def update_weight_conversions(self, weight_conversions: list[Any], *_: Any, **__: Any) -> list[Any]:
+        if hasattr(self, "_loader") and isinstance(self.quantization_config, _AsStored):
+            self._loader.stackers = expert_stackers(weight_conversions, self._loader.slots)
+            return [*weight_conversions, *self._loader.stackers]
+        return weight_conversions
 
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
         return self._bytes_per_weight if param_name in self._loader.chosen else param.element_size()
@@ -232,7 +251,10 @@ def _check_nothing_is_stranded(model: Any, checkpoint: dict[str, Any], info: dic
     )
     for name, value in model.named_parameters():
         if unused and name in info["missing_keys"] and not _native.reason_to_keep(name, value.shape):
-            raise ValueError(f"the model has no place for {unused[0]}, and the checkpoint has no {name}")
+            raise ValueError(
+                f"the model has no place for {unused[0]}, and the checkpoint has no {name}; "
+                f"give the `model_class` that it was made for, {_LEAVE_DENSE}"
+            )
 
 
 def from_pretrained(name_or_folder: str | os.PathLike[str], *, model_class: Any = None, **kwargs: Any) -> Any:

@@ -93,6 +93,7 @@ def tiny_experts(family):
         "mixtral": {"num_local_experts": 4},
         "qwen3_moe": {"num_experts": 4, "moe_intermediate_size": 64},
         "gpt_oss": {"num_local_experts": 4},
+        "llama4_text": {"num_local_experts": 4, "intermediate_size_mlp": 256},
     }
     config = transformers.AutoConfig.for_model(
         family, **TINY, head_dim=32, num_experts_per_tok=2, **own[family]
@@ -112,7 +113,9 @@ def dense_twin(original, packed):
             name = f"{path}.weight" if isinstance(module, nybble.nn.Linear) else path
             owner = twin.get_submodule(name.rpartition(".")[0])
             values = nybble.dequantize(module.weight, torch.float32)
-            transposed = getattr(owner, "is_transposed", False) or type(owner).__name__ == "Conv1D"
+            transposed = getattr(
+                owner, "is_transposed", type(owner).__name__ in ("Conv1D", "Llama4TextExperts")
+            )
             twin.get_parameter(name).data.copy_(values.mT if transposed else values)
     return twin
 

@@ -6,9 +6,11 @@ import json
 import pytest
 import torch
 
+import command_support
 import nybble
 from support import (
     RECIPES,
+    TINY,
     assert_near,
     assert_same_weight,
     dense_twin,
@@ -65,6 +67,20 @@ def test_a_checkpoint_with_activation_scales_says_so_once(vectors, name):
     assert not info["missing_keys"]
     assert not info["unexpected_keys"]
     assert logits(model).dtype == torch.bfloat16
+
+
+def test_w4a4_in_compressed_tensors_says_so_once_and_leaves_activations_alone(tmp_path):
+    def calibrate(tensors):
+        for name in [name for name in tensors if name.endswith("weight_global_scale")]:
+            tensors[name.replace("weight_global", "input_global")] = torch.tensor([100.0])
+
+    folder = saved(nybble.quantize_model(tiny_llama(), "nvfp4"), tmp_path)
+    expected = logits(nybble.from_pretrained(folder))
+    edit(folder, calibrate)
+    with pytest.warns(UserWarning, match="leaves them in the model's type") as caught:
+        actual = logits(nybble.from_pretrained(folder))
+    assert len(caught) == 1
+    assert torch.equal(actual, expected)
 
 
 def test_transformers_alone_does_not_misread_a_foreign_checkpoint(vectors):
@@ -147,6 +163,45 @@ def test_experts_are_saved_and_loaded_packed(device, family, name, tmp_path):
         assert nybble.load(tmp_path / "packed").keys() == nybble.load(tmp_path / "dense").keys()
         assert all(parameter.ndim < 3 for parameter in loaded.parameters())
         assert_near(logits(loaded), logits(model))
+
+
+def tiny_qwen3_vl():
+    text = TINY | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "head_dim": 32}
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 128}
+    config = transformers.Qwen3VLMoeConfig(
+        text_config=text,
+        vision_config=vision | {"deepstack_visual_indexes": [], "num_position_embeddings": 4},
+    )
+    return transformers.Qwen3VLMoeForConditionalGeneration(config)
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "nf4", "fp8"])
+@pytest.mark.parametrize("build", [lambda: tiny_experts("llama4_text"), tiny_qwen3_vl], ids=["llama4", "vl"])
+def test_experts_that_are_stored_apart_only_when_quantized(device, build, format, tmp_path):
+    original, packed = build().eval(), tmp_path / "packed"
+    command_support.quantize(saved(original, tmp_path / "dense"), packed, format, "--skip", "layers.0")
+    model = nybble.from_pretrained(packed, device_map=device)
+    assert sum(".experts." in name for name in nybble.footprint(model).packed) == 2
+    stored = nybble.load(packed)
+    name = next(name for name in stored if name.endswith("experts.2.up_proj.weight"))
+    stack = model.get_submodule(name.replace("2.up_proj.weight", "gate_up_proj")).weight
+    assert torch.equal(nybble.dequantize(stack)[2].chunk(2)[1].cpu(), nybble.dequantize(stored[name]))
+    twin = dense_twin(original, model)
+    twin.set_experts_implementation("eager")
+    assert_near(logits(model), logits(twin))
+    again = saved(model, tmp_path / "again")
+    assert nybble.load(again).keys() == stored.keys()
+    assert_near(logits(nybble.from_pretrained(again, device_map=device)), logits(model))
+
+
+def test_experts_that_cannot_run_are_refused_with_a_way_out(tmp_path):
+    config = transformers.AutoConfig.for_model("jetmoe", **TINY | {"num_local_experts": 4, "kv_channels": 32})
+    dense = saved(AutoModel.from_config(config), tmp_path / "dense")
+    command_support.quantize(dense, tmp_path / "packed", "mxfp4")
+    with pytest.raises(ValueError, match=r"cannot run JetMoeParallelExperts.*convert --to bf16"):
+        nybble.from_pretrained(tmp_path / "packed")
+    command_support.run("convert", tmp_path / "packed", tmp_path / "decoded", "--to", "bf16")
+    assert logits(nybble.from_pretrained(tmp_path / "decoded")).isfinite().all()
 
 
 def test_experts_stored_apart_keep_their_own_global_scales(tmp_path):

@@ -73,11 +73,12 @@ def test_any_module_can_be_quantized():
         assert_near(model(x), dense_twin(original, model)(x))
 
 
-@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss", "llama4_text"])
 def test_experts_run_packed(device, family):
     original = tiny_experts(family)
     model = quantized_copy(original, "mxfp4", device)
-    assert model.model.layers[0].mlp.experts.gate_up_proj.weight.shape == (4, 512, 128)
+    shapes = {m.weight.shape for name, m in model.named_modules() if name.endswith("experts.gate_up_proj")}
+    assert shapes == {(4, 512, 128)}
     assert all(parameter.ndim < 3 for parameter in model.parameters())
     twin = dense_twin(original, model)
     twin.set_experts_implementation("eager")
@@ -98,6 +99,31 @@ def test_a_model_compiles_whole(device, build):
     torch.compiler.reset()
     model = quantized_copy(build(), device=device)
     assert_near(logits(torch.compile(model, fullgraph=True, backend="aot_eager")), logits(model))
+
+
+def assert_generates_alike_when_compiled(model, **compile_options):
+    config = pytest.importorskip("transformers").CompileConfig(fullgraph=True, **compile_options)
+    config._compile_all_devices = True
+    torch.compiler.reset()
+    torch._dynamo.utils.counters.clear()
+    options = {"max_new_tokens": 6, "min_new_tokens": 6, "do_sample": False, "cache_implementation": "static"}
+    options |= {"output_logits": True, "return_dict_in_generate": True}
+    for ids in (token_ids(model.device), token_ids(model.device).flip(1)):
+        expected = model.generate(ids, disable_compile=True, **options)
+        actual = model.generate(ids, compile_config=config, **options)
+        assert torch.equal(actual.sequences, expected.sequences)
+        assert_near(torch.stack(actual.logits), torch.stack(expected.logits), 1e-4)
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > 0
+
+
+def test_generate_compiles_with_a_static_cache():
+    assert_generates_alike_when_compiled(quantized_copy(tiny_llama()), backend="aot_eager", mode=None)
+
+
+@pytest.mark.parametrize("build", [tiny_llama, lambda: tiny_experts("mixtral")], ids=["dense", "experts"])
+def test_generate_replays_cuda_graphs(cuda, build):
+    assert_generates_alike_when_compiled(quantized_copy(build(), device=cuda), mode="reduce-overhead")
+    assert torch._dynamo.utils.counters["inductor"]["cudagraph_skips"] == 0
 
 
 @every_format
@@ -142,6 +168,85 @@ def test_requantizing_reports_what_it_lost(format):
     assert merge(0.05) > 85
 
 
+@pytest.mark.parametrize("mode", ["eager", "autocast", "compiled"])
+def test_adapters_keep_no_wide_input_and_learn_the_same(device, mode):
+    packed = quantized_copy(tiny_llama(num_hidden_layers=1).bfloat16(), device=device)
+    ours, stock = (with_lora(copy.deepcopy(packed)) for _ in range(2))
+    for module in stock.modules():
+        if hasattr(module, "lora_A"):
+            module.lora_A.default.__class__ = torch.nn.Linear
+
+    def step(model):
+        block, saved = model.get_submodule("model.model.layers.0.mlp"), {}
+        if mode == "compiled":
+            block = torch.compile(block, fullgraph=True, backend="aot_eager")
+        x = torch.linspace(-1, 1, 64 * 128, device=device).view(2, 32, 128).bfloat16().requires_grad_()
+
+        def keep(tensor):
+            saved[tensor.data_ptr()] = tensor.nbytes
+            return tensor
+
+        with (
+            torch.autocast(device, torch.bfloat16, enabled=mode == "autocast"),
+            torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor),
+        ):
+            y = block(x)
+        inputs = [x, *(p for p in block.parameters() if p.requires_grad)]
+        return sum(saved.values()), y, *torch.autograd.grad(y.square().sum(), inputs)
+
+    torch.compiler.reset()
+    (kept, *actual), (stock_kept, *expected) = step(ours), step(stock)
+    assert kept < stock_kept
+    for pair in zip(actual, expected, strict=True):
+        assert_near(*pair, 2 * torch.finfo(torch.bfloat16).eps if pair[0].dtype == torch.bfloat16 else 1e-5)
+
+
+def test_adapters_whose_matrices_peft_replaces_still_run():
+    model = with_lora(quantized_copy(tiny_llama().bfloat16()))
+    expected = logits(model)
+    pytest.importorskip("peft.utils.hotswap").prepare_model_for_compiled_hotswap(model, target_rank=8)
+    assert_near(logits(model), expected, 2 * torch.finfo(torch.bfloat16).eps)
+
+
+ASKING_FOR_EXPERTS = [
+    ("qwen3_moe", {"target_modules": ["q_proj", "gate_proj", "up_proj", "down_proj"]}),
+    ("qwen3_moe", {"target_modules": ".*(q|gate|up)_proj"}),
+    ("mixtral", {"target_modules": ["q_proj", "w2"]}),
+    ("gpt_oss", {"target_parameters": ["1.mlp.experts.down_proj"]}),
+]
+
+
+@pytest.mark.parametrize(("family", "options"), ASKING_FOR_EXPERTS)
+def test_lora_on_packed_experts_is_refused(family, options):
+    original = tiny_experts(family)
+    model = quantized_copy(original)
+    expected = logits(model)
+    with pytest.raises(ValueError, match=r'targets packed experts.*skip="experts"'):
+        with_lora(model, **options)
+    assert torch.equal(logits(model), expected)
+    adapted = with_lora(quantized_copy(original, skip="experts"), **options)
+    assert any("experts" in name for name, value in adapted.named_parameters() if value.requires_grad)
+
+
+def test_all_linear_says_that_it_skips_packed_experts(tmp_path):
+    original = tiny_experts("mixtral")
+    with pytest.warns(UserWarning, match="skips packed experts") as caught:
+        model = with_lora(quantized_copy(original))
+    assert len(caught) == 1
+    model.save_pretrained(tmp_path / "packed")
+    load = type(model).from_pretrained
+    assert torch.equal(logits(load(quantized_copy(original), tmp_path / "packed")), logits(model))
+    with_lora(copy.deepcopy(original)).save_pretrained(tmp_path / "dense")
+    with pytest.raises(ValueError, match="targets packed experts"):
+        load(quantized_copy(original), tmp_path / "dense")
+
+
+def test_a_name_that_packed_experts_share_with_other_layers_adapts_those():
+    model = with_lora(quantized_copy(tiny_experts("llama4_text")), target_modules=["down_proj"])
+    assert {name.split(".")[-2] for name in model.targeted_module_names} == {"shared_expert"}
+
+
+@pytest.mark.filterwarnings("ignore:.*skips packed experts")
 @pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
 def test_lora_trains_and_merges_around_packed_experts(family):
     model = with_lora(quantized_copy(tiny_experts(family), "mxfp4"))

@@ -1,0 +1,134 @@
+"""Fits peft's LoRA to packed layers. Importing this wraps the one method through which peft adds adapters.
+
+peft's own hook, a custom module, would have to be repeated on every config, and is lost when one is saved.
+Models without packed layers pass through untouched. Pickles of a peft model name the classes here.
+"""
+
+import contextlib
+import functools
+import re
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import peft
+import torch
+from torch import Tensor
+
+from ._experts import STACKS
+from .nn import GroupedLinear, Linear
+
+# A module of experts and the name of a stack in it, by the stack's path.
+_Stacks = dict[str, tuple[torch.nn.Module, str]]
+
+
+class _WideProduct(torch.autograd.Function):
+    """`x @ weight.T` in the weight's type, which saves `x` in its own."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return torch.nn.functional.linear(x.to(weight.dtype), weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        (x, weight), (needs_x, needs_weight) = ctx.saved_tensors, ctx.needs_input_grad
+        grad_x = (grad @ weight).to(x.dtype) if needs_x else None
+        if not needs_weight:
+            return grad_x, None
+        return grad_x, grad.reshape(-1, grad.shape[-1]).T @ x.reshape(-1, x.shape[-1]).to(weight.dtype)
+
+
+class LoraA(torch.nn.Linear):
+    """An adapter's first matrix, which widens its own input.
+
+    Adapters are float32. peft widens the input first, so autograd keeps a float32 copy for each adapter: half
+    of all saved activations in a Llama. This keeps the 16-bit input, which q, k and v share.
+    """
+
+    def forward(self, input: Tensor) -> Tensor:
+        if input.dtype == self.weight.dtype or torch.is_autocast_enabled(input.device.type):
+            return super().forward(input)
+        return _WideProduct.apply(input, self.weight)
+
+
+class LoraLinear(peft.tuners.lora.Linear):  # type: ignore[misc]
+    def _cast_input_dtype(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        # A variant does arithmetic of its own on the input, and hot swapping replaces the matrices.
+        if self.lora_variant or not all(isinstance(first, LoraA) for first in self.lora_A.values()):
+            return super()._cast_input_dtype(x, dtype)
+        return x
+
+
+def _widen_late(model: Any) -> None:
+    """Changes only the exact classes: FSDP2, for one, gives a module a class of its own."""
+    for layer in model.modules():
+        if type(layer) is peft.tuners.lora.Linear and isinstance(layer.base_layer, Linear):
+            layer.__class__ = LoraLinear
+        for first in layer.lora_A.values() if isinstance(layer, LoraLinear) else ():
+            if type(first) is torch.nn.Linear:
+                first.__class__ = LoraA
+
+
+@contextlib.contextmanager
+def _replaced(stacks: _Stacks, with_parameters: bool) -> Iterator[None]:
+    """Takes the stacks out for a while. A dense model has parameters there, so peft must find no module."""
+    taken = {path: owner._modules.pop(name) for path, (owner, name) in stacks.items()}
+    try:
+        for owner, name in stacks.values() if with_parameters else ():
+            owner._parameters[name] = torch.nn.Parameter(torch.empty(0, device="meta"))
+        yield
+    finally:
+        for path, (owner, name) in stacks.items():
+            owner._parameters.pop(name, None)
+            owner._modules[name] = taken[path]
+
+
+def _leave_out_experts(config: Any, model: torch.nn.Module, stacks: _Stacks) -> None:
+    """Asks peft which stacks it would adapt if they were dense. Only "all-linear" may do without them."""
+    from peft.utils.transformers_weight_conversion import convert_peft_config_for_transformers
+
+    all_linear = str(config.target_modules).lower() == "all-linear"
+    named = set(config.target_parameters or ())
+    with _replaced(stacks, with_parameters=True):
+        convert_peft_config_for_transformers(config, model=model, conversions=None)
+    asked = {
+        target: path
+        for target in sorted(config.target_parameters or ())
+        for path in stacks
+        if f".{path}".endswith(f".{target}")
+    }
+    if not asked:
+        return
+    example, remedy = next(iter(asked.values())), 'to adapt them, quantize with skip="experts"'
+    if not all_linear or named & asked.keys():
+        raise ValueError(
+            f"this LoRA config targets packed experts, such as {example}, which take no adapter; "
+            f"leave them out of `target_modules` and `target_parameters` or, {remedy}"
+        )
+    warnings.warn(f'"all-linear" skips packed experts, such as {example}; {remedy}', stacklevel=2)
+    # The config is saved with the adapter, so it must claim no more than the adapter holds.
+    config.target_parameters = set(config.target_parameters) - asked.keys()
+    for patterns in (config.rank_pattern, config.alpha_pattern):
+        for target in asked:
+            patterns.pop(rf".*\.{re.escape(target)}", None)
+
+
+_inject_adapter = peft.LoraModel.inject_adapter
+
+
+@functools.wraps(_inject_adapter)
+def _inject(tuner: Any, model: torch.nn.Module, adapter_name: str, *args: Any, **kwargs: Any) -> None:
+    stacks: _Stacks = {}
+    for path, module in model.named_modules():
+        owner, _, name = path.rpartition(".")
+        if isinstance(module, GroupedLinear) and name in STACKS:
+            stacks[path] = model.get_submodule(owner), name
+    if stacks:
+        _leave_out_experts(tuner.peft_config[adapter_name], model, stacks)
+    with _replaced(stacks, with_parameters=False):
+        _inject_adapter(tuner, model, adapter_name, *args, **kwargs)
+    _widen_late(model)
+
+
+peft.LoraModel.inject_adapter = _inject
