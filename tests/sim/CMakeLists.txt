@@ -43,6 +43,10 @@ foreach(decoding Nvfp4 Mxfp4 Mxfp8 Fp8 CodeBook)
   target_link_libraries(nybble_sim32 PRIVATE nybble_sim_${decoding})
 endforeach()
 
+target_sources(nybble_simulator PRIVATE tcgen05.cpp tensor_memory.cpp)
+target_sources(nybble_sim32 PRIVATE tcgen05_test.cpp)
+set_source_files_properties(tcgen05_test.cpp PROPERTIES COMPILE_OPTIONS -O0)
+
 function(nybble_add_simulation name wave_size gpu one_in filter)
   add_test(NAME sim_${name} COMMAND nybble_sim${wave_size} --gtest_brief=1 --gtest_filter=${filter})
   set_tests_properties(sim_${name} PROPERTIES
@@ -53,6 +57,7 @@ endfunction()
 set(sample "Cuda/*-*Smoke*:*MoreTilesThan*:*ManyLaps*:*Thousands*:*ManyExperts*:*Selftest*:*NarrowAndRagged*")
 nybble_add_simulation(sm_90_smoke 32 sm_90 1 "Faults.*:Cuda/*Smoke*")
 nybble_add_simulation(sm_90 32 sm_90 13 ${sample})
+nybble_add_simulation(tcgen05 32 sm_100a 1 "Tcgen05.*")
 nybble_add_simulation(sm_80 32 sm_80 1 "Cuda/*Smoke*")
 nybble_add_simulation(sm_86 32 sm_86 1 "Cuda/*Smoke*:Cuda/Multiply.EveryFormatAndType*")
 nybble_add_simulation(wave64_smoke 64 gfx90a 1 "Faults.*:Cuda/*Smoke*")

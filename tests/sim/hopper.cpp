@@ -46,6 +46,7 @@ void deliver(std::vector<uint8_t> data, const void* target, const Barrier& barri
   std::fill_n(sim::checked_shared(block_of(rank), to, bytes), bytes, sim::kPoison);
   sim::cluster.in_flight.emplace_back([=, data = std::move(data)] {
     std::ranges::copy(data, sim::checked_shared(block_of(rank), to, bytes));
+    std::ranges::copy(data, block_of(rank).asynchronous_view() + to);
     update(state_of(done, rank), 0, bytes);
   });
 }
@@ -81,6 +82,7 @@ void Barrier::arrive_expecting(int bytes) const {
 void Barrier::wait(uint32_t parity) const {
   PhaseBarrier& barrier = state_of(shared_address(this), cluster_rank());
   while (barrier.phase == parity) barrier.sleepers.sleep("the end of a barrier's phase");
+  barrier.sleepers.pass();
 }
 
 void bulk_copy(void* to, const void* from, int bytes, Barrier& done, uint64_t /*policy*/) {
@@ -107,3 +109,5 @@ CUtensorMap swizzled_tensor_map(const Rows& matrix, int64_t rows, int64_t cols, 
 }
 
 }  // namespace nybble::gpu
+
+void nybble::sim::arrive_on(uint32_t barrier, int rank) { gpu::update(gpu::state_of(barrier, rank), 1, 0); }

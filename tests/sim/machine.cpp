@@ -77,6 +77,8 @@ void start_cluster(int64_t index, int wave_size, std::span<const std::shared_ptr
   cluster.meeting = {members, members};
   cluster.blocks.assign(grid.cluster, {});
   cluster.in_flight.clear();
+  cluster.late.clear();
+  cluster.exit_checks.clear();
   threads.resize(members);
   waves.assign(static_cast<size_t>(ceil_div(grid.threads, wave_size)) * grid.cluster, {});
   auto wave = waves.begin();
@@ -118,6 +120,8 @@ void check_all_exited() {
     stuck += text("\n    block {}, thread {}: {}", waiting->block->index, waiting->index, waiting->waits_for);
   }
   if (!stuck.empty()) fail<Error>("simulator: deadlock. The first waiting thread of each wave:{}", stuck);
+  current = nullptr;
+  for (const auto& check : cluster.exit_checks) check();
 }
 
 void run_cluster() {
@@ -127,7 +131,11 @@ void run_cluster() {
     for (Wave& wave : waves) {
       if (wave.ready != 0) ready.push_back(&wave);
     }
-    if (!cluster.in_flight.empty() && (ready.empty() || schedule() % 4 == 0)) {
+    if (ready.empty() && !cluster.late.empty() && (cluster.in_flight.empty() || schedule() % 2 == 0)) {
+      current = nullptr;
+      cluster.late.front()();
+      cluster.late.pop_front();
+    } else if (!cluster.in_flight.empty() && (ready.empty() || schedule() % 4 == 0)) {
       current = nullptr;
       land_one_copy();
     } else if (ready.empty()) {
@@ -164,6 +172,11 @@ class Trap {
 
 }  // namespace
 
+uint8_t* Block::asynchronous_view() {
+  view_bytes.resize(cluster.grid.shared_bytes, kPoison);
+  return view_bytes.data();
+}
+
 void Sleepers::sleep(const char* reason) {
   threads_.push_back(current);
   suspend(reason);
@@ -172,12 +185,19 @@ void Sleepers::sleep(const char* reason) {
 void Sleepers::wake_all() {
   for (const Thread* thread : threads_) thread->wave->ready |= uint64_t{1} << thread->lane;
   threads_.clear();
+  woken_ = ++cluster.clock;
 }
 
+void Sleepers::pass() const { current->wave->synchronized = greater(current->wave->synchronized, woken_); }
+
 void Meeting::arrive(const char* reason) {
-  if (--missing > 0) return sleepers.sleep(reason);
-  missing = members;
-  sleepers.wake_all();
+  if (--missing > 0) {
+    sleepers.sleep(reason);
+  } else {
+    missing = members;
+    sleepers.wake_all();
+  }
+  sleepers.pass();
 }
 
 void Meeting::leave() {

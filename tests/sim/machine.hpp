@@ -22,15 +22,19 @@ inline constexpr uint8_t kPoison = 0xFF;
 inline constexpr int kMaxWaveSize = 64;
 
 struct Thread;
+class TensorMemory;
 
 /// Threads that wait for something that another thread, or a copy, will do.
 class Sleepers {
  public:
   void sleep(const char* reason);
   void wake_all();
+  /// Notes that the current thread follows all that came before the last wake_all().
+  void pass() const;
 
  private:
   std::vector<Thread*> threads_;
+  uint64_t woken_ = 0;
 };
 
 /// A barrier for the threads that have not exited.
@@ -92,6 +96,11 @@ struct Block {
   Meeting meeting;
   Meeting first_threads;
   std::map<uint32_t, PhaseBarrier> barriers;  ///< By shared address.
+  std::shared_ptr<TensorMemory> tensor_memory;
+  std::vector<uint8_t> view_bytes;
+
+  /// Shared memory as tcgen05 sees it: with bulk copies, but with ordinary stores only after a proxy fence.
+  uint8_t* asynchronous_view();
 };
 
 /// Finishes a collective operation, given each lane's operands.
@@ -100,6 +109,7 @@ using Collective = void (*)(std::span<void* const> lanes);
 struct Wave {
   std::span<Thread> lanes;
   uint64_t ready = 0;
+  uint64_t synchronized = 0;  ///< When the latest barrier that a lane has passed opened.
   bool last_lane_first = false;
   size_t arrived = 0;
   Collective collective = nullptr;
@@ -120,9 +130,13 @@ struct Thread {
 
 struct Cluster {
   gpu::Grid grid;
+  bool has_tensor_memory = false;
   std::vector<Block> blocks;
   Meeting meeting;
   std::deque<std::function<void()>> in_flight;  ///< Each lands at some later time, in any order.
+  std::deque<std::function<void()>> late;       ///< These land in order, and only when no thread can run.
+  std::vector<std::function<void()>> exit_checks;
+  uint64_t clock = 0;  ///< Orders barriers and fences. It is no measure of time.
 };
 
 extern Thread* current;
@@ -137,6 +151,9 @@ void reseed(uint64_t seed);
 
 /// Waits for every lane of the wave. The last to arrive runs `collective`.
 void together(void* operands, Collective collective);
+
+/// Arrives once on the PhaseBarrier at a shared address of the cluster's block `rank`.
+void arrive_on(uint32_t barrier, int rank);
 
 // Memory. An inaccessible page lies against one end of each allocation, by turns.
 

@@ -31,6 +31,7 @@ constexpr std::array kModels = {
     Model{"sm_80", 32, 163},
     Model{"sm_86", 32, 99},
     Model{"sm_90", 32, 227, "sm_90a"},
+    Model{"sm_100", 32, 227, "sm_100a"},
     // AMD
     Model{"gfx90a", 64, 64},
     Model{"gfx942", 64, 64},
@@ -41,7 +42,8 @@ constexpr std::array kModels = {
 
 Gpu simulated_gpu() {
   const std::string name = setting("NYBBLE_SIM_GPU", kDefaultGpu);
-  const auto* model = std::ranges::find(kModels, name, &Model::architecture);
+  const auto* model = std::ranges::find_if(
+      kModels, [&](const Model& one) { return name == one.architecture || name == one.built_for; });
   if (model == kModels.end() || model->wave_size != kWaveSize) {
     fail("NYBBLE_SIM_GPU is {}, which is no GPU with waves of {}", name, kWaveSize);
   }
@@ -50,7 +52,7 @@ Gpu simulated_gpu() {
   const int multiprocessors = std::stoi(setting("NYBBLE_SIM_MULTIPROCESSORS", "8"));
   Gpu gpu = with_code({.device = {kDeviceType},
                        .name = "simulator",
-                       .architecture = name,
+                       .architecture = std::string(model->architecture),
                        .multiprocessors = multiprocessors,
                        .wave_size = kWaveSize,
                        .shared_per_block = model->shared_kib_per_block * 1024,
@@ -91,5 +93,6 @@ void nybble::sim::launch(const gpu::Grid& grid, int most_threads, const gpu::Str
         "simulator: cannot launch {} blocks in clusters of {}, with {} threads and {} shared bytes each",
         grid.blocks, grid.cluster, grid.threads, grid.shared_bytes);
   }
+  cluster.has_tensor_memory = gpu.code.has(device::Feature::kTcgen05);
   run(grid, gpu.wave_size, body);
 }
