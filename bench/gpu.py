@@ -236,7 +236,7 @@ class Benchmark:
         ):
             dense = random_weight(shape).half().mul_(50)
             x = random_tensor(max(self.options.m or [4096]), dense.shape[1]).half()
-            counts = self.options.m or ([1, 16, 4096] if shape == SHAPES[0] else [1, 16])
+            counts = self.options.m or ([1, 4, 16, 4096] if shape == SHAPES[0] else [1, 4, 16])
             batches = {m: Batch(x[:m] if layout.startswith("mk") else x[:m].T.contiguous().T) for m in counts}
             b = dense.T if layout.endswith("nk") else dense.T.contiguous()
             self.time_entry("gemm", Entry("cublas", layout, shape, CublasGemm(b), batches))

@@ -6,6 +6,10 @@
 
 namespace nybble::gpu {
 
+NYBBLE_DEVICE uint32_t round_pair_to(DType dtype, float low, float high) {
+  return dtype == DType::kBFloat16 ? round_pair<BFloat16>(low, high) : round_pair<Float16>(low, high);
+}
+
 struct GemmShape {
   int rows;
   int cols;
@@ -35,6 +39,11 @@ struct GemmGrid : Gemm {
             part * part_depth, lesser((part + 1) * part_depth, depth), part};
   }
 
+  [[nodiscard]] NYBBLE_DEVICE float scaled(float sum, int64_t row, int64_t col) const {
+    return sum * (a.scale.data ? a.scale.data[row * a.scale.rows_each] : 1) *
+           (b.scale.data ? b.scale.data[col * b.scale.rows_each] : 1);
+  }
+
   /// Two neighbours in a row, either of which may lie outside the result.
   NYBBLE_DEVICE void store(int64_t part, int64_t row, int64_t col, float first, float second) const {
     if (row >= a.lines || col >= b.lines) return;
@@ -47,8 +56,7 @@ struct GemmGrid : Gemm {
       if (both) at<float>(c.data, index * 4 + 4) = second;
       return;
     }
-    const uint32_t pair = c.dtype == DType::kBFloat16 ? round_pair<BFloat16>(first, second)
-                                                      : round_pair<Float16>(first, second);
+    const uint32_t pair = round_pair_to(c.dtype, first, second);
     at<uint16_t>(c.data, index * 2) = static_cast<uint16_t>(pair);
     if (both) at<uint16_t>(c.data, index * 2 + 2) = static_cast<uint16_t>(pair >> 16);
   }

@@ -21,7 +21,8 @@ constexpr std::array<GemmLayouts, 4> kFourLayouts = {
 
 class PlainMultiply : public DeviceTest {
  protected:
-  /// On a GPU, with the kernel that the types select and with the general one. On a CPU, with each.
+  /// On a GPU, with the kernel that the types select, without wgmma, and with the general one. On a CPU, with
+  /// each.
   void verify(const PlainProduct& product, GemmLayouts layouts = {}, int split_k = 0) {
     verify(product, Expected(product), layouts, split_k);
   }
@@ -33,7 +34,7 @@ class PlainMultiply : public DeviceTest {
     const GemmOptions options{upload(product.scale_a), upload(product.scale_b), split_k, out.view};
     const std::string details = text("{}; a {}, b {}, out {}", describe(product), describe(layouts.a),
                                      describe(layouts.b), describe(layouts.out));
-    std::vector<std::string> kernels = {"", "fma"};
+    std::vector<std::string> kernels = {"", "mma", "fma"};
     if (GetParam() == DeviceType::kCpu) {
       kernels.clear();
       for (const KernelInfo& kernel : info().kernels) kernels.push_back(kernel.name);
@@ -59,7 +60,8 @@ NYBBLE_ON_EVERY_DEVICE(PlainMultiply);
 TEST_P(PlainMultiply, Smoke) {
   context.allocator = dirty_allocator(0);
   for (const GemmLayouts& layouts : kFourLayouts) {
-    verify(sample(kHalf, kE4M3, 8, 136, 400), layouts, 2);
+    verify(sample(kHalf, kE4M3, 8, 144, 1200), layouts, 2);
+    verify(sample(kE4M3, kHalf, 80, 56, 528), layouts, 1);
     verify(sample(DType::kFloat8E5M2Fnuz, DType::kBFloat16, 131, 40, 107), layouts);
   }
 }
@@ -70,8 +72,8 @@ TEST_P(PlainMultiply, EveryPairOfTypesInEveryLayout) {
   for (const DType a : types) {
     for (const DType b : types) {
       for (const GemmLayouts& layouts : kFourLayouts) {
-        verify(sample(a, b, 16, 136, 136), layouts);
-        verify(sample(a, b, 136, 24, 72), layouts);
+        verify(sample(a, b, 16, 144, 144), layouts);
+        verify(sample(a, b, 144, 64, 80), layouts);
       }
     }
   }
@@ -95,7 +97,7 @@ TEST_P(PlainMultiply, NarrowAndRaggedShapesUnderEverySplit) {
 
 TEST_P(PlainMultiply, RandomProblems) {
   for (int trial = 0; trial < 150; ++trial) {
-    const int64_t unit = random.one_in(2) ? 1 : 8;
+    const int64_t unit = random.one_in(2) ? 1 : 16;
     const Shape size = {random.integer(1, 160 / unit), random.integer(1, 160 / unit),
                         random.integer(1, 1200 / unit)};
     const std::array types = {any_type(), any_type()};
@@ -108,14 +110,16 @@ TEST_P(PlainMultiply, RandomProblems) {
 // Each byte stands alone in its line, so that a NaN or an infinity hides no other.
 TEST_P(PlainMultiply, EveryByteKeepsItsMeaning) {
   for (const DType narrow : kFloat8Types) {
-    const Tensor bytes = Tensor::empty(narrow, {256, 8});
+    const Tensor bytes = Tensor::empty(narrow, {256, 16});
     fill_bytes(bytes, 0);
     for (int code = 0; code < 256; ++code)
-      bytes.data<uint8_t>()[code * 8 + code % 8] = static_cast<uint8_t>(code);
+      bytes.data<uint8_t>()[code * 16 + code % 16] = static_cast<uint8_t>(code);
     for (const DType wide : kFloatingTypes) {
       for (const GemmLayouts& layouts : kFourLayouts) {
-        verify({.a = bytes, .b = filled(1, wide, {8, 8})}, layouts);
-        verify({.a = filled(1, wide, {8, 8}), .b = transposed(bytes).to({})}, layouts);
+        for (const int64_t lines : {8, 56}) {
+          verify({.a = bytes, .b = filled(1, wide, {16, lines})}, layouts);
+          verify({.a = filled(1, wide, {lines, 16}), .b = transposed(bytes).to({})}, layouts);
+        }
       }
     }
   }

@@ -4,7 +4,7 @@ if(NOT CMAKE_SYSTEM_NAME STREQUAL Linux OR NOT CMAKE_SYSTEM_PROCESSOR STREQUAL x
 endif()
 
 set(gpu ${PROJECT_SOURCE_DIR}/src/gpu)
-file(GLOB kernels CONFIGURE_DEPENDS ${gpu}/*.cu ${gpu}/hopper/linear_*.cu)
+file(GLOB kernels CONFIGURE_DEPENDS ${gpu}/*.cu ${gpu}/hopper/*_wgmma.cu)
 file(GLOB host_sources CONFIGURE_DEPENDS ${gpu}/*.cpp)
 foreach(kernel IN LISTS kernels)
   file(STRINGS ${kernel} is_built_for_each_decoding REGEX NYBBLE_DECODING)
@@ -36,6 +36,9 @@ foreach(wave_size 32 64)
   target_link_libraries(nybble_sim${wave_size} PRIVATE nybble_simulator nybble_device_tests nybble_test_support)
 endforeach()
 
+get_target_property(wave64_sources nybble_sim64 SOURCES)
+list(FILTER wave64_sources EXCLUDE REGEX "gemm_w?g?mma")
+set_target_properties(nybble_sim64 PROPERTIES SOURCES "${wave64_sources}")
 target_compile_definitions(nybble_sim32 PRIVATE NYBBLE_WITH_MMA NYBBLE_WITH_HOPPER)
 foreach(decoding Nvfp4 Mxfp4 Mxfp8 Fp8 CodeBook)
   add_library(nybble_sim_${decoding} OBJECT ${tensor_core_kernels})

@@ -64,6 +64,16 @@ class LeftOperand {
   std::array<std::array<float, 16>, 16> by_k_;
 };
 
+/// Of wgmma's transposed right operand: for each 64 columns, 64 swizzled rows of K.
+std::array<uint16_t, 16> transposed_column(uint32_t start, int col) {
+  std::array<uint16_t, 16> column;
+  for (int k = 0; k < 16; ++k) {
+    const uint32_t address = start + (col / 64 * 64 + k) * 128 + col % 64 / 8 * 16;
+    column[k] = gpu::at<uint16_t>(shared_chunk(swizzled(address)), col % 8 * 2);
+  }
+  return column;
+}
+
 /// Of wgmma's right operand: rows of 128 bytes, swizzled.
 std::array<uint16_t, 16> swizzled_column(uint32_t start, int col) {
   std::array<uint16_t, 16> column;
@@ -102,7 +112,7 @@ int count_votes(bool vote) {
 }
 
 void copy_async(void* to, const void* from) {
-  check_global(from, sizeof(Chunk));
+  if (from != nullptr) check_global(from, sizeof(Chunk));
   std::fill_n(checked_shared(*current->block, gpu::shared_address(to), sizeof(Chunk)), sizeof(Chunk),
               kPoison);
   current->copies.add({to, from});
@@ -110,7 +120,7 @@ void copy_async(void* to, const void* from) {
 
 void wait_for_copies(int pending) {
   for (const ChunkCopy& copy : current->copies.take(pending)) {
-    std::memcpy(copy.to, copy.from, sizeof(Chunk));
+    gpu::at<Chunk>(copy.to) = copy.from != nullptr ? gpu::at<Chunk>(copy.from) : Chunk{};
   }
 }
 
@@ -163,7 +173,7 @@ void wait_for_wgmmas(int pending) {
       const Wgmma& first = of<Operands>(lanes, 0)[i];
       const LeftOperand left(first.dtype, [&](int lane) { return of<Operands>(lanes, lane)[i].a.data(); });
       for (int col = 0; col < first.tokens; ++col) {
-        left.multiply(swizzled_column(first.b_address, col), col,
+        left.multiply((first.is_transposed ? transposed_column : swizzled_column)(first.b_address, col), col,
                       [&](int lane) { return of<Operands>(lanes, lane)[i].sums; });
       }
     }

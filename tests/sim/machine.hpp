@@ -78,6 +78,7 @@ struct Wgmma {
   uint32_t b_address;
   int tokens;
   DType dtype;
+  bool is_transposed;
 };
 
 /// Hopper's barrier in shared memory.

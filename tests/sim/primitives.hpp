@@ -92,6 +92,9 @@ inline Chunk load_once(const void* address) {
 }
 
 inline void copy_async(void* to, const void* from) { sim::copy_async(to, from); }
+inline void copy_async_or_zero(void* to, const void* from, bool exists) {
+  sim::copy_async(to, exists ? from : nullptr);
+}
 inline void commit_copies() { sim::current->copies.commit(); }
 
 template <int kPending>
@@ -118,6 +121,14 @@ inline uint32_t funnel_left(uint32_t high, uint32_t low, int bits) {
 }
 
 inline uint32_t select_bits(uint32_t mask, uint32_t a, uint32_t b) { return (a & mask) | (b & ~mask); }
+
+inline uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+  uint32_t result = 0;
+  for (int i = 0; i < 4; ++i)
+    result |= static_cast<uint32_t>((uint64_t{high} << 32 | low) >> 8 * (selector >> 4 * i & 7) & 0xFF)
+              << 8 * i;
+  return result;
+}
 
 template <int kPair>
 uint32_t widen_signed_bytes(uint32_t word) {

@@ -108,6 +108,13 @@ NYBBLE_DEVICE void copy_async(void* to, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
 }
 
+/// The same, but unless it `exists`, nothing is read and zeros arrive.
+NYBBLE_DEVICE void copy_async_or_zero(void* to, const void* from, bool exists) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+               "r"(exists ? 16 : 0)
+               : "memory");
+}
+
 /// Closes a group of this thread's copies.
 NYBBLE_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
@@ -165,6 +172,11 @@ NYBBLE_DEVICE uint32_t select_bits(uint32_t mask, uint32_t a, uint32_t b) {
   uint32_t result;
   asm("lop3.b32 %0, %1, %2, %3, 0xCA;" : "=r"(result) : "r"(mask), "r"(a), "r"(b));
   return result;
+}
+
+/// Each hexadecimal digit of the selector names a byte of `high:low`.
+NYBBLE_DEVICE uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+  return __byte_perm(low, high, selector);
 }
 
 /// Bytes `2 * kPair` and the next, each sign-extended to 16 bits.

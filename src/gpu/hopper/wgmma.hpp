@@ -11,10 +11,16 @@ namespace nybble::gpu {
 inline constexpr int kWgmmaStartUnit = 16;
 inline constexpr int kWgmmaStep = 32 / kWgmmaStartUnit;
 inline constexpr uint32_t kWgmmaSwizzledRows = 1U << 30 | 1024 / kWgmmaStartUnit;
+// Transposed, each 64 tokens are a panel of 64 rows of K.
+inline constexpr int kWgmmaTransposedStep = 16 * 128 / kWgmmaStartUnit;
+inline constexpr uint32_t kWgmmaPanels = 64 * 128 / kWgmmaStartUnit << 16;
 
 NYBBLE_DEVICE uint32_t wgmma_start(const void* tokens) {
   return (shared_address(tokens) & 0x3FFFF) / kWgmmaStartUnit;
 }
+
+/// Lets wgmma read what this thread has written to shared memory, once a barrier has followed.
+NYBBLE_DEVICE void publish_to_wgmma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 /// Orders earlier writes to registers before the wgmma that reads them.
 NYBBLE_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -74,30 +80,31 @@ NYBBLE_DEVICE void finish_wgmmas(float* sums) {
 #define NYBBLE_OUT_16(i) NYBBLE_OUT_8(i), NYBBLE_OUT_8((i) + 8)
 #define NYBBLE_OUT_32(i) NYBBLE_OUT_16(i), NYBBLE_OUT_16((i) + 16)
 #define NYBBLE_OUT_64(i) NYBBLE_OUT_32(i), NYBBLE_OUT_32((i) + 32)
-#define NYBBLE_WGMMA_AS(type, n, inputs, ...)                                                       \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" NYBBLE_SUMS_##n \
-               "}, " inputs ", 1, 1, 1, 0;"                                                         \
-               : __VA_ARGS__                                                                        \
-               : "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3]), "l"(b))
+#define NYBBLE_WGMMA_AS(type, n, inputs, ...)                                                               \
+  asm volatile(                                                                                             \
+      "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" NYBBLE_SUMS_##n "}, " inputs ";" \
+      : __VA_ARGS__                                                                                         \
+      : "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3]), "l"(b), "n"(int{kTransposed}))
 #define NYBBLE_WGMMA(n, ...)                                                                            \
   if constexpr (kTokens == (n) && std::is_same_v<T, BFloat16>) NYBBLE_WGMMA_AS("bf16", n, __VA_ARGS__); \
   if constexpr (kTokens == (n) && std::is_same_v<T, Float16>) NYBBLE_WGMMA_AS("f16", n, __VA_ARGS__)
 
 /// Starts d[64 x kTokens] += a[64 x 16] * b[16 x kTokens]. Each warp holds 16 rows of `a`, and of each eight
 /// columns of `d`, as for mma_16x8x16.
-template <class T, int kTokens>
+template <class T, int kTokens, bool kTransposed = false>
 NYBBLE_DEVICE void wgmma(float* d, const Chunk& a, uint32_t start) {
-  const uint64_t b = uint64_t{kWgmmaSwizzledRows} << 32 | start;
+  const uint64_t b = uint64_t{kWgmmaSwizzledRows} << 32 | (start + (kTransposed ? kWgmmaPanels : 0));
   static_assert(kTokens == 16 || (kTokens <= 256 && kTokens % 32 == 0));
-  NYBBLE_WGMMA(16, "{%8, %9, %10, %11}, %12", NYBBLE_OUT_8(0));
-  NYBBLE_WGMMA(32, "{%16, %17, %18, %19}, %20", NYBBLE_OUT_16(0));
-  NYBBLE_WGMMA(64, "{%32, %33, %34, %35}, %36", NYBBLE_OUT_32(0));
-  NYBBLE_WGMMA(96, "{%48, %49, %50, %51}, %52", NYBBLE_OUT_32(0), NYBBLE_OUT_16(32));
-  NYBBLE_WGMMA(128, "{%64, %65, %66, %67}, %68", NYBBLE_OUT_64(0));
-  NYBBLE_WGMMA(160, "{%80, %81, %82, %83}, %84", NYBBLE_OUT_64(0), NYBBLE_OUT_16(64));
-  NYBBLE_WGMMA(192, "{%96, %97, %98, %99}, %100", NYBBLE_OUT_64(0), NYBBLE_OUT_32(64));
-  NYBBLE_WGMMA(224, "{%112, %113, %114, %115}, %116", NYBBLE_OUT_64(0), NYBBLE_OUT_32(64), NYBBLE_OUT_16(96));
-  NYBBLE_WGMMA(256, "{%128, %129, %130, %131}, %132", NYBBLE_OUT_64(0), NYBBLE_OUT_64(64));
+  NYBBLE_WGMMA(16, "{%8, %9, %10, %11}, %12, 1, 1, 1, %13", NYBBLE_OUT_8(0));
+  NYBBLE_WGMMA(32, "{%16, %17, %18, %19}, %20, 1, 1, 1, %21", NYBBLE_OUT_16(0));
+  NYBBLE_WGMMA(64, "{%32, %33, %34, %35}, %36, 1, 1, 1, %37", NYBBLE_OUT_32(0));
+  NYBBLE_WGMMA(96, "{%48, %49, %50, %51}, %52, 1, 1, 1, %53", NYBBLE_OUT_32(0), NYBBLE_OUT_16(32));
+  NYBBLE_WGMMA(128, "{%64, %65, %66, %67}, %68, 1, 1, 1, %69", NYBBLE_OUT_64(0));
+  NYBBLE_WGMMA(160, "{%80, %81, %82, %83}, %84, 1, 1, 1, %85", NYBBLE_OUT_64(0), NYBBLE_OUT_16(64));
+  NYBBLE_WGMMA(192, "{%96, %97, %98, %99}, %100, 1, 1, 1, %101", NYBBLE_OUT_64(0), NYBBLE_OUT_32(64));
+  NYBBLE_WGMMA(224, "{%112, %113, %114, %115}, %116, 1, 1, 1, %117", NYBBLE_OUT_64(0), NYBBLE_OUT_32(64),
+               NYBBLE_OUT_16(96));
+  NYBBLE_WGMMA(256, "{%128, %129, %130, %131}, %132, 1, 1, 1, %133", NYBBLE_OUT_64(0), NYBBLE_OUT_64(64));
 }
 
 }  // namespace nybble::gpu

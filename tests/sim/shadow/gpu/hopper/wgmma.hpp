@@ -17,9 +17,11 @@ namespace nybble::gpu {
 
 inline constexpr int kWgmmaStartUnit = 16;
 inline constexpr int kWgmmaStep = 32 / kWgmmaStartUnit;
+inline constexpr int kWgmmaTransposedStep = 16 * 128 / kWgmmaStartUnit;
 
 inline uint32_t wgmma_start(const void* tokens) { return shared_address(tokens) / kWgmmaStartUnit; }
 
+inline void publish_to_wgmma() {}
 inline void wgmma_fence() {}
 inline void wgmma_commit() { sim::current->wgmmas.commit(); }
 
@@ -36,9 +38,10 @@ void finish_wgmmas(float* /*sums*/) {
   wgmma_wait<0>();
 }
 
-template <class T, int kTokens>
+template <class T, int kTokens, bool kTransposed = false>
 void wgmma(float* d, const Chunk& a, uint32_t start) {
-  sim::current->wgmmas.add({d, std::to_array(a.word), start * kWgmmaStartUnit, kTokens, sim::kDTypeOf<T>});
+  sim::current->wgmmas.add(
+      {d, std::to_array(a.word), start * kWgmmaStartUnit, kTokens, sim::kDTypeOf<T>, kTransposed});
 }
 
 }  // namespace nybble::gpu
