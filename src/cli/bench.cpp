@@ -5,6 +5,7 @@
 #include "checkpoint/chunks.hpp"
 #include "checkpoint/model.hpp"
 #include "cli/checking.hpp"
+#include "cli/timing.hpp"
 #include "core/shape.hpp"
 #include "ops/parts.hpp"
 
@@ -14,8 +15,6 @@ namespace {
 using checkpoint::Deviation;
 
 constexpr DType kActivations = DType::kBFloat16;
-/// Timed passes go through at least this much, so that weights come from memory, as a large model's do.
-constexpr int64_t kUncachedBytes = int64_t{288} << 20;
 /// Of a large model, the first layers stand for the rest.
 constexpr int64_t kMostWeights = 1'000'000'000;
 
@@ -74,7 +73,8 @@ class Trial {
     const Tensor values = weight.to(device_, context_);
     // The first call loads the kernel and touches the memory.
     const QuantizedTensor q = quantize(values, format, {}, context_);
-    quantize_seconds_ += timed([&] { quantize(values, format, {.out = q}, context_); });
+    quantize_seconds_ +=
+        seconds_of([&] { quantize(values, format, {.out = q}, context_); }, device_, context_);
     const QuantizedTensor on_host = moved(q, {}, context_);
     deviation_ += checkpoint::deviation_in_chunks(weight, on_host, context_);
     add(on_host);
@@ -90,9 +90,7 @@ class Trial {
   }
 
   Json finish() {
-    constexpr int64_t kMostLayers = 4096;
-    const int64_t copies =
-        lesser(ceil_div(kUncachedBytes, bytes_), ceil_div(kMostLayers, std::ssize(layers_)));
+    const int64_t copies = copies_to_outgrow_caches(bytes_, std::ssize(layers_));
     for (int64_t copy = 1; copy < copies; ++copy) {
       for (const QuantizedTensor& q : layers_) packed_.push_back(pack(moved(q, device_, context_), context_));
     }
@@ -128,14 +126,6 @@ class Trial {
     Tensor& x = activations_[{batch, cols}];
     if (x.numel() == 0) x = gaussian({batch, cols}, kActivations);
     return x;
-  }
-
-  double timed(const std::function<void()>& work) const {
-    synchronize(device_, context_);
-    const Stopwatch stopwatch;
-    work();
-    synchronize(device_, context_);
-    return stopwatch.seconds();
   }
 
   /// Compares a sample of the outputs with sums in double over the decoded weight.
@@ -176,17 +166,7 @@ class Trial {
       for (size_t i = 0; i < packed_.size(); ++i)
         linear(of_layer[i]->first, packed_[i], {}, of_layer[i]->second, context_);
     };
-    // A GPU runs several passes in a row, so that waiting for it costs little beside them.
-    const int repeats = device_.type == DeviceType::kCpu ? 1 : 10;
-    std::vector<double> times;
-    for (const Stopwatch total; times.size() < 3 || total.seconds() < 0.3;) {
-      times.push_back(timed([&] {
-                        for (int i = 0; i < repeats; ++i) pass();
-                      }) /
-                      repeats);
-    }
-    std::ranges::sort(times);
-    return times[times.size() / 2];
+    return median_seconds(pass, device_, context_);
   }
 };
 
@@ -199,8 +179,7 @@ std::vector<std::string> row_of(const Json& result) {
       was_dense ? percent_text(number(result["relative_error"])) : "-",
       was_dense ? text("{:.2f} G/s", number(result["quantized_weights_per_second"]) / 1e9) : "-"};
   for (const Json& timing : result["linear"]) {
-    const double seconds = number(timing["seconds"]);
-    row.push_back(seconds < 1e-3 ? text("{:.1f} us", seconds * 1e6) : text("{:.2f} ms", seconds * 1e3));
+    row.push_back(duration_text(timing["seconds"]));
     row.push_back(text("{:.1f}", number(timing["bytes_per_second"]) / 1e9));
   }
   return row;
@@ -228,14 +207,11 @@ Outcome bench(const Benchmark& benchmark, const Context& context) {
   for (const int64_t batch : benchmark.batches)
     rows[0].insert(rows[0].end(), {text("batch {}", batch), "GB/s"});
   for (const Json& result : results) rows.push_back(row_of(result));
-  const DeviceInfo& device = benchmark.device;
-  return {{{"device", name_of(device.device)}, {"device_name", device.name}, {"results", results}},
-          text("{}\non {}: {} ({})\n\n{}\n"
-               "error: relative RMS of the weights. quantize: billions of weights a second.\n"
-               "batch: time to multiply that many bfloat16 rows by the weights, and the rate at which they "
-               "are read.\n",
-               subject.title, name_of(device.device), device.name, device.architecture,
-               table("<" + std::string(rows[0].size() - 1, '>'), rows))};
+  return outcome_on(benchmark.device, subject.title, results,
+                    table("<" + std::string(rows[0].size() - 1, '>'), rows) +
+                        "\nerror: relative RMS of the weights. quantize: billions of weights a second.\n"
+                        "batch: time to multiply that many bfloat16 rows by the weights, and the rate at "
+                        "which they are read.\n");
 }
 
 }  // namespace nybble::cli

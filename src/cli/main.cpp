@@ -5,6 +5,7 @@
 #include <csignal>
 #include <cstdio>
 
+#include "checks/samples.hpp"
 #include "cli/bench.hpp"
 #include "cli/info.hpp"
 #include "cli/report.hpp"
@@ -163,24 +164,64 @@ void add_inspect(Command& command) {
   command.add_threads(app);
 }
 
+std::vector<DType> parse_operand_types(const std::vector<std::string>& names) {
+  std::vector<DType> known(checks::kFloatingTypes.begin(), checks::kFloatingTypes.end());
+  known.insert(known.end(), checks::kFloat8Types.begin(), checks::kFloat8Types.end());
+  std::vector<std::string_view> known_names;
+  for (const DType dtype : known) known_names.push_back(name_of(dtype));
+  std::vector<DType> types;
+  for (const std::string& name : names) {
+    const auto found = std::ranges::find(known_names, name);
+    if (found == known_names.end())
+      fail("gemm takes no type {:?}; use {}", name, fmt::join(known_names, ", "));
+    types.push_back(known[found - known_names.begin()]);
+  }
+  return types;
+}
+
 void add_bench(Command& command) {
+  const std::vector<std::string> layouts = {"mk_kn", "mk_nk", "km_kn", "km_nk"};
   struct Arguments {
+    std::vector<std::string> layouts;
     std::vector<std::string> formats = {"nvfp4", "mxfp4", "nf4", "fp8"};
     std::vector<int64_t> batches = {1, 16};
+    std::array<int64_t, 3> gemm{};
+    std::vector<std::string> a = {"float16"};
+    std::vector<std::string> b = {"float8_e4m3fn"};
+    std::vector<int> splits = {0};
   };
-  const auto given = std::make_shared<Arguments>();
+  const auto given = std::make_shared<Arguments>(Arguments{layouts});
   CLI::App& app =
       command.add("bench", "Quantize and multiply; print size, error and speed", [&command, given] {
-        Benchmark benchmark{
-            .model = command.source, .batches = given->batches, .device = choose_device(command.device)};
+        const DeviceInfo device = choose_device(command.device);
+        if (given->gemm[0] > 0) {
+          return bench(GemmBenchmark{given->gemm, parse_operand_types(given->a),
+                                     parse_operand_types(given->b), given->layouts, given->splits, device},
+                       command.context);
+        }
+        Benchmark benchmark{.model = command.source, .batches = given->batches, .device = device};
         for (const std::string& format : given->formats) benchmark.formats.push_back(parse_format(format));
         return bench(benchmark, command.context);
       });
-  app.add_option("--model", command.source, "A model whose weights to use [one built-in layer]");
-  app.add_option("--format", given->formats, "Formats to try [nvfp4,mxfp4,nf4,fp8]")->delimiter(',');
-  app.add_option("--batch", given->batches, "Rows of activations [1,16]")
-      ->delimiter(',')
-      ->check(CLI::Range(1, 65536));
+  const auto add_list = [&](const std::string& name, auto& values, const std::string& description) {
+    return app.add_option(name, values, description)->delimiter(',');
+  };
+  const CLI::Range size(1, 65536);
+  CLI::Option* model =
+      app.add_option("--model", command.source, "A model whose weights to use [one built-in layer]");
+  CLI::Option* format = add_list("--format", given->formats, "Formats to try [nvfp4,mxfp4,nf4,fp8]");
+  CLI::Option* batch = add_list("--batch", given->batches, "Rows of activations [1,16]")->check(size);
+  CLI::Option* gemm =
+      app.add_option("--gemm", given->gemm, "Time gemm instead, on MxNxK such as 16x4096x4096");
+  gemm->delimiter('x')->check(size)->excludes(model, format, batch);
+  add_list("--a-type", given->a, "Types of a [float16]")->needs(gemm);
+  add_list("--b-type", given->b, "Types of b [float8_e4m3fn]")->needs(gemm);
+  add_list("--layout", given->layouts, "The axes of a and b, the adjacent one last [all]")
+      ->check(CLI::IsMember(layouts))
+      ->needs(gemm);
+  add_list("--split-k", given->splits, "Parts of K; 0 lets nybble choose [0]")
+      ->check(CLI::Range(0, 65536))
+      ->needs(gemm);
   command.add_device(app);
   command.add_threads(app);
 }

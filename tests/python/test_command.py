@@ -303,3 +303,12 @@ def test_bench_reports_size_error_and_speed(tmp_path, device):
     assert dense["relative_error"] == pytest.approx(0.095, abs=0.002)
     assert packed["linear"][0]["batch"] == 2
     assert packed["linear"][0]["seconds"] > 0
+
+
+def test_bench_profiles_gemm_by_type_layout_and_split(device):
+    options = ["--b-type", "float16,float8_e5m2fnuz", "--layout", "km_nk", "--split-k", "0,2"]
+    results = report("bench", "--gemm", "3x40x72", *options, "--device", device, "--threads", "1")["results"]
+    assert [(r["a"], r["b"], r["layout"], r["split_k"]) for r in results] == [
+        ("float16", b, "km_nk", split) for b in ("float16", "float8_e5m2fnuz") for split in (0, 2)
+    ]
+    assert all(r["flops_per_second"] * r["seconds"] == pytest.approx(2 * 3 * 40 * 72) for r in results)
