@@ -24,6 +24,10 @@ NYBBLE_DECLARE_KERNELS(avx512_bf16)
 NYBBLE_DECLARE_KERNELS(amx)
 NYBBLE_DECLARE_KERNELS(neon)
 
+namespace avx2 {
+extern const Multiplier kFixedPointMultiplier;
+}
+
 namespace {
 
 bool always() { return true; }
@@ -68,7 +72,7 @@ constexpr InstructionSet kInstructionSets[] = {
     {"avx512_bf16", Proof::kHardware, has_avx512_bf16, avx512::kCodec, avx512::kMultiplier,
      &avx512_bf16::kMultiplier, has_fast_dot},
     {"avx512", Proof::kHardware, has_avx512, avx512::kCodec, avx512::kMultiplier},
-    {"avx2", Proof::kHardware, has_avx2, avx2::kCodec, avx2::kMultiplier},
+    {"avx2", Proof::kHardware, has_avx2, avx2::kCodec, avx2::kMultiplier, &avx2::kFixedPointMultiplier},
 #elif defined(__aarch64__)
     {"neon", Proof::kSimulated, always, neon::kCodec, neon::kMultiplier},
 #endif

@@ -65,7 +65,7 @@ struct StripProduct {
   int64_t first_col;
   int64_t end_col;
   int tokens;
-  const uint8_t* x;  ///< [chunk][token][kChunkCols] of the multiplier's `operand` type, from `first_col`.
+  const uint8_t* x;  ///< [chunk][token] from `first_col`: kChunkCols operands, or their split form.
   int64_t x_chunk_bytes;
   bool x_was_bfloat16;  ///< Then a code book may be rounded to bfloat16 too.
   float* sums;          ///< [tokens][kStripRows]
@@ -74,12 +74,15 @@ struct StripProduct {
 };
 
 struct Multiplier {
-  /// float32, or bfloat16 for one that needs tiles and takes subnormals for zero.
+  /// float32, or bfloat16 for one that needs tiles and, unless it has a `split`, takes subnormals for zero.
   DType operand;
   int least_tokens;  ///< With fewer, a float32 multiplier is faster.
   void (*multiply)(const StripProduct& product);
   /// Adds a * b to the block's sums. Only a float32 multiplier needs one.
   void (*multiply_block)(GemmBlock& block, int rows, int cols, int depth) = nullptr;
+  /// If set, it takes only 4-bit weights, and each chunk of a token in the `split_bytes` that this writes.
+  void (*split)(const uint16_t* x, int cols, Format format, void* to) = nullptr;
+  int split_bytes = 0;
 };
 
 }  // namespace nybble::cpu

@@ -93,7 +93,8 @@ class Batch {
         first_(segments.front().first),
         tokens_(segments.back().first + segments.back().tokens - first_),
         chunks_(ceil_div(q_.cols, kChunkCols)),
-        token_bytes_(kChunkCols * size_of(multiplier.operand)),
+        token_bytes_(multiplier.split != nullptr ? multiplier.split_bytes
+                                                 : kChunkCols * size_of(multiplier.operand)),
         strip_sums_(round_up(most_tokens(segments), kTokenPadding) * kStripRows),
         flushed_(static_cast<size_t>(tokens_)) {}
 
@@ -140,6 +141,8 @@ class Batch {
       void* to = x_ + (chunk * tokens_ + token) * token_bytes_;
       if (multiplier_.operand == DType::kFloat32) {
         codec_.load(from, p_.x.dtype, cols, static_cast<float*>(to));
+      } else if (multiplier_.split != nullptr) {
+        multiplier_.split(static_cast<const uint16_t*>(from), static_cast<int>(cols), q_.format, to);
       } else {
         std::memcpy(to, from, static_cast<size_t>(cols * size));
         if (holds_tiny_bfloat16(static_cast<const uint16_t*>(from), cols)) flushed_[token] = 1;
@@ -212,17 +215,25 @@ class Batch {
   int64_t chunks_;
   int64_t token_bytes_;   ///< Of one token in one chunk.
   int64_t strip_sums_;    ///< Room for the sums of one strip.
-  uint8_t* x_ = nullptr;  ///< [chunk][token][kChunkCols]
+  uint8_t* x_ = nullptr;  ///< [chunk][token]
   std::vector<uint8_t> flushed_;
 };
 
+const Multiplier& multiplier_for(const Linear& p, int64_t tokens, const InstructionSet& set) {
+  const Multiplier* narrow = set.bfloat16_multiplier;
+  if (narrow == nullptr || p.x.dtype != DType::kBFloat16 || p.w.tiles == nullptr ||
+      tokens < narrow->least_tokens) {
+    return set.multiplier;
+  }
+  const bool takes_weight = narrow->split != nullptr
+                                ? bits_of(p.w.encoded.format) == 4
+                                : p.w.tiling.top_exponent - p.w.tiling.exponent_span >= kLeastScaleExponent;
+  return takes_weight ? *narrow : set.multiplier;
+}
+
 void multiply_batch(const Linear& p, std::span<const Segment> segments, const InstructionSet& set,
                     const Call& call) {
-  const bool in_bfloat16 = set.bfloat16_multiplier != nullptr && p.x.dtype == DType::kBFloat16 &&
-                           p.w.tiles != nullptr &&
-                           most_tokens(segments) >= set.bfloat16_multiplier->least_tokens &&
-                           p.w.tiling.top_exponent - p.w.tiling.exponent_span >= kLeastScaleExponent;
-  Batch batch(p, segments, in_bfloat16 ? *set.bfloat16_multiplier : set.multiplier, call);
+  Batch batch(p, segments, multiplier_for(p, most_tokens(segments), set), call);
   batch.run();
   // These are rare. Each is redone alone, so that its bits do not depend on how many others there are.
   for (const Segment& segment : segments) {

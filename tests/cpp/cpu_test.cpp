@@ -98,6 +98,62 @@ TEST_P(Host, SubnormalActivationsCountAndLeaveOtherRowsAlone) {
   }
 }
 
+// A small gap between neighbours keeps a block within the fixed-point window, and a large one leaves it.
+TEST_P(Host, EveryBfloat16ActivationPassesThroughTheIdentity) {
+  constexpr int64_t kCols = 64;
+  constexpr int64_t kMagnitudes = (127 + 100) << 7;  // Above 2^100, a block's sum may overflow.
+  const Tensor identity = filled(0, DType::kFloat32, {kCols, kCols});
+  for (int64_t i = 0; i < kCols; ++i) set_value(identity, i * kCols + i, 1);
+  QuantizedTensor nvfp4 = reference_quantize(identity, Format::kNvfp4);
+  for (int64_t i = 0; i < nvfp4.codes.numel(); ++i) nvfp4.codes.data<uint8_t>()[i] &= 0x22;  // 6 becomes 1
+  fill_bytes(nvfp4.scales, E4M3::encode(1));
+  nvfp4.global_scale = filled(1, DType::kFloat32, {});
+
+  const Tensor x = Tensor::empty(DType::kBFloat16, {2 * kMagnitudes / kCols, kCols});
+  for (const QuantizedTensor& q :
+       {nvfp4, reference_quantize(identity, Format::kMxfp4), reference_quantize(identity, Format::kNf4)}) {
+    const PackedWeight w = packed(q);
+    for (const int64_t gap : {1, 67, 1021}) {
+      for (int64_t i = 0; i < x.numel(); ++i) {
+        const int64_t magnitude = i * gap % kMagnitudes;
+        const bool negative = magnitude != 0 && (i + i / kMagnitudes) % 2 == 1;
+        x.data<uint16_t>()[i] = static_cast<uint16_t>(magnitude | (negative ? 0x8000 : 0));
+      }
+      for (const Tensor& rows : {x, slice(x, 0, 1), slice(x, 200, 203)}) {
+        for_each_kernel(text("gap {}, {}", gap, describe(q)), Splits::kNone,
+                        [&](const Context& forced) { return same(linear(rows, w, {}, {}, forced), rows); });
+      }
+    }
+  }
+}
+
+TEST_P(Host, TheLargestIntegerSumsDoNotOverflow) {
+  for (const Format format : {Format::kNvfp4, Format::kMxfp4, Format::kNf4, Format::kFp4}) {
+    for (const float weight : {-6.0F, 6.0F}) {
+      const QuantizedTensor w = reference_quantize(filled(weight, DType::kFloat32, {3, 128}), format);
+      for (const int64_t tokens : {1, 3, 8}) {
+        for (const float value : {-255.0F, 254.0F, 255.0F}) {
+          verify({.x = filled(value, DType::kBFloat16, {tokens, 128}), .w = w});
+        }
+      }
+    }
+  }
+}
+
+TEST_P(Host, WildActivationsAmongOrdinaryOnes) {
+  for (const Encoding& encoding : weight_encodings()) {
+    for (const int64_t tokens : {1, 2, 3, 4, 5, 7}) {
+      const Product product = random_product(encoding, DType::kBFloat16, tokens, {70, 640});
+      for (int i = 0; i < 8; ++i) {
+        set_value(product.x, random.integer(0, product.x.numel() - 1),
+                  random.pick(std::array{0.0F, -0.0F, 0x1p-133F, 0x1p-20F, -0x1p12F}));
+      }
+      if (tokens > 2) set_value(product.x, random.integer(0, 639), random.one_in(2) ? kNan : -kInfinity);
+      verify(product);
+    }
+  }
+}
+
 TEST_P(Host, SubnormalWeightsCount) {
   for (const Format format : {Format::kMxfp4, Format::kMxfp8, Format::kNf4}) {
     const float tiny = format == Format::kNf4 ? 0x1p-127F : 0x1p-128F;

@@ -29,6 +29,10 @@ struct ByteDecoder {
 
 #ifdef NYBBLE_ISA_SHUFFLES_BYTES
 
+// Zipping moves bytes across lanes. These orders undo that in advance, so that lanes end up as rows.
+inline constexpr uint8_t kOrderForTwoPlanes[] = {0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15};
+inline constexpr uint8_t kOrderForFourPlanes[] = {0, 4, 8, 12, 2, 6, 10, 14, 1, 5, 9, 13, 3, 7, 11, 15};
+
 /// Looks up each byte of the values in a table of its own, and zips the bytes together. With two such planes
 /// the values are rounded to bfloat16, which holds E2M1 exactly; with four they are whole.
 template <int kPlanes>
@@ -49,10 +53,7 @@ class PlaneDecoder {
 
   template <int kVectors, class Use>
   NYBBLE_INLINE void decode(const uint8_t* group, int row, Use use) const {
-    // Zipping moves bytes across lanes. This order undoes that in advance, so that lanes end up as rows.
-    static constexpr uint8_t kForTwo[] = {0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15};
-    static constexpr uint8_t kForFour[] = {0, 4, 8, 12, 2, 6, 10, 14, 1, 5, 9, 13, 3, 7, 11, 15};
-    const Words order = repeat_16_bytes(kPlanes == 2 ? kForTwo : kForFour);
+    const Words order = repeat_16_bytes(kPlanes == 2 ? kOrderForTwoPlanes : kOrderForFourPlanes);
     Words codes[kVectors];
     NYBBLE_UNROLLED(v, kVectors) codes[v] = shuffle_bytes(load_nibbles(group, row, v), order);
     // The low nibbles of a word's bytes are columns 0, 1, 4 and 5; the high ones are 2, 3, 6 and 7.

@@ -9,8 +9,8 @@
 #include <utility>
 
 #include "cpu/kernels/blocks.hpp"
+#include "cpu/kernels/chunks.hpp"
 #include "cpu/kernels/panel.hpp"
-#include "cpu/kernels/strip_scales.hpp"
 #include "cpu/kernels/untiled.hpp"
 
 NYBBLE_BEGIN_ISA
@@ -19,18 +19,6 @@ namespace {
 
 /// Beyond this, a panel is faster.
 constexpr int kMaxStreamTokens = kHasMatrixUnit ? 1 : kRegisters / 4;
-/// Far enough ahead to cover the latency of memory at one core's bandwidth.
-constexpr int kPrefetchBytes = 4096;
-
-/// The columns of a strip that are being multiplied.
-struct Chunk {
-  const uint8_t* codes;
-  const float* scales;  ///< [span][row]
-  const uint8_t* x;
-  float* sums;
-  int cols;
-  int span;
-};
 
 template <class Decoder, int kTokens>
 void stream_chunk(const Decoder& decoder, Chunk chunk) {
@@ -129,26 +117,13 @@ void panel_chunk(const Decoder& decoder, Chunk chunk, const StripProduct& p) {
 
 template <class Decoder>
 void multiply_tiles(const Decoder& decoder, const StripProduct& p) {
-  const Encoded& q = p.w.encoded;
-  const TileLayout layout(q);
-  StripScales scales(p, layout);
-  Chunk chunk{.codes = p.w.tiles + layout.codes_at(p.matrix, p.first_row) +
-                       p.first_col * kStripRows * Decoder::kBits / 8,
-              .scales = p.workspace.scales,
-              .x = p.x,
-              .sums = p.sums,
-              .span = scales.span()};
-  for (int64_t col = p.first_col; col < p.end_col; col += kChunkCols) {
-    chunk.cols = static_cast<int>(lesser<int64_t>(kChunkCols, q.cols - col));
-    scales.decode(col, chunk.cols, p.workspace.scales);
+  for_each_tiled_chunk<Decoder::kBits>(p, [&](const Chunk& chunk) NYBBLE_INLINE {
     if (p.tokens <= kMaxStreamTokens) {
       kStreamKernels<Decoder>[p.tokens - 1](decoder, chunk);
     } else {
       panel_chunk(decoder, chunk, p);
     }
-    chunk.codes += chunk.cols * kStripRows * Decoder::kBits / 8;
-    chunk.x += p.x_chunk_bytes;
-  }
+  });
 }
 
 void multiply(const StripProduct& p) {

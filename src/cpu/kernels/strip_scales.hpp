@@ -41,7 +41,7 @@ class StripScales {
     prefetch(from + 2 * bytes, bytes);
 
     if (q_.format == Format::kNvfp4) {
-      for (int i = 0; i < count; i += kLanes) store(to + i, decode_bytes<E4M3>(from + i));
+      decode_e4m3(from, count, to);
     } else if (is_mx(q_.format)) {
       decode_exponents(from, count, to);
     } else if (q_.nested_scales != nullptr) {
@@ -52,6 +52,25 @@ class StripScales {
   }
 
  private:
+  static void decode_e4m3(const uint8_t* from, int count, float* to) {
+    if constexpr (kLanes == 16) {
+      for (int i = 0; i < count; i += kLanes) store(to + i, decode_bytes<E4M3>(from + i));
+    } else {
+      // In a pass of their own, the 16-bit steps fill whole registers.
+      alignas(64) uint16_t halves[sizeof(Workspace::scales) / sizeof(float)];
+      for (int start = 0; start < count; start += kStripRows) {
+        for (int i = start; i < start + kStripRows; ++i)
+          halves[i] = e4m3_to_float16<uint16_t>(static_cast<std::int8_t>(from[i]));
+      }
+      for (int start = 0; start < count; start += kStripRows) {
+        NYBBLE_UNROLLED(v, kStripRows / kLanes) {
+          const int i = start + v * kLanes;
+          store(to + i, from_float16(load<Halves>(halves + i)) * kE4M3OverFloat16);
+        }
+      }
+    }
+  }
+
   static void decode_exponents(const uint8_t* __restrict from, int count, float* __restrict to) {
     for (int i = 0; i < count; ++i) to[i] = E8M0::decode(from[i]);
   }

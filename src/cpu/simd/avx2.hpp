@@ -59,5 +59,30 @@ inline Words zip_high_bytes(Words a, Words b) { return words_of(_mm256_unpackhi_
 inline Words zip_low_halves(Words a, Words b) { return words_of(_mm256_unpacklo_epi16(raw(a), raw(b))); }
 inline Words zip_high_halves(Words a, Words b) { return words_of(_mm256_unpackhi_epi16(raw(a), raw(b))); }
 
+// Integers, for fixed_point.cpp. A pair is two signed 16-bit integers in one lane.
+
+/// `sum` plus the two products in each lane.
+inline Words dot_integer_pairs(Words a, Words b, Words sum) {
+  sum += words_of(_mm256_madd_epi16(raw(a), raw(b)));
+  asm("" : "+x"(sum));  // or compilers regroup a block's additions, and run out of registers
+  return sum;
+}
+
+/// Pairs of the signed bytes 0 and 2 of each lane, and of 1 and 3.
+inline Words extend_even_bytes(Words a) {
+  return words_of(_mm256_maddubs_epi16(_mm256_set1_epi16(1), raw(a)));
+}
+inline Words extend_odd_bytes(Words a) { return words_of(_mm256_srai_epi16(raw(a), 8)); }
+
+inline Floats from_integers(Words a) { return _mm256_cvtepi32_ps(raw(a)); }
+
+inline Words widen(Halves a) { return words_of(_mm256_cvtepu16_epi32(reinterpret_cast<__m128i>(a))); }
+inline Halves narrow(Words a) { return __builtin_convertvector(a, Halves); }
+
+/// A bit for each lane in which a comparison held.
+inline uint32_t lanes_set(decltype(Words{} == 0) held) {
+  return _mm256_movemask_ps(reinterpret_cast<Floats>(held));
+}
+
 }  // namespace nybble::cpu::avx2
 NYBBLE_END_ISA
