@@ -65,6 +65,7 @@ if(NYBBLE_BUILD_TESTS)
   add_subdirectory(tests/package)
   add_subdirectory(tests/sim)
   add_subdirectory(tests/targets)
+  add_subdirectory(tests/tcgen05)
 endif()
 
 if(NYBBLE_BUILD_FUZZER)

@@ -229,6 +229,8 @@ NYBBLE_DETAIL_CONSTEXPR std::uint32_t encode(Mma mma) {
          field(mma.max_shift == 32 ? 3 : mma.max_shift / 8, 30);
 }
 
+NYBBLE_DETAIL_CONSTEXPR std::uint32_t encode_scale_bytes(int a, int b) { return field(a, 29) | field(b, 4); }
+
 }  // namespace detail
 
 /// What mma() passes to the hardware. The arguments are Scales::byte of each operand.
@@ -237,7 +239,7 @@ NYBBLE_DETAIL_CONSTEXPR std::uint32_t instruction_descriptor(int a_scale_byte = 
   detail::check<kMma>();
   constexpr std::uint32_t kFixed = detail::encode(kMma);
   constexpr bool kIsScaled = kMma.is_block_scaled();
-  return kIsScaled ? kFixed | detail::field(a_scale_byte, 29) | detail::field(b_scale_byte, 4) : kFixed;
+  return kIsScaled ? kFixed | detail::encode_scale_bytes(a_scale_byte, b_scale_byte) : kFixed;
 }
 
 /// Columns of B that a weight-stationary multiply reads as zeros: runs of `zeros` and of `used` columns by

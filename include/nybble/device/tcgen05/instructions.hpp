@@ -31,10 +31,14 @@ namespace detail {
 inline constexpr device::Target kTarget = device::compile_target();
 inline constexpr bool kIsHost = kTarget.is_host();
 
+/// Puts off a static_assert until the template around it is used.
+template <auto kUse, bool kHolds>
+inline constexpr bool kOnUse = kIsHost || kHolds;
+
 template <auto kUse>
 NYBBLE_DETAIL_CONSTEXPR void check_target() {
   static_assert(
-      kIsHost || (sizeof(kUse) > 0 && kTarget.has(device::Feature::kTcgen05)),
+      kOnUse<kUse, kTarget.has(device::Feature::kTcgen05)>,
       "tcgen05: this target has none. Compile for sm_100, sm_103 or sm_110 with the suffix a or f, or "
       "guard the use with compile_target().has(Feature::kTcgen05)");
 }
@@ -136,9 +140,8 @@ NYBBLE_DETAIL_DEVICE void cp(ScaleTile<kMma, kRows, kK> tile, TensorAddress to, 
 /// Moves eight columns down by one lane. The address's lane is a multiple of 32.
 template <CtaGroup kGroup = CtaGroup::kOne>
 NYBBLE_DETAIL_DEVICE void shift_down(TensorAddress address) {
-  static_assert(
-      detail::kIsHost || (sizeof(kGroup) > 0 && detail::kTarget.suffix == device::Suffix::kArchitecture),
-      "tcgen05: shift needs a target with the suffix a");
+  static_assert(detail::kOnUse<kGroup, detail::kTarget.suffix == device::Suffix::kArchitecture>,
+                "tcgen05: shift needs a target with the suffix a");
   detail::emit_at<detail::name_of<kGroup>("shift") + ".down">(address.bits);
 }
 

@@ -29,7 +29,7 @@ NYBBLE_DETAIL_CONSTEXPR Text mma_name() {
   constexpr Mma kOwn = kMma;
   Text name = name_of<kOwn.group>(kOwn.weight_stationary ? "mma.ws" : "mma") +
               ".kind::" + choose(kOwn.kind, "f16", "tf32", "f8f6f4", "i8", "mxf8f6f4", "mxf4", "mxf4nvf4");
-  if (kOwn.is_block_scaled() && has_legal_scales(kOwn)) {
+  if constexpr (kOwn.block > 0) {
     // Two spellings of one thing: CUDA 12.8 has only the first, and family targets only the second.
     name = name + ".block_scale" +
            (kIsFirstTarget ? ".scale_vec::" + decimal(kOwn.k() / kOwn.block) + "X"
