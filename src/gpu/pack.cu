@@ -148,7 +148,13 @@ std::optional<Tiling> pack(const Encoded& q, uint8_t* tiles, const Stream& strea
   if (survey.irregular != 0) return {};
   // The floor keeps the factor that undoes the kernels' normalization a normal float32.
   const int top = greater(static_cast<int>(survey.top_exponent), 32);
-  return Tiling{top - 127, greater(top - (255 - static_cast<int>(survey.depth)), 0)};
+  const Tiling found{top - 127, greater(top - (255 - static_cast<int>(survey.depth)), 0)};
+  // A captured graph keeps the constants that follow from the tiling. Ordinary weights all get the same one,
+  // so that one may be loaded over another. This is the widest range that every decoding takes in float16.
+  constexpr Tiling kUsual{.top_exponent = 0, .exponent_span = 22};
+  const bool is_usual =
+      found.top_exponent <= 0 && found.top_exponent - found.exponent_span >= -kUsual.exponent_span;
+  return is_usual || q.format == Format::kNvfp4 ? kUsual : found;  // nvfp4's decoding needs no range.
 }
 
 void unpack(const Packed& w, const Encoded& q, const Stream& stream) {

@@ -89,10 +89,15 @@ def test_linear4bit_loads_in_place(device):
     assert_loads_in_place(*(Linear4bit(128, 64).to(device) for _ in range(2)), device)
 
 
+@every_recipe
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @torch.no_grad()
-def test_a_captured_graph_follows_a_load(cuda):
-    layer, source = (nybble.nn.Linear(256, 128, device=cuda, dtype=torch.bfloat16) for _ in range(2))
-    x, graph = torch.randn(2, 256, device=cuda, dtype=torch.bfloat16), torch.cuda.CUDAGraph()
+def test_a_captured_graph_follows_a_load(cuda, recipe, dtype):
+    layer = nybble.nn.Linear(256, 128, device=cuda, dtype=dtype, **recipe)
+    dense = torch.nn.Linear(256, 128, device=cuda, dtype=dtype)
+    dense.weight *= 5  # The scales get other exponents.
+    source = nybble.nn.Linear.from_weight(nybble.pack(nybble.quantize(dense.weight, **recipe)), dense.bias)
+    x, graph = torch.randn(2, 256, device=cuda, dtype=dtype), torch.cuda.CUDAGraph()
     expected = source(x)
     with torch.cuda.graph(graph):
         y = layer(x)
