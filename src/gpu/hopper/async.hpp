@@ -92,11 +92,17 @@ NYBBLE_DEVICE uint64_t cache_policy(bool read_once) {
 
 /// Addresses and `bytes` are multiples of 16.
 NYBBLE_DEVICE void bulk_copy(void* to, const void* from, int bytes, Barrier& done, uint64_t policy) {
-  asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, "
-      "[%3], %4;" ::"r"(shared_address(to)),
-      "l"(from), "r"(bytes), "r"(shared_address(&done)), "l"(policy)
-      : "memory");
+#if __CUDA_ARCH__ >= 1200  // where a copy that could reach another block compiles to a call
+#define NYBBLE_BULK_TARGET "shared::cta"
+#else
+#define NYBBLE_BULK_TARGET "shared::cluster"
+#endif
+  asm volatile("cp.async.bulk." NYBBLE_BULK_TARGET
+               ".global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(
+                   shared_address(to)),
+               "l"(from), "r"(bytes), "r"(shared_address(&done)), "l"(policy)
+               : "memory");
+#undef NYBBLE_BULK_TARGET
 }
 
 NYBBLE_DEVICE void prefetch_tensor_map(const CUtensorMap& map) {

@@ -7,8 +7,8 @@
 // Memory   Barriers and plans, the decoder's tables, then the stages. A stage holds each panel's codes, each
 //          panel's scales, and from the next 1024-byte boundary each tile's activations.
 // Cluster  Its blocks split K, and each finishes a share of the sums. Without a split, blocks loop over
-// items. Keeps    A stage is released only after the last wgmma that reads it has finished. Sums are float32
-// and
+//          items.
+// Keeps    A stage is released only after the last wgmma that reads it has finished. Sums are float32 and
 //          added in rank order, so reruns match bit for bit. No global memory is touched before the
 //          previous kernel ends.
 // Avoids   Anything that compiles to a call, such as exact or 64-bit division: it would serialize the wgmmas.
@@ -16,21 +16,11 @@
 #include "gpu/decoders.hpp"
 #include "gpu/epilogue.hpp"
 #include "gpu/hopper/async.hpp"
+#include "gpu/hopper/ring.hpp"
 #include "gpu/hopper/wgmma.hpp"
 
 namespace nybble::gpu {
 namespace {
-
-/// A place in a ring of buffers, and the parity of the lap.
-struct Ring {
-  int index = 0;
-  uint32_t parity = 0;
-
-  NYBBLE_DEVICE void advance(int size) {
-    parity ^= ++index == size ? 1 : 0;
-    index = index == size ? 0 : index;
-  }
-};
 
 template <Decoding kDecoding, class T, WgmmaShape kShape>
 struct WgmmaLinear {
