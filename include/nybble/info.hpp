@@ -16,6 +16,7 @@ enum class Proof : std::uint8_t { kCompiled, kSimulated, kHardware };
 struct KernelInfo {
   std::string name;
   Proof proof = Proof::kCompiled;
+  bool is_opt_in = false;  ///< It runs only if the environment has NYBBLE_BLACKWELL_FP4=1.
 };
 
 struct DeviceInfo {

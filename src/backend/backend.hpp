@@ -106,6 +106,11 @@ class Backend {
   virtual void unpack(const Packed& w, const Encoded& q, const Call& call) const = 0;
 
   virtual void linear(const Linear& problem, const Call& call) const = 0;
+  /// The same, with the codes and block scales of `x` in place of `problem.x`. Or it declines, doing nothing.
+  [[nodiscard]] virtual bool try_quantized_linear(const Encoded& /*x*/, const Linear& /*problem*/,
+                                                  const Call& /*call*/) const {
+    return false;
+  }
   virtual void gemm(const Gemm& problem, const Call& call) const = 0;
 
   /// Uninitialized memory, ordered on the call's stream.

@@ -1,3 +1,4 @@
+#include "gpu/blackwell/native.hpp"
 #include "gpu/operations.hpp"
 
 namespace nybble {
@@ -36,7 +37,8 @@ class GpuBackend final : public Backend {
   }
 
   void quantize(const Source& x, const Encoded& q, ScaleRule rule, const Call& call) const override {
-    gpu::quantize(x, q, rule, Stream(call));
+    const Stream stream(call);
+    if (!gpu::blackwell::try_quantize(x, q, rule, stream)) gpu::quantize(x, q, rule, stream);
   }
 
   void choose_nested_offset(const float* scales, const Encoded& q, const Call& call) const override {
@@ -48,7 +50,8 @@ class GpuBackend final : public Backend {
   }
 
   void dequantize(const Packed& w, void* out, DType dtype, const Call& call) const override {
-    gpu::dequantize(w, out, dtype, Stream(call));
+    const Stream stream(call);
+    if (!gpu::blackwell::try_dequantize(w, out, dtype, stream)) gpu::dequantize(w, out, dtype, stream);
   }
 
   [[nodiscard]] int64_t tile_bytes(const Encoded& q) const override { return gpu::tile_bytes(q); }
@@ -62,6 +65,11 @@ class GpuBackend final : public Backend {
   }
 
   void linear(const Linear& problem, const Call& call) const override { gpu::linear(problem, Stream(call)); }
+
+  [[nodiscard]] bool try_quantized_linear(const Encoded& x, const Linear& problem,
+                                          const Call& call) const override {
+    return gpu::blackwell::try_linear(x, problem, Stream(call));
+  }
 
   void gemm(const Gemm& problem, const Call& call) const override { gpu::gemm(problem, Stream(call)); }
 };

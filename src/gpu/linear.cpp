@@ -1,4 +1,5 @@
 #include "core/fail.hpp"
+#include "gpu/blackwell/native.hpp"
 #include "gpu/operations.hpp"
 #include "gpu/selection.hpp"
 
@@ -93,7 +94,21 @@ std::shared_ptr<void> align_activations(Multiply& p, bool whole_tiles, const Str
   return memory;
 }
 
+/// Naming the FP4 x FP4 kernel leaves the problems that it declines to selection.
+detail::Overrides overrides_of(const Stream& stream) {
+  detail::Overrides overrides = stream.context().overrides;
+  if (overrides.kernel.empty()) return overrides;
+  const std::optional<KernelInfo> native = blackwell::native_kernel(stream.gpu());
+  if (native && native->name == overrides.kernel) overrides.kernel = {};
+  return overrides;
+}
+
 }  // namespace
+
+bool can_store_pairs(const Linear& p) {
+  return p.w.encoded.rows % 2 == 0 && p.y.stride % 2 == 0 && address_of(p.y) % 4 == 0 &&
+         p.y.stride <= std::numeric_limits<int>::max() && p.x_scale.rows_each == 0;
+}
 
 std::span<const Kernel> kernel_table() { return kKernels; }
 
@@ -102,6 +117,7 @@ std::vector<KernelInfo> linear_kernels(const Gpu& gpu) {
   for (const Kernel& kernel : kKernels) {
     if (kernel.runs_on(gpu)) kernels.push_back({std::string(kernel.name), gpu.proof});
   }
+  if (const std::optional<KernelInfo> native = blackwell::native_kernel(gpu)) kernels.push_back(*native);
   return kernels;
 }
 
@@ -116,7 +132,7 @@ void linear(const Linear& problem, const Stream& stream) {
   Multiply p{problem, constants ? TileLayout(q) : TileLayout(), constants.value_or(DecodeConstants{})};
   const Choice choice =
       choose(problem, p.layout, constants ? std::optional(constants->decoding) : std::nullopt, stream.gpu(),
-             stream.context().overrides);
+             overrides_of(stream));
   p.schedule = choice.schedule;
   p.weights_read_once = p.tokens <= p.schedule.tile_tokens;
 
@@ -128,9 +144,7 @@ void linear(const Linear& problem, const Stream& stream) {
     parts = stream.scratch(p.schedule.split * p.split_stride * size_of(DType::kFloat32));
     p.y = {parts.get(), DType::kFloat32, q.rows};
   }
-  p.stores_pairs = p.y.dtype == p.x.dtype && q.rows % 2 == 0 && p.y.stride % 2 == 0 &&
-                   address_of(p.y) % 4 == 0 && p.y.stride <= std::numeric_limits<int>::max() &&
-                   p.x_scale.rows_each == 0;
+  p.stores_pairs = p.y.dtype == p.x.dtype && can_store_pairs(p);
   choice.kernel->launchers.at(static_cast<size_t>(p.constants.decoding))(p, choice.launch, stream);
   if (parts) sum_splits(problem, static_cast<const float*>(parts.get()), p.schedule.split, stream);
 }

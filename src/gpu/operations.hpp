@@ -22,6 +22,8 @@ std::optional<Tiling> pack(const Encoded& q, uint8_t* tiles, const Stream& strea
 void unpack(const Packed& w, const Encoded& q, const Stream& stream);
 
 std::vector<KernelInfo> linear_kernels(const Gpu& gpu);
+/// If `y` has a 16-bit type: whether its rows come in aligned pairs, and no token has a scale of its own.
+bool can_store_pairs(const Linear& problem);
 void linear(const Linear& problem, const Stream& stream);
 void gemm(const Gemm& problem, const Stream& stream);
 

@@ -59,15 +59,13 @@ Tensor checked_result(const Operation& op, const Shape& x, DType default_dtype, 
   return op.result(operands.options.out, operands.options.out_dtype, default_dtype, std::move(shape));
 }
 
-void multiply(const Operation& op, const Tensor& x, GlobalScales x_scale, const Operands& operands,
-              const Tensor& out) {
+/// Calls `launch` with a problem that lacks only its activations. `overlaps`: whether `out` may overlap
+/// those.
+template <class Launch>
+void multiply(const Operation& op, const Operands& operands, const Tensor& out, bool overlaps,
+              Launch launch) {
   if (out.numel() == 0) return;
-  const RowTensor x_rows = op.rows(x);
-  Linear problem{.w = operands.w.packing().view,
-                 .tokens = out.numel() / out.shape().back(),
-                 .x = x_rows.rows,
-                 .x_scale = x_scale};
-  bool overlaps = may_overlap(out, x);
+  Linear problem{.w = operands.w.packing().view, .tokens = out.numel() / out.shape().back()};
   std::optional<Tensor> bias;
   std::optional<Tensor> offsets;
   if (operands.bias) {
@@ -83,19 +81,36 @@ void multiply(const Operation& op, const Tensor& x, GlobalScales x_scale, const 
   }
   if (const std::optional<Rows> y = as_rows(out); y && !overlaps) {
     problem.y = *y;
-    return op.backend.linear(problem, op.call);
+    return launch(problem);
   }
   const Tensor y = op.empty(out.dtype(), out.shape());
   problem.y = {y.data(), y.dtype(), y.shape().back()};
-  op.backend.linear(problem, op.call);
+  launch(problem);
   op.copy(y, out);
+}
+
+void multiply_values(const Operation& op, const Tensor& x, Linear problem) {
+  const RowTensor rows = op.rows(x);
+  problem.x = rows.rows;
+  op.backend.linear(problem, op.call);
+}
+
+void multiply_codes(const Operation& op, const QuantizedTensor& x, Linear problem) {
+  Encoded encoded = encoded_view(x);
+  problem.x_scale = std::exchange(encoded.global, {});
+  if (encoded.cols > 0 && op.backend.try_quantized_linear(encoded, problem, op.call)) return;
+  // Element times block scale is exact in bfloat16 for nvfp4 and MX.
+  const bool narrow = blocking_of(x.format) == Blocking::kAlongRows;
+  const Tensor values = op.empty(narrow ? DType::kBFloat16 : DType::kFloat32, x.shape);
+  if (values.numel() > 0) op.backend.dequantize({.encoded = encoded}, values.data(), values.dtype(), op.call);
+  multiply_values(op, values, problem);
 }
 
 Tensor run(const Tensor& x, const Operands& operands, const Context& context) {
   const Operation op(operands.operation(), operands.w.device(), context);
   op.check_input("x", x);
   Tensor out = checked_result(op, x.shape(), x.dtype(), operands);
-  multiply(op, x, {}, operands, out);
+  multiply(op, operands, out, may_overlap(out, x), [&](const Linear& rest) { multiply_values(op, x, rest); });
   return out;
 }
 
@@ -103,13 +118,9 @@ Tensor run(const QuantizedTensor& x, const Operands& operands, const Context& co
   const Operation op(operands.operation(), operands.w.device(), context);
   const QuantizedTensor parts = dense_parts(op, "x", x);
   Tensor out = checked_result(op, x.shape, DType::kBFloat16, operands);
-  // Element times block scale is exact in bfloat16 for nvfp4 and MX; the global scale joins the sum.
-  Encoded encoded = encoded_view(parts);
-  const GlobalScales x_scale = std::exchange(encoded.global, {});
-  const bool narrow = blocking_of(x.format) == Blocking::kAlongRows;
-  const Tensor values = op.empty(narrow ? DType::kBFloat16 : DType::kFloat32, x.shape);
-  if (values.numel() > 0) op.backend.dequantize({.encoded = encoded}, values.data(), values.dtype(), op.call);
-  multiply(op, values, x_scale, operands, out);
+  bool overlaps = false;
+  for_each_part(parts, [&](std::string_view, const Tensor& part) { overlaps |= may_overlap(out, part); });
+  multiply(op, operands, out, overlaps, [&](const Linear& rest) { multiply_codes(op, parts, rest); });
   return out;
 }
 
