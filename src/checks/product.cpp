@@ -191,6 +191,32 @@ Product random_product(Random& random, const Encoding& encoding, DType dtype, in
   return product;
 }
 
+Product random_fp4_product(Random& random, const Encoding& encoding, int64_t tokens, const Shape& w_shape) {
+  std::vector<Encoding> alike = fp4_encodings();
+  std::erase_if(alike, [&](const Encoding& other) { return other.format != encoding.format; });
+  Product product = random_product(random, encoding, random.pick(kFloatingTypes), 0, w_shape);
+  product.quantized_x = random_weight(random, random.pick(alike), {tokens, w_shape.back()});
+  return product;
+}
+
+Product with_odd_scales(Random& random, Product product) {
+  for (const QuantizedTensor& q : {product.w, *product.quantized_x}) {
+    const Encoded view = encoded_view(q);
+    const auto any_scale = [&]() -> uint8_t& {
+      const int64_t row = random.integer(0, view.total_rows() - 1);
+      const int64_t col = random.integer(0, view.cols - 1);
+      return q.scales
+          .data<uint8_t>()[visit_format(q.format, [&]<class F>(F) { return view.scale_index<F>(row, col); })];
+    };
+    for (int i = 0; i < 8 && q.format == Format::kNvfp4; ++i) {
+      any_scale() ^= E4M3::kSignBit;
+      any_scale() = 0;
+    }
+    any_scale() = 0xFF;  // NaN in both formats
+  }
+  return product;
+}
+
 PlainProduct random_plain_product(Random& random, DType a, DType b, int64_t rows, int64_t cols,
                                   int64_t depth) {
   const auto matrix = [&](DType dtype, const Shape& shape) {

@@ -23,6 +23,12 @@ struct Product {
 Product random_product(Random& random, const Encoding& encoding, DType dtype, int64_t tokens,
                        const Shape& w_shape);
 
+/// The same, with an x that is quantized to the weight's format, under any of its encodings.
+Product random_fp4_product(Random& random, const Encoding& encoding, int64_t tokens, const Shape& w_shape);
+/// Gives a block of each operand of such a product a NaN scale and, in nvfp4, others a zero or a negative
+/// one.
+Product with_odd_scales(Random& random, Product product);
+
 std::string describe(const Product& product);
 
 /// The arguments of `gemm`.

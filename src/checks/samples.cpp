@@ -208,6 +208,13 @@ std::vector<Encoding> all_encodings() {
   return all;
 }
 
+std::vector<Encoding> fp4_encodings() {
+  std::vector<Encoding> all = weight_encodings();
+  std::erase_if(all,
+                [](const Encoding& e) { return e.format != Format::kNvfp4 && e.format != Format::kMxfp4; });
+  return all;
+}
+
 QuantizedTensor random_weight(Random& random, const Encoding& encoding, const Shape& shape,
                               ScaleRange range) {
   Encoding complete = encoding;

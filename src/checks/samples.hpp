@@ -71,6 +71,8 @@ std::vector<Encoding> plain_encodings();
 std::vector<Encoding> weight_encodings();
 /// Those, the scale rules and dynamic8.
 std::vector<Encoding> all_encodings();
+/// The weight encodings of nvfp4 and mxfp4.
+std::vector<Encoding> fp4_encodings();
 
 /// Block scales lie in [2^low, 2^high), relative to one that brings the largest code near 1.
 struct ScaleRange {

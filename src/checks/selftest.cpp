@@ -1,6 +1,9 @@
 #include "checks/selftest.hpp"
 
 #include <algorithm>
+#include <condition_variable>
+#include <mutex>
+#include <thread>
 
 #include "checks/product.hpp"
 #include "core/fail.hpp"
@@ -10,15 +13,82 @@
 namespace nybble::checks {
 namespace {
 
+/// The verdicts so far. One thread runs the cases while another watches the clock.
+class Record {
+ public:
+  /// Runs one case, unless its subject has already failed.
+  void check(const std::string& subject, const std::string& details, const std::function<Fault()>& attempt) {
+    std::unique_lock lock(mutex_);
+    auto verdict = std::ranges::find(verdicts_, subject, &Verdict::subject);
+    if (verdict == verdicts_.end()) verdict = verdicts_.insert(verdict, {subject});
+    if (verdict->fault || is_over_) return;
+    ++verdict->cases;
+    latest_ = {latest_.number + 1, verdict - verdicts_.begin(), details};
+    changed_.notify_one();
+    lock.unlock();
+    Fault fault;
+    try {
+      fault = attempt();
+    } catch (const Error& error) {
+      fault = error.what();
+    }
+    lock.lock();
+    if (fault) verdict->fault = text("{}: {}", details, *fault);
+  }
+
+  void finish(std::exception_ptr exception) {
+    const std::scoped_lock lock(mutex_);
+    exception_ = std::move(exception);
+    is_over_ = true;
+    changed_.notify_one();
+  }
+
+  /// Waits for finish(), or until no case has begun for `time_limit`.
+  std::vector<Verdict> await(std::chrono::duration<double> time_limit) {
+    std::unique_lock lock(mutex_);
+    changed_.wait(lock, [&] { return is_over_ || latest_.number > 0; });
+    while (!is_over_) {
+      const int64_t seen = latest_.number;
+      if (changed_.wait_for(lock, time_limit, [&] { return is_over_ || latest_.number != seen; })) continue;
+      Verdict& verdict = verdicts_[latest_.verdict];
+      verdict.fault =
+          text("{}: no answer within {} s, so no later check was run", latest_.details, time_limit.count());
+      verdict.hung = is_over_ = true;
+    }
+    if (exception_) std::rethrow_exception(exception_);
+    return verdicts_;
+  }
+
+ private:
+  struct Case {
+    int64_t number = 0;
+    int64_t verdict = 0;
+    std::string details;
+  };
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::vector<Verdict> verdicts_;
+  Case latest_;
+  bool is_over_ = false;
+  std::exception_ptr exception_;
+};
+
 class Selftest {
  public:
-  Selftest(const DeviceInfo& device, const Context& context) : device_(device), context_(context) {}
+  Selftest(const DeviceInfo& device, const Context& context, Record& record)
+      : device_(device), context_(context), record_(record) {}
 
-  std::vector<Verdict> run() && {
-    for (const Encoding& encoding : all_encodings()) {
-      check_conversions(encoding, DType::kBFloat16, {12, 384});
-      check_conversions(encoding, random_.pick(kFloatingTypes), {2, 7, 75});
+  void run() {
+    check_default_kernels();
+    for (const KernelInfo& kernel : device_.kernels) {
+      if (kernel.is_opt_in) check_opt_in(kernel.name);
     }
+  }
+
+ private:
+  void check_default_kernels() {
+    for (const Encoding& encoding : all_encodings()) check_conversions(encoding, "", context_);
     for (const DType wide : kFloatingTypes) {
       check_gemm(wide, wide);
       for (const DType narrow : kFloat8Types) {
@@ -40,21 +110,29 @@ class Selftest {
       experts.offsets = integers_of({3, 3, 45, 46}, DType::kInt32);
       check_product(experts);
     }
-    return std::move(verdicts_);
   }
 
- private:
-  void check(const std::string& subject, const std::string& details, const std::function<Fault()>& attempt) {
-    auto verdict = std::ranges::find(verdicts_, subject, &Verdict::subject);
-    if (verdict == verdicts_.end()) verdict = verdicts_.insert(verdict, {subject});
-    if (verdict->fault) return;
-    ++verdict->cases;
-    try {
-      verdict->fault = attempt();
-    } catch (const Error& error) {
-      verdict->fault = error.what();
+  /// Blackwell's FP4 conversions, and its FP4 x FP4 kernel.
+  void check_opt_in(const std::string& kernel) {
+    const std::vector<Encoding> encodings = fp4_encodings();
+    for (const Encoding& encoding : encodings) check_conversions(encoding, ", opt-in", forcing(kernel));
+    const auto check_fp4 = [&](const Product& product) { check_product(product, Expected(product), kernel); };
+    for (const Encoding& encoding : encodings) {
+      check_fp4(random_fp4_product(random_, encoding, random_.integer(1, 16), {136, 768}));
+      check_fp4(random_fp4_product(random_, encoding, random_.integer(17, 300), {71, 328}));
+      check_fp4(with_odd_scales(random_, random_fp4_product(random_, encoding, 40, {40, 232})));
     }
-    if (verdict->fault) verdict->fault = text("{}: {}", details, *verdict->fault);
+    for (const Format format : {Format::kNvfp4, Format::kMxfp4}) {
+      check_fp4(random_fp4_product(random_, {format}, 130, {40, 4096}));
+      // Enough tiles for each multiprocessor to take several.
+      check_fp4(random_fp4_product(random_, {format}, 2048, {4096, 320}));
+    }
+  }
+
+  [[nodiscard]] Context forcing(const std::string& kernel) const {
+    Context forced = context_;
+    forced.overrides.kernel = kernel;
+    return forced;
   }
 
   [[nodiscard]] Tensor upload(const Tensor& tensor) const { return tensor.to(device_.device, context_); }
@@ -68,7 +146,14 @@ class Selftest {
     return q;
   }
 
-  void check_conversions(const Encoding& encoding, DType dtype, const Shape& shape) {
+  /// `suffix` ends each subject's name.
+  void check_conversions(const Encoding& encoding, const std::string& suffix, const Context& context) {
+    check_conversions(encoding, DType::kBFloat16, {12, 384}, suffix, context);
+    check_conversions(encoding, random_.pick(kFloatingTypes), {2, 7, 75}, suffix, context);
+  }
+
+  void check_conversions(const Encoding& encoding, DType dtype, const Shape& shape, const std::string& suffix,
+                         const Context& context) {
     const Tensor x = awkward_tensor(random_, dtype, shape);
     const Tensor up = random_tensor(random_, dtype, shape);
     const QuantizeOptions options = encoding.options(random_, shape);
@@ -80,18 +165,19 @@ class Selftest {
     const Format format = encoding.format;
     const QuantizedTensor q = reference_quantize(x, format, options);
     const std::string details = text("{}, rule {}", describe(x), name_of(encoding.rule));
-    check("quantize", details,
-          [&] { return difference(quantize(upload(x), format, uploaded_options(), context_), q); });
-    check("silu_mul_quantize", details, [&] {
-      return difference(silu_mul_quantize(upload(x), upload(up), format, uploaded_options(), context_),
+    record_.check("quantize" + suffix, details,
+                  [&] { return difference(quantize(upload(x), format, uploaded_options(), context), q); });
+    record_.check("silu_mul_quantize" + suffix, details, [&] {
+      return difference(silu_mul_quantize(upload(x), upload(up), format, uploaded_options(), context),
                         reference_quantize(x, format, options, &up));
     });
-    check("dequantize", describe(q),
-          [&] { return difference(dequantize(upload(q), dtype, context_), reference_dequantize(q, dtype)); });
+    record_.check("dequantize" + suffix, describe(q), [&] {
+      return difference(dequantize(upload(q), dtype, context), reference_dequantize(q, dtype));
+    });
   }
 
   void check_packing(const QuantizedTensor& q) {
-    check("pack", describe(q), [&] {
+    record_.check("pack", describe(q), [&] {
       const PackedWeight w = pack(upload(q), context_);
       if (Fault fault = difference(unpack(w, context_), q, Match::kBytes)) return fault;
       return difference(dequantize(w, DType::kFloat32, context_), reference_dequantize(q, DType::kFloat32));
@@ -107,7 +193,7 @@ class Selftest {
     for (const int64_t rows : {8, 136}) {
       const PlainProduct product = random_plain_product(random_, a_dtype, b_dtype, rows, 136, 1040);
       const int64_t layout = random_.integer(0, 3);
-      check("gemm", describe(product), [&] {
+      record_.check("gemm", describe(product), [&] {
         const Tensor a = layout % 2 == 0 ? upload(product.a) : upload_by_columns(product.a);
         const Tensor b = layout / 2 == 0 ? upload(product.b) : upload_by_columns(product.b);
         const GemmOptions options{.scale_a = upload(product.scale_a),
@@ -121,29 +207,46 @@ class Selftest {
   void check_product(const Product& product) {
     const Expected expected(product);
     for (const KernelInfo& kernel : device_.kernels) {
-      check("kernel " + kernel.name, describe(product), [&] {
-        Context forced = context_;
-        forced.overrides.kernel = kernel.name;
-        const Tensor x = upload(product.x);
-        const PackedWeight w = pack(upload(product.w), context_);
-        const LinearOptions options{.out = upload(filled(kNan, product.out_dtype, product.out_shape()))};
-        return expected.fault_in(product.offsets ? grouped_linear(x, w, upload(*product.offsets),
-                                                                  upload(product.bias), options, forced)
-                                                 : linear(x, w, upload(product.bias), options, forced));
-      });
+      if (!kernel.is_opt_in) check_product(product, expected, kernel.name);
     }
+  }
+
+  void check_product(const Product& product, const Expected& expected, const std::string& kernel) {
+    record_.check("kernel " + kernel, describe(product), [&] {
+      const PackedWeight w = pack(upload(product.w), context_);
+      const std::optional<Tensor> bias = upload(product.bias);
+      const LinearOptions options{.out = upload(filled(kNan, product.out_dtype, product.out_shape()))};
+      const auto multiply = [&](const auto& x) {
+        return expected.fault_in(
+            product.offsets ? grouped_linear(x, w, upload(*product.offsets), bias, options, forcing(kernel))
+                            : linear(x, w, bias, options, forcing(kernel)));
+      };
+      return product.quantized_x ? multiply(upload(*product.quantized_x)) : multiply(upload(product.x));
+    });
   }
 
   const DeviceInfo& device_;
   const Context& context_;
+  Record& record_;
   Random random_{1};
-  std::vector<Verdict> verdicts_;
 };
 
 }  // namespace
 
-std::vector<Verdict> selftest(const DeviceInfo& device, const Context& context) {
-  return Selftest(device, context).run();
+std::vector<Verdict> selftest(const DeviceInfo& device, const Context& context,
+                              std::chrono::duration<double> time_limit) {
+  // Nothing can interrupt a wait for a hung kernel, so the worker owns all that it uses and may be left
+  // behind.
+  const auto record = std::make_shared<Record>();
+  std::thread([device, context, record] {
+    try {
+      Selftest(device, context, *record).run();
+      record->finish({});
+    } catch (...) {
+      record->finish(std::current_exception());
+    }
+  }).detach();
+  return record->await(time_limit);
 }
 
 }  // namespace nybble::checks

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <vector>
 
 #include "checks/difference.hpp"
@@ -12,9 +13,13 @@ struct Verdict {
   std::string subject;
   int cases = 0;  ///< Those run: its first fault ends them.
   Fault fault;
+  bool hung = false;  ///< A thread is still waiting for the device, so the process may not exit normally.
 };
 
 /// Runs the operations in every format, and each of the device's multiply kernels, on seeded inputs.
-std::vector<Verdict> selftest(const DeviceInfo& device, const Context& context);
+/// Opt-in kernels run too, last. A case that outlasts `time_limit` ends the run; the default leaves a driver
+/// time to compile kernels from PTX.
+std::vector<Verdict> selftest(const DeviceInfo& device, const Context& context,
+                              std::chrono::duration<double> time_limit = std::chrono::minutes(2));
 
 }  // namespace nybble::checks
