@@ -4,18 +4,20 @@
 
 PRESET ?= release
 # Compiling the GPU kernels takes minutes, which only a machine that can run them should spend.
-# They need CUDA 12.8 or later.
+# NVIDIA's need CUDA 12.8 or later. /dev/kfd is the device of AMD's driver.
 CUDA ?= $(shell nvidia-smi -L >/dev/null 2>&1 && \
   nvcc --version 2>/dev/null | grep -Eq 'release (12\.[89]|1[3-9]\.)' && echo ON || echo OFF)
+HIP ?= $(if $(wildcard /dev/kfd),ON,OFF)
 
+SETUP = scripts/setup build $(if $(filter ON,$(HIP)),hip)
 BUILD := $(CURDIR)/build/$(PRESET)
 VENV_PYTHON := $(CURDIR)/.venv/bin/python
-CONFIGURE = cmake --preset $(PRESET) --log-level=WARNING -DNYBBLE_CUDA=$(CUDA)
+CONFIGURE = cmake --preset $(PRESET) --log-level=WARNING -DNYBBLE_CUDA=$(CUDA) -DNYBBLE_HIP=$(HIP)
 
 .PHONY: run test lint configure-tests clean
 
 run:
-	@scripts/setup build
+	@$(SETUP)
 	$(CONFIGURE) -DNYBBLE_BUILD_TESTS=OFF -DNYBBLE_BUILD_PYTHON=OFF
 	cmake --build "$(BUILD)" --target nybble_cli
 	"$(BUILD)/nybble" bench $(if $(value MODEL),--model "$$MODEL")
@@ -30,7 +32,7 @@ lint: configure-tests
 	scripts/lint "$(BUILD)"
 
 configure-tests:
-	@scripts/setup build test
+	@$(SETUP) test
 	$(CONFIGURE) -DNYBBLE_BUILD_TESTS=ON -DNYBBLE_BUILD_PYTHON=ON -DPython_EXECUTABLE="$(VENV_PYTHON)"
 
 clean:

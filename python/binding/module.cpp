@@ -129,7 +129,7 @@ nb::list list_devices() {
   for (const DeviceInfo& info : devices()) {
     nb::list kernels;
     for (const KernelInfo& kernel : info.kernels) kernels.append(kernel.name);
-    all.append(nb::make_tuple(name_of(info.device), kernels));
+    if (torch_reaches(info.device)) all.append(nb::make_tuple(nb::str(from_device(info.device)), kernels));
   }
   return all;
 }

@@ -82,14 +82,6 @@ Device device_of(std::string_view argument, nb::handle tensor) {
   return {};
 }
 
-nb::object from_device(Device device) {
-  if (device.type == DeviceType::kCpu) return torch->cpu;
-  while (torch->gpus.size() <= static_cast<size_t>(device.index)) {
-    torch->gpus.append(torch->module.attr("device")("cuda", torch->gpus.size()));
-  }
-  return torch->gpus[device.index];
-}
-
 void* data_of(nb::handle tensor) {
   return reinterpret_cast<void*>(nb::cast<std::uintptr_t>(tensor.attr(torch->data_ptr)()));
 }
@@ -136,6 +128,18 @@ DType to_dtype(std::string_view argument, nb::handle dtype) {
 }
 
 nb::object from_dtype(DType dtype) { return torch->dtypes.at(static_cast<size_t>(dtype)); }
+
+bool torch_reaches(Device device) {
+  return device.type == DeviceType::kCpu || device.type == torch->gpu_type;
+}
+
+nb::object from_device(Device device) {
+  if (device.type == DeviceType::kCpu) return torch->cpu;
+  while (torch->gpus.size() <= static_cast<size_t>(device.index)) {
+    torch->gpus.append(torch->module.attr("device")("cuda", torch->gpus.size()));
+  }
+  return torch->gpus[device.index];
+}
 
 Tensor to_tensor(std::string_view argument, nb::handle tensor) {
   check_is_tensor(argument, tensor);

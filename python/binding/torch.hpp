@@ -20,6 +20,10 @@ void import_torch();
 DType to_dtype(std::string_view argument, nb::handle dtype);
 nb::object from_dtype(DType dtype);
 
+/// A build of PyTorch has CUDA's devices or ROCm's, and calls either "cuda".
+bool torch_reaches(Device device);
+nb::object from_device(Device device);
+
 /// A view that does not keep `tensor` alive.
 Tensor to_tensor(std::string_view argument, nb::handle tensor);
 std::optional<Tensor> to_optional_tensor(std::string_view argument, nb::handle tensor);

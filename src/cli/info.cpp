@@ -2,7 +2,15 @@
 
 #include <array>
 
+#include "nybble/device/target.hpp"
+
 namespace nybble::cli {
+namespace {
+
+/// Empty for a CPU, and for a GPU that the table lacks.
+std::string products_of(const std::string& target) { return device::parse_target(target.c_str()).products(); }
+
+}  // namespace
 
 DeviceInfo choose_device(const std::string& name) {
   const std::vector<DeviceInfo> present = devices();
@@ -23,6 +31,11 @@ Outcome info() {
                                                       "run on hardware"};
   Outcome outcome{.json = {{"version", version()}, {"targets", targets()}, {"devices", Json::array()}},
                   .text = text("nybble {}\ntargets: {}\n", version(), fmt::join(targets(), ", "))};
+  std::vector<std::vector<std::string>> gpu_targets;
+  for (const std::string& target : targets()) {
+    if (!products_of(target).empty()) gpu_targets.push_back({"  " + target, products_of(target)});
+  }
+  outcome.text += table("<<", gpu_targets);
   for (const DeviceInfo& device : devices()) {
     Json kernels = Json::array();
     std::vector<std::vector<std::string>> rows;
@@ -33,11 +46,14 @@ Outcome info() {
           {"  " + kernel.name, text("{}{}", kProofTexts.at(proof),
                                     kernel.is_opt_in ? "; opt in with NYBBLE_BLACKWELL_FP4=1" : "")});
     }
+    const std::string products = products_of(device.architecture);
     outcome.json["devices"].push_back({{"device", name_of(device.device)},
                                        {"name", device.name},
                                        {"architecture", device.architecture},
+                                       {"products", products},
                                        {"kernels", kernels}});
-    outcome.text += text("\n{}: {} ({})\n{}", name_of(device.device), device.name, device.architecture,
+    outcome.text += text("\n{}: {} ({}{})\n{}", name_of(device.device), device.name, device.architecture,
+                         products.empty() ? "" : ": " + products,
                          rows.empty() ? "  this build has no kernels for it\n" : table("<<", rows));
   }
   return outcome;

@@ -2,6 +2,7 @@
 
 #include "core/shape.hpp"
 #include "gpu/gemm.hpp"
+#include "gpu/hip/gemm_matrix.hpp"
 #include "gpu/multiply.hpp"
 #include "gpu/operations.hpp"
 
@@ -95,6 +96,8 @@ void run_gemm(const Gemm& problem, GemmShape shape, const Stream& stream,
 void gemm(const Gemm& problem, const Stream& stream) {
 #ifdef NYBBLE_WITH_MMA
   if (stream.context().overrides.kernel != "fma" && gemm_mma(problem, stream)) return;
+#elif defined(NYBBLE_PLATFORM_HIP)
+  if (stream.context().overrides.kernel != "fma" && gemm_matrix(problem, stream)) return;
 #endif
   run_gemm(problem, kFmaShape, stream, [&](const GemmGrid& grid, int64_t blocks) {
     launch(FmaGemm{grid}, {blocks, sizeof(FmaGemm::Shared)}, stream);

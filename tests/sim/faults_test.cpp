@@ -4,8 +4,10 @@
 
 #include <numeric>
 
-#include "gpu/hopper/async.hpp"
 #include "gpu/primitives.hpp"
+#ifndef NYBBLE_PLATFORM_HIP
+#include "gpu/hopper/async.hpp"
+#endif
 
 namespace nybble::gpu {
 namespace {
@@ -31,7 +33,7 @@ struct TestKernel {
 std::string outcome(const Body& body, const std::function<uint32_t(uint32_t)>& wanted,
                     bool overlaps = false) {
   const Context context;
-  const Stream stream({{DeviceType::kCuda}, context});
+  const Stream stream({gpus()[0].device, context});
   std::vector<uint32_t> out(kBlockThreads);
   for (int attempt = 0; attempt < 2; ++attempt) {  // An allocation's guard changes ends with each.
     const std::shared_ptr<void> in = stream.allocate(kDataBytes);
@@ -71,15 +73,6 @@ TEST(Faults, DroppedBarrier) {
   expect_caught("wrong", kernel, mirrored);
 }
 
-TEST(Faults, LanesAssumedToRunInStep) {
-  const auto kernel = [](bool faulty, const uint32_t* in, uint32_t* shared, uint32_t thread) {
-    shared[thread] = in[thread];
-    if (!faulty) sync_wave();
-    return shared[thread ^ 1];
-  };
-  expect_caught("wrong", kernel, [](uint32_t thread) { return thread ^ 1; });
-}
-
 TEST(Faults, HardCodedWaveSize) {
   const auto kernel = [](bool faulty, const uint32_t* in, uint32_t* /*shared*/, uint32_t thread) {
     return wave_max(in[thread], faulty ? 96 - kWaveSize : kWaveSize);
@@ -93,17 +86,6 @@ TEST(Faults, ShuffleThatSomeLanesSkip) {
     return faulty && thread == 5 ? 5 : shuffle(in[thread], lane_index());
   };
   expect_caught("deadlock", kernel, own);
-}
-
-TEST(Faults, CopyReadBeforeItsWait) {
-  const auto kernel = [](bool faulty, const uint32_t* in, uint32_t* shared, uint32_t thread) {
-    const size_t first = size_t{thread} * 4;
-    copy_async(shared + first, in + first);
-    commit_copies();
-    faulty ? wait_for_copies<1>() : wait_for_copies<0>();
-    return shared[first] / 4;
-  };
-  expect_caught("wrong", kernel, own);
 }
 
 TEST(Faults, ReadPastGlobalMemory) {
@@ -126,6 +108,28 @@ TEST(Faults, MisalignedChunk) {
     return thread + at<Chunk>(in, faulty ? 4 : 0).word[0];
   };
   expect_caught("misaligned", kernel, own);
+}
+
+#ifndef NYBBLE_PLATFORM_HIP
+
+TEST(Faults, LanesAssumedToRunInStep) {
+  const auto kernel = [](bool faulty, const uint32_t* in, uint32_t* shared, uint32_t thread) {
+    shared[thread] = in[thread];
+    if (!faulty) sync_wave();
+    return shared[thread ^ 1];
+  };
+  expect_caught("wrong", kernel, [](uint32_t thread) { return thread ^ 1; });
+}
+
+TEST(Faults, CopyReadBeforeItsWait) {
+  const auto kernel = [](bool faulty, const uint32_t* in, uint32_t* shared, uint32_t thread) {
+    const size_t first = size_t{thread} * 4;
+    copy_async(shared + first, in + first);
+    commit_copies();
+    faulty ? wait_for_copies<1>() : wait_for_copies<0>();
+    return shared[first] / 4;
+  };
+  expect_caught("wrong", kernel, own);
 }
 
 TEST(Faults, BarrierThatExpectsTooManyBytes) {
@@ -152,6 +156,8 @@ TEST(Faults, CopyBeforeThePreviousKernelHasEnded) {
   EXPECT_EQ(outcome(std::bind_front(kernel, false), own, true), "right");
   EXPECT_NE(outcome(std::bind_front(kernel, true), own, true).find("previous kernel"), std::string::npos);
 }
+
+#endif
 
 }  // namespace
 }  // namespace nybble::gpu

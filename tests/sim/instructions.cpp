@@ -1,4 +1,4 @@
-// The operations in which a wave's lanes take part together, and asynchronous copies of chunks.
+// NVIDIA's matrix instructions, and asynchronous copies of chunks.
 
 #include <algorithm>
 
@@ -9,28 +9,9 @@ namespace nybble::sim {
 namespace {
 
 using gpu::Chunk;
-using Lanes = std::span<void* const>;
-
-template <class Operands>
-Operands& of(Lanes lanes, int lane) {
-  if (lane < 0 || lane >= std::ssize(lanes)) fault("a lane that the wave does not have");
-  return *static_cast<Operands*>(lanes[lane]);
-}
 
 const uint8_t* shared_chunk(int64_t address) {
   return checked_shared(*current->block, address, sizeof(Chunk));
-}
-
-/// The value of every 16-bit pattern.
-const float* values_of(DType dtype) {
-  const auto tabulate = [](auto decode) {
-    std::vector<float> table(65536);
-    for (uint32_t bits = 0; bits < table.size(); ++bits) table[bits] = decode(bits);
-    return table;
-  };
-  static const std::vector<float> bfloat16 = tabulate(BFloat16::decode);
-  static const std::vector<float> float16 = tabulate(Float16::decode);
-  return (dtype == DType::kBFloat16 ? bfloat16 : float16).data();
 }
 
 /// The 16 x 16 left operand of mma and of wgmma, whose layouts agree.
@@ -85,31 +66,6 @@ std::array<uint16_t, 16> swizzled_column(uint32_t start, int col) {
 }
 
 }  // namespace
-
-uint64_t exchange(uint64_t value, int lane) {
-  struct Operands {
-    uint64_t value;
-    int source;
-    uint64_t result;
-  } mine{value, lane};
-  together(&mine, [](Lanes lanes) {
-    for (void* lane_operands : lanes) {
-      auto& operands = *static_cast<Operands*>(lane_operands);
-      operands.result = of<Operands>(lanes, operands.source).value;
-    }
-  });
-  return mine.result;
-}
-
-int count_votes(bool vote) {
-  int mine = vote ? 1 : 0;
-  together(&mine, [](Lanes lanes) {
-    int count = 0;
-    for (void* lane : lanes) count += *static_cast<int*>(lane);
-    for (void* lane : lanes) *static_cast<int*>(lane) = count;
-  });
-  return mine;
-}
 
 void copy_async(void* to, const void* from) {
   if (from != nullptr) check_global(from, sizeof(Chunk));

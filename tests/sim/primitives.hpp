@@ -1,12 +1,11 @@
 #pragma once
 
-// The primitives in the simulator. gpu/cuda/primitives.hpp says what each does.
+// CUDA's primitives in the simulator. gpu/cuda/primitives.hpp says what each does.
 
 #include <cmath>
 #include <cstring>
-#include <type_traits>
 
-#include "sim/machine.hpp"
+#include "sim/waves.hpp"
 
 #define NYBBLE_DEVICE inline
 #define NYBBLE_DEVICE_COLD inline
@@ -15,13 +14,6 @@
 
 namespace nybble::sim {
 
-template <class T>
-inline constexpr DType kDTypeOf = std::is_same_v<T, BFloat16> ? DType::kBFloat16 : DType::kFloat16;
-
-void launch(const gpu::Grid& grid, int most_threads, const gpu::Stream& stream,
-            const std::function<void()>& body);
-uint64_t exchange(uint64_t value, int lane);
-int count_votes(bool vote);
 void copy_async(void* to, const void* from);
 void wait_for_copies(int pending);
 gpu::Chunk load_matrices(const void* row, bool transposed);
@@ -31,7 +23,7 @@ void mma_16x8x16(float* d, const gpu::Chunk& a, uint32_t b0, uint32_t b1, DType 
 
 namespace nybble::gpu {
 
-inline constexpr int kWaveSize = NYBBLE_SIM_WAVE_SIZE;
+inline constexpr int kWaveSize = 32;
 
 template <class Kernel>
 void launch(const Kernel& kernel, Grid grid, const Stream& stream) {
@@ -71,7 +63,7 @@ T shuffle_xor(T value, int distance) {
   return shuffle(value, sim::current->lane ^ distance);
 }
 
-inline int count_lanes(bool vote) { return sim::count_votes(vote); }
+inline int count_lanes(bool vote) { return std::popcount(sim::ballot(vote)); }
 
 inline uint8_t* shared_memory() { return sim::current->block->shared; }
 inline uint32_t shared_address(const void* pointer) {
@@ -138,10 +130,7 @@ uint32_t widen_signed_bytes(uint32_t word) {
   return widened(2 * kPair) | widened(2 * kPair + 1) << 16;
 }
 
-inline uint32_t dot_bytes(uint32_t a, uint32_t b, uint32_t sum) {
-  for (int shift = 0; shift < 32; shift += 8) sum += (a >> shift & 0xFF) * (b >> shift & 0xFF);
-  return sum;
-}
+using sim::dot_bytes;
 
 inline uint32_t max_halves(uint32_t a, uint32_t b) {
   return greater(a & 0xFFFF, b & 0xFFFF) | greater(a >> 16, b >> 16) << 16;

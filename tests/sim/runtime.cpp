@@ -1,6 +1,7 @@
 // The GPU runtime of the simulator. NYBBLE_SIM_GPU names the device, and NYBBLE_SIM_SEED the schedule.
 
 #include <algorithm>
+#include <cstring>
 
 #include "core/fail.hpp"
 #include "gpu/primitives.hpp"
@@ -17,7 +18,7 @@ constexpr DeviceType kDeviceType = DeviceType::kHip;
 constexpr const char* kDefaultGpu = NYBBLE_SIM_TARGET;
 #else
 constexpr DeviceType kDeviceType = DeviceType::kCuda;
-constexpr const char* kDefaultGpu = kWaveSize == 32 ? "sm_90" : "gfx90a";
+constexpr const char* kDefaultGpu = "sm_90";
 #endif
 
 struct Model {

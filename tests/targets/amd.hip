@@ -22,7 +22,8 @@ __attribute__((global)) void use_every_feature(void* in, void* out) {
 
   auto& four = as<float, 4>(out);
   auto& eight = as<float, 8>(out);
-  if constexpr (kTarget.fp8() != Fp8Flavour::kNone) four[0] += __builtin_amdgcn_cvt_f32_fp8(as<int, 2>(in)[0], 0);
+  if constexpr (kTarget.fp8() != Fp8Flavour::kNone)
+    four[0] += __builtin_amdgcn_cvt_f32_fp8(as<int, 2>(in)[0], 0);
   if constexpr (kTarget.has(Feature::kFp4Conversion)) {
     four.xy += __builtin_amdgcn_cvt_scalef32_pk_f32_fp4(as<unsigned, 2>(in)[0], 1, 0);
   }
@@ -30,7 +31,8 @@ __attribute__((global)) void use_every_feature(void* in, void* out) {
     four = __builtin_amdgcn_mfma_f32_16x16x16f16(as<_Float16, 4>(in), as<_Float16, 4>(in), four, 0, 0, 0);
   }
   if constexpr (kTarget.has(Feature::kBlockScaledMma)) {
-    four = __builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4(as<int, 8>(in), as<int, 8>(in), four, 4, 4, 0, 1, 0, 1);
+    four = __builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4(as<int, 8>(in), as<int, 8>(in), four, 4, 4, 0, 1,
+                                                            0, 1);
   }
   if constexpr (kTarget.has(Feature::kWmma) && kTarget.at_least(gfx(0x1200))) {
     eight = __builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12(as<_Float16, 8>(in), as<_Float16, 8>(in), eight);
