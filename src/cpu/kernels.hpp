@@ -81,7 +81,8 @@ struct Multiplier {
   /// Adds a * b to the block's sums. Only a float32 multiplier needs one.
   void (*multiply_block)(GemmBlock& block, int rows, int cols, int depth) = nullptr;
   /// If set, it takes only 4-bit weights, and each chunk of a token in the `split_bytes` that this writes.
-  void (*split)(const uint16_t* x, int cols, Format format, void* to) = nullptr;
+  /// `alone` promises that every product will have one token.
+  void (*split)(const uint16_t* x, int cols, Format format, bool alone, void* to) = nullptr;
   int split_bytes = 0;
 };
 

@@ -92,17 +92,18 @@ class Batch {
         codec_(instruction_set_for(call).codec),
         first_(segments.front().first),
         tokens_(segments.back().first + segments.back().tokens - first_),
+        most_tokens_(most_tokens(segments)),
         chunks_(ceil_div(q_.cols, kChunkCols)),
         token_bytes_(multiplier.split != nullptr ? multiplier.split_bytes
                                                  : kChunkCols * size_of(multiplier.operand)),
-        strip_sums_(round_up(most_tokens(segments), kTokenPadding) * kStripRows),
+        strip_sums_(round_up(most_tokens_, kTokenPadding) * kStripRows),
         flushed_(static_cast<size_t>(tokens_)) {}
 
   void run() {
     const Team team(call_, tokens_ * q_.rows / 4 * q_.cols);
     const int64_t strips = ceil_div(q_.rows, kStripRows);
     // Strips share a task only to share slabs, and only while that leaves every thread several tasks.
-    const bool in_slabs = slab_chunks(most_tokens(segments_)) < chunks_;
+    const bool in_slabs = slab_chunks(most_tokens_) < chunks_;
     const int64_t spare = strips * std::ssize(segments_) / (8 * int64_t{team.size()});
     const int64_t task_strips = in_slabs ? std::clamp<int64_t>(spare, 1, kMaxTaskStrips) : 1;
     const int64_t segment_tasks = ceil_div(strips, task_strips);
@@ -142,7 +143,8 @@ class Batch {
       if (multiplier_.operand == DType::kFloat32) {
         codec_.load(from, p_.x.dtype, cols, static_cast<float*>(to));
       } else if (multiplier_.split != nullptr) {
-        multiplier_.split(static_cast<const uint16_t*>(from), static_cast<int>(cols), q_.format, to);
+        multiplier_.split(static_cast<const uint16_t*>(from), static_cast<int>(cols), q_.format,
+                          most_tokens_ == 1, to);
       } else {
         std::memcpy(to, from, static_cast<size_t>(cols * size));
         if (holds_tiny_bfloat16(static_cast<const uint16_t*>(from), cols)) flushed_[token] = 1;
@@ -212,6 +214,7 @@ class Batch {
   const Codec& codec_;
   int64_t first_;
   int64_t tokens_;
+  int64_t most_tokens_;  ///< In one segment.
   int64_t chunks_;
   int64_t token_bytes_;   ///< Of one token in one chunk.
   int64_t strip_sums_;    ///< Room for the sums of one strip.

@@ -119,7 +119,9 @@ TEST_P(Host, EveryBfloat16ActivationPassesThroughTheIdentity) {
         const bool negative = magnitude != 0 && (i + i / kMagnitudes) % 2 == 1;
         x.data<uint16_t>()[i] = static_cast<uint16_t>(magnitude | (negative ? 0x8000 : 0));
       }
-      for (const Tensor& rows : {x, slice(x, 0, 1), slice(x, 200, 203)}) {
+      std::vector<Tensor> batches = {x, slice(x, 200, 203)};
+      for (int64_t row = 0; row < x.shape()[0]; row += 7) batches.push_back(slice(x, row, row + 1));
+      for (const Tensor& rows : batches) {
         for_each_kernel(text("gap {}, {}", gap, describe(q)), Splits::kNone,
                         [&](const Context& forced) { return same(linear(rows, w, {}, {}, forced), rows); });
       }
@@ -131,7 +133,7 @@ TEST_P(Host, TheLargestIntegerSumsDoNotOverflow) {
   for (const Format format : {Format::kNvfp4, Format::kMxfp4, Format::kNf4, Format::kFp4}) {
     for (const float weight : {-6.0F, 6.0F}) {
       const QuantizedTensor w = reference_quantize(filled(weight, DType::kFloat32, {3, 128}), format);
-      for (const int64_t tokens : {1, 3, 8}) {
+      for (const int64_t tokens : {1, 3, 9}) {
         for (const float value : {-255.0F, 254.0F, 255.0F}) {
           verify({.x = filled(value, DType::kBFloat16, {tokens, 128}), .w = w});
         }
@@ -142,7 +144,7 @@ TEST_P(Host, TheLargestIntegerSumsDoNotOverflow) {
 
 TEST_P(Host, WildActivationsAmongOrdinaryOnes) {
   for (const Encoding& encoding : weight_encodings()) {
-    for (const int64_t tokens : {1, 2, 3, 4, 5, 7}) {
+    for (const int64_t tokens : {1, 2, 7, 9, 10, 11}) {
       const Product product = random_product(encoding, DType::kBFloat16, tokens, {70, 640});
       for (int i = 0; i < 8; ++i) {
         set_value(product.x, random.integer(0, product.x.numel() - 1),

@@ -1,10 +1,8 @@
 // bfloat16 activations times 4-bit weights, in 16-bit integers. Without a bfloat16 dot product this halves
 // the work of decoding, and one instruction makes twice as many products as a float32 one.
 //
-// Activations  Each block of 16 or 32 is written as integers times one power of two. That is exact for the
-//              eight binades at the top of the block, and for zeros. The others, a few in a hundred in a
-//              language model, are left over: they count as zero here and are multiplied in float32, one by
-//              one. So nothing is rounded, and no token affects another.
+// Activations  Integers times a power of two for each block (split.hpp). Those left over are multiplied in
+//              float32, one by one. So nothing is rounded, and no token affects another.
 // Weights      Integers times the format's unit. E2M1 is exact; see `denominator` for the code books.
 // Sums         A block's is exact in 32 bits. It is then scaled and added in float32.
 //
@@ -14,65 +12,11 @@
 
 #include "cpu/kernels/chunks.hpp"
 #include "cpu/kernels/decoders.hpp"
+#include "cpu/kernels/split.hpp"
 
 NYBBLE_BEGIN_ISA
 namespace nybble::cpu::NYBBLE_ISA {
 namespace {
-
-/// What makes a format's values whole. nf4's are then rounded, each no further than to bfloat16.
-constexpr int denominator(Format format) {
-  return format == Format::kNf4 ? 2048 : format == Format::kFp4 ? 192 : 2;
-}
-
-/// Activations that share a power of two. They lie within one block of the weight.
-constexpr int block_cols(Format format) { return format == Format::kNvfp4 ? 16 : 32; }
-
-constexpr int kHeadroom = 7;  ///< Bits below a block's largest significand.
-static_assert(int64_t{denominator(Format::kNf4)} * (255 << kHeadroom) * 32 <= INT32_MAX);
-
-/// One token's activations in one chunk.
-struct alignas(64) Token {
-  uint16_t integers[kChunkCols];
-  float units[kChunkCols / kLeastSpan];  ///< Of each block, times the weights' unit.
-  int leftover_count;
-  uint32_t leftovers[kChunkCols];  ///< The bfloat16 value above its column.
-};
-
-template <int kBlock>
-void split_blocks(const uint16_t* __restrict from, int cols, float weight_unit, Token& __restrict to) {
-  // Keeps units normal. Infinity and NaN lie above the range, and so are left over.
-  constexpr uint32_t kLeastTop = 27;
-  constexpr uint32_t kMostTop = 254;
-  for (int start = 0; start < cols; start += kBlock) {
-    uint16_t largest = 0;
-    _Pragma("GCC unroll 1") for (int i = start; i < start + kBlock; ++i) {
-      largest = greater<uint16_t>(largest, from[i] & 0x7FFF);
-    }
-    const uint32_t top = lesser(greater<uint32_t>(largest >> 7, kLeastTop), kMostTop);
-    to.units[start / kBlock] = float_of((top - 7 - kHeadroom) << 23) * weight_unit;
-
-    for (int col = start; col < start + kBlock; col += kLanes) {
-      const Words bits = widen(load<Halves>(from + col));
-      const Words distance = top - (bits >> 7 & 0xFF);
-      const Words shift = distance < 31 ? distance : 31;
-      const Words significand = ((bits & 0x7F) | 0x80) << kHeadroom;
-      const Words whole = significand >> shift;
-      const auto fits = whole << shift == significand;
-      store(to.integers + col, narrow(fits ? (bits < 0x8000 ? whole : -whole) : 0));
-      for (uint32_t rest = lanes_set(~fits & ((bits & 0x7FFF) != 0)); rest != 0; rest &= rest - 1) {
-        const int at = col + __builtin_ctz(rest);
-        to.leftovers[to.leftover_count++] = uint32_t{from[at]} << 16 | at;
-      }
-    }
-  }
-}
-
-void split(const uint16_t* from, int cols, Format format, void* to) {
-  Token& token = *new (to) Token;
-  token.leftover_count = 0;
-  const float weight_unit = 1.0F / static_cast<float>(denominator(format));
-  (block_cols(format) == 16 ? split_blocks<16> : split_blocks<32>)(from, cols, weight_unit, token);
-}
 
 /// The low and the high bytes of the integers that a format's codes stand for.
 using IntegerBytes = std::array<std::array<uint8_t, 16>, 2>;
@@ -89,8 +33,8 @@ constexpr IntegerBytes kIntegerBytes = [] {
   return planes;
 }();
 
-/// Gives each lane two adjacent columns of its row. Without `kWide`, the integers fit one byte.
-template <bool kWide>
+/// Gives each lane two adjacent columns of its row. A code book's integers take two bytes, and E2M1's one.
+template <bool kCodeBook>
 class PairDecoder {
  public:
   explicit PairDecoder(const IntegerBytes& planes)
@@ -103,7 +47,7 @@ class PairDecoder {
       Words words[kVectors];
       NYBBLE_UNROLLED(v, kVectors) {
         words[v] = load_nibbles(codes + group * kGroupBytes, row, v);
-        if constexpr (kWide) words[v] = shuffle_bytes(words[v], repeat_16_bytes(kOrderForTwoPlanes));
+        if constexpr (kCodeBook) words[v] = shuffle_bytes(words[v], repeat_16_bytes(kOrderForTwoPlanes));
       }
       NYBBLE_UNROLLED(nibble, 2) {
         NYBBLE_UNROLLED(odd, 2) {
@@ -121,7 +65,7 @@ class PairDecoder {
   /// From the codes in each word's even or odd bytes. The compiler shares the look-ups between the two.
   [[nodiscard]] NYBBLE_INLINE Words from_bytes(Words codes, int odd) const {
     const Words low = shuffle_bytes(low_, codes);
-    if constexpr (kWide) {
+    if constexpr (kCodeBook) {
       const Words high = shuffle_bytes(high_, codes);
       return odd != 0 ? zip_high_bytes(low, high) : zip_low_bytes(low, high);
     } else {
@@ -166,12 +110,13 @@ struct BlockSums {
   }
 };
 
+/// In one pass. Two passes still cost less than filling a panel.
 constexpr int kMaxStreamTokens = 4;
 
-template <bool kWide, int kBlock, int kTokens>
-void stream_chunk(const PairDecoder<kWide>& shared, const Chunk& shared_chunk) {
+template <bool kCodeBook, int kBlock, int kTokens>
+void stream_chunk(const PairDecoder<kCodeBook>& shared, const Chunk& shared_chunk, int token) {
   const auto [decoder, chunk] = std::pair(shared, shared_chunk);  // copies, which no store can alias
-  constexpr int kVectors = kTokens == 1 && !kWide ? 4 : 2;
+  constexpr int kVectors = kTokens == 1 && !kCodeBook ? 4 : 2;
   constexpr int kPassBytes = kBlock * kVectors * kLanes / 2;
   const uint8_t* ahead = chunk.codes + kPrefetchBytes;
   for (int block = 0; block < chunk.cols / kBlock; ++block) {
@@ -179,15 +124,65 @@ void stream_chunk(const PairDecoder<kWide>& shared, const Chunk& shared_chunk) {
     _Pragma("GCC unroll 1") for (int row = 0; row < kStripRows; row += kVectors * kLanes) {
       prefetch(ahead, kPassBytes);
       ahead += kPassBytes;
-      BlockSums<kBlock, kTokens, kVectors> sums{tokens_of(chunk), block};
+      BlockSums<kBlock, kTokens, kVectors> sums{tokens_of(chunk) + token, block};
       decoder.template decode<kBlock, kVectors>(codes_at(chunk, block * kBlock), row,
                                                 [&](int step, const Words* w)
                                                     NYBBLE_INLINE { sums(step, w); });
       NYBBLE_UNROLLED(t, kTokens) {
         NYBBLE_UNROLLED(v, kVectors) {
-          float* total = chunk.sums + t * kStripRows + row + v * kLanes;
+          float* total = chunk.sums + (token + t) * kStripRows + row + v * kLanes;
           store(total, sums.added_to(load<Floats>(total), t, v, scales + row));
         }
+      }
+    }
+  }
+}
+
+/// One token in digits, times E2M1. The weights stay bytes, which saves nearly half of their decoding.
+template <int kBlock>
+void stream_digits(Chunk chunk) {
+  constexpr int kVectors = 4;
+  constexpr int kPartBytes = 16 * kVectors * kLanes / 2;
+  static constexpr auto kBiased = [] {
+    std::array<uint8_t, 16> table = kIntegerBytes<Format::kMxfp4>[0];
+    for (uint8_t& integer : table) integer += kE2M1Bias;
+    return table;
+  }();
+  const Words table = repeat_16_bytes(kBiased.data());
+  const Token& x = *tokens_of(chunk);
+  const uint8_t* ahead = chunk.codes + kPrefetchBytes;
+  for (int block = 0; block < chunk.cols / kBlock; ++block) {
+    for (int row = 0; row < kStripRows; row += kVectors * kLanes) {
+      Words sums[kVectors] = {};
+      // Sums of 16 bits hold 16 columns: 8 products each, of at most 24 * 128.
+      NYBBLE_UNROLLED(part, kBlock / 16) {
+        prefetch(ahead, kPartBytes);
+        ahead += kPartBytes;
+        Words low[kVectors] = {};
+        Words high[kVectors] = {};
+        NYBBLE_UNROLLED(group, 16 / kGroupCols) {
+          const int col = block * kBlock + 16 * part + group * kGroupCols;
+          NYBBLE_UNROLLED(v, kVectors) {
+            const Words codes = load_nibbles(codes_at(chunk, col), row, v);
+            NYBBLE_UNROLLED(nibble, 2) {
+              const Words w = shuffle_bytes(table, codes >> 4 * nibble & 0x0F0F0F0F);
+              const uint16_t* digits = x.integers + col + 4 * nibble;
+              low[v] = dot_byte_pairs(w, splat(load<uint32_t>(digits)), low[v]);
+              high[v] = dot_byte_pairs(w, splat(load<uint32_t>(digits + 2)), high[v]);
+            }
+          }
+        }
+        NYBBLE_UNROLLED(v, kVectors) {
+          sums[v] = dot_integer_pairs(low[v], splat(0x00010001U), sums[v]);
+          sums[v] = dot_integer_pairs(high[v], splat(0x01000100U), sums[v]);
+        }
+      }
+      NYBBLE_UNROLLED(v, kVectors) {
+        const Floats sum =
+            multiply_add(from_integers(sums[v]), splat(x.units[block]), splat(x.offsets[block]));
+        const auto scale = load<Floats>(chunk.scales + block * kStripRows + row + v * kLanes);
+        float* total = chunk.sums + row + v * kLanes;
+        store(total, multiply_add(sum, scale, load<Floats>(total)));
       }
     }
   }
@@ -228,8 +223,8 @@ void multiply_panel(const uint32_t* panel, const Chunk& chunk, int token) {
   }
 }
 
-template <bool kWide, int kBlock>
-void panel_chunk(PairDecoder<kWide> decoder, Chunk chunk, const StripProduct& p) {
+template <bool kCodeBook, int kBlock>
+void panel_chunk(PairDecoder<kCodeBook> decoder, Chunk chunk, const StripProduct& p) {
   constexpr int kPassBytes = kBlock * kPanelRows / 2;
   uint32_t* panel = p.workspace.panel;
   const uint8_t* ahead = codes_at(chunk, kChunkCols);
@@ -252,6 +247,18 @@ void panel_chunk(PairDecoder<kWide> decoder, Chunk chunk, const StripProduct& p)
   }
 }
 
+/// By the low four bits of each lane. E2M1 is a sign and a magnitude, which takes half the look-ups.
+NYBBLE_INLINE inline Floats e2m1_values(Words codes) {
+  // The magnitude's bits come along with the sign, so the table holds them flipped in advance.
+  static constexpr auto kFlipped = [] {
+    std::array<uint32_t, 8> table{};
+    for (uint32_t code = 0; code < 8; ++code) table[code] = bits_of(kE2M1Values[code]) ^ code << 28;
+    return table;
+  }();
+  return as_floats(lookup_of_8(kFlipped.data(), codes) ^ codes << 28);
+}
+
+template <bool kCodeBook>
 void add_leftovers(const float* values, Chunk chunk, int tokens) {
   constexpr int kVectors = kStripRows / kLanes;
   for (const Token* x = tokens_of(chunk); tokens > 0; --tokens, ++x, chunk.sums += kStripRows) {
@@ -264,7 +271,8 @@ void add_leftovers(const float* values, Chunk chunk, int tokens) {
       const uint8_t* group = codes_at(chunk, col / kGroupCols * kGroupCols);
       const Words shift = splat(static_cast<uint32_t>(4 * nibble_of_column(col % kGroupCols)));
       NYBBLE_UNROLLED(v, kVectors) {
-        const Floats w = lookup(values, load_nibbles(group, 0, v) >> shift);
+        const Words codes = load_nibbles(group, 0, v) >> shift;
+        const Floats w = kCodeBook ? lookup(values, codes) : e2m1_values(codes);
         totals[v] = multiply_add(w * load<Floats>(scales_at(chunk, col) + v * kLanes), value, totals[v]);
       }
     }
@@ -272,20 +280,24 @@ void add_leftovers(const float* values, Chunk chunk, int tokens) {
   }
 }
 
-template <bool kWide, int kBlock>
+template <bool kCodeBook, int kBlock>
 void multiply_tiles(const IntegerBytes& integers, const StripProduct& p) {
   static constexpr auto kStreamKernels = []<int... kIndex>(std::integer_sequence<int, kIndex...>) {
-    return std::array{stream_chunk<kWide, kBlock, kIndex + 1>...};
+    return std::array{stream_chunk<kCodeBook, kBlock, kIndex + 1>...};
   }(std::make_integer_sequence<int, kMaxStreamTokens>());
 
-  const PairDecoder<kWide> decoder(integers);
+  const PairDecoder<kCodeBook> decoder(integers);
   for_each_tiled_chunk<4>(p, [&](const Chunk& chunk) {
-    if (p.tokens <= kMaxStreamTokens) {
-      kStreamKernels[p.tokens - 1](decoder, chunk);
+    if (!kCodeBook && tokens_of(chunk)->in_digits) {
+      stream_digits<kBlock>(chunk);
+    } else if (p.tokens <= 2 * kMaxStreamTokens) {
+      for (int token = 0; token < p.tokens; token += kMaxStreamTokens) {
+        kStreamKernels[lesser(p.tokens - token, kMaxStreamTokens) - 1](decoder, chunk, token);
+      }
     } else {
-      panel_chunk<kWide, kBlock>(decoder, chunk, p);
+      panel_chunk<kCodeBook, kBlock>(decoder, chunk, p);
     }
-    add_leftovers(nibble_values(p.w.encoded.format), chunk, p.tokens);
+    add_leftovers<kCodeBook>(nibble_values(p.w.encoded.format), chunk, p.tokens);
   });
 }
 

@@ -72,7 +72,15 @@ class StripScales {
   }
 
   static void decode_exponents(const uint8_t* __restrict from, int count, float* __restrict to) {
-    for (int i = 0; i < count; ++i) to[i] = E8M0::decode(from[i]);
+    for (int i = 0; i < count; ++i) {
+      if constexpr (kLanes == 16) {
+        to[i] = E8M0::decode(from[i]);
+      } else {
+        // The same without selections, which are dear where there are no mask registers.
+        const uint32_t bits = uint32_t{from[i]} << 23;
+        to[i] = float_of(greater(bits, bits_of(E8M0::decode(0))) | (bits == kInfinityBits ? ~0U : 0U));
+      }
+    }
   }
 
   void gather(int64_t block, float* to) {

@@ -68,11 +68,23 @@ inline Words dot_integer_pairs(Words a, Words b, Words sum) {
   return sum;
 }
 
+/// Likewise in each half of a lane, for unsigned bytes `a` and signed bytes `b`.
+inline Words dot_byte_pairs(Words a, Words b, Words sum) {
+  sum = words_of(_mm256_add_epi16(raw(sum), _mm256_maddubs_epi16(raw(a), raw(b))));
+  asm("" : "+x"(sum));
+  return sum;
+}
+
 /// Pairs of the signed bytes 0 and 2 of each lane, and of 1 and 3.
 inline Words extend_even_bytes(Words a) {
   return words_of(_mm256_maddubs_epi16(_mm256_set1_epi16(1), raw(a)));
 }
 inline Words extend_odd_bytes(Words a) { return words_of(_mm256_srai_epi16(raw(a), 8)); }
+
+inline Words lookup_of_8(const uint32_t* table, Words index) {
+  return words_of(
+      _mm256_permutevar8x32_epi32(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(table)), raw(index)));
+}
 
 inline Floats from_integers(Words a) { return _mm256_cvtepi32_ps(raw(a)); }
 
