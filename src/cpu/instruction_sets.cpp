@@ -1,9 +1,5 @@
 #include "cpu/instruction_sets.hpp"
 
-#include <cstdlib>
-
-#include "core/fail.hpp"
-
 #if defined(__x86_64__) && defined(__linux__)
 #include <cpuid.h>
 #include <sys/syscall.h>
@@ -12,11 +8,6 @@
 
 namespace nybble::cpu {
 
-#define NYBBLE_DECLARE_KERNELS(isa)    \
-  namespace isa {                      \
-  extern const Codec kCodec;           \
-  extern const Multiplier kMultiplier; \
-  }
 NYBBLE_DECLARE_KERNELS(portable)
 NYBBLE_DECLARE_KERNELS(avx2)
 NYBBLE_DECLARE_KERNELS(avx512)
@@ -79,31 +70,8 @@ constexpr InstructionSet kInstructionSets[] = {
     {"portable", Proof::kHardware, always, portable::kCodec, portable::kMultiplier},
 };
 
-std::string_view name_from_environment() {
-  static const std::string name = [] {
-    const char* value = std::getenv("NYBBLE_CPU_KERNEL");
-    return value != nullptr ? value : "";
-  }();
-  return name;
-}
-
 }  // namespace
 
 std::span<const InstructionSet> instruction_sets() { return kInstructionSets; }
-
-const InstructionSet& instruction_set_for(const Call& call) {
-  const std::string_view forced = call.context.overrides.kernel;
-  const std::string_view name = forced.empty() ? name_from_environment() : forced;
-  for (const InstructionSet& set : kInstructionSets) {
-    const bool wanted = name.empty() ? set.pays_off == nullptr || set.pays_off() : name == set.name;
-    if (wanted && set.runs_here()) return set;
-  }
-  std::vector<std::string_view> names;
-  for (const InstructionSet& set : kInstructionSets) {
-    if (set.runs_here()) names.push_back(set.name);
-  }
-  fail("{} is \"{}\", which this CPU does not run; choose from {}",
-       forced.empty() ? "NYBBLE_CPU_KERNEL" : "`kernel`", name, fmt::join(names, ", "));
-}
 
 }  // namespace nybble::cpu

@@ -6,6 +6,12 @@
 
 namespace nybble::cpu {
 
+#define NYBBLE_DECLARE_KERNELS(isa)    \
+  namespace isa {                      \
+  extern const Codec kCodec;           \
+  extern const Multiplier kMultiplier; \
+  }
+
 struct InstructionSet {
   std::string_view name;
   Proof proof;

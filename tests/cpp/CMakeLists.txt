@@ -23,15 +23,17 @@ add_library(nybble_device_tests OBJECT
   vectors_test.cpp)
 target_link_libraries(nybble_device_tests PUBLIC nybble_test_support nybble_internal GTest::gtest_main)
 
+add_library(nybble_cpu_tests OBJECT cpu_test.cpp)
+target_link_libraries(nybble_cpu_tests PRIVATE nybble_device_tests)
+
 add_executable(nybble_tests
   checks_test.cpp
-  cpu_test.cpp
   elements_test.cpp
   large_test.cpp
   search_test.cpp
   target_test.cpp
 )
-target_link_libraries(nybble_tests PRIVATE nybble_device_tests nybble_test_support)
+target_link_libraries(nybble_tests PRIVATE nybble_cpu_tests nybble_device_tests nybble_test_support)
 if(NYBBLE_CUDA)
   find_package(CUDAToolkit REQUIRED)
   target_sources(nybble_tests PRIVATE streams_test.cpp)
@@ -39,6 +41,7 @@ if(NYBBLE_CUDA)
 endif()
 # The loops that take time are in src/ and in support/.
 target_compile_options(nybble_device_tests PRIVATE -O0)
+target_compile_options(nybble_cpu_tests PRIVATE -O0)
 target_compile_options(nybble_tests PRIVATE -O0)
 
 # One process for each group: starting a GPU costs more than most tests.
@@ -54,3 +57,5 @@ nybble_add_test(cuda "Cuda*-*/Large.*" gpu)
 nybble_add_test(cuda_large "Cuda/Large.*" "gpu;large")
 nybble_add_test(hip "Hip*-*/Large.*" hip)
 nybble_add_test(hip_large "Hip/Large.*" "hip;large")
+
+include(cpu_emulated.cmake)
