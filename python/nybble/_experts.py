@@ -10,17 +10,30 @@ from ._ops import grouped_linear
 from .nn import GroupedLinear
 
 STACKS = ("gate_up_proj", "up_proj", "down_proj")
+_KNOWN_STEPS = {"has_gate", "has_bias", "has_post_expert_norm"}
 
 
 def _is_llama4(module: Any) -> bool:
     return type(module).__name__ == "Llama4TextExperts"
 
 
+def _is_routed(module: Any) -> bool:
+    """Whether `_run_routed` does all that the module does.
+
+    transformers' decorator wraps `forward`, and sets a flag for each optional step. Releases add to those.
+    """
+    flags = {name: value for name, value in vars(module).items() if name.startswith("has_")}
+    if "has_gate" not in flags or not hasattr(module, "is_transposed"):
+        return False
+    has_own_forward = not hasattr(type(module).forward, "__wrapped__")
+    return not has_own_forward and not any(flags[name] for name in flags.keys() - _KNOWN_STEPS)
+
+
 def transposed_by_name(module: Any) -> dict[str, bool]:
     """For each stack that `module` may have, whether it is [experts, in, out]. Empty for other modules."""
     if _is_llama4(module):
         return dict.fromkeys(STACKS, True)
-    if hasattr(module, "has_gate") and hasattr(module, "is_transposed"):
+    if _is_routed(module):
         return dict.fromkeys(STACKS, module.is_transposed)
     return {}
 
@@ -48,8 +61,10 @@ def _run_routed(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_
         x = experts._apply_gate(project("gate_up_proj", x))
     else:
         x = experts.act_fn(project("up_proj", x))
-    y = project("down_proj", x)[order.argsort()].unflatten(0, (tokens, top_k))
-    return (y * top_k_weights.unsqueeze(-1)).sum(1).to(hidden_states.dtype)
+    y = project("down_proj", x)[order.argsort()]
+    if getattr(experts, "has_post_expert_norm", False):
+        y = experts._apply_post_expert_norm(y, top_k_index.flatten())
+    return (y.unflatten(0, (tokens, top_k)) * top_k_weights.unsqueeze(-1)).sum(1).to(hidden_states.dtype)
 
 
 def _run_llama4(experts: Any, hidden_states: Tensor) -> Tensor:

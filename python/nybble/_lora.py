@@ -13,7 +13,7 @@ from ._tensors import unpack
 from .nn import Linear, _quantize_like
 
 
-def _dense_layer(weight: Tensor, bias: torch.nn.Parameter | None) -> torch.nn.Linear:
+def dense_layer(weight: Tensor, bias: torch.nn.Parameter | None) -> torch.nn.Linear:
     layer = torch.nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
     layer.weight = torch.nn.Parameter(weight, requires_grad=False)
     layer.register_parameter("bias", bias)
@@ -22,7 +22,7 @@ def _dense_layer(weight: Tensor, bias: torch.nn.Parameter | None) -> torch.nn.Li
 
 def _merged_weight(adapted: Any, base: Linear) -> Tensor:
     """Lets peft merge into a float32 copy, in which even a small update survives."""
-    adapted.base_layer = _dense_layer(dequantize(base.weight, torch.float32), base.bias)
+    adapted.base_layer = dense_layer(dequantize(base.weight, torch.float32), base.bias)
     try:
         adapted.merge(safe_merge=True)
         return adapted.base_layer.weight.detach()
@@ -57,7 +57,7 @@ def merge_lora(model: Any, *, requantize: bool = False) -> torch.nn.Module:
             kept_product += float(((merged - before) * (after - before)).sum())
             error_squared += float((after - merged).square().sum())
         else:
-            layer = _dense_layer(merged.to(base.weight.dtype), base.bias)
+            layer = dense_layer(merged.to(base.weight.dtype), base.bias)
         model.set_submodule(path, layer.train(base.training))
     if update_squared:
         kept, error = kept_product / update_squared, math.sqrt(error_squared / update_squared)

@@ -153,6 +153,10 @@ def quantize_model(model: Model, format: str, *, skip: str | Iterable[str] = (),
             matches "model.layers.1.mlp.up_proj", and nothing in layer 10.
         options: Passed to `quantize`.
     """
+    if any(hasattr(module, "adapter_layer_names") for module in model.modules()):
+        raise ValueError(
+            "quantize_model: the model has peft's adapters; merge them first, or add them afterwards"
+        )
     patterns = [skip] if isinstance(skip, str) else list(skip)
     slots = choose_slots(model, patterns)
     if not slots:
@@ -168,6 +172,8 @@ def quantize_model(model: Model, format: str, *, skip: str | Iterable[str] = (),
         dense = {name: slots[name].orient(model.get_parameter(name)) for name in group}
         for name, weight in quantize_group(dense, format, options).items():
             install(model, name, slots[name], weight)
+    if "peft" in sys.modules:
+        from . import _peft  # noqa: F401
     if "transformers" in sys.modules and isinstance(model, sys.modules["transformers"].PreTrainedModel):
         from . import _transformers
 

@@ -13,10 +13,16 @@ from typing import Any
 
 import peft
 import torch
+from packaging.version import Version
 from torch import Tensor
 
 from ._experts import STACKS
+from ._lora import dense_layer
+from ._ops import dequantize
 from .nn import GroupedLinear, Linear
+
+_OLDEST_PEFT = (0, 20)
+_INITS_THAT_READ_THE_WEIGHT = ("pissa", "olora", "loftq", "corda", "lora_ga", "mica")
 
 # A module of experts and the name of a stack in it, by the stack's path.
 _Stacks = dict[str, tuple[torch.nn.Module, str]]
@@ -84,11 +90,60 @@ def _replaced(stacks: _Stacks, with_parameters: bool) -> Iterator[None]:
             owner._modules[name] = taken[path]
 
 
+def _is_named(path: str, name: str) -> bool:
+    return f".{path}".endswith(f".{name}")
+
+
+def _is_all_linear(config: Any) -> bool:
+    return str(config.target_modules).lower() == "all-linear"
+
+
+def _check_layers(config: Any, paths: list[str]) -> None:
+    """Refuses what peft would skip in silence, or fail at with the model half changed."""
+    init = str(config.init_lora_weights)
+    reads_weight = config.use_dora or init.lower().startswith(_INITS_THAT_READ_THE_WEIGHT)
+    is_target = peft.tuners.tuners_utils.check_target_module_exists
+    for path in paths:
+        if any(_is_named(f"{path}.weight", name) for name in config.target_parameters or ()):
+            raise ValueError(
+                f"{path}.weight is packed, so it is no parameter; name its layer in `target_modules`"
+            )
+        if reads_weight and (_is_all_linear(config) or is_target(config, path)):
+            option = "use_dora=True" if config.use_dora else f"init_lora_weights={init!r}"
+            raise ValueError(
+                f"{option} needs dense weights, but {path} is packed; use plain LoRA, or `skip` it"
+            )
+
+
+def _check_copies(config: Any, stacks: _Stacks) -> None:
+    """peft copies modules for these two options, while the stacks are taken out."""
+    for path in stacks:
+        owners = [path.rsplit(".", cut)[0] for cut in range(path.count(".") + 1)]
+        is_saved = any(owner.endswith(tuple(config.modules_to_save or ())) for owner in owners)
+        if is_saved or config.layer_replication:
+            option = "modules_to_save" if is_saved else "layer_replication"
+            raise ValueError(
+                f'`{option}` cannot copy packed experts, such as {path}; quantize with skip="experts"'
+            )
+
+
+def _thaw_copies(model: torch.nn.Module, adapter_name: str, trains: bool) -> None:
+    """`modules_to_save` asks for copies that train in full, so their packed layers become dense ones."""
+    wrappers = [each for each in model.modules() if isinstance(each, peft.utils.ModulesToSaveWrapper)]
+    for wrapper in wrappers:
+        copies = wrapper.modules_to_save
+        for path, layer in list(copies.named_modules()):
+            if isinstance(layer, Linear):
+                dense = dense_layer(dequantize(layer.weight, layer.weight.dtype), layer.bias)
+                dense.weight.requires_grad_(trains and adapter_name in wrapper.active_adapters)
+                copies.set_submodule(path, dense.train(layer.training))
+
+
 def _leave_out_experts(config: Any, model: torch.nn.Module, stacks: _Stacks) -> None:
     """Asks peft which stacks it would adapt if they were dense. Only "all-linear" may do without them."""
     from peft.utils.transformers_weight_conversion import convert_peft_config_for_transformers
 
-    all_linear = str(config.target_modules).lower() == "all-linear"
+    all_linear = _is_all_linear(config)
     named = set(config.target_parameters or ())
     with _replaced(stacks, with_parameters=True):
         convert_peft_config_for_transformers(config, model=model, conversions=None)
@@ -96,7 +151,7 @@ def _leave_out_experts(config: Any, model: torch.nn.Module, stacks: _Stacks) -> 
         target: path
         for target in sorted(config.target_parameters or ())
         for path in stacks
-        if f".{path}".endswith(f".{target}")
+        if _is_named(path, target)
     }
     if not asked:
         return
@@ -119,15 +174,28 @@ _inject_adapter = peft.LoraModel.inject_adapter
 
 @functools.wraps(_inject_adapter)
 def _inject(tuner: Any, model: torch.nn.Module, adapter_name: str, *args: Any, **kwargs: Any) -> None:
+    layers = []
     stacks: _Stacks = {}
     for path, module in model.named_modules():
         owner, _, name = path.rpartition(".")
         if isinstance(module, GroupedLinear) and name in STACKS:
             stacks[path] = model.get_submodule(owner), name
+        elif isinstance(module, Linear):
+            layers.append(path.removesuffix(".base_layer"))
+    if not layers and not stacks:
+        _inject_adapter(tuner, model, adapter_name, *args, **kwargs)
+        return
+    if Version(peft.__version__).release < _OLDEST_PEFT:
+        oldest = ".".join(map(str, _OLDEST_PEFT))
+        raise RuntimeError(f"LoRA on packed layers needs peft {oldest} or later, not {peft.__version__}")
+    config = tuner.peft_config[adapter_name]
+    _check_layers(config, layers)
     if stacks:
-        _leave_out_experts(tuner.peft_config[adapter_name], model, stacks)
+        _check_copies(config, stacks)
+        _leave_out_experts(config, model, stacks)
     with _replaced(stacks, with_parameters=False):
         _inject_adapter(tuner, model, adapter_name, *args, **kwargs)
+    _thaw_copies(model, adapter_name, trains=not config.inference_mode)
     _widen_late(model)
 
 

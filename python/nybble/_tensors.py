@@ -177,6 +177,8 @@ class PackedWeight:
 
     def to(self, device: Device) -> PackedWeight:
         """Returns the same weight, packed for `device`."""
+        if isinstance(device, torch.dtype):
+            raise TypeError(f"a PackedWeight has no values to cast; use nybble.dequantize(weight, {device})")
         target = torch.empty(0, device=device).device
         if target == self.device:
             return self

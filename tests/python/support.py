@@ -94,15 +94,30 @@ def tiny_experts(family):
         "qwen3_moe": {"num_experts": 4, "moe_intermediate_size": 64},
         "gpt_oss": {"num_local_experts": 4},
         "llama4_text": {"num_local_experts": 4, "intermediate_size_mlp": 256},
+        "aria_text": {"moe_num_experts": 4, "pad_token_id": 0},
+        "minimax_m3_vl_text": {"num_local_experts": 4, "pad_token_id": 0},
+        "param2moe": {"num_experts": 4, "moe_intermediate_size": 64, "pad_token_id": 0},
+        "ergo": {
+            "num_experts": 4,
+            "moe_intermediate_size": 128,  # Square, so that a wrong transposition would still fit.
+            "first_k_dense_replace": 1,
+            "pad_token_id": 0,
+        },
     }
+    if family not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"this transformers has no {family}")
     config = transformers.AutoConfig.for_model(
         family, **TINY, head_dim=32, num_experts_per_tok=2, **own[family]
     )
     model = transformers.AutoModelForCausalLM.from_config(config).eval()
     for name, parameter in model.named_parameters():
-        if name.endswith("_proj_bias"):
+        if name.endswith(("_proj_bias", "post_expert_norm.weight")):
             torch.nn.init.normal_(parameter, std=0.1)
     return model
+
+
+def quantized_copy(model, format="nvfp4", device="cpu", **options):
+    return nybble.quantize_model(copy.deepcopy(model).to(device), format, **options)
 
 
 def dense_twin(original, packed):
