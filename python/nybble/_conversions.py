@@ -11,8 +11,9 @@ from typing import Any
 
 import torch
 from transformers import core_model_loading as loading
+from transformers.conversion_mapping import get_model_conversion_mapping
 
-from . import _slicing
+from . import _native, _slicing
 from ._tensors import Device, QuantizedTensor
 
 
@@ -53,6 +54,9 @@ class StandIn:
         if function is torch.chunk:
             whole, count = args
             return [StandIn(piece) for piece in _slicing.chunk(whole.weight, count, dim, range(count))]
+        if function is torch.split:
+            whole, sizes = args
+            return [StandIn(piece) for piece in _slicing.split(whole.weight, sizes, dim)]
         if function is not torch.cat and (function is not torch.stack or dim != 0):
             raise ValueError(f"this model needs {function.__name__} of a weight, which a quantized one lacks")
         if not all(isinstance(piece, StandIn) for piece in args[0]):
@@ -77,22 +81,21 @@ def expert_stackers(conversions: list[Any], slots: Iterable[str]) -> list[Any]:
     has_stacks = any(name.endswith(".experts.gate_up_proj") for name in slots)
     if not has_stacks or any(_has_step(each, loading.MergeModulelist) for each in conversions):
         return []
-    return [
-        loading.WeightConverter(
-            [".experts.*.gate_proj.weight", ".experts.*.up_proj.weight"],
-            ".experts.gate_up_proj",
-            [loading.MergeModulelist(dim=0), loading.Concatenate(dim=1)],
-        ),
-        loading.WeightConverter(
-            ".experts.*.down_proj.weight", ".experts.down_proj", [loading.MergeModulelist(dim=0)]
-        ),
-    ]
+    stackers = []
+    for names in (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")):
+        gate, up, down = (f".experts.*.{name}.weight" for name in names)
+        fuse = [loading.MergeModulelist(dim=0), loading.Concatenate(dim=1)]
+        stackers += [
+            loading.WeightConverter([gate, up], ".experts.gate_up_proj", fuse),
+            loading.WeightConverter(down, ".experts.down_proj", [loading.MergeModulelist(dim=0)]),
+        ]
+    return stackers
 
 
 def as_stored(model: Any, conversions: list[Any] | None, state: dict[str, Any]) -> dict[str, Any]:
     """`state`, in the names and pieces of the model's checkpoints. `conversions` are those that loaded it."""
 
-    def revert(values: dict[str, Any], chosen: list[Any] | None) -> dict[str, Any]:
+    def revert(values: dict[str, Any], chosen: list[Any]) -> dict[str, Any]:
         kept = model.__dict__.get("_weight_conversions")
         model._weight_conversions = chosen
         try:
@@ -100,10 +103,18 @@ def as_stored(model: Any, conversions: list[Any] | None, state: dict[str, Any]) 
         finally:
             model._weight_conversions = kept
 
+    if conversions is None:  # It was not loaded. transformers would choose the same.
+        usual = get_model_conversion_mapping(model, add_legacy=False)
+        conversions = [each for each in usual if not isinstance(each, loading.PrefixChange)]
     dense = {name: value for name, value in state.items() if not isinstance(value, QuantizedTensor)}
     stand_ins = {name: StandIn(value) for name, value in state.items() if name not in dense}
     # A quantized weight is [out, in] in every checkpoint, however its dense original lay.
-    untransposed = conversions and [each for each in conversions if not _has_step(each, loading.Transpose)]
-    return revert(dense, conversions) | {
-        name: v.weight for name, v in revert(stand_ins, untransposed).items()
-    }
+    untransposed = [each for each in conversions if not _has_step(each, loading.Transpose)]
+    stored = revert(dict(stand_ins), untransposed)
+    if any(len(v.shape) == 3 and _native.reason_to_keep(name, v.shape) for name, v in stored.items()):
+        # `load` would not take these names for experts. transformers also reads the parameters' own.
+        stacks = {name: v for name, v in stand_ins.items() if len(v.shape) == 3}
+        stored = (
+            revert({name: v for name, v in stand_ins.items() if name not in stacks}, untransposed) | stacks
+        )
+    return revert(dense, conversions) | {name: v.weight for name, v in stored.items()}

@@ -6,6 +6,7 @@ smaller blocks. Nested scales become plain ones, because their groups of 256 fol
 """
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -163,3 +164,13 @@ def cat(pieces: Sequence[QuantizedTensor], axis: int) -> QuantizedTensor:
     )
     joined.shape = [*joined.codes.shape[:-1], first.shape[-1]]
     return _from_grid(joined)
+
+
+def split(q: QuantizedTensor, sizes: Sequence[int], axis: int) -> list[QuantizedTensor]:
+    """Pieces of the given sizes, along any axis but the last."""
+    if sum(sizes) != q.shape[axis]:
+        raise ValueError(f"cannot cut {q} into pieces of {list(sizes)} along axis {axis}")
+    unit = math.gcd(*sizes)
+    count = sum(sizes) // unit
+    units = iter(chunk(q, count, axis, range(count)))
+    return [cat(list(itertools.islice(units, size // unit)), axis) for size in sizes]

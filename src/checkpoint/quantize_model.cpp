@@ -86,6 +86,8 @@ class Quantizer {
       return "--skip";
     if (!is_floating(values.dtype())) return text("its type is {}", name_of(values.dtype()));
     if (values.numel() == 0) return "it is empty";
+    if (values.shape().size() == 3 && !has_known_axes(name, model_.architecture, model_.dense))
+      return "which of its axes holds the inputs is unknown";
     const QuantizedTensor q = outline_of(values);
     // bitsandbytes stores blocks that straddle rows, but decodes them wrongly on a CPU with AVX-512.
     if (q.format != Format::kFp8 && q.shape.back() % q.block_size.cols != 0) {

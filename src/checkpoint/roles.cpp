@@ -47,6 +47,22 @@ std::optional<std::array<std::string_view, 3>> expert_layer_names(const Architec
   return {};
 }
 
+bool is_gated_stack(std::string_view name) {
+  return matches_any({"experts.gate_up_proj", "experts.down_proj"}, name);
+}
+
+/// Whether the gated stacks under `parent` are transposed, if their shapes say. [E, H, 2I] and [E, I, H]
+/// cannot be mistaken for [E, 2I, H] and [E, H, I], whatever H and I are.
+std::optional<bool> transposed_by_shape(const std::string& parent, const Tensors& dense) {
+  const auto up = dense.find(parent + "gate_up_proj");
+  const auto down = dense.find(parent + "down_proj");
+  if (up == dense.end() || down == dense.end() || up->second.shape().size() != 3) return {};
+  const Shape& shape = up->second.shape();
+  if (down->second.shape() == Shape{shape[0], shape[2] / 2, shape[1]}) return true;
+  if (down->second.shape() == Shape{shape[0], shape[2], shape[1] / 2}) return false;
+  return {};
+}
+
 }  // namespace
 
 Architecture::Architecture(const Json& config) : model_type(string_of(member(config, "model_type"))) {
@@ -133,14 +149,21 @@ bool shows_conv1d(const Tensors& dense) {
 bool is_transposed(std::string_view name, const Architecture& architecture, const Tensors& dense) {
   const auto [parent, leaf] = parent_and_leaf(module_of(name));
   if (is_one_of({"c_attn", "q_attn", "c_proj", "c_fc"}, leaf)) return architecture.has_conv1d;
-  if (!parent.ends_with("experts.") || !is_one_of({"gate_up_proj", "down_proj"}, leaf)) return false;
-  if (is_family({"gpt_oss", "openai_privacy_filter", "llama4"}, architecture)) return true;
-  // [E, H, 2I] and [E, I, H] cannot be mistaken for [E, 2I, H] and [E, H, I], whatever H and I are.
-  const auto up = dense.find(parent + "gate_up_proj");
-  const auto down = dense.find(parent + "down_proj");
-  if (up == dense.end() || down == dense.end() || up->second.shape().size() != 3) return false;
-  const Shape& shape = up->second.shape();
-  return down->second.shape() == Shape{shape[0], shape[2] / 2, shape[1]};
+  if (is_family({"gpt_oss", "openai_privacy_filter", "llama4", "aria", "ergo"}, architecture))
+    return is_gated_stack(name) || matches_any({"experts.up_proj", "experts.fc[12]"}, name);
+  return is_gated_stack(name) && transposed_by_shape(parent, dense).value_or(false);
+}
+
+bool has_known_axes(std::string_view name, const Architecture& architecture, const Tensors& dense) {
+  if (is_transposed(name, architecture, dense)) return true;
+  if (is_gated_stack(name)) {
+    return expert_layer_names(architecture).has_value() ||
+           transposed_by_shape(parent_and_leaf(module_of(name)).first, dense).has_value();
+  }
+  // Names that only stacks of [experts, out, in] bear.
+  return matches_any({"input_linear", "output_linear", "mlp[12]_weight", "w13_weight", "w2_weight",
+                      "moe.gate_proj.weight", "moe.up_proj.weight", "moe.down_proj.weight"},
+                     name);
 }
 
 std::vector<ExpertSlice> expert_slices(std::string_view name, const Shape& shape,

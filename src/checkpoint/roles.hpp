@@ -53,6 +53,9 @@ bool shows_conv1d(const Tensors& dense);
 /// unquantized tensors, can settle it for experts.
 bool is_transposed(std::string_view name, const Architecture& architecture, const Tensors& dense);
 
+/// Whether `is_transposed` knows how this stack of experts lies. Blocks along its outputs could not be run.
+bool has_known_axes(std::string_view name, const Architecture& architecture, const Tensors& dense);
+
 /// One expert's own layer, within a stack.
 struct ExpertSlice {
   std::string name;

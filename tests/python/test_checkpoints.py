@@ -194,6 +194,30 @@ def test_experts_that_are_stored_apart_only_when_quantized(device, build, format
     assert_near(logits(nybble.from_pretrained(again, device_map=device)), logits(model))
 
 
+@pytest.mark.parametrize("family", ["aria_text", "ergo", "minimax_m3_vl_text", "param2moe"])
+def test_layers_that_checkpoints_rename_transpose_or_fuse_are_saved_and_loaded(family, tmp_path):
+    model = nybble.quantize_model(tiny_experts(family), "mxfp8")
+    assert_near(logits(nybble.from_pretrained(saved(model, tmp_path / "packed"))), logits(model))
+
+
+@pytest.mark.parametrize("family", ["aria_text", "ergo"])
+def test_the_command_decodes_saved_experts_as_the_model_holds_them(family, tmp_path):
+    model = nybble.quantize_model(tiny_experts(family), "mxfp8")
+    command_support.run("convert", saved(model, tmp_path / "packed"), tmp_path / "dense", "--to", "bf16")
+    decoded, name = nybble.from_pretrained(tmp_path / "dense"), "model.layers.1.mlp.experts.down_proj"
+    expected = nybble.dequantize(model.get_submodule(name).weight)
+    assert torch.equal(decoded.get_parameter(name).bfloat16().mT, expected)
+
+
+def test_the_command_quantizes_arias_experts_along_their_inputs(tmp_path):
+    original = tiny_experts("aria_text")
+    command_support.quantize(saved(original, tmp_path / "dense"), tmp_path / "packed", "mxfp8")
+    model = nybble.from_pretrained(tmp_path / "packed")
+    assert sum(".experts." in name for name in nybble.footprint(model).packed) == 4
+    for name, values in dense_twin(original, model).named_parameters():
+        assert command_support.relative_error(values, original.get_parameter(name)) < 0.05
+
+
 def test_experts_that_cannot_run_are_refused_with_a_way_out(tmp_path):
     config = transformers.AutoConfig.for_model("jetmoe", **TINY | {"num_local_experts": 4, "kv_channels": 32})
     dense = saved(AutoModel.from_config(config), tmp_path / "dense")

@@ -181,6 +181,16 @@ def test_stacked_experts_are_quantized_along_their_inputs(
         assert all(relative_error(dense[name], tensors[name]) < 0.13 for name in tensors)
 
 
+@pytest.mark.parametrize(
+    "names", [("up_proj", "down_proj"), ("fc1.weight", "fc2.weight"), ("gate_and_up_projs", "down_projs")]
+)
+def test_stacks_whose_inputs_could_be_either_axis_are_kept(tmp_path, names):
+    stacks = {f"mlp.experts.{name}": weight(2, 64, 64) for name in names}
+    source = write_model(tmp_path / "source", block() | stacks, {"model_type": "new"})
+    assert "which of its axes holds the inputs" in str(quantize(source, tmp_path / "out")["unquantized"])
+    assert quantized_layers(tmp_path / "out").keys() == block().keys()
+
+
 @pytest.mark.parametrize(("model_type", "transposed"), [("gpt2", True), ("gpt_bigcode", False)])
 def test_conv1d_is_transposed_and_a_linear_of_the_same_name_is_not(tmp_path, model_type, transposed):
     name, w = "h.0.attn.c_proj.weight", weight(128, 128)

@@ -143,6 +143,11 @@ def test_both_formats_of_torch_save(device, recipe, zipped):
         assert_same_weight(loaded, w)
 
 
+def test_casting_a_packed_weight_points_to_dequantize():
+    with pytest.raises(TypeError, match=r"dequantize\(weight, torch.float32\)"):
+        nybble.nn.Linear(32, 8).weight.to(torch.float32)
+
+
 def test_a_meta_layer_pickles():
     layer = pickle.loads(pickle.dumps(nybble.nn.Linear(128, 64, device="meta")))
     assert (layer.weight.device.type, layer.weight.shape) == ("meta", (64, 128))
@@ -240,6 +245,13 @@ def test_fused_parts_keep_their_own_scales(device, recipe):
     ]
     fused, x = nybble.pack(_slicing.cat(parts, 0)), torch.randn(3, 96, device=device)
     assert_is_product(nybble.linear(x, fused), x, torch.cat([exact(part) for part in parts]))
+
+
+@every_recipe
+def test_uneven_pieces_keep_their_values(recipe):
+    q, sizes = random_weight(384, 256, **recipe), [192, 64, 128]
+    for piece, values in zip(_slicing.split(q, sizes, 0), exact(q).split(sizes), strict=True):
+        assert torch.equal(exact(piece), values)
 
 
 def test_a_cut_inside_a_block_is_refused():
