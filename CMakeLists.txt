@@ -66,6 +66,7 @@ if(NYBBLE_BUILD_TESTS)
   find_program(NYBBLE_TEST_NVCC_12 nvcc PATHS "${PROJECT_SOURCE_DIR}/.cuda-12.9/bin" NO_DEFAULT_PATH
     DOC "CUDA 12.9's nvcc, the last that knows sm_101")
   add_subdirectory(tests/cpp)
+  add_subdirectory(tests/blackwell)
   if(NYBBLE_HIP)
     add_subdirectory(tests/hip)
   endif()

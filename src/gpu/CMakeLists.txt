@@ -10,7 +10,10 @@ endfunction()
 
 nybble_gpu_objects(nybble_gpu "${nybble_cuda_architectures}" ${nybble_portable_kernels} cuda/runtime.cu gemm_mma.cu)
 target_compile_definitions(nybble_gpu PRIVATE NYBBLE_WITH_MMA)
-list(TRANSFORM nybble_cuda_targets PREPEND "sm_" OUTPUT_VARIABLE target_names)
+include(blackwell/targets.cmake)
+set(target_names ${nybble_cuda_targets} ${nybble_blackwell_targets})
+list(REMOVE_DUPLICATES target_names)
+list(TRANSFORM target_names PREPEND "sm_")
 list(JOIN target_names " " target_names)
 set_source_files_properties(cuda/runtime.cu PROPERTIES COMPILE_DEFINITIONS NYBBLE_CUDA_TARGETS="${target_names}")
 

@@ -14,6 +14,7 @@ target_link_libraries(nybble_test_support PUBLIC nybble_checks GTest::gtest)
 add_library(nybble_device_tests OBJECT
   arguments_test.cpp
   experts_test.cpp
+  fp4_test.cpp
   gemm_test.cpp
   linear_test.cpp
   numerics_test.cpp

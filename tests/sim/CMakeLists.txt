@@ -60,6 +60,7 @@ nybble_add_simulation(tcgen05 32 sm_100a 1 "Tcgen05.*")
 nybble_add_simulation(sm_80 32 sm_80 1 "Cuda/*Smoke*")
 nybble_add_simulation(sm_86 32 sm_86 1 "Cuda/*Smoke*:Cuda/Multiply.EveryFormatAndType*")
 
+include(../blackwell/simulated.cmake)
 add_subdirectory(amd)
 if(NYBBLE_CUDA)
   add_subdirectory(fidelity)

@@ -33,6 +33,7 @@ constexpr std::array kModels = {
     Model{"sm_86", 32, 99},
     Model{"sm_90", 32, 227, "sm_90a"},
     Model{"sm_100", 32, 227, "sm_100a"},
+    Model{"sm_120", 32, 99, "sm_120a"},
     // AMD
     Model{"gfx90a", 64, 64},
     Model{"gfx942", 64, 64},
