@@ -49,7 +49,6 @@ void expect_caught(Fp4Launcher launcher, std::initializer_list<Planted> faults) 
       checks::Fault found;
       for (int schedule = 0; schedule < 8 && !found; ++schedule) found = test::fault_of(launcher, product);
       EXPECT_TRUE(found) << "fault " << int{fault} << " in " << name_of(format);
-      testing::Test::RecordProperty(std::string(name_of(format)) + std::to_string(fault), found.value_or(""));
     }
   }
 }

@@ -46,4 +46,4 @@ nybble_simulate_blackwell(layouts sm_120a 1 "BlackwellLayouts.*")
 set_tests_properties(sim_sm_120a_layouts PROPERTIES SKIP_REGULAR_EXPRESSION "is not set")
 nybble_simulate_blackwell(bad_switch sm_120a 1 "Cuda/*OnlyAfterOptingIn*" NYBBLE_BLACKWELL_FP4=yes)
 nybble_simulate_blackwell(conversions sm_120a 1
-  "Cuda/Quantize.*:Cuda/Vectors.Nvfp4*:Cuda/Vectors.Mx*-*Millions*:*MoreRows*" NYBBLE_BLACKWELL_FP4=1)
+  "Cuda/Quantize.*:Cuda/Pack.IsLossless*:Cuda/Vectors.Nvfp4*:Cuda/Vectors.Mx*-*Millions*:*MoreRows*" NYBBLE_BLACKWELL_FP4=1)

@@ -3,8 +3,7 @@
 //
 // Tile     128 weight rows x 128 tokens x 256 of K per stage. Two stages are what 99 KiB holds.
 // Roles    One warp copies. Eight each multiply 32 rows by 64 tokens, and store them.
-// Keeps    Each thread releases a stage after its own last read. K is never split, so reruns match bit for
-// bit.
+// Keeps    Each thread releases a stage after its own last read. K is never split, so reruns match.
 
 #include "gpu/blackwell/pipeline.hpp"
 #include "gpu/blackwell/scaled_mma.hpp"

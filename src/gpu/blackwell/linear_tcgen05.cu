@@ -4,11 +4,9 @@
 // Tile     128 weight rows x 128 tokens x 256 of K per stage.
 // Roles    One thread copies. One issues the multiplies. Four warps each store the sums of 32 lanes.
 // Columns  Two buffers of sums, so that one item is stored while the next is multiplied. Then each stage's
-// own
-//          scales: nothing orders a copy into tensor memory after the multiplies that read there before.
-// Keeps    The tensor cores release a stage, and announce sums, themselves. K is never split, so reruns match
-// bit
-//          for bit.
+//          own scales: nothing orders a copy into tensor memory after the multiplies that read there before.
+// Keeps    The tensor cores release a stage, and announce sums, themselves. K is never split, so reruns
+//          match.
 
 #include "gpu/blackwell/descriptors.hpp"
 #include "gpu/blackwell/pipeline.hpp"

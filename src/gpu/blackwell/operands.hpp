@@ -9,8 +9,7 @@
 // Codes    A line is 128 bytes, low nibble first, under the 128-byte swizzle.
 // Scales   Atoms of 128 lines by 4 blocks, as in ScaleLayout::kSwizzled. They have no sign.
 // Lines    A token's line is its place in the tile. A weight's neighbouring rows lie eight lines apart, so
-// that
-//          the two lines whose sums a thread holds are neighbours in the output.
+//          that the two lines whose sums a thread holds are neighbours in the output.
 
 #include "gpu/multiply.hpp"
 
