@@ -9,14 +9,10 @@
 #include "backend/backend.hpp"
 #include "nybble/device/target.hpp"
 
-// One library holds this folder twice, for CUDA and for HIP. In HIP's copy, every `namespace nybble::gpu`
-// reopens the one declared here, so the two copies share no symbol.
+// One library holds this folder twice, for CUDA and for HIP. Renaming the namespace in HIP's copy keeps their
+// symbols apart.
 #ifdef NYBBLE_PLATFORM_HIP
-namespace nybble {
-inline namespace hip {
-namespace gpu {}
-}  // namespace hip
-}  // namespace nybble
+#define gpu hip_gpu
 #endif
 
 namespace nybble::gpu {
