@@ -1,6 +1,6 @@
 # make run [MODEL=folder]   quantize and multiply a layer, or a model's, and print size, error and speed
 # make test                 the C++ and Python tests
-# make lint                 clang-format, clang-tidy, ruff and mypy
+# make lint                 clang-format, clang-tidy, ruff, mypy, shellcheck and actionlint
 
 PRESET ?= release
 # Compiling the GPU kernels takes minutes, which only a machine that can run them should spend.

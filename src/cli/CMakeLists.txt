@@ -8,6 +8,9 @@ target_compile_options(nybble_cli PRIVATE -Og)
 target_link_libraries(nybble_cli PRIVATE nybble_checks CLI11::CLI11)
 
 if(SKBUILD)
+  # A wheel's command cannot count on the system for OpenMP.
+  target_link_options(nybble_cli PRIVATE
+    "$<$<CXX_COMPILER_ID:GNU>:LINKER:--whole-archive,-l:libgomp.a,--no-whole-archive,--as-needed>")
   install(TARGETS nybble_cli RUNTIME DESTINATION "${SKBUILD_SCRIPTS_DIR}" COMPONENT python)
 else()
   install(TARGETS nybble_cli)

@@ -12,7 +12,8 @@ function(nybble_hip_object name)
   file(CONFIGURE OUTPUT ${name}.hip CONTENT "${includes}")
   set(stem "${CMAKE_CURRENT_BINARY_DIR}/${name}")
   add_custom_command(OUTPUT "${stem}.o" DEPENDS "${stem}.hip" DEPFILE "${stem}.d"
-    COMMAND "${NYBBLE_HIP_COMPILER}" ${flags} -MD -MF "${stem}.d" -c "${stem}.hip" -o "${stem}.o"
+    COMMAND ${CMAKE_CXX_COMPILER_LAUNCHER} "${NYBBLE_HIP_COMPILER}" ${flags}
+      -MD -MF "${stem}.d" -c "${stem}.hip" -o "${stem}.o"
     COMMENT "Building HIP object ${name}.o" COMMAND_EXPAND_LISTS VERBATIM)
   target_sources(nybble_hip PRIVATE "${stem}.o")
   target_sources(nybble_internal PRIVATE "${stem}.o")

@@ -1,0 +1,47 @@
+# Builds and audits a release's files. Publishing them is left to a maintainer.
+name: Release
+
+on:
+  push:
+    tags: ["v*"]
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+jobs:
+  x86-64:
+    runs-on: ubuntu-24.04
+    container: debian:12
+    steps:
+      - run: apt-get update && apt-get install --yes git
+      - uses: actions/checkout@v4
+      - uses: ./.github/actions/prepare
+        with:
+          cache: release-x86-64
+      - run: python3 scripts/matrix --markdown wheel sdist >>"$GITHUB_STEP_SUMMARY"
+      - run: mkdir dist && cp build/matrix/wheel/dist/*.whl build/matrix/sdist/*.tar.gz dist
+      - if: github.ref_type == 'tag'
+        name: The tag names the version
+        run: test -f "dist/nybble-${GITHUB_REF_NAME#v}.tar.gz"
+      - uses: actions/upload-artifact@v4
+        with:
+          name: dist-x86-64
+          path: dist
+
+  # Thor and DGX Spark come with CUDA 13, and no AMD GPU has an Arm host.
+  aarch64:
+    runs-on: ubuntu-24.04-arm
+    container: debian:12
+    steps:
+      - run: apt-get update && apt-get install --yes git
+      - uses: actions/checkout@v4
+      - uses: ./.github/actions/prepare
+        with:
+          cache: release-aarch64
+      - run: scripts/setup build cuda-13.0 wheel
+      - run: CUDACXX=$PWD/.cuda-13.0/bin/nvcc TARGETS='80;87;90a;100;110;120' scripts/wheel build/wheel
+      - uses: actions/upload-artifact@v4
+        with:
+          name: dist-aarch64
+          path: build/wheel/dist
