@@ -25,6 +25,8 @@ target_include_directories(nybble_settings INTERFACE include src)
 target_link_libraries(nybble_settings INTERFACE fmt::fmt-header-only)
 target_compile_options(nybble_settings INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-Wall;-Wextra;-Wshadow;-Wno-missing-field-initializers>"
+  # g++ 13 suspects every function that takes a temporary and returns a reference.
+  "$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-dangling-reference>"
   "$<$<AND:$<COMPILE_LANGUAGE:CXX>,$<BOOL:${NYBBLE_WERROR}>>:-Werror>")
 
 # The library with its private symbols, for the command, the binding and the tests. Each folder adds its own

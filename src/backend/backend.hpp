@@ -68,7 +68,7 @@ struct Gemm {
   int split_k = 0;
 
   [[nodiscard]] constexpr float scaled(float sum, int64_t row, int64_t col) const {
-    return sum * a.scale.at(row).value * b.scale.at(col).value;
+    return sum * a.scale(row) * b.scale(col);
   }
 };
 

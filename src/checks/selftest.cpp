@@ -190,15 +190,15 @@ class Selftest {
   }
 
   void check_gemm(DType a_dtype, DType b_dtype) {
-    for (const int64_t rows : {8, 136}) {
-      const PlainProduct product = random_plain_product(random_, a_dtype, b_dtype, rows, 136, 1040);
+    for (const int64_t rows : {8, 80}) {
+      const PlainProduct product = random_plain_product(random_, a_dtype, b_dtype, rows, 144, 1040);
       const int64_t layout = random_.integer(0, 3);
       record_.check("gemm", describe(product), [&] {
         const Tensor a = layout % 2 == 0 ? upload(product.a) : upload_by_columns(product.a);
         const Tensor b = layout / 2 == 0 ? upload(product.b) : upload_by_columns(product.b);
         const GemmOptions options{.scale_a = upload(product.scale_a),
                                   .scale_b = upload(product.scale_b),
-                                  .out = upload(filled(kNan, product.out_dtype, {rows, 136}))};
+                                  .out = upload(filled(kNan, product.out_dtype, {rows, 144}))};
         return Expected(product).fault_in(gemm(a, b, options, context_));
       });
     }

@@ -27,7 +27,12 @@ struct Operand {
   int64_t lines = 0;
   bool k_is_adjacent = true;  ///< Otherwise lines are.
   int64_t stride = 0;         ///< Elements, along the axis that is not adjacent.
-  GlobalScales scale;         ///< By line.
+  const float* scales = nullptr;
+  int scale_stride = 0;  ///< 0 if one number serves all lines.
+
+  [[nodiscard]] constexpr float scale(int64_t line) const {
+    return scales != nullptr ? scales[line * scale_stride] : 1;
+  }
 
   [[nodiscard]] constexpr int64_t index(int64_t line, int64_t k) const {
     return k_is_adjacent ? line * stride + k : k * stride + line;

@@ -39,11 +39,6 @@ struct GemmGrid : Gemm {
             part * part_depth, lesser((part + 1) * part_depth, depth), part};
   }
 
-  [[nodiscard]] NYBBLE_DEVICE float scaled(float sum, int64_t row, int64_t col) const {
-    return sum * (a.scale.data ? a.scale.data[row * a.scale.rows_each] : 1) *
-           (b.scale.data ? b.scale.data[col * b.scale.rows_each] : 1);
-  }
-
   /// Two neighbours in a row, either of which may lie outside the result.
   NYBBLE_DEVICE void store(int64_t part, int64_t row, int64_t col, float first, float second) const {
     if (row >= a.lines || col >= b.lines) return;

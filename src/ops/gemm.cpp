@@ -47,7 +47,8 @@ struct Side {
     operand = {rows.data, rows.dtype, lines.shape()[0], along_k.has_value(), rows.stride};
     if (!given_scale) return;
     scale = op.dense(*given_scale);
-    operand.scale = {scale->data<float>(), scale->numel() > 1 ? 1 : 0};
+    operand.scales = scale->data<float>();
+    operand.scale_stride = scale->numel() > 1 ? 1 : 0;
   }
 
   [[nodiscard]] bool overlaps(const Tensor& out) const {

@@ -33,6 +33,7 @@ if("90a" IN_LIST nybble_cuda_targets)
   target_compile_options(nybble_blackwell_on_hopper PRIVATE
     "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;--fmad=false>" "$<$<COMPILE_LANGUAGE:CXX>:-O1>")
   target_link_libraries(nybble_blackwell_on_hopper PRIVATE nybble_checks GTest::gtest_main)
+  add_dependencies(nybble_gpu_tests nybble_blackwell_on_hopper)
   add_test(NAME cuda_blackwell_on_hopper COMMAND nybble_blackwell_on_hopper)
   set_tests_properties(cuda_blackwell_on_hopper PROPERTIES
     LABELS gpu TIMEOUT 120 SKIP_REGULAR_EXPRESSION "no such device")

@@ -40,6 +40,7 @@ if(NYBBLE_CUDA)
   target_sources(nybble_tests PRIVATE streams_test.cpp)
   target_link_libraries(nybble_tests PRIVATE CUDA::cudart_static)
 endif()
+add_custom_target(nybble_gpu_tests DEPENDS nybble_tests)  # Every program with the label gpu.
 # The loops that take time are in src/ and in support/.
 target_compile_options(nybble_device_tests PRIVATE -O0)
 target_compile_options(nybble_cpu_tests PRIVATE -O0)

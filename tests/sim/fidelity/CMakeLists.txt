@@ -11,5 +11,6 @@ target_compile_options(nybble_sim_fidelity PRIVATE -O0)
 target_link_libraries(nybble_sim_fidelity PRIVATE
   nybble_sim_machine nybble_fidelity_cuda nybble_internal GTest::gtest_main)
 
+add_dependencies(nybble_gpu_tests nybble_sim_fidelity)
 add_test(NAME cuda_sim_fidelity COMMAND nybble_sim_fidelity)
 set_tests_properties(cuda_sim_fidelity PROPERTIES LABELS gpu SKIP_REGULAR_EXPRESSION "no such device")
