@@ -142,6 +142,13 @@ TEST_P(Host, TheLargestIntegerSumsDoNotOverflow) {
   }
 }
 
+TEST_P(Host, ManyRowsOfHugeActivationsTimesSmallWeightsStayFinite) {
+  for (const Format format : {Format::kMxfp4, Format::kNf4}) {
+    verify({.x = filled(0x1p127F, DType::kBFloat16, {9, 64}),
+            .w = reference_quantize(filled(0x1p-20F, DType::kFloat32, {3, 64}), format)});
+  }
+}
+
 TEST_P(Host, WildActivationsAmongOrdinaryOnes) {
   for (const Encoding& encoding : weight_encodings()) {
     for (const int64_t tokens : {1, 2, 7, 9, 10, 11}) {

@@ -59,9 +59,9 @@ class PairDecoder {
     }
   }
 
+ private:
   static constexpr int kGroupBytes = 4 * kStripRows;
 
- private:
   /// From the codes in each word's even or odd bytes. The compiler shares the look-ups between the two.
   [[nodiscard]] NYBBLE_INLINE Words from_bytes(Words codes, int odd) const {
     const Words low = shuffle_bytes(low_, codes);
@@ -177,6 +177,7 @@ void stream_digits(Chunk chunk) {
           sums[v] = dot_integer_pairs(high[v], splat(0x01000100U), sums[v]);
         }
       }
+      // The bias adds under 2^24, so the conversion rounds only a sum that is large without it.
       NYBBLE_UNROLLED(v, kVectors) {
         const Floats sum =
             multiply_add(from_integers(sums[v]), splat(x.units[block]), splat(x.offsets[block]));
@@ -198,6 +199,7 @@ template <int kBlock, int kTokens>
 void multiply_panel(const uint32_t* panel, const Chunk& chunk, int token) {
   float* first = chunk.sums + token * kStripRows;
   Floats totals[kTokens][kPanelVectors];
+  // The processor does not foresee the jump to the next tokens, which lie in the second-level cache.
   const Token* next = tokens_of(chunk) + token + kTokens;
   NYBBLE_UNROLLED(t, kTokens) {
     NYBBLE_UNROLLED(v, kPanelVectors) totals[t][v] = load<Floats>(first + t * kStripRows + v * kLanes);

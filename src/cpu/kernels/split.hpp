@@ -40,9 +40,9 @@ struct alignas(64) Token {
 
 template <int kBlock>
 void split_blocks(const uint16_t* __restrict from, int cols, float weight_unit, Token& __restrict to) {
-  // Keeps units normal. Infinity and NaN lie above the range, and so are left over.
-  constexpr uint32_t kLeastTop = 27;
-  constexpr uint32_t kMostTop = 254;
+  // These keep units normal and a block's sum finite. Larger values, infinity and NaN are left over.
+  constexpr uint32_t kLeastTop = 127 - 100;
+  constexpr uint32_t kMostTop = 127 + 100;
   constexpr uint32_t kBeyondDigits = 256 * 127 + 128;
   for (int start = 0; start < cols; start += kBlock) {
     uint16_t largest = 0;
