@@ -126,12 +126,18 @@ def multipliers(args: argparse.Namespace, distinct: Tensor, dense: Tensor) -> It
             )
 
 
+def activations(kind: str, rows: int, cols: int) -> Tensor:
+    """Gated ones, as a down projection gets, spread over more binades, which AVX2's fixed point pays for."""
+    x = torch.randn(rows, cols)
+    return (x * torch.nn.functional.silu(torch.randn_like(x)) if kind == "gated" else x).bfloat16()
+
+
 def time_multiplies(args: argparse.Namespace, distinct: Tensor, dense: Tensor) -> None:
     rows = list(multipliers(args, distinct, dense))
     pieces = torch.ones(math.ceil(args.rotate / 32), 8 << 20)
     times = {}
     for m in args.tokens:
-        x = torch.randn(m, dense.shape[1]).bfloat16()
+        x = activations(args.activations, m, dense.shape[1])
         calls = {"read": [piece.sum for piece in pieces]} if m == 1 else {}
         for row in rows:
             calls[row.name], y = row.prepare(x)
@@ -215,6 +221,7 @@ def main() -> None:
     add("--parts", nargs="+", choices=["linear", "convert"], default=["linear", "convert"])
     add("--shape", default="14336x4096", help="N x K")
     add("--tokens", nargs="+", type=int, default=[1, 8, 64, 512], help="values of M")
+    add("--activations", choices=["normal", "gated"], default="normal")
     add("--formats", nargs="+", default=["nvfp4", "mxfp4", "nf4", "fp8"])
     add("--kernels", nargs="*", default=[], choices=_testing.kernels("cpu"), help="also force these")
     add("--dense", nargs="+", default=["bfloat16", "float32"], help="torch's types")
