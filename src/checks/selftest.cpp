@@ -189,18 +189,22 @@ class Selftest {
     return transposed(upload(transposed(matrix)));
   }
 
+  /// Each layout has kernels of its own. They read bytes in place only if the lengths are multiples of 16.
   void check_gemm(DType a_dtype, DType b_dtype) {
-    for (const int64_t rows : {8, 80}) {
-      const PlainProduct product = random_plain_product(random_, a_dtype, b_dtype, rows, 144, 1040);
-      const int64_t layout = random_.integer(0, 3);
-      record_.check("gemm", describe(product), [&] {
-        const Tensor a = layout % 2 == 0 ? upload(product.a) : upload_by_columns(product.a);
-        const Tensor b = layout / 2 == 0 ? upload(product.b) : upload_by_columns(product.b);
-        const GemmOptions options{.scale_a = upload(product.scale_a),
-                                  .scale_b = upload(product.scale_b),
-                                  .out = upload(filled(kNan, product.out_dtype, {rows, 144}))};
-        return Expected(product).fault_in(gemm(a, b, options, context_));
-      });
+    constexpr int64_t kCols = 144;
+    for (const int64_t rows : {int64_t{8}, kCols}) {
+      const PlainProduct product = random_plain_product(random_, a_dtype, b_dtype, rows, kCols, 1040);
+      const Expected expected(product);
+      for (const std::string_view layout : {"mk_kn", "mk_nk", "km_kn", "km_nk"}) {
+        record_.check("gemm", text("{}, layout {}", describe(product), layout), [&] {
+          const Tensor a = layout.starts_with("mk") ? upload(product.a) : upload_by_columns(product.a);
+          const Tensor b = layout.ends_with("kn") ? upload(product.b) : upload_by_columns(product.b);
+          const GemmOptions options{.scale_a = upload(product.scale_a),
+                                    .scale_b = upload(product.scale_b),
+                                    .out = upload(filled(kNan, product.out_dtype, {rows, kCols}))};
+          return expected.fault_in(gemm(a, b, options, context_));
+        });
+      }
     }
   }
 
