@@ -7,6 +7,7 @@
 
 #include "gpu/blackwell/pipeline.hpp"
 #include "gpu/blackwell/scaled_mma.hpp"
+#include "gpu/hopper/fence.hpp"
 
 namespace nybble::gpu::blackwell {
 namespace {
@@ -50,6 +51,7 @@ struct ScaledMmaLinear {
         NYBBLE_UNROLL
         for (int step = 0; step < kSteps; ++step)
           multiply(pipeline.stages[ring.index], step, first_line, first_token, sums);
+        fence_before_refill();
         pipeline.empty[ring.index].arrive();
       }
       NYBBLE_UNROLL

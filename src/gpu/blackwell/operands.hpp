@@ -22,8 +22,6 @@ inline constexpr int kStepCols = 64;  // what one instruction multiplies
 inline constexpr int kStepBytes = kStepCols / 2;
 inline constexpr int kSteps = kLineCols / kStepCols;
 inline constexpr int kSwizzleBytes = 8 * kLineBytes;  // the pattern's period
-inline constexpr int kAtomBlocks = 4;
-inline constexpr int kAtomBytes = kLines * kAtomBlocks;
 
 enum class Side : uint8_t { kWeights, kTokens };
 
