@@ -43,6 +43,7 @@ endfunction()
 
 nybble_simulate_fp4(sm_100a tcgen05 InTcgen05)
 nybble_simulate_fp4(sm_120a scaled_mma InScaledMma)
+nybble_simulate_blackwell(selftest sm_100a 1 "Cuda/Selftest.Passes*")
 nybble_simulate_blackwell(layouts sm_120a 1 "BlackwellLayouts.*")
 set_tests_properties(sim_sm_120a_layouts PROPERTIES SKIP_REGULAR_EXPRESSION "is not set")
 nybble_simulate_blackwell(bad_switch sm_120a 1 "Cuda/*OnlyAfterOptingIn*" NYBBLE_BLACKWELL_FP4=yes)
