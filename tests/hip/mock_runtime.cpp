@@ -125,12 +125,12 @@ int hipSetDevice(int device) {
   return 0;
 }
 
-int hipMallocAsync(void** data, size_t bytes, void* /*stream*/) {
+int hipMalloc(void** data, size_t bytes) {
   ++record.live_allocations;
   return posix_memalign(data, 256, bytes);
 }
 
-int hipFreeAsync(void* data, void* /*stream*/) {
+int hipFree(void* data) {
   --record.live_allocations;
   std::free(data);
   return 0;

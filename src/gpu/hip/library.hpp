@@ -36,8 +36,8 @@ struct HipLibrary {
   int (*device_get_attribute)(int* value, Attribute attribute, int device);
   int (*get_device)(int* device);
   int (*set_device)(int device);
-  int (*malloc_async)(void** data, size_t bytes, void* stream);
-  int (*free_async)(void* data, void* stream);
+  int (*allocate)(void** data, size_t bytes);
+  int (*free)(void* data);
   int (*memset_async)(void* data, int value, size_t bytes, void* stream);
   int (*memcpy_async)(void* to, const void* from, size_t bytes, int kind, void* stream);
   int (*stream_synchronize)(void* stream);

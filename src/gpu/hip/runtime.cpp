@@ -68,15 +68,16 @@ Stream::~Stream() {
   if (previous_device_ != call_.device.index) hip_library().set_device(previous_device_);
 }
 
+// Not from the stream's pool, whose users report lost writes and crashes under ROCm 7.
 std::shared_ptr<void> Stream::allocate(size_t bytes) const {
   if (bytes == 0) return nullptr;
   void* data = nullptr;
-  check(hip_library().malloc_async(&data, bytes, context().stream), "allocate memory");
-  return {data, [&hip = hip_library(), stream = context().stream, index = call_.device.index](void* memory) {
+  check(hip_library().allocate(&data, bytes), "allocate memory");
+  return {data, [&hip = hip_library(), index = call_.device.index](void* memory) {
             int current = index;
             hip.get_device(&current);
             hip.set_device(index);
-            hip.free_async(memory, stream);
+            hip.free(memory);  // waits for the device
             hip.set_device(current);
           }};
 }
