@@ -27,7 +27,7 @@ foreach(target sm_101 sm_101f sm_101a)
   endif()
 endforeach()
 
-foreach(target gfx90a gfx942 gfx950 gfx1030 gfx1100 gfx1201)
+foreach(target gfx90a gfx942 gfx950 gfx1030 gfx1100 gfx1201 gfx9-generic gfx11-generic)
   nybble_test_target(${target} "${NYBBLE_TEST_CLANG}" amd.hip
     -O1 -S --offload-arch=${target} --cuda-device-only --no-gpu-bundle-output -nogpuinc -nogpulib)
 endforeach()

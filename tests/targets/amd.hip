@@ -17,7 +17,8 @@ __attribute__((device)) void wave_size_is_wrong() __attribute__((error("the tabl
 
 __attribute__((global)) void use_every_feature(void* in, void* out) {
   constexpr Target kTarget = compile_target();
-  static_assert(kTarget == parse_target(NYBBLE_TARGET) && kTarget.is_device());
+  static_assert(kTarget.is_device());
+  static_assert(kTarget == parse_target(NYBBLE_TARGET) || __builtin_strchr(NYBBLE_TARGET, '-') != nullptr);
   if (__builtin_amdgcn_wavefrontsize() != kTarget.wave_size()) wave_size_is_wrong();
 
   auto& four = as<float, 4>(out);

@@ -169,7 +169,9 @@ NYBBLE_DETAIL_ANYWHERE constexpr Target parse_target(const char* name) {
 /// pass has to agree with the device's on those.
 NYBBLE_DETAIL_ANYWHERE constexpr Target compile_target() {
 #if defined(__amdgcn_processor__)
-  return parse_target(__amdgcn_processor__);
+  // A name such as gfx11-generic counts as the oldest architecture of its wave size, which has no features.
+  const Target named = parse_target(__amdgcn_processor__);
+  return named.is_device() ? named : gfx(__amdgcn_processor__[3] == '9' ? 0x900 : 0x1010);
 #elif !defined(__CUDA_ARCH__)
   return {};
   // Before CUDA 12.9, only a macro for each architecture tells of the suffix.
