@@ -85,11 +85,13 @@ TEST_P(PlainMultiply, NarrowAndRaggedShapesUnderEverySplit) {
       {1, 320},   {2, 320},   {3, 320},   {4, 320},    {5, 320},   {6, 320},  {127, 320},
       {255, 320}, {312, 320}, {799, 320}, {1573, 320}, {127, 437}, {512, 512}};
   for (const auto& [rows, depth] : rows_and_depths) {
-    const PlainProduct product = sample(kHalf, rows % 2 == 0 ? kHalf : kE4M3, rows, 512, depth);
-    const Expected expected(product);
-    for (const GemmLayouts& layouts : kFourLayouts) {
-      for (const int split_k : {1, 2, 3, 5, 8}) {
-        if (split_k == 1 || GetParam() != DeviceType::kCpu) verify(product, expected, layouts, split_k);
+    for (const DType b : {kE4M3, kHalf, DType::kFloat32}) {
+      const PlainProduct product = sample(b == kE4M3 ? kHalf : b, b, rows, 512, depth);
+      const Expected expected(product);
+      for (const GemmLayouts& layouts : kFourLayouts) {
+        for (const int split_k : {1, 2, 3, 5, 8}) {
+          if (split_k == 1 || GetParam() != DeviceType::kCpu) verify(product, expected, layouts, split_k);
+        }
       }
     }
   }
