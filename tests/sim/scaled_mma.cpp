@@ -3,6 +3,7 @@
 #include "gpu/blackwell/scaled_mma.hpp"
 
 #include "gpu/blackwell/cvt.hpp"
+#include "sim/rounding.hpp"
 
 namespace nybble::sim {
 namespace {
@@ -12,13 +13,6 @@ using Layout = ScaledMmaLayout;
 /// Of the block that holds `k`. The hardware's E4M3 scale has no sign.
 double scale_of(uint32_t scales, int k, bool is_mx) {
   return is_mx ? E8M0::decode(scales >> k / 32 * 8 & 0xFF) : E4M3::decode(scales >> k / 16 * 8 & 0x7F);
-}
-
-/// The hardware is reported to round toward zero, which is also the harder case for a tolerance.
-float truncated(double sum) {
-  const auto nearest = static_cast<float>(sum);
-  return std::isfinite(nearest) && std::abs(nearest) > std::abs(sum) ? std::nextafter(nearest, 0.0F)
-                                                                     : nearest;
 }
 
 void multiply(std::span<void* const> lanes) {

@@ -6,6 +6,7 @@
 
 #include "core/fail.hpp"
 #include "formats/elements.hpp"
+#include "sim/rounding.hpp"
 #include "sim/tensor_memory.hpp"
 
 namespace nybble::sim {
@@ -151,13 +152,6 @@ std::vector<float> read_scales(const Multiply& mma, const MmaOperands& operands,
       scales[block * rows + row] = mma.scale(bits_of(word, (byte + block) * 8, 8));
   }
   return scales;
-}
-
-/// PTX leaves the rounding open, and this is the less accurate of the likely ones.
-uint32_t truncated(double sum) {
-  const auto nearest = static_cast<float>(sum);
-  return std::bit_cast<uint32_t>(nearest) -
-         (std::isfinite(nearest) && std::abs(nearest) > std::abs(sum) ? 1 : 0);
 }
 
 void copy_to_every_quarter(uint32_t to, uint64_t from) {
@@ -314,7 +308,8 @@ void execute_mma(std::string_view name, const MmaOperands& operands) {
       for (int col = 0; col < mma.n; ++col)
         sums[col] += scale * b_scales[block * mma.n + col] * products[col];
     }
-    std::transform(sums.begin(), sums.begin() + mma.n, cells, truncated);
+    std::transform(sums.begin(), sums.begin() + mma.n, cells,
+                   [](double sum) { return bits_of(truncated(sum)); });
   }
 }
 

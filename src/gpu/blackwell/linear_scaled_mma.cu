@@ -51,7 +51,7 @@ struct ScaledMmaLinear {
         NYBBLE_UNROLL
         for (int step = 0; step < kSteps; ++step)
           multiply(pipeline.stages[ring.index], step, first_line, first_token, sums);
-        fence_before_refill();
+        fence_before_async();
         pipeline.empty[ring.index].arrive();
       }
       NYBBLE_UNROLL

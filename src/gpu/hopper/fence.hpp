@@ -4,8 +4,8 @@
 
 namespace nybble::gpu {
 
-/// Goes between a thread's own loads from a stage and the arrival that lets a bulk copy overwrite it. A
-/// barrier alone does not order the two, so a load whose result is still unused could see the new bytes.
-NYBBLE_DEVICE void fence_before_refill() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+/// Orders this thread's loads and stores of shared memory before the bulk copies and wgmmas that follow a
+/// barrier, which alone does not: a wgmma could miss a store, and a load could see a later copy's bytes.
+NYBBLE_DEVICE void fence_before_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 }  // namespace nybble::gpu

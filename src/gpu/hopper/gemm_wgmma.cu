@@ -5,6 +5,7 @@
 //          after that.
 
 #include "gpu/gemm_block.hpp"
+#include "gpu/hopper/fence.hpp"
 #include "gpu/hopper/wgmma.hpp"
 
 namespace nybble::gpu {
@@ -30,7 +31,7 @@ struct WgmmaGemm {
     NYBBLE_NO_UNROLL
     for (int left = block.k_tiles(); left > 0; --left, block.advance()) {
       wait_for_copies<kShape.stages - 3>();
-      publish_to_wgmma();
+      fence_before_async();
       sync_block();
       const uint32_t right = wgmma_start(block.right_tile());
       NYBBLE_UNROLL

@@ -19,9 +19,6 @@ NYBBLE_DEVICE uint32_t wgmma_start(const void* tokens) {
   return (shared_address(tokens) & 0x3FFFF) / kWgmmaStartUnit;
 }
 
-/// Lets wgmma read what this thread has written to shared memory, once a barrier has followed.
-NYBBLE_DEVICE void publish_to_wgmma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-
 /// Orders earlier writes to registers before the wgmma that reads them.
 NYBBLE_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 NYBBLE_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }

@@ -5,6 +5,6 @@
 
 namespace nybble::gpu {
 
-inline void fence_before_refill() {}
+inline void fence_before_async() {}
 
 }  // namespace nybble::gpu

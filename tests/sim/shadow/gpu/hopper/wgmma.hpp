@@ -21,7 +21,6 @@ inline constexpr int kWgmmaTransposedStep = 16 * 128 / kWgmmaStartUnit;
 
 inline uint32_t wgmma_start(const void* tokens) { return shared_address(tokens) / kWgmmaStartUnit; }
 
-inline void publish_to_wgmma() {}
 inline void wgmma_fence() {}
 inline void wgmma_commit() { sim::current->wgmmas.commit(); }
 
