@@ -5,7 +5,7 @@
 #include <fstream>
 #include <nlohmann/json.hpp>
 
-#include "support/data.hpp"
+#include "support/product.hpp"
 
 namespace nybble::sim {
 namespace {
@@ -39,6 +39,23 @@ TEST(AmdInstructions, OnlyGfx90aFlushesSubnormals) {
   EXPECT_EQ(sum(DType::kFloat16, 0x1p-15F, 1), kept * 0x1p-15F);
   EXPECT_EQ(sum(DType::kBFloat16, 0x1p100F, 0x1p-127F), kept * 0x1p-27F);
   EXPECT_EQ(sum(DType::kBFloat16, 0x1p-70F, 0x1p-70F), kept * 0x1p-140F);
+}
+
+class Subnormals : public test::ProductTest {};
+INSTANTIATE_TEST_SUITE_P(Hip, Subnormals, testing::Values(DeviceType::kHip));
+
+TEST_P(Subnormals, InFloat16ActivationsAreKept) {
+  verify({.x = test::random_tensor(random, DType::kFloat16, {4, 128}, 0x1p-15F),
+          .w = test::random_weight(random, {Format::kNvfp4}, {24, 128}),
+          .out_dtype = DType::kFloat32});
+}
+
+TEST_P(Subnormals, InBFloat16WeightsAreKept) {
+  const QuantizedTensor w = test::random_weight(random, {Format::kMxfp4}, {2, 64});
+  test::fill_bytes(w.codes, 0x11);
+  test::fill_bytes(w.scales, 127);
+  test::fill_bytes(test::slice(w.scales, 1, 2), 0);
+  verify({.x = test::filled(0x1p60F, DType::kBFloat16, {1, 64}), .w = w, .out_dtype = DType::kFloat32});
 }
 
 TEST(AmdInstructions, Gfx11NeedsBothHalvesOfAWaveToAgree) {
