@@ -46,14 +46,12 @@ Outcome info() {
           {"  " + kernel.name, text("{}{}", kProofTexts.at(proof),
                                     kernel.is_opt_in ? "; opt in with NYBBLE_BLACKWELL_FP4=1" : "")});
     }
-    const std::string products = products_of(device.architecture);
     outcome.json["devices"].push_back({{"device", name_of(device.device)},
                                        {"name", device.name},
                                        {"architecture", device.architecture},
-                                       {"products", products},
+                                       {"products", products_of(device.architecture)},
                                        {"kernels", kernels}});
-    outcome.text += text("\n{}: {} ({}{})\n{}", name_of(device.device), device.name, device.architecture,
-                         products.empty() ? "" : ": " + products,
+    outcome.text += text("\n{}: {} ({})\n{}", name_of(device.device), device.name, device.architecture,
                          rows.empty() ? "  this build has no kernels for it\n" : table("<<", rows));
   }
   return outcome;
