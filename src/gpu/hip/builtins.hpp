@@ -26,8 +26,10 @@ inline constexpr device::Target kTarget =
     device::compile_target().is_device() ? device::compile_target() : device::gfx(0x1030);
 
 /// `kBytes` is part of the name, so that a kernel whose size host and device disagree on is not found.
+/// It is static because clang would otherwise export it from the library.
 template <class Kernel, size_t kBytes>
-__attribute__((global, amdgpu_flat_work_group_size(1, Kernel::kThreads))) void entry(Kernel /*kernel*/) {
+static __attribute__((global, amdgpu_flat_work_group_size(1, Kernel::kThreads))) void entry(
+    Kernel /*kernel*/) {
   // Read in place: taking the parameter's address would copy it to each thread's scratch memory.
   // NOLINTNEXTLINE(bugprone-casting-through-void): the cast changes the address space.
   (*static_cast<const Kernel*>((const void*)__builtin_amdgcn_kernarg_segment_ptr()))();
