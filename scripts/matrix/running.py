@@ -39,6 +39,8 @@ def run(job: Job, root: Path, output: Path) -> Result:
         "CCACHE_BASEDIR": str(root),
         "CCACHE_NOHASHDIR": "1",
         "CCACHE_STATSLOG": str(cache_log),
+        # Jobs share the cores, so a thread that spins holds up the one that it waits for.
+        "OMP_WAIT_POLICY": "passive",
     }
     if job.toolkit.startswith("cuda-"):
         environment["CUDACXX"] = str(root / f".{job.toolkit}/bin/nvcc")
