@@ -3,6 +3,9 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+# First, so that the extension finds PyTorch's OpenMP loaded. The system may have none.
+import torch as _torch  # noqa: F401
+
 from . import _native, nn
 from ._lora import merge_lora
 from ._models import footprint, quantize_model

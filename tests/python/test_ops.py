@@ -204,6 +204,20 @@ for m, n, k in [(16, 512, 3584), (1, 512, 8192)]:
     assert first == second
 
 
+def test_torch_and_its_openmp_are_loaded_before_the_extension():
+    script = """
+import sys
+
+def note(event, arguments):
+    if event == "import" and arguments[0] == "nybble._native":
+        print("torch._C" in sys.modules)
+
+sys.addaudithook(note)
+import nybble
+"""
+    assert set(subprocess.check_output([sys.executable, "-c", script], text=True).split()) == {"True"}
+
+
 X = torch.ones(2, 128)
 Q = nybble.quantize(torch.ones(64, 128), "nvfp4")
 W = nybble.pack(Q)
