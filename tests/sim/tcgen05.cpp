@@ -309,7 +309,7 @@ void execute_mma(std::string_view name, const MmaOperands& operands) {
         sums[col] += scale * b_scales[block * mma.n + col] * products[col];
     }
     std::transform(sums.begin(), sums.begin() + mma.n, cells,
-                   [](double sum) { return bits_of(truncated(sum)); });
+                   [](double sum) { return std::bit_cast<uint32_t>(truncated(sum)); });
   }
 }
 
