@@ -34,7 +34,9 @@ with contextlib.suppress(ImportError):  # peft is optional.
 
 _METHOD = "nybble"
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "force_download", "local_files_only")
-_LEAVE_DENSE = "quantize with `--skip` on these layers, or decode the model with `nybble convert --to bf16`"
+_LEAVE_DENSE = (
+    "quantize with `--skip` on these layers, or decode the model with `nybble convert --to bfloat16`"
+)
 
 
 @register_quantization_config(_METHOD)

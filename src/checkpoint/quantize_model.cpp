@@ -178,7 +178,8 @@ Report quantize_model(const fs::path& source, const Destination& destination, co
                       const Context& context, const Progress& progress) {
   Model model = read_model(source);
   if (!model.layers.empty()) {
-    fail_in(source, "it is already quantized; start from the original, or from `nybble convert --to bf16`");
+    fail_in(source,
+            "it is already quantized; start from the original, or from `nybble convert --to bfloat16`");
   }
   record_transposed(model);
   return Quantizer(model, destination, recipe, context).run(progress);

@@ -58,7 +58,7 @@ Subject read_subject(const std::filesystem::path& path) {
   }
   if (layers == 0) checkpoint::fail_in(path, "it has no linear layer to multiply");
   subject.title =
-      text("{}{} layers of {}, {:.0f} million weights", weights < kMostWeights ? "" : "the first ", layers,
+      text("{}{} layers of {}, {:.4g} million weights", weights < kMostWeights ? "" : "the first ", layers,
            checkpoint::printable(path.native()), static_cast<double>(weights) / 1e6);
   return subject;
 }

@@ -41,7 +41,8 @@ Outcome info() {
     std::vector<std::vector<std::string>> rows;
     for (const KernelInfo& kernel : device.kernels) {
       const auto proof = static_cast<size_t>(kernel.proof);
-      kernels.push_back({{"name", kernel.name}, {"proof", kProofs.at(proof)}, {"opt_in", kernel.is_opt_in}});
+      kernels.push_back(
+          {{"name", kernel.name}, {"proof", kProofs.at(proof)}, {"is_opt_in", kernel.is_opt_in}});
       rows.push_back(
           {"  " + kernel.name, text("{}{}", kProofTexts.at(proof),
                                     kernel.is_opt_in ? "; opt in with NYBBLE_BLACKWELL_FP4=1" : "")});

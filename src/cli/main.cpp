@@ -41,7 +41,7 @@ struct Command {
   }
 
   void add_device(CLI::App& subcommand) {
-    subcommand.add_option("--device", device, "cpu, cuda, cuda:1 and so on [the best one present]");
+    subcommand.add_option("--device", device, "cpu, cuda, hip:1 and so on [the best one present]");
   }
 
   void add_source_and_destination(CLI::App& subcommand) {
@@ -137,17 +137,17 @@ void add_quantize(Command& command) {
 
 void add_convert(Command& command) {
   const auto target = std::make_shared<std::string>();
-  CLI::App& app =
-      command.add("convert", "Rewrite a quantized model in another dialect, or in bf16", [&command, target] {
+  CLI::App& app = command.add(
+      "convert", "Rewrite a quantized model in another dialect, or in bfloat16", [&command, target] {
         const checkpoint::Dialect* dialect =
-            *target == "bf16" ? nullptr : &checkpoint::parse_dialect(*target);
+            *target == "bfloat16" ? nullptr : &checkpoint::parse_dialect(*target);
         return command.write([&](const checkpoint::Progress& progress) {
           return convert_model(command.source, command.destination, dialect, command.context, progress);
         });
       });
-  std::vector<std::string> targets = {"bf16"};
+  std::vector<std::string> targets = {"bfloat16"};
   for (const checkpoint::Dialect* dialect : checkpoint::kDialects) targets.emplace_back(dialect->name);
-  app.add_option("--to", *target, "A dialect, or bf16")->required()->check(CLI::IsMember(targets));
+  app.add_option("--to", *target, "A dialect, or bfloat16")->required()->check(CLI::IsMember(targets));
   command.add_source_and_destination(app);
 }
 
@@ -230,7 +230,7 @@ void add_selftest(Command& command) {
   CLI::App& app = command.add("selftest", "Check every kernel on this machine's devices", [&command] {
     return selftest(command.device == "auto" ? devices() : std::vector{choose_device(command.device)});
   });
-  app.add_option("--device", command.device, "cpu, cuda, cuda:1 and so on [all]");
+  app.add_option("--device", command.device, "cpu, cuda, hip:1 and so on [all]");
 }
 
 void print_error(const std::string& message, bool json) {

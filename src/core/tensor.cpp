@@ -5,6 +5,7 @@
 #include "core/fail.hpp"
 #include "core/math.hpp"
 #include "core/shape.hpp"
+#include "nybble/info.hpp"
 
 namespace nybble {
 namespace {
@@ -28,6 +29,11 @@ constexpr std::array<DTypeFacts, 19> kDTypes = {{
 int64_t size_of(DType dtype) { return kDTypes.at(static_cast<size_t>(dtype)).size; }
 
 std::string_view name_of(DType dtype) { return kDTypes.at(static_cast<size_t>(dtype)).name; }
+
+std::string name_of(Device device) {
+  if (device.type == DeviceType::kCpu) return "cpu";
+  return text("{}:{}", device.type == DeviceType::kCuda ? "cuda" : "hip", device.index);
+}
 
 int64_t checked_numel(const Shape& shape) {
   // Leaves room to count bytes and to pad to whole tiles without overflow.

@@ -89,8 +89,8 @@ void quantize(const Source& x, const Encoded& q, ScaleRule rule, const Call& cal
 
 void nest_scales(const float* scales, const Encoded& q, const Call& call) {
   const int64_t count = ceil_div(q.numel(), q.block_cols);
-  const Tensor memory = Tensor::empty(DType::kFloat32, {count}, call.device, call.context);
-  std::transform(scales, scales + count, memory.data<float>(),
+  const std::shared_ptr<void> memory = cpu_backend().scratch(count * sizeof(float), call);
+  std::transform(scales, scales + count, static_cast<float*>(memory.get()),
                  [offset = *q.nested_offset](float scale) { return is_finite(scale) ? scale - offset : 0; });
   const Encoded nested{.format = Format::kDynamic8,
                        .matrices = 1,
@@ -101,7 +101,7 @@ void nest_scales(const float* scales, const Encoded& q, const Call& call) {
                        .scales = q.nested_scales,
                        .scale_dtype = DType::kFloat32,
                        .code_book = q.code_book};
-  quantize({.values = memory.data(), .stride = count}, nested, ScaleRule::kAbsmax, call);
+  quantize({.values = memory.get(), .stride = count}, nested, ScaleRule::kAbsmax, call);
   if (std::all_of(scales, scales + count, is_finite)) return;
   q.code_book[NestedScales::kNanCode] = kNan;
   for (int64_t i = 0; i < count; ++i) {

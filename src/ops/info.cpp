@@ -49,9 +49,4 @@ void synchronize(Device device, const Context& context) {
   backend_for(device).synchronize({device, context});
 }
 
-std::string name_of(Device device) {
-  if (device.type == DeviceType::kCpu) return "cpu";
-  return text("{}:{}", device.type == DeviceType::kCuda ? "cuda" : "hip", device.index);
-}
-
 }  // namespace nybble

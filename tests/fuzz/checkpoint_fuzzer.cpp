@@ -1,5 +1,5 @@
 // Reads its input as a safetensors file whose metadata holds the model's config, and decodes and stores each
-// layer that it finds. Anything but an Error is a fault. docs/command.md says how to run it.
+// layer that it finds. Anything but an Error is a fault. docs/testing.md says how to run it.
 //
 // Few random edits leave a header consistent with its data, so half of the mutations edit the model instead
 // and write it out again. They start from a layer in each dialect, so no corpus is needed.

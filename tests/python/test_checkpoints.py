@@ -203,7 +203,7 @@ def test_layers_that_checkpoints_rename_transpose_or_fuse_are_saved_and_loaded(f
 @pytest.mark.parametrize("family", ["aria_text", "ergo"])
 def test_the_command_decodes_saved_experts_as_the_model_holds_them(family, tmp_path):
     model = nybble.quantize_model(tiny_experts(family), "mxfp8")
-    command_support.run("convert", saved(model, tmp_path / "packed"), tmp_path / "dense", "--to", "bf16")
+    command_support.run("convert", saved(model, tmp_path / "packed"), tmp_path / "dense", "--to", "bfloat16")
     decoded, name = nybble.from_pretrained(tmp_path / "dense"), "model.layers.1.mlp.experts.down_proj"
     expected = nybble.dequantize(model.get_submodule(name).weight)
     assert torch.equal(decoded.get_parameter(name).bfloat16().mT, expected)
@@ -222,9 +222,9 @@ def test_experts_that_cannot_run_are_refused_with_a_way_out(tmp_path):
     config = transformers.AutoConfig.for_model("jetmoe", **TINY | {"num_local_experts": 4, "kv_channels": 32})
     dense = saved(AutoModel.from_config(config), tmp_path / "dense")
     command_support.quantize(dense, tmp_path / "packed", "mxfp4")
-    with pytest.raises(ValueError, match=r"cannot run JetMoeParallelExperts.*convert --to bf16"):
+    with pytest.raises(ValueError, match=r"cannot run JetMoeParallelExperts.*convert --to bfloat16"):
         nybble.from_pretrained(tmp_path / "packed")
-    command_support.run("convert", tmp_path / "packed", tmp_path / "decoded", "--to", "bf16")
+    command_support.run("convert", tmp_path / "packed", tmp_path / "decoded", "--to", "bfloat16")
     assert logits(nybble.from_pretrained(tmp_path / "decoded")).isfinite().all()
 
 

@@ -175,7 +175,7 @@ def test_stacked_experts_are_quantized_along_their_inputs(
     assert report("inspect", tmp_path / "out", "--original", source)["relative_error"] < 0.13
 
     if model_type != "qwen3_moe":
-        run("convert", tmp_path / "out", tmp_path / "dense", "--to", "bf16")
+        run("convert", tmp_path / "out", tmp_path / "dense", "--to", "bfloat16")
         dense = stored(tmp_path / "dense")
         assert dense.keys() == tensors.keys()
         assert all(relative_error(dense[name], tensors[name]) < 0.13 for name in tensors)
@@ -197,12 +197,12 @@ def test_conv1d_is_transposed_and_a_linear_of_the_same_name_is_not(tmp_path, mod
     source = write_model(tmp_path / "source", {name: w}, {"model_type": model_type})
     quantize(source, tmp_path / "out", "nf4", "--scale-rule", "absmax")
     assert_same_weight(nybble.load(tmp_path / "out")[name], nybble.quantize(w.T if transposed else w, "nf4"))
-    run("convert", tmp_path / "out", tmp_path / "dense", "--to", "bf16")
+    run("convert", tmp_path / "out", tmp_path / "dense", "--to", "bfloat16")
     assert relative_error(stored(tmp_path / "dense")[name], w) < 0.1
 
 
 def assert_decodes_to(quantized, dense, tensors):
-    run("convert", quantized, dense, "--to", "bf16")
+    run("convert", quantized, dense, "--to", "bfloat16")
     decoded = stored(dense)
     assert {name: w.shape for name, w in decoded.items()} == {name: w.shape for name, w in tensors.items()}
     assert all(relative_error(decoded[name], tensors[name]) < 0.13 for name in tensors)

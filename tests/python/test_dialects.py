@@ -40,7 +40,7 @@ def test_the_peers_checkpoints_decode_as_the_peers_do(tmp_path, vectors, name):
     expected = load_file(f"{folder}.expected.safetensors")
     layers = quantized_layers(folder)
     assert layers.keys() == expected.keys() - {"input_ids", "logits"}
-    run("convert", folder, tmp_path / "dense", "--to", "bf16")
+    run("convert", folder, tmp_path / "dense", "--to", "bfloat16")
     dense = stored(tmp_path / "dense")
     for layer, q in layers.items():
         assert torch.equal(nybble.dequantize(q, torch.bfloat16), expected[layer])
@@ -243,5 +243,5 @@ def test_a_nan_scale_is_not_decoded_in_silence(tmp_path, format, part):
         tensors[f"{Q}.{part}"].view(torch.uint8).view(-1)[:4] = 0xFF
 
     out = edited(tmp_path, format, edit=spoil)
-    assert_refused(["convert", out, tmp_path / "dense", "--to", "bf16"], f"{Q}.weight", "NaN")
+    assert_refused(["convert", out, tmp_path / "dense", "--to", "bfloat16"], f"{Q}.weight", "NaN")
     assert not (tmp_path / "dense").exists()

@@ -25,7 +25,7 @@ def assert_peer_reads(tmp_path, model, format, *flags, **save_options):
     pytest.importorskip("bitsandbytes" if format in ("nf4", "fp4") else "compressed_tensors")
     model.bfloat16().save_pretrained(tmp_path / "source", **save_options)
     assert quantize(tmp_path / "source", tmp_path / "out", format, *flags)["notes"] == []
-    run("convert", tmp_path / "out", tmp_path / "decoded", "--to", "bf16")
+    run("convert", tmp_path / "out", tmp_path / "decoded", "--to", "bfloat16")
     original, theirs, ours = (logits(tmp_path / name) for name in ("source", "out", "decoded"))
     assert not torch.equal(ours, original)
     assert torch.equal(theirs, ours)
