@@ -87,6 +87,6 @@ def _kernels(build: Path) -> int:
     """Every GPU kernel is an instance of one template, however many targets it is compiled for."""
     names = set()
     for library in build.glob("libnybble_internal.a"):
-        symbols = subprocess.run(["nm", "--demangle", library], capture_output=True, text=True).stdout
-        names.update(re.findall(r" \w void (nybble::\w+::entry<.*)", symbols))
+        symbols = subprocess.run(["nm", library], capture_output=True, text=True).stdout
+        names.update(re.findall(r" (_ZN6nybble\w+?gpu5entryI\w+)$", symbols, re.MULTILINE))
     return len(names)

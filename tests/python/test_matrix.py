@@ -78,6 +78,14 @@ def test_each_run_starts_clean_and_reports_its_costs(root):
         assert ["[core]/slow.cpp", "host", "1:01"] in rows
 
 
+def test_each_kernel_counts_once(tmp_path):
+    kernels = ("3gpu5entryIiEEvT_", "3gpu5entryIiEEvT_.cold", "7hip_gpu5entryIiEEvT_", "3gpu6launchIiEEvT_")
+    (tmp_path / "kernels.s").write_text("".join(f"_ZN6nybble{name}:\n" for name in kernels))
+    steps = ["as kernels.s -o $BUILD/a.o", "ar q $BUILD/libnybble_internal.a $BUILD/a.o $BUILD/a.o"]
+    done = matrix(checkout(tmp_path, f"[jobs.one]\ncompiler = 'g++'\nsteps = {steps}"))
+    assert done.stdout.splitlines()[-1].split() == ["one", "2"]
+
+
 def test_a_job_without_a_result_has_failed(root):
     done = matrix(root, "--report")
     assert done.returncode == 1
