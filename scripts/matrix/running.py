@@ -88,5 +88,5 @@ def _kernels(build: Path) -> int:
     names = set()
     for library in build.glob("libnybble_internal.a"):
         symbols = subprocess.run(["nm", library], capture_output=True, text=True).stdout
-        names.update(re.findall(r" (_ZN6nybble\w+?gpu5entryI\w+)$", symbols, re.MULTILINE))
+        names.update(re.findall(r" (_ZN6nybble\w+?5entryI\w+)$", symbols, re.MULTILINE))
     return len(names)

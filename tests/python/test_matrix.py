@@ -79,7 +79,7 @@ def test_each_run_starts_clean_and_reports_its_costs(root):
 
 
 def test_each_kernel_counts_once(tmp_path):
-    kernels = ("3gpu5entryIiEEvT_", "3gpu5entryIiEEvT_.cold", "7hip_gpu5entryIiEEvT_", "3gpu6launchIiEEvT_")
+    kernels = ("3gpu5entryIiEEvT_", "3gpu5entryIiEEvT_.cold", "7hip_gpuL5entryIiEEvT_", "3gpu6launchIiEEvT_")
     (tmp_path / "kernels.s").write_text("".join(f"_ZN6nybble{name}:\n" for name in kernels))
     steps = ["as kernels.s -o $BUILD/a.o", "ar q $BUILD/libnybble_internal.a $BUILD/a.o $BUILD/a.o"]
     done = matrix(checkout(tmp_path, f"[jobs.one]\ncompiler = 'g++'\nsteps = {steps}"))
