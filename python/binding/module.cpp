@@ -18,15 +18,15 @@ namespace {
 /// The host half of a packed weight.
 struct Layout {
   QuantizedTensor parts;
-  std::optional<Tiling> tiling;
+  std::optional<ExponentRange> tiling;
 };
 
 // A tiling never outlives the build that made it, so Python holds its bytes and knows nothing of them.
-static_assert(std::is_trivially_copyable_v<Tiling>);
+static_assert(std::is_trivially_copyable_v<ExponentRange>);
 
 Layout to_layout(nb::handle outline, const nb::bytes& tiling) {
   Layout layout{check_parts("pack", "q", to_quantized("q", outline, to_outline))};
-  if (tiling.size() == sizeof(Tiling)) std::memcpy(&layout.tiling.emplace(), tiling.data(), sizeof(Tiling));
+  if (tiling.size() == sizeof(ExponentRange)) std::memcpy(&layout.tiling.emplace(), tiling.data(), sizeof(ExponentRange));
   return layout;
 }
 
@@ -89,7 +89,7 @@ nb::tuple pack_tensor(nb::handle q) {
       run_on(parts.codes.device(), [&](const Context& context) { return pack(parts, context); });
   const detail::Packing& packing = w.packing();
   return nb::make_tuple(from_tensor(packing.storage), from_quantized(packing.parts, true),
-                        packing.tiling ? nb::bytes(&*packing.tiling, sizeof(Tiling)) : nb::bytes(""));
+                        packing.tiling ? nb::bytes(&*packing.tiling, sizeof(ExponentRange)) : nb::bytes(""));
 }
 
 template <class Activations>
@@ -101,7 +101,7 @@ nb::object multiply(const Activations& x, const Shape& x_shape, DType default_dt
   nb::object result = nb::borrow(out);
   // Allocating the result in its final type and shape is quicker than giving bytes a type afterwards.
   if (out.is_none() && !x_shape.empty() && is_floating(dtype)) {
-    result = empty(dtype, appended(leading(x_shape, 1), w.packing().view.encoded.rows), w.device());
+    result = empty(dtype, appended(leading(x_shape, 1), w.packing().view.quantized.rows), w.device());
   }
   options.out = to_optional_tensor("out", result);
   const std::optional<Tensor> ends = to_optional_tensor("offsets", offsets);

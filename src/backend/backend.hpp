@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "formats/encoded.hpp"
+#include "formats/quantized_view.hpp"
 #include "formats/operand.hpp"
 #include "formats/source.hpp"
 #include "nybble/info.hpp"
@@ -21,17 +21,17 @@ struct Call {
 };
 
 /// What a back end learned of a weight's values while it reordered them.
-struct Tiling {
+struct ExponentRange {
   int top_exponent = 0;   ///< Of the largest block scale.
   int exponent_span = 0;  ///< From that down to the least scale that matters.
 };
 
-/// A packed weight. If `tiles` is null the back end declined to reorder it, and `encoded` is whole.
-/// Otherwise `tiles` replaces `encoded.codes` and, except for fp8, `encoded.scales`; those are null.
-struct Packed {
-  Encoded encoded;
+/// A packed weight. If `tiles` is null the back end declined to reorder it, and `quantized` is whole.
+/// Otherwise `tiles` replaces `quantized.codes` and, except for fp8, `quantized.scales`; those are null.
+struct PackedView {
+  QuantizedView quantized;
   uint8_t* tiles = nullptr;  ///< Aligned to 64 bytes.
-  Tiling tiling;
+  ExponentRange tiling;
 };
 
 /// Rows of a floating type. A row's elements are adjacent, and aligned to their size.
@@ -43,7 +43,7 @@ struct Rows {
 
 /// y[i, n] = x_scale(i) * global(n) * sum_k x[i, k] * w[n, k] + bias[n]. `y` overlaps no input.
 struct Linear {
-  Packed w;
+  PackedView w;
   int64_t tokens = 0;
   Rows x;
   GlobalScales x_scale;
@@ -88,26 +88,26 @@ class Backend {
   virtual void copy(const Tensor& from, const Tensor& to, const Call& call) const = 0;
 
   /// Writes the one global scale of `q`: Nvfp4::global_for of the largest finite magnitude.
-  virtual void choose_global_scale(const Source& x, const Encoded& q, const Call& call) const = 0;
+  virtual void choose_global_scale(const Source& x, const QuantizedView& q, const Call& call) const = 0;
   /// As reference::quantize. The padding of swizzled scales is already zero.
-  virtual void quantize(const Source& x, const Encoded& q, ScaleRule rule, const Call& call) const = 0;
+  virtual void quantize(const Source& x, const QuantizedView& q, ScaleRule rule, const Call& call) const = 0;
   /// Writes reference::finite_mean of the scales to `q.nested_offset`.
-  virtual void choose_nested_offset(const float* scales, const Encoded& q, const Call& call) const = 0;
+  virtual void choose_nested_offset(const float* scales, const QuantizedView& q, const Call& call) const = 0;
   /// As reference::nest_scales.
-  virtual void nest_scales(const float* scales, const Encoded& q, const Call& call) const = 0;
+  virtual void nest_scales(const float* scales, const QuantizedView& q, const Call& call) const = 0;
   /// reference::value of every element, rounded to `dtype`, into contiguous memory. `w` may be tiled.
-  virtual void dequantize(const Packed& w, void* out, DType dtype, const Call& call) const = 0;
+  virtual void dequantize(const PackedView& w, void* out, DType dtype, const Call& call) const = 0;
 
   /// Bytes of tiles for a weight of this shape, or 0 if it is never reordered. Reads no data.
-  [[nodiscard]] virtual int64_t tile_bytes(const Encoded& q) const = 0;
+  [[nodiscard]] virtual int64_t tile_bytes(const QuantizedView& q) const = 0;
   /// Fills `tiles`, or declines if the values need the general kernel. May synchronize.
-  virtual std::optional<Tiling> pack(const Encoded& q, uint8_t* tiles, const Call& call) const = 0;
+  virtual std::optional<ExponentRange> pack(const QuantizedView& q, uint8_t* tiles, const Call& call) const = 0;
   /// The inverse: writes the parts of `q` that the tiles replaced.
-  virtual void unpack(const Packed& w, const Encoded& q, const Call& call) const = 0;
+  virtual void unpack(const PackedView& w, const QuantizedView& q, const Call& call) const = 0;
 
   virtual void linear(const Linear& problem, const Call& call) const = 0;
   /// The same, with the codes and block scales of `x` in place of `problem.x`. Or it declines, doing nothing.
-  [[nodiscard]] virtual bool try_quantized_linear(const Encoded& /*x*/, const Linear& /*problem*/,
+  [[nodiscard]] virtual bool try_quantized_linear(const QuantizedView& /*x*/, const Linear& /*problem*/,
                                                   const Call& /*call*/) const {
     return false;
   }

@@ -1,6 +1,9 @@
 # These files spend no time running and much on parsing JSON's templates, so they compile as one, lightly.
 add_library(nybble_checkpoint OBJECT
-  convert.cpp
+  commands/convert.cpp
+  commands/inspect.cpp
+  commands/output.cpp
+  commands/quantize_model.cpp
   dialect.cpp
   dialects/bitsandbytes.cpp
   dialects/common.cpp
@@ -8,16 +11,13 @@ add_library(nybble_checkpoint OBJECT
   dialects/deepseek.cpp
   dialects/gpt_oss.cpp
   dialects/modelopt.cpp
-  file.cpp
-  folder.cpp
-  inspect.cpp
-  json.cpp
+  files/file.cpp
+  files/folder.cpp
+  files/json.cpp
+  files/safetensors.cpp
+  files/staging.cpp
   model.cpp
-  output.cpp
-  quantize_model.cpp
   roles.cpp
-  safetensors.cpp
-  staging.cpp
   store.cpp
   views.cpp)
 set_target_properties(nybble_checkpoint PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0
@@ -25,5 +25,5 @@ set_target_properties(nybble_checkpoint PROPERTIES UNITY_BUILD ON UNITY_BUILD_BA
 target_compile_options(nybble_checkpoint PRIVATE -Og)
 target_link_libraries(nybble_checkpoint PRIVATE nybble_settings nlohmann_json::nlohmann_json)
 
-target_sources(nybble_internal PRIVATE chunks.cpp $<TARGET_OBJECTS:nybble_checkpoint>)
+target_sources(nybble_internal PRIVATE commands/chunks.cpp $<TARGET_OBJECTS:nybble_checkpoint>)
 target_link_libraries(nybble_internal PUBLIC nlohmann_json::nlohmann_json)

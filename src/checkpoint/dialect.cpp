@@ -1,6 +1,6 @@
 #include "checkpoint/dialect.hpp"
 
-#include "checkpoint/json.hpp"
+#include "checkpoint/files/json.hpp"
 #include "checkpoint/roles.hpp"
 #include "checkpoint/views.hpp"
 #include "core/shape.hpp"

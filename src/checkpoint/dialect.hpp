@@ -8,7 +8,7 @@
 #include <optional>
 #include <vector>
 
-#include "checkpoint/safetensors.hpp"
+#include "checkpoint/files/safetensors.hpp"
 #include "nybble/quantized.hpp"
 
 namespace nybble::checkpoint {

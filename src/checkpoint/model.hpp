@@ -5,7 +5,7 @@
 #include <set>
 
 #include "checkpoint/dialect.hpp"
-#include "checkpoint/folder.hpp"
+#include "checkpoint/files/folder.hpp"
 #include "checkpoint/roles.hpp"
 
 namespace nybble::checkpoint {

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "checkpoint/json.hpp"
+#include "checkpoint/files/json.hpp"
 
 namespace nybble::checkpoint {
 namespace {

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "checkpoint/safetensors.hpp"
+#include "checkpoint/files/safetensors.hpp"
 #include "checkpoint/views.hpp"
 
 namespace nybble::checkpoint {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <set>
 
-#include "checkpoint/json.hpp"
+#include "checkpoint/files/json.hpp"
 #include "ops/parts.hpp"
 
 namespace nybble::checkpoint {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "checkpoint/file.hpp"
+#include "checkpoint/files/file.hpp"
 #include "core/shape.hpp"
 #include "ops/parts.hpp"
 
@@ -80,7 +80,7 @@ int64_t row_step(const QuantizedTensor& q) {
 }
 
 QuantizedTensor rows_of(const QuantizedTensor& q, RowRange range) {
-  const Encoded view = encoded_view(q);
+  const QuantizedView view = view_of(q);
   const bool flat = blocking_of(q.format) == Blocking::kFlat;
   const int64_t row = range.matrix * view.rows + range.first;
   if ((flat ? row : range.first) % row_step(q) != 0) {

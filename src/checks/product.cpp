@@ -16,7 +16,7 @@ struct Sample {
   int64_t col_step = 1;
 };
 
-Sample sample_for(int64_t tokens, const Encoded& w) {
+Sample sample_for(int64_t tokens, const QuantizedView& w) {
   constexpr int64_t kMultiplyAdds = int64_t{1} << 23;
   constexpr int64_t kCostOfDecoding = 8;
   Sample sample;
@@ -46,7 +46,7 @@ double relative_tolerance(const Product& product) {
 
 /// What two roundings to float16 can add to a code-book weight that is subnormal there. Small weights get
 /// less than that: only what is left once the largest scale has been moved up to 2^14.
-double subnormal_tolerance(const Product& product, const Encoded& w) {
+double subnormal_tolerance(const Product& product, const QuantizedView& w) {
   if (blocking_of(w.format) != Blocking::kFlat || product.quantized_x || product.x.dtype() != DType::kFloat16)
     return 0;
   double largest = 0;
@@ -92,7 +92,7 @@ std::string describe(const Product& product) {
 
 Expected::Expected(const Product& product)
     : cols_(product.out_shape().back()), intervals_(checked_numel(product.out_shape())) {
-  const Encoded w = encoded_view(product.w);
+  const QuantizedView w = view_of(product.w);
   const std::vector<float> x = values_of(
       product.quantized_x ? reference_dequantize(*product.quantized_x, DType::kFloat32) : product.x);
   const std::vector<float> bias =
@@ -201,7 +201,7 @@ Product random_fp4_product(Random& random, const Encoding& encoding, int64_t tok
 
 Product with_odd_scales(Random& random, Product product) {
   for (const QuantizedTensor& q : {product.w, *product.quantized_x}) {
-    const Encoded view = encoded_view(q);
+    const QuantizedView view = view_of(q);
     const auto any_scale = [&]() -> uint8_t& {
       const int64_t row = random.integer(0, view.total_rows() - 1);
       const int64_t col = random.integer(0, view.cols - 1);

@@ -47,7 +47,7 @@ template <class F>
 void randomize_scales(Random& random, const QuantizedTensor& q, ScaleRange range) {
   const auto next = [&] { return random_scale(random, range); };
   if constexpr (F::kBlocking == Blocking::kAlongRows) {
-    const Encoded view = encoded_view(q);
+    const QuantizedView view = view_of(q);
     for (int64_t row = 0; row < view.total_rows(); ++row) {
       for (int64_t col = 0; col < view.cols; col += F::kBlockSize) {
         q.scales.data<uint8_t>()[view.scale_index<F>(row, col)] =
@@ -232,7 +232,7 @@ QuantizedTensor random_weight(Random& random, const Encoding& encoding, const Sh
 QuantizedTensor reference_quantize(const Tensor& x, Format format, const QuantizeOptions& options,
                                    const Tensor* up) {
   QuantizedTensor q = zeroed_parts(format, x.shape(), x.dtype(), options);
-  const Encoded view = encoded_view(q);
+  const QuantizedView view = view_of(q);
   const Source source{x.data(), up != nullptr ? up->data() : nullptr, x.dtype(), view.cols, view.cols};
   if (q.global_scale && !options.global_scale) {
     const float most = reference::finite_absmax(source, view.total_rows(), view.cols);
@@ -251,7 +251,7 @@ QuantizedTensor reference_quantize(const Tensor& x, Format format, const Quantiz
 }
 
 Tensor reference_dequantize(const QuantizedTensor& q, DType dtype) {
-  const Encoded view = encoded_view(check_parts("sample", "q", q));
+  const QuantizedView view = view_of(check_parts("sample", "q", q));
   Tensor values = Tensor::empty(dtype, q.shape);
   for (int64_t row = 0; row < view.total_rows(); ++row) {
     for (int64_t col = 0; col < view.cols; ++col) {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "checkpoint/chunks.hpp"
+#include "checkpoint/commands/chunks.hpp"
 #include "checkpoint/model.hpp"
 #include "cli/checking.hpp"
 #include "cli/timing.hpp"

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "checkpoint/commands.hpp"
+#include "checkpoint/commands/commands.hpp"
 #include "cli/terminal.hpp"
 
 namespace nybble::cli {

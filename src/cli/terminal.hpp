@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "checkpoint/json.hpp"
+#include "checkpoint/files/json.hpp"
 
 namespace nybble::cli {
 

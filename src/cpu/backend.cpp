@@ -46,33 +46,33 @@ class CpuBackend final : public Backend {
     cpu::copy(from, to, call);
   }
 
-  void choose_global_scale(const Source& x, const Encoded& q, const Call& call) const override {
+  void choose_global_scale(const Source& x, const QuantizedView& q, const Call& call) const override {
     *q.global.data = Nvfp4::global_for(cpu::finite_absmax(x, q, call), q.global.divides);
   }
 
-  void quantize(const Source& x, const Encoded& q, ScaleRule rule, const Call& call) const override {
+  void quantize(const Source& x, const QuantizedView& q, ScaleRule rule, const Call& call) const override {
     cpu::quantize(x, q, rule, call);
   }
 
-  void choose_nested_offset(const float* scales, const Encoded& q, const Call& /*call*/) const override {
+  void choose_nested_offset(const float* scales, const QuantizedView& q, const Call& /*call*/) const override {
     *q.nested_offset = reference::finite_mean(scales, ceil_div(q.numel(), q.block_cols));
   }
 
-  void nest_scales(const float* scales, const Encoded& q, const Call& call) const override {
+  void nest_scales(const float* scales, const QuantizedView& q, const Call& call) const override {
     cpu::nest_scales(scales, q, call);
   }
 
-  void dequantize(const Packed& w, void* out, DType dtype, const Call& call) const override {
+  void dequantize(const PackedView& w, void* out, DType dtype, const Call& call) const override {
     cpu::dequantize(w, out, dtype, call);
   }
 
-  [[nodiscard]] int64_t tile_bytes(const Encoded& q) const override { return cpu::tile_bytes(q); }
+  [[nodiscard]] int64_t tile_bytes(const QuantizedView& q) const override { return cpu::tile_bytes(q); }
 
-  std::optional<Tiling> pack(const Encoded& q, uint8_t* tiles, const Call& call) const override {
+  std::optional<ExponentRange> pack(const QuantizedView& q, uint8_t* tiles, const Call& call) const override {
     return cpu::pack(q, tiles, call);
   }
 
-  void unpack(const Packed& w, const Encoded& q, const Call& call) const override {
+  void unpack(const PackedView& w, const QuantizedView& q, const Call& call) const override {
     cpu::unpack(w.tiles, q, call);
   }
 

@@ -34,12 +34,12 @@ struct Codec {
   void (*load)(const void* from, DType dtype, int64_t count, float* to);
   void (*store)(const float* from, int64_t count, void* to, DType dtype);
   /// reference::value of each.
-  void (*decode)(const Encoded& q, Run run, float* to);
+  void (*decode)(const QuantizedView& q, Run run, float* to);
   /// The greatest of their magnitude_bits.
   uint32_t (*largest)(const Source& x, Run run, bool skip_non_finite);
   /// Codes and scales, from the start of a block. For flat formats the run may go on into later rows.
-  void (*encode_blocks)(const Source& x, const Encoded& q, ScaleRule rule, Run run);
-  void (*encode_fp8)(const Source& x, const Encoded& q, float scale, Run run);
+  void (*encode_blocks)(const Source& x, const QuantizedView& q, ScaleRule rule, Run run);
+  void (*encode_fp8)(const Source& x, const QuantizedView& q, float scale, Run run);
 };
 
 /// A product goes through K in chunks of this many columns.
@@ -59,7 +59,7 @@ struct alignas(64) Workspace {
 /// sums[t][n] += x[t, cols] * w[first_row + n, cols] for one strip and some whole chunks, without the global
 /// scale. Sums for rows past the end of the matrix mean nothing.
 struct StripProduct {
-  const Packed& w;
+  const PackedView& w;
   int64_t matrix;
   int64_t first_row;  ///< Within the matrix.
   int64_t first_col;

@@ -39,14 +39,14 @@ int64_t most_tokens(std::span<const Segment> segments) {
 
 void fill_rows(const Linear& p, int64_t first, float value) {
   for (int64_t token = first; token < p.tokens; ++token) {
-    for (int64_t n = 0; n < p.w.encoded.rows; ++n)
+    for (int64_t n = 0; n < p.w.quantized.rows; ++n)
       store_float(p.y.data, p.y.dtype, token * p.y.stride + n, value);
   }
 }
 
 bool offsets_are_valid(const Linear& p) {
   int64_t previous = 0;
-  for (int64_t expert = 0; expert < p.w.encoded.matrices; previous = p.offset(expert++)) {
+  for (int64_t expert = 0; expert < p.w.quantized.matrices; previous = p.offset(expert++)) {
     if (p.offset(expert) < previous) return false;
   }
   return previous <= p.tokens;
@@ -55,7 +55,7 @@ bool offsets_are_valid(const Linear& p) {
 std::vector<Segment> cut_into_segments(const Linear& p) {
   std::vector<Segment> segments;
   int64_t first = 0;
-  for (int64_t matrix = 0; matrix < p.w.encoded.matrices; ++matrix) {
+  for (int64_t matrix = 0; matrix < p.w.quantized.matrices; ++matrix) {
     const int64_t end = p.offsets != nullptr ? p.offset(matrix) : p.tokens;
     for (int64_t left = ceil_div(end - first, kSegmentTokens); left > 0; --left) {
       const int64_t share = round_up(ceil_div(end - first, left), kTokenPadding);
@@ -85,7 +85,7 @@ class Batch {
   Batch(const Linear& problem, std::span<const Segment> segments, const Multiplier& multiplier,
         const Call& call)
       : p_(problem),
-        q_(problem.w.encoded),
+        q_(problem.w.quantized),
         segments_(segments),
         multiplier_(multiplier),
         call_(call),
@@ -207,7 +207,7 @@ class Batch {
   }
 
   const Linear& p_;
-  const Encoded& q_;
+  const QuantizedView& q_;
   std::span<const Segment> segments_;
   const Multiplier& multiplier_;
   const Call& call_;
@@ -229,7 +229,7 @@ const Multiplier& multiplier_for(const Linear& p, int64_t tokens, const Instruct
     return set.multiplier;
   }
   const bool takes_weight = narrow->split != nullptr
-                                ? bits_of(p.w.encoded.format) == 4
+                                ? code_bits(p.w.quantized.format) == 4
                                 : p.w.tiling.top_exponent - p.w.tiling.exponent_span >= kLeastScaleExponent;
   return takes_weight ? *narrow : set.multiplier;
 }
@@ -253,7 +253,7 @@ void linear(const Linear& problem, const Call& call) {
   const InstructionSet& set = instruction_set_for(call);
   if (problem.offsets != nullptr) {
     if (!offsets_are_valid(problem)) return fill_rows(problem, 0, kNan);
-    fill_rows(problem, problem.offset(problem.w.encoded.matrices - 1), 0);
+    fill_rows(problem, problem.offset(problem.w.quantized.matrices - 1), 0);
   }
   const std::vector<Segment> segments = cut_into_segments(problem);
   for (auto begin = segments.begin(); begin != segments.end();) {

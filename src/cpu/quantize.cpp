@@ -18,7 +18,7 @@ struct Rectangle {
   int64_t row, rows, col, cols;
 };
 
-Rectangle whole(const Encoded& q) { return {0, q.total_rows(), 0, q.cols}; }
+Rectangle whole(const QuantizedView& q) { return {0, q.total_rows(), 0, q.cols}; }
 
 template <class Visit>
 void for_each_run(const Team& team, Rectangle area, Visit visit) {
@@ -40,7 +40,7 @@ float absmax(const Team& team, const Codec& codec, const Source& x, Rectangle ar
   return float_of(std::ranges::max(most));
 }
 
-void quantize_rectangles(const Team& team, const Codec& codec, const Source& x, const Encoded& q) {
+void quantize_rectangles(const Team& team, const Codec& codec, const Source& x, const QuantizedView& q) {
   const int64_t across = q.blocks_per_row();
   const int64_t down = ceil_div(q.rows, q.block_rows);
   const int64_t blocks = q.matrices * down * across;
@@ -58,7 +58,7 @@ void quantize_rectangles(const Team& team, const Codec& codec, const Source& x, 
   });
 }
 
-void quantize_flat(const Team& team, const Codec& codec, const Source& x, const Encoded& q, ScaleRule rule) {
+void quantize_flat(const Team& team, const Codec& codec, const Source& x, const QuantizedView& q, ScaleRule rule) {
   const int64_t length = greater(kRun, q.block_cols);
   team.for_each(ceil_div(q.numel(), length), [&](int64_t index, int /*worker*/) {
     const int64_t first = index * length;
@@ -70,11 +70,11 @@ void quantize_flat(const Team& team, const Codec& codec, const Source& x, const 
 
 }  // namespace
 
-float finite_absmax(const Source& x, const Encoded& q, const Call& call) {
+float finite_absmax(const Source& x, const QuantizedView& q, const Call& call) {
   return absmax(Team(call, q.numel()), instruction_set_for(call).codec, x, whole(q), true);
 }
 
-void quantize(const Source& x, const Encoded& q, ScaleRule rule, const Call& call) {
+void quantize(const Source& x, const QuantizedView& q, ScaleRule rule, const Call& call) {
   const Codec& codec = instruction_set_for(call).codec;
   const Team team(call, q.numel());
   switch (blocking_of(q.format)) {
@@ -87,12 +87,12 @@ void quantize(const Source& x, const Encoded& q, ScaleRule rule, const Call& cal
   }
 }
 
-void nest_scales(const float* scales, const Encoded& q, const Call& call) {
+void nest_scales(const float* scales, const QuantizedView& q, const Call& call) {
   const int64_t count = ceil_div(q.numel(), q.block_cols);
   const std::shared_ptr<void> memory = cpu_backend().scratch(count * sizeof(float), call);
   std::transform(scales, scales + count, static_cast<float*>(memory.get()),
                  [offset = *q.nested_offset](float scale) { return is_finite(scale) ? scale - offset : 0; });
-  const Encoded nested{.format = Format::kDynamic8,
+  const QuantizedView nested{.format = Format::kDynamic8,
                        .matrices = 1,
                        .rows = 1,
                        .cols = count,
@@ -109,12 +109,12 @@ void nest_scales(const float* scales, const Encoded& q, const Call& call) {
   }
 }
 
-void dequantize(const Packed& w, void* out, DType dtype, const Call& call) {
+void dequantize(const PackedView& w, void* out, DType dtype, const Call& call) {
   const Codec& codec = instruction_set_for(call).codec;
-  Encoded q = w.encoded;
+  QuantizedView q = w.quantized;
   std::shared_ptr<void> unpacked;
   if (w.tiles != nullptr) {
-    const int64_t code_bytes = q.numel() * bits_of(q.format) / 8;
+    const int64_t code_bytes = q.numel() * code_bits(q.format) / 8;
     const int64_t scale_bytes = q.total_rows() * q.blocks_per_row() * TileLayout(q).scale_size;
     unpacked = cpu_backend().scratch(static_cast<size_t>(code_bytes + scale_bytes), call);
     q.codes = static_cast<uint8_t*>(unpacked.get());

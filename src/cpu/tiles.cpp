@@ -39,7 +39,7 @@ template <Direction kDirection>
 struct StripMover {
   using TileByte = std::conditional_t<kDirection == Direction::kPack, uint8_t, const uint8_t>;
 
-  Encoded q;
+  QuantizedView q;
   int64_t matrix;
   int64_t first_row;
 
@@ -73,7 +73,7 @@ struct StripMover {
   }
 
   void move_codes(TileByte* tiled) const {
-    if (bits_of(q.format) == 8) return transpose<uint8_t>(q.codes, tiled, q.cols, row_major(q.cols));
+    if (code_bits(q.format) == 8) return transpose<uint8_t>(q.codes, tiled, q.cols, row_major(q.cols));
     const bool high_first = blocking_of(q.format) == Blocking::kFlat;
     const int64_t words = q.cols / kGroupCols;
     transpose<uint32_t>(q.codes, tiled, words, row_major(words), [high_first](uint32_t word) {
@@ -96,7 +96,7 @@ struct StripMover {
 };
 
 template <Direction kDirection>
-void move_strips(const Encoded& q, typename StripMover<kDirection>::TileByte* tiles, const Call& call) {
+void move_strips(const QuantizedView& q, typename StripMover<kDirection>::TileByte* tiles, const Call& call) {
   const TileLayout layout(q);
   Team(call, q.numel()).for_each(q.matrices * layout.strips, [&](int64_t strip, int /*worker*/) {
     const StripMover<kDirection> mover{q, strip / layout.strips, strip % layout.strips * kStripRows};
@@ -108,7 +108,7 @@ void move_strips(const Encoded& q, typename StripMover<kDirection>::TileByte* ti
 /// The range of the scales that are finite and not zero. MX gives a block of zeros its least scale, so such
 /// blocks do not count either.
 template <class F>
-Tiling scale_range(const Encoded& q, const Call& call) {
+ExponentRange scale_range(const QuantizedView& q, const Call& call) {
   struct Range {
     uint32_t least = kInfinityBits;
     uint32_t most = 0;
@@ -140,31 +140,31 @@ Tiling scale_range(const Encoded& q, const Call& call) {
 
 }  // namespace
 
-TileLayout::TileLayout(const Encoded& q)
+TileLayout::TileLayout(const QuantizedView& q)
     : strips(ceil_div(q.rows, kStripRows)),
       scale_size(q.format == Format::kFp8 ? 0 : size_of(q.scale_dtype)),
       scale_bytes(q.blocks_per_row() * scale_size * kStripRows),
-      code_bytes(q.cols * bits_of(q.format) / 8 * kStripRows) {}
+      code_bytes(q.cols * code_bits(q.format) / 8 * kStripRows) {}
 
-int64_t tile_bytes(const Encoded& q) {
+int64_t tile_bytes(const QuantizedView& q) {
   const bool whole_blocks = q.format == Format::kFp8 || q.cols % q.block_cols == 0;
   if (!whole_blocks || q.cols % kLeastSpan != 0 || q.block_cols % kLeastSpan != 0) return 0;
   return TileLayout(q).scales_at(q.matrices, 0);
 }
 
-Tiling pack(const Encoded& q, uint8_t* tiles, const Call& call) {
+ExponentRange pack(const QuantizedView& q, uint8_t* tiles, const Call& call) {
   move_strips<Direction::kPack>(q, tiles, call);
   return visit_format(q.format, [&]<class F>(F) {
     // nvfp4's scales have a narrow range, and fp8's multiply sums rather than weights.
     if constexpr (MxFormat<F> || F::kBlocking == Blocking::kFlat) {
       return scale_range<F>(q, call);
     } else {
-      return Tiling{};
+      return ExponentRange{};
     }
   });
 }
 
-void unpack(const uint8_t* tiles, const Encoded& q, const Call& call) {
+void unpack(const uint8_t* tiles, const QuantizedView& q, const Call& call) {
   move_strips<Direction::kUnpack>(q, tiles, call);
 }
 

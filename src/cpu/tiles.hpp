@@ -22,7 +22,7 @@ inline constexpr int kGroupCols = 8;
 constexpr int nibble_of_column(int col) { return col / 2 + col % 2 * 4; }
 
 struct TileLayout {
-  explicit TileLayout(const Encoded& q);
+  explicit TileLayout(const QuantizedView& q);
 
   int64_t strips;       ///< In one matrix.
   int64_t scale_size;   ///< Of one scale.
@@ -38,8 +38,8 @@ struct TileLayout {
 };
 
 /// 0 unless rows are whole blocks. Other weights are multiplied from their interchange form.
-int64_t tile_bytes(const Encoded& q);
-Tiling pack(const Encoded& q, uint8_t* tiles, const Call& call);
-void unpack(const uint8_t* tiles, const Encoded& q, const Call& call);
+int64_t tile_bytes(const QuantizedView& q);
+ExponentRange pack(const QuantizedView& q, uint8_t* tiles, const Call& call);
+void unpack(const uint8_t* tiles, const QuantizedView& q, const Call& call);
 
 }  // namespace nybble::cpu

@@ -203,7 +203,7 @@ constexpr Blocking blocking_of(Format format) {
   return visit_format(format, [](auto traits) { return decltype(traits)::kBlocking; });
 }
 
-constexpr int bits_of(Format format) {
+constexpr int code_bits(Format format) {
   return visit_format(format, [](auto traits) { return decltype(traits)::kBits; });
 }
 

@@ -2,7 +2,7 @@
 
 // The plain matrices that `gemm` multiplies.
 
-#include "formats/encoded.hpp"
+#include "formats/quantized_view.hpp"
 
 namespace nybble {
 

@@ -23,7 +23,7 @@ float absmax(const Source& x, Rectangle block, bool skip_non_finite) {
 }
 
 template <class F>
-void put_code(const Encoded& q, int64_t index, uint32_t code) {
+void put_code(const QuantizedView& q, int64_t index, uint32_t code) {
   if constexpr (F::kBits == 8) {
     q.codes[index] = static_cast<uint8_t>(code);
   } else {
@@ -57,7 +57,7 @@ search::Scale<F> searched_scale(search::Scale<F> first, Global global, float mos
 }
 
 template <class F>
-void quantize_along_rows(const Source& x, const Encoded& q, ScaleRule rule) {
+void quantize_along_rows(const Source& x, const QuantizedView& q, ScaleRule rule) {
   for (int64_t row = 0; row < q.total_rows(); ++row) {
     for (int64_t start = 0; start < q.cols; start += F::kBlockSize) {
       const int64_t length = lesser<int64_t>(F::kBlockSize, q.cols - start);
@@ -89,7 +89,7 @@ void quantize_along_rows(const Source& x, const Encoded& q, ScaleRule rule) {
 }
 
 template <class F>
-void quantize_flat(const Source& x, const Encoded& q, ScaleRule rule) {
+void quantize_flat(const Source& x, const QuantizedView& q, ScaleRule rule) {
   const auto at = [&](int64_t index) { return x.at(index / q.cols, index % q.cols); };
   for (int64_t start = 0; start < q.numel(); start += q.block_cols) {
     const int64_t end = lesser(start + q.block_cols, q.numel());
@@ -111,7 +111,7 @@ void quantize_flat(const Source& x, const Encoded& q, ScaleRule rule) {
   if constexpr (F::kBits == 8) std::ranges::copy(F::book().values, q.code_book);
 }
 
-void quantize_rectangle(const Source& x, const Encoded& q, Rectangle block) {
+void quantize_rectangle(const Source& x, const QuantizedView& q, Rectangle block) {
   const float scale = Fp8::scale_for(absmax(x, block, q.block_is_matrix()), x.dtype);
   store_float(q.scales, q.scale_dtype, q.scale_index<Fp8>(block.row, block.col), scale);
   for (int64_t row = block.row; row < block.row + block.rows; ++row) {
@@ -121,7 +121,7 @@ void quantize_rectangle(const Source& x, const Encoded& q, Rectangle block) {
   }
 }
 
-void quantize_rectangles(const Source& x, const Encoded& q) {
+void quantize_rectangles(const Source& x, const QuantizedView& q) {
   for (int64_t matrix = 0; matrix < q.matrices; ++matrix) {
     for (int64_t row = 0; row < q.rows; row += q.block_rows) {
       for (int64_t col = 0; col < q.cols; col += q.block_cols) {
@@ -139,7 +139,7 @@ float finite_absmax(const Source& x, int64_t rows, int64_t cols) {
   return absmax(x, {0, rows, 0, cols}, true);
 }
 
-void quantize(const Source& x, const Encoded& q, ScaleRule rule) {
+void quantize(const Source& x, const QuantizedView& q, ScaleRule rule) {
   visit_format(q.format, [&]<class F>(F) {
     if constexpr (F::kBlocking == Blocking::kAlongRows)
       quantize_along_rows<F>(x, q, rule);
@@ -161,7 +161,7 @@ float finite_mean(const float* values, int64_t count) {
   return finite == 0 ? 0 : static_cast<float>(sum / finite);
 }
 
-void nest_scales(const float* scales, const Encoded& q) {
+void nest_scales(const float* scales, const QuantizedView& q) {
   const int64_t count = ceil_div(q.numel(), q.block_cols);
   const bool has_nan = !std::all_of(scales, scales + count, is_finite);
   std::ranges::copy(kDynamic8Book.values, q.code_book);
@@ -183,7 +183,7 @@ void nest_scales(const float* scales, const Encoded& q) {
   }
 }
 
-float element(const Encoded& q, int64_t row, int64_t col) {
+float element(const QuantizedView& q, int64_t row, int64_t col) {
   return visit_format(q.format, [&]<class F>(F) {
     const uint32_t code = q.code<F>(row * q.code_cols<F>() + col);
     if constexpr (F::kFormat == Format::kDynamic8)
@@ -195,7 +195,7 @@ float element(const Encoded& q, int64_t row, int64_t col) {
   });
 }
 
-float value(const Encoded& q, int64_t row, int64_t col) {
+float value(const QuantizedView& q, int64_t row, int64_t col) {
   return element(q, row, col) * visit_format(q.format, [&]<class F>(F) { return q.step<F>(row, col); });
 }
 

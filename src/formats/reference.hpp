@@ -2,7 +2,7 @@
 
 // The scalar reference: slow, plain host code that every fast path is compared with.
 
-#include "formats/encoded.hpp"
+#include "formats/quantized_view.hpp"
 #include "formats/source.hpp"
 
 namespace nybble::reference {
@@ -11,18 +11,18 @@ namespace nybble::reference {
 float finite_absmax(const Source& x, int64_t rows, int64_t cols);
 
 /// Fills `q.codes` and `q.scales`. `q.global` is given, and the scales are not nested.
-void quantize(const Source& x, const Encoded& q, ScaleRule rule);
+void quantize(const Source& x, const QuantizedView& q, ScaleRule rule);
 
 /// The mean of the finite values, summed in double; 0 if there are none.
 float finite_mean(const float* values, int64_t count);
 
 /// Fills `q.scales`, `q.nested_scales` and `q.code_book` from float32 scales. `q.nested_offset` is given.
-void nest_scales(const float* scales, const Encoded& q);
+void nest_scales(const float* scales, const QuantizedView& q);
 
 /// One element before any scale.
-float element(const Encoded& q, int64_t row, int64_t col);
+float element(const QuantizedView& q, int64_t row, int64_t col);
 
 /// One value, as `dequantize` gives it in float32.
-float value(const Encoded& q, int64_t row, int64_t col);
+float value(const QuantizedView& q, int64_t row, int64_t col);
 
 }  // namespace nybble::reference

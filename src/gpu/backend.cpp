@@ -32,41 +32,41 @@ class GpuBackend final : public Backend {
     if (from.device() != to.device()) stream.synchronize();
   }
 
-  void choose_global_scale(const Source& x, const Encoded& q, const Call& call) const override {
+  void choose_global_scale(const Source& x, const QuantizedView& q, const Call& call) const override {
     gpu::choose_global_scale(x, q, Stream(call));
   }
 
-  void quantize(const Source& x, const Encoded& q, ScaleRule rule, const Call& call) const override {
+  void quantize(const Source& x, const QuantizedView& q, ScaleRule rule, const Call& call) const override {
     const Stream stream(call);
     if (!gpu::blackwell::try_quantize(x, q, rule, stream)) gpu::quantize(x, q, rule, stream);
   }
 
-  void choose_nested_offset(const float* scales, const Encoded& q, const Call& call) const override {
+  void choose_nested_offset(const float* scales, const QuantizedView& q, const Call& call) const override {
     gpu::choose_nested_offset(scales, q, Stream(call));
   }
 
-  void nest_scales(const float* scales, const Encoded& q, const Call& call) const override {
+  void nest_scales(const float* scales, const QuantizedView& q, const Call& call) const override {
     gpu::nest_scales(scales, q, Stream(call));
   }
 
-  void dequantize(const Packed& w, void* out, DType dtype, const Call& call) const override {
+  void dequantize(const PackedView& w, void* out, DType dtype, const Call& call) const override {
     const Stream stream(call);
     if (!gpu::blackwell::try_dequantize(w, out, dtype, stream)) gpu::dequantize(w, out, dtype, stream);
   }
 
-  [[nodiscard]] int64_t tile_bytes(const Encoded& q) const override { return gpu::tile_bytes(q); }
+  [[nodiscard]] int64_t tile_bytes(const QuantizedView& q) const override { return gpu::tile_bytes(q); }
 
-  std::optional<Tiling> pack(const Encoded& q, uint8_t* tiles, const Call& call) const override {
+  std::optional<ExponentRange> pack(const QuantizedView& q, uint8_t* tiles, const Call& call) const override {
     return gpu::pack(q, tiles, Stream(call));
   }
 
-  void unpack(const Packed& w, const Encoded& q, const Call& call) const override {
+  void unpack(const PackedView& w, const QuantizedView& q, const Call& call) const override {
     gpu::unpack(w, q, Stream(call));
   }
 
   void linear(const Linear& problem, const Call& call) const override { gpu::linear(problem, Stream(call)); }
 
-  [[nodiscard]] bool try_quantized_linear(const Encoded& x, const Linear& problem,
+  [[nodiscard]] bool try_quantized_linear(const QuantizedView& x, const Linear& problem,
                                           const Call& call) const override {
     return gpu::blackwell::try_linear(x, problem, Stream(call));
   }

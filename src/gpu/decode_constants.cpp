@@ -38,7 +38,7 @@ DecodeConstants for_element(Decoding decoding, Target target) {
 }
 
 template <class F>
-std::optional<DecodeConstants> for_mx(Tiling tiling, Target target) {
+std::optional<DecodeConstants> for_mx(ExponentRange tiling, Target target) {
   using Element = typename F::Element;
   const int least_element = 1 - Element::kBias - Element::kMantissaBits;
   const int lift = gain<Element>(target) - tiling.top_exponent;
@@ -58,19 +58,19 @@ std::optional<DecodeConstants> for_mx(Tiling tiling, Target target) {
   return constants;
 }
 
-std::optional<DecodeConstants> for_fp8(const Packed& w, Target target) {
-  const bool scale_changes = w.encoded.block_cols < w.encoded.cols;
+std::optional<DecodeConstants> for_fp8(const PackedView& w, Target target) {
+  const bool scale_changes = w.quantized.block_cols < w.quantized.cols;
   const int span = w.tiling.exponent_span;
   // Sums are carried from one scale to the next by their ratio, which must stay far from overflow.
   if (scale_changes && (span > 40 || w.tiling.top_exponent - span == -127)) return {};
   DecodeConstants constants = for_element<E4M3>(Decoding::kFp8, target);
   constants.restore = power_of_two(-gain<E4M3>(target));
   constants.scale_bias = both_halves(top_multiplier<E4M3>(target) + target.bias) << target.mantissa_bits;
-  constants.sum_shift = scale_changes ? floor_log2(w.encoded.block_cols / kTileCols) : 30;
+  constants.sum_shift = scale_changes ? floor_log2(w.quantized.block_cols / kTileCols) : 30;
   return constants;
 }
 
-std::optional<DecodeConstants> for_code_book(const CodeBook<16>& book, Tiling tiling, Target target) {
+std::optional<DecodeConstants> for_code_book(const CodeBook<16>& book, ExponentRange tiling, Target target) {
   // In float16 the largest scale moves to 2^14. Moving down would round small weights more than float16 does.
   const int lift = target.is_bf16 ? 0 : 14 - tiling.top_exponent;
   if (lift < 0 && tiling.exponent_span > 20) return {};
@@ -85,17 +85,17 @@ std::optional<DecodeConstants> for_code_book(const CodeBook<16>& book, Tiling ti
 
 /// In bfloat16. No element is under 2^-16 of its scale, and a decoder either keeps the scales as they are or
 /// moves the largest to about 1.
-bool may_decode_to_subnormals(Tiling tiling) {
+bool may_decode_to_subnormals(ExponentRange tiling) {
   return lesser(tiling.top_exponent, 0) - tiling.exponent_span < -100;
 }
 
 }  // namespace
 
-std::optional<DecodeConstants> decode_constants(const Packed& w, DType activations, device::Target code) {
+std::optional<DecodeConstants> decode_constants(const PackedView& w, DType activations, device::Target code) {
   if (w.tiles == nullptr || activations == DType::kFloat32) return {};
   const Target target{activations == DType::kBFloat16};
   if (target.is_bf16 && flushes_subnormals(code) && may_decode_to_subnormals(w.tiling)) return {};
-  return visit_format(w.encoded.format, [&]<class F>(F) -> std::optional<DecodeConstants> {
+  return visit_format(w.quantized.format, [&]<class F>(F) -> std::optional<DecodeConstants> {
     if constexpr (F::kFormat == Format::kNvfp4)
       return DecodeConstants{.decoding = Decoding::kNvfp4, .restore = 128};
     else if constexpr (MxFormat<F>)

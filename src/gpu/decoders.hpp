@@ -15,7 +15,7 @@ template <class T>
 inline constexpr bool kIsBf16 = std::is_same_v<T, BFloat16>;
 
 template <class Body>
-void with_activation_type(const Multiply& p, Body&& body) {
+void with_activation_type(const Problem& p, Body&& body) {
   if (p.x.dtype == DType::kBFloat16)
     body(BFloat16{});
   else
@@ -69,13 +69,13 @@ struct DecoderBase {
   using Scale = RowMultipliers;
   struct Rows {};
 
-  const Multiply& p;
+  const Problem& p;
   uint8_t* tables;
 
   // As in TileLayout, but known when compiling.
-  static NYBBLE_DEVICE int scale_tile(const Multiply& /*p*/, int k_tile) { return k_tile; }
-  static NYBBLE_DEVICE int scale_tile_bytes(const Multiply& /*p*/) { return kBlocks * kPanelRows; }
-  static NYBBLE_DEVICE int scale_offset(const Multiply& /*p*/, int row, int step) {
+  static NYBBLE_DEVICE int scale_tile(const Problem& /*p*/, int k_tile) { return k_tile; }
+  static NYBBLE_DEVICE int scale_tile_bytes(const Problem& /*p*/) { return kBlocks * kPanelRows; }
+  static NYBBLE_DEVICE int scale_offset(const Problem& /*p*/, int row, int step) {
     return scale_place(row, step * kBlocks / kTileSteps, kBlocks);
   }
 
@@ -167,7 +167,7 @@ struct Decoder<Decoding::kFp8, T> : DecoderBase<8, 0> {
 
   [[nodiscard]] NYBBLE_DEVICE Rows rows(const Work& work, int row, int first_tile) const {
     const int matrix = work.matrix;
-    const Encoded& q = p.w.encoded;
+    const QuantizedView& q = p.w.quantized;
     const auto height = static_cast<uint32_t>(q.rows);
     const auto block_height = static_cast<uint32_t>(q.block_rows);
     const int last_block = (p.layout.k_tiles - 1) >> p.constants.sum_shift;
@@ -190,7 +190,7 @@ struct Decoder<Decoding::kFp8, T> : DecoderBase<8, 0> {
     rows.block = k_tile >> p.constants.sum_shift;
     NYBBLE_UNROLL
     for (int side = 0; side < 2; ++side) {
-      const float next = p.w.encoded.scale<Fp8>(rows.first_index[side] + rows.block);
+      const float next = p.w.quantized.scale<Fp8>(rows.first_index[side] + rows.block);
       ratio[side] = divide_roughly(rows.scale[side], next);
       rows.scale[side] = next;
     }
@@ -233,11 +233,11 @@ struct Decoder<Decoding::kCodeBook, T> : DecoderBase<4, 0> {
     float offset;
   };
 
-  static NYBBLE_DEVICE int scale_tile(const Multiply& p, int k_tile) {
+  static NYBBLE_DEVICE int scale_tile(const Problem& p, int k_tile) {
     return k_tile >> p.layout.scale_shift;
   }
-  static NYBBLE_DEVICE int scale_tile_bytes(const Multiply& p) { return p.layout.scale_tile_bytes(); }
-  static NYBBLE_DEVICE int scale_offset(const Multiply& p, int row, int step) {
+  static NYBBLE_DEVICE int scale_tile_bytes(const Problem& p) { return p.layout.scale_tile_bytes(); }
+  static NYBBLE_DEVICE int scale_offset(const Problem& p, int row, int step) {
     return scale_place(row, block_of(p, step), p.layout.blocks_per_tile) * p.layout.scale_bytes;
   }
 
@@ -252,14 +252,14 @@ struct Decoder<Decoding::kCodeBook, T> : DecoderBase<4, 0> {
     }
     NYBBLE_NO_UNROLL
     for (uint32_t i = thread_index(); is_nested() && i < 256; i += threads) {
-      at<float>(tables, kPairTableBytes + i * 4) = p.w.encoded.code_book[i];
+      at<float>(tables, kPairTableBytes + i * 4) = p.w.quantized.code_book[i];
     }
     sync_first(threads);
   }
 
   [[nodiscard]] NYBBLE_DEVICE Rows rows(const Work& work, int row, int /*first_tile*/) const {
     const int matrix = work.matrix;
-    const Encoded& q = p.w.encoded;
+    const QuantizedView& q = p.w.quantized;
     Rows result{};
     if (!is_nested()) return result;
     NYBBLE_UNROLL
@@ -341,7 +341,7 @@ struct Decoder<Decoding::kCodeBook, T> : DecoderBase<4, 0> {
 
  private:
   [[nodiscard]] NYBBLE_DEVICE bool is_nested() const { return p.layout.scale_bytes == 1; }
-  static NYBBLE_DEVICE int block_of(const Multiply& p, int step) {
+  static NYBBLE_DEVICE int block_of(const Problem& p, int step) {
     return step / 2 & (p.layout.blocks_per_tile - 1);
   }
 };

@@ -15,7 +15,7 @@ struct DequantizeTiles {
   Output out;
 
   NYBBLE_DEVICE void operator()() const {
-    const Encoded& q = reader.w.encoded;
+    const QuantizedView& q = reader.w.quantized;
     auto* table = &at<float>(shared_memory());
     reader.elements.fill(table, q);
     TileIndex tile = TileIndex::of(block_index(), q, kTiles);
@@ -40,12 +40,12 @@ struct DequantizeTiles {
 
 }  // namespace
 
-void dequantize(const Packed& w, void* out, DType dtype, const Stream& stream) {
-  visit_format(w.encoded.format, [&]<class F>(F) {
+void dequantize(const PackedView& w, void* out, DType dtype, const Stream& stream) {
+  visit_format(w.quantized.format, [&]<class F>(F) {
     if (try_dequantize_runs<F>(w, out, dtype, stream)) return;
-    const Output rows{out, dtype, is_aligned(out, sizeof(Chunk)) && w.encoded.cols % kRun == 0};
+    const Output rows{out, dtype, is_aligned(out, sizeof(Chunk)) && w.quantized.cols % kRun == 0};
     launch(DequantizeTiles<F>{TileReader<F>(w), rows},
-           {tile_count(w.encoded, DequantizeTiles<F>::kTiles), ElementTable<F>::kBytes}, stream);
+           {tile_count(w.quantized, DequantizeTiles<F>::kTiles), ElementTable<F>::kBytes}, stream);
   });
 }
 

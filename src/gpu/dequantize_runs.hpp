@@ -65,7 +65,7 @@ struct DequantizeRuns {
   static constexpr int kRunsPerThread = 4;  // loaded together, to keep enough bytes in flight
   using Codes = RunCodes<F>;
 
-  Encoded q;  ///< One long row, if that changes no index.
+  QuantizedView q;  ///< One long row, if that changes no index.
   ElementTable<F> elements;
   Output out;
 
@@ -115,9 +115,9 @@ struct DequantizeRuns {
 /// For the interchange form when every run lies in one block and its codes are one aligned load. Otherwise it
 /// does nothing, and returns false.
 template <class F, class Elements = ElementsByTable<F>>
-bool try_dequantize_runs(const Packed& w, void* out, DType dtype, const Stream& stream) {
+bool try_dequantize_runs(const PackedView& w, void* out, DType dtype, const Stream& stream) {
   using Runs = DequantizeRuns<F, Elements>;
-  const Encoded q = w.encoded.as_one_row_if_possible();
+  const QuantizedView q = w.quantized.as_one_row_if_possible();
   if (w.tiles != nullptr || q.cols % kRun != 0 || q.block_cols % kRun != 0 || !is_aligned(q.codes, F::kBits))
     return false;
   const int64_t blocks = ceil_div(q.numel(), Runs::kThreads * Runs::kRunsPerThread * kRun);

@@ -32,18 +32,18 @@ struct alignas(8) RowTerms {
   float bias;
 
   /// `row` may lie in the padding.
-  static NYBBLE_DEVICE RowTerms of(const Multiply& p, const Work& work, int row, bool with_bias = true) {
+  static NYBBLE_DEVICE RowTerms of(const Problem& p, const Work& work, int row, bool with_bias = true) {
     if (!work.multiplies) return {0, work.fill};
-    const int rows = static_cast<int>(p.w.encoded.rows);
+    const int rows = static_cast<int>(p.w.quantized.rows);
     const int index = work.matrix * rows + lesser(row, rows - 1);
     const float common = p.x_scale.rows_each == 0 ? multiplier_at(p.x_scale, 0) : 1;
-    return {multiplier_at(p.w.encoded.global, index) * (common * p.constants.restore),
+    return {multiplier_at(p.w.quantized.global, index) * (common * p.constants.restore),
             with_bias && p.bias != nullptr ? load_float(p.bias, p.bias_dtype, index) : 0};
   }
 };
 
 /// One output, of any type. `token` counts from the item's first.
-NYBBLE_DEVICE void store_one(const Multiply& p, const Work& work, int part, int token, int row, float sum,
+NYBBLE_DEVICE void store_one(const Problem& p, const Work& work, int part, int token, int row, float sum,
                              RowTerms terms) {
   token += work.first_token;
   if (work.multiplies && p.x_scale.rows_each != 0) terms.factor *= multiplier_at(p.x_scale, token);
@@ -63,7 +63,7 @@ template <class T>
 class Epilogue {
  public:
   /// `part` is this block's place in a split that goes through memory.
-  NYBBLE_DEVICE Epilogue(const Multiply& p, const Work& work, int row, RowTerms first, RowTerms second,
+  NYBBLE_DEVICE Epilogue(const Problem& p, const Work& work, int row, RowTerms first, RowTerms second,
                          int part = 0)
       : p_(p), work_(work), row_(row), part_(part), first_(first), second_(second) {}
 
@@ -78,7 +78,7 @@ class Epilogue {
   template <int kGroups>
   NYBBLE_DEVICE void store_pairs(int token, const float* sums) const {
     auto* y = static_cast<uint8_t*>(p_.y.data) + ((work_.first_token + token) * p_.y.stride + row_) * 2;
-    const int left = row_ < p_.w.encoded.rows ? work_.tokens - token : 0;
+    const int left = row_ < p_.w.quantized.rows ? work_.tokens - token : 0;
     NYBBLE_UNROLL
     for (int i = 0; i < kGroups * 2; ++i) {
       const float* sum = sums + i / 2 * 4 + i % 2;
@@ -94,14 +94,14 @@ class Epilogue {
     NYBBLE_NO_UNROLL
     for (int i = 0; i < 4; ++i) {
       const float sum = i < 2 ? (i == 0 ? four.sum[0] : four.sum[1]) : (i == 2 ? four.sum[2] : four.sum[3]);
-      if (token + i % 2 < work_.tokens && row_ + i / 2 < p_.w.encoded.rows) {
+      if (token + i % 2 < work_.tokens && row_ + i / 2 < p_.w.quantized.rows) {
         store_one(p_, work_, part_, token + i % 2, row_ + i / 2, sum, i < 2 ? first_ : second_);
       }
     }
   }
 
  private:
-  const Multiply& p_;
+  const Problem& p_;
   Work work_;
   int row_;
   int part_;

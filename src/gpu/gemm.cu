@@ -89,7 +89,7 @@ void run_gemm(const Gemm& problem, GemmShape shape, const Stream& stream,
       stream.scratch(checked_numel({parts, problem.a.lines, problem.b.lines}) * size_of(DType::kFloat32));
   grid.c = {sums.get(), DType::kFloat32, problem.b.lines};
   launch_blocks(grid, row_tiles * col_tiles * parts);
-  sum_splits({.w = {.encoded = {.rows = problem.b.lines}}, .tokens = problem.a.lines, .y = problem.c},
+  sum_splits({.w = {.quantized = {.rows = problem.b.lines}}, .tokens = problem.a.lines, .y = problem.c},
              static_cast<const float*>(sums.get()), static_cast<int>(parts), stream);
 }
 

@@ -78,8 +78,8 @@ constexpr std::array kKernels = {
 std::uintptr_t address_of(const Rows& rows) { return reinterpret_cast<std::uintptr_t>(rows.data); }
 
 /// The tensor-core kernels read activations in chunks of 16 bytes, and most of them in whole tiles.
-std::shared_ptr<void> align_activations(Multiply& p, bool whole_tiles, const Stream& stream) {
-  const int64_t cols = p.w.encoded.cols;
+std::shared_ptr<void> align_activations(Problem& p, bool whole_tiles, const Stream& stream) {
+  const int64_t cols = p.w.quantized.cols;
   const int64_t stride = round_up(cols, kTileCols);
   const bool pads = whole_tiles && stride != cols;
   if (p.tokens == 1) p.x.stride = stride;
@@ -106,7 +106,7 @@ detail::Overrides overrides_of(const Stream& stream) {
 }  // namespace
 
 bool can_store_pairs(const Linear& p) {
-  return p.w.encoded.rows % 2 == 0 && p.y.stride % 2 == 0 && address_of(p.y) % 4 == 0 &&
+  return p.w.quantized.rows % 2 == 0 && p.y.stride % 2 == 0 && address_of(p.y) % 4 == 0 &&
          p.y.stride <= std::numeric_limits<int>::max() && p.x_scale.rows_each == 0;
 }
 
@@ -122,14 +122,14 @@ std::vector<KernelInfo> linear_kernels(const Gpu& gpu) {
 }
 
 void linear(const Linear& problem, const Stream& stream) {
-  if (problem.tokens > kMaxTokens || problem.w.encoded.total_rows() > kMaxTokens) {
+  if (problem.tokens > kMaxTokens || problem.w.quantized.total_rows() > kMaxTokens) {
     fail("on a GPU, `x` and `w` may have up to 2^30 rows, but they have {} and {}; multiply them in pieces",
-         problem.tokens, problem.w.encoded.total_rows());
+         problem.tokens, problem.w.quantized.total_rows());
   }
-  const Encoded& q = problem.w.encoded;
+  const QuantizedView& q = problem.w.quantized;
   const std::optional<DecodeConstants> constants =
       decode_constants(problem.w, problem.x.dtype, stream.gpu().code);
-  Multiply p{problem, constants ? TileLayout(q) : TileLayout(), constants.value_or(DecodeConstants{})};
+  Problem p{problem, constants ? TileLayout(q) : TileLayout(), constants.value_or(DecodeConstants{})};
   const Choice choice =
       choose(problem, p.layout, constants ? std::optional(constants->decoding) : std::nullopt, stream.gpu(),
              overrides_of(stream));

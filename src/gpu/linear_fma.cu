@@ -21,11 +21,11 @@ struct FmaLinear {
   static constexpr int kSharedBytes = 2 * kPanelRows * kStride * sizeof(float) + ElementTable<F>::kBytes;
   static_assert(kThreads / kRowThreads * kTokens == kFmaTokens && kFmaTokens == kPanelRows);
 
-  Multiply p;
+  Problem p;
   TileReader<F> reader;  ///< Without the global scale, which applies to the sums.
 
   NYBBLE_DEVICE void operator()() const {
-    const Encoded& q = p.w.encoded;
+    const QuantizedView& q = p.w.quantized;
     auto* w = &at<float>(shared_memory());
     float* x = w + kPanelRows * kStride;
     float* table = x + kFmaTokens * kStride;
@@ -96,8 +96,8 @@ struct FmaLinear {
 
   NYBBLE_DEVICE_COLD void store(int64_t token, int64_t matrix, int64_t row, int part, bool is_sum,
                                 float value) const {
-    const int64_t index = matrix * p.w.encoded.rows + row;
-    if (is_sum) value = p.x_scale.at(token).apply(p.w.encoded.global.at(index).apply(value));
+    const int64_t index = matrix * p.w.quantized.rows + row;
+    if (is_sum) value = p.x_scale.at(token).apply(p.w.quantized.global.at(index).apply(value));
     if (is_sum && part == 0 && p.bias != nullptr) value += load_float(p.bias, p.bias_dtype, index);
     store_float(p.y.data, p.y.dtype, part * p.split_stride + token * p.y.stride + row, value);
   }
@@ -126,16 +126,16 @@ struct SumSplits {
 
 }  // namespace
 
-void launch_fma(const Multiply& problem, const Launch& plan, const Stream& stream) {
-  Packed unscaled = problem.w;
-  unscaled.encoded.global = {};
-  visit_weight_format(unscaled.encoded.format, [&]<class F>(F) {
+void launch_fma(const Problem& problem, const Launch& plan, const Stream& stream) {
+  PackedView unscaled = problem.w;
+  unscaled.quantized.global = {};
+  visit_weight_format(unscaled.quantized.format, [&]<class F>(F) {
     launch(FmaLinear<F>{problem, TileReader<F>(unscaled)}, {plan.blocks, FmaLinear<F>::kSharedBytes}, stream);
   });
 }
 
 void sum_splits(const Linear& problem, const float* parts, int split, const Stream& stream) {
-  const int64_t rows = problem.w.encoded.rows;
+  const int64_t rows = problem.w.quantized.rows;
   launch(SumSplits{parts, split, problem.tokens, rows, problem.y},
          {.blocks = ceil_div(problem.tokens * rows, SumSplits::kThreads), .overlaps = true}, stream);
 }

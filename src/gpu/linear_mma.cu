@@ -31,7 +31,7 @@ struct MmaLinear {
 
   using Sums = float[kStrips][kGroups * 4];
 
-  Multiply p;
+  Problem p;
 
   /// Where a thread stands in its block, and its wave in the weight.
   struct Place {
@@ -210,7 +210,7 @@ struct MmaLinear {
 }  // namespace
 
 template <Decoding kDecoding, MmaShape kShape>
-void launch_mma(const Multiply& problem, const Launch& plan, const Stream& stream) {
+void launch_mma(const Problem& problem, const Launch& plan, const Stream& stream) {
   const Grid grid{.blocks = plan.blocks,
                   .shared_bytes = plan.shared_bytes,
                   .threads = plan.teams * kShape.row_waves * kWaveSize};
@@ -218,7 +218,7 @@ void launch_mma(const Multiply& problem, const Launch& plan, const Stream& strea
                        [&]<class T>(T) { launch(MmaLinear<kDecoding, T, kShape>{problem}, grid, stream); });
 }
 
-template void launch_mma<Decoding::NYBBLE_DECODING, kMma64>(const Multiply&, const Launch&, const Stream&);
-template void launch_mma<Decoding::NYBBLE_DECODING, kMma128>(const Multiply&, const Launch&, const Stream&);
+template void launch_mma<Decoding::NYBBLE_DECODING, kMma64>(const Problem&, const Launch&, const Stream&);
+template void launch_mma<Decoding::NYBBLE_DECODING, kMma128>(const Problem&, const Launch&, const Stream&);
 
 }  // namespace nybble::gpu

@@ -44,7 +44,7 @@ struct SkinnyLinear {
     const uint8_t* x[kGroups];
   };
 
-  Multiply p;
+  Problem p;
 
   NYBBLE_DEVICE void operator()() const {
     const Decode decoder{{p, shared_memory()}};
@@ -104,7 +104,7 @@ struct SkinnyLinear {
       }
     }
     sync_block();
-    if (out_row >= p.w.encoded.rows) return;
+    if (out_row >= p.w.quantized.rows) return;
     NYBBLE_NO_UNROLL
     for (int token = static_cast<int>(thread_index() / kRows); token < work.tokens;
          token += waves * kWaveSize / kRows) {
@@ -203,7 +203,7 @@ struct SkinnyLinear {
 }  // namespace
 
 template <Decoding kDecoding, SkinnyShape kShape>
-void launch_skinny(const Multiply& problem, const Launch& plan, const Stream& stream) {
+void launch_skinny(const Problem& problem, const Launch& plan, const Stream& stream) {
   const Grid grid{.blocks = plan.blocks,
                   .shared_bytes = plan.shared_bytes,
                   .threads = plan.teams * kWaveSize,
@@ -212,11 +212,11 @@ void launch_skinny(const Multiply& problem, const Launch& plan, const Stream& st
       problem, [&]<class T>(T) { launch(SkinnyLinear<kDecoding, T, kShape>{problem}, grid, stream); });
 }
 
-template void launch_skinny<Decoding::NYBBLE_DECODING, kSkinny8>(const Multiply&, const Launch&,
+template void launch_skinny<Decoding::NYBBLE_DECODING, kSkinny8>(const Problem&, const Launch&,
                                                                  const Stream&);
-template void launch_skinny<Decoding::NYBBLE_DECODING, kSkinny16>(const Multiply&, const Launch&,
+template void launch_skinny<Decoding::NYBBLE_DECODING, kSkinny16>(const Problem&, const Launch&,
                                                                   const Stream&);
-template void launch_skinny<Decoding::NYBBLE_DECODING, kSkinny8Tall>(const Multiply&, const Launch&,
+template void launch_skinny<Decoding::NYBBLE_DECODING, kSkinny8Tall>(const Problem&, const Launch&,
                                                                      const Stream&);
 
 }  // namespace nybble::gpu

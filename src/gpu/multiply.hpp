@@ -32,7 +32,7 @@ constexpr bool has_matrix_instructions(device::Target code) {
 constexpr bool flushes_subnormals(device::Target code) { return code == device::gfx(0x90a); }
 
 /// Nothing if tensor cores cannot take this weight exactly, or not with these activations.
-std::optional<DecodeConstants> decode_constants(const Packed& w, DType activations, device::Target code);
+std::optional<DecodeConstants> decode_constants(const PackedView& w, DType activations, device::Target code);
 
 /// Shared memory that a decoder needs for its tables.
 constexpr int table_bytes(Decoding decoding) { return decoding == Decoding::kCodeBook ? 33 * 1024 : 0; }
@@ -53,7 +53,7 @@ struct Schedule {
   [[nodiscard]] constexpr int divide_by_split(int n) const { return n * split_reciprocal >> 16; }
 };
 
-struct Multiply : Linear {
+struct Problem : Linear {
   TileLayout layout;
   DecodeConstants constants;
   Schedule schedule;
@@ -158,15 +158,15 @@ struct Launch {
 
 // Each is compiled once for each Decoding, in a translation unit of its own.
 template <Decoding kDecoding, SkinnyShape kShape>
-void launch_skinny(const Multiply& problem, const Launch& plan, const Stream& stream);
+void launch_skinny(const Problem& problem, const Launch& plan, const Stream& stream);
 template <Decoding kDecoding, MmaShape kShape>
-void launch_mma(const Multiply& problem, const Launch& plan, const Stream& stream);
+void launch_mma(const Problem& problem, const Launch& plan, const Stream& stream);
 template <Decoding kDecoding, WgmmaShape kShape>
-void launch_wgmma(const Multiply& problem, const Launch& plan, const Stream& stream);
+void launch_wgmma(const Problem& problem, const Launch& plan, const Stream& stream);
 
 template <MatrixShape kShape>
-void launch_matrix(const Multiply& problem, const Launch& plan, const Stream& stream);
-void launch_fma(const Multiply& problem, const Launch& plan, const Stream& stream);
+void launch_matrix(const Problem& problem, const Launch& plan, const Stream& stream);
+void launch_fma(const Problem& problem, const Launch& plan, const Stream& stream);
 
 /// Adds the float32 `parts`, in order, into `problem.y`.
 void sum_splits(const Linear& problem, const float* parts, int split, const Stream& stream);

@@ -9,17 +9,17 @@ namespace nybble::gpu {
 void copy(const Tensor& from, const Tensor& to, const Stream& stream);
 
 /// The largest magnitude_bits() of each of `blocks`' rectangles, in scratch that the caller keeps.
-std::shared_ptr<void> rectangle_maxima(const Source& x, const Encoded& blocks, bool skip_non_finite,
+std::shared_ptr<void> rectangle_maxima(const Source& x, const QuantizedView& blocks, bool skip_non_finite,
                                        const Stream& stream);
-void choose_global_scale(const Source& x, const Encoded& q, const Stream& stream);
-void quantize(const Source& x, const Encoded& q, ScaleRule rule, const Stream& stream);
-void choose_nested_offset(const float* scales, const Encoded& q, const Stream& stream);
-void nest_scales(const float* scales, const Encoded& q, const Stream& stream);
-void dequantize(const Packed& w, void* out, DType dtype, const Stream& stream);
+void choose_global_scale(const Source& x, const QuantizedView& q, const Stream& stream);
+void quantize(const Source& x, const QuantizedView& q, ScaleRule rule, const Stream& stream);
+void choose_nested_offset(const float* scales, const QuantizedView& q, const Stream& stream);
+void nest_scales(const float* scales, const QuantizedView& q, const Stream& stream);
+void dequantize(const PackedView& w, void* out, DType dtype, const Stream& stream);
 
-int64_t tile_bytes(const Encoded& q);
-std::optional<Tiling> pack(const Encoded& q, uint8_t* tiles, const Stream& stream);
-void unpack(const Packed& w, const Encoded& q, const Stream& stream);
+int64_t tile_bytes(const QuantizedView& q);
+std::optional<ExponentRange> pack(const QuantizedView& q, uint8_t* tiles, const Stream& stream);
+void unpack(const PackedView& w, const QuantizedView& q, const Stream& stream);
 
 std::vector<KernelInfo> linear_kernels(const Gpu& gpu);
 /// If `y` has a 16-bit type: whether its rows come in aligned pairs, and no token has a scale of its own.

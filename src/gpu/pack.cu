@@ -20,7 +20,7 @@ struct Survey {
 
 /// Whether a run at `col` is the one that moves its block's scale.
 template <class F>
-NYBBLE_DEVICE bool starts_block(const Encoded& q, int64_t col) {
+NYBBLE_DEVICE bool starts_block(const QuantizedView& q, int64_t col) {
   return F::kBlocking != Blocking::kRectangles && (col & (q.block_cols - 1)) == 0;
 }
 
@@ -29,7 +29,7 @@ struct Pack {
   static constexpr int kThreads = kTileRuns;
   static constexpr int kBlocksPerMultiprocessor = 1;
 
-  Encoded q;
+  QuantizedView q;
   TileLayout layout;
   uint8_t* tiles;
   int64_t tile_count;
@@ -95,7 +95,7 @@ struct Unpack {
   static constexpr int kThreads = kTileRuns;
   static constexpr int kBlocksPerMultiprocessor = 1;
 
-  Encoded q;
+  QuantizedView q;
   TileLayout layout;
   const uint8_t* tiles;
 
@@ -127,7 +127,7 @@ struct Unpack {
 
 }  // namespace
 
-int64_t tile_bytes(const Encoded& q) {
+int64_t tile_bytes(const QuantizedView& q) {
   // The kernels change fp8's scale only between tiles, and find it by a shift.
   const bool whole_tiles =
       q.block_cols >= kTileCols && std::has_single_bit(static_cast<uint64_t>(q.block_cols));
@@ -135,7 +135,7 @@ int64_t tile_bytes(const Encoded& q) {
   return TileLayout(q).bytes;
 }
 
-std::optional<Tiling> pack(const Encoded& q, uint8_t* tiles, const Stream& stream) {
+std::optional<ExponentRange> pack(const QuantizedView& q, uint8_t* tiles, const Stream& stream) {
   const std::shared_ptr<void> memory = stream.zeroed_scratch(sizeof(Survey));
   const int64_t count = tile_count(q);
   visit_weight_format(q.format, [&]<class F>(F) {
@@ -148,16 +148,16 @@ std::optional<Tiling> pack(const Encoded& q, uint8_t* tiles, const Stream& strea
   if (survey.irregular != 0) return {};
   // The floor keeps the factor that undoes the kernels' normalization a normal float32.
   const int top = greater(static_cast<int>(survey.top_exponent), 32);
-  const Tiling found{top - 127, greater(top - (255 - static_cast<int>(survey.depth)), 0)};
+  const ExponentRange found{top - 127, greater(top - (255 - static_cast<int>(survey.depth)), 0)};
   // A captured graph keeps the constants that follow from the tiling. Ordinary weights all get the same one,
   // so that one may be loaded over another. This is the widest range that every decoding takes in float16.
-  constexpr Tiling kUsual{.top_exponent = 0, .exponent_span = 22};
+  constexpr ExponentRange kUsual{.top_exponent = 0, .exponent_span = 22};
   const bool is_usual =
       found.top_exponent <= 0 && found.top_exponent - found.exponent_span >= -kUsual.exponent_span;
   return is_usual || q.format == Format::kNvfp4 ? kUsual : found;  // nvfp4's decoding needs no range.
 }
 
-void unpack(const Packed& w, const Encoded& q, const Stream& stream) {
+void unpack(const PackedView& w, const QuantizedView& q, const Stream& stream) {
   visit_weight_format(
       q.format, [&]<class F>(F) { launch(Unpack<F>{q, TileLayout(q), w.tiles}, {tile_count(q)}, stream); });
 }

@@ -24,7 +24,7 @@ struct QuantizeFlat {
   };
 
   SpanReader reader;
-  Encoded q;
+  QuantizedView q;
   int block_shift;
   CodeBook<kCodes> book;
 
@@ -118,7 +118,7 @@ struct QuantizeRectangles {
   static constexpr int kBlocksPerMultiprocessor = 4;
 
   SpanReader reader;
-  Encoded q;
+  QuantizedView q;
   const uint32_t* maxima;
 
   NYBBLE_DEVICE void operator()() const {
@@ -145,7 +145,7 @@ struct QuantizeRectangles {
 };
 
 /// Flat blocks run on from one row to the next, so their input must too.
-Source close_gaps(Source x, const Encoded& q, const Stream& stream, std::shared_ptr<void>& memory) {
+Source close_gaps(Source x, const QuantizedView& q, const Stream& stream, std::shared_ptr<void>& memory) {
   const Shape shape{q.total_rows(), q.cols};
   const int64_t bytes = round_up(q.numel() * size_of(x.dtype), int64_t{sizeof(Chunk)});
   memory = stream.scratch(x.up != nullptr ? 2 * bytes : bytes);
@@ -162,12 +162,12 @@ Source close_gaps(Source x, const Encoded& q, const Stream& stream, std::shared_
 
 }  // namespace
 
-void quantize(const Source& source, const Encoded& target, ScaleRule rule, const Stream& stream) {
+void quantize(const Source& source, const QuantizedView& target, ScaleRule rule, const Stream& stream) {
   std::shared_ptr<void> memory;
   const bool must_close = blocking_of(target.format) == Blocking::kFlat && !is_one_run(source, target);
   const Source x = must_close ? close_gaps(source, target, stream, memory) : source;
   const SpanPlan plan(x, target);
-  const Encoded& q = plan.q;
+  const QuantizedView& q = plan.q;
   const SpanReader& reader = plan.reader;
   const auto run = [&]<class F, Path kPath>(F, std::integral_constant<Path, kPath>) {
     const int64_t blocks = plan.blocks(kPath);

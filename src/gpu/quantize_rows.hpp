@@ -15,10 +15,10 @@ enum class Path : uint8_t { kPlain, kAny, kSearch };
 
 /// How an input is dealt to threads.
 struct SpanPlan {
-  Encoded q;  ///< One long row, if that changes no index.
+  QuantizedView q;  ///< One long row, if that changes no index.
   SpanReader reader;
 
-  SpanPlan(const Source& x, const Encoded& target)
+  SpanPlan(const Source& x, const QuantizedView& target)
       : q(is_one_run(x, target) ? target.as_one_row_if_possible() : target), reader(x, q) {}
 
   [[nodiscard]] bool is_plain() const {
@@ -124,7 +124,7 @@ struct QuantizeAlongRows {
   static constexpr int kBlocksPerMultiprocessor = kSearches ? 2 : 4;
 
   SpanReader reader;
-  Encoded q;
+  QuantizedView q;
   ScaleRule rule;
 
   NYBBLE_DEVICE void operator()() const {

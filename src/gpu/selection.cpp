@@ -28,9 +28,9 @@ class Chooser {
         table_bytes_(table_bytes),
         forced_split_(forced_split),
         tokens_(problem.tokens),
-        rows_(problem.w.encoded.rows),
-        k_tiles_(ceil_div(problem.w.encoded.cols, kTileCols)),
-        experts_(problem.offsets != nullptr ? problem.w.encoded.matrices : 0),
+        rows_(problem.w.quantized.rows),
+        k_tiles_(ceil_div(problem.w.quantized.cols, kTileCols)),
+        experts_(problem.offsets != nullptr ? problem.w.quantized.matrices : 0),
         groups_(experts_ > 0 ? lesser(experts_, tokens_) : 1),
         row_tile_bytes_(static_cast<double>(layout.code_tile_bytes + layout.scale_tile_bytes()) /
                         kPanelRows) {}

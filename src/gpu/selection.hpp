@@ -9,7 +9,7 @@
 
 namespace nybble::gpu {
 
-using Launcher = void (*)(const Multiply&, const Launch&, const Stream&);
+using Launcher = void (*)(const Problem&, const Launch&, const Stream&);
 
 /// A row of the kernel table. With no shape it is the general kernel.
 struct Kernel {

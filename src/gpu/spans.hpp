@@ -2,7 +2,7 @@
 
 // How the quantizers read: each thread takes a span of up to 16 neighbouring values from one block.
 
-#include "formats/encoded.hpp"
+#include "formats/quantized_view.hpp"
 #include "formats/source.hpp"
 #include "gpu/primitives.hpp"
 
@@ -37,7 +37,7 @@ struct SpanReader {
   bool one_row;
   bool aligned;  ///< Whether every span starts on a chunk.
 
-  SpanReader(const Source& source, const Encoded& q)
+  SpanReader(const Source& source, const QuantizedView& q)
       : x(source),
         cols(q.cols),
         block_cols(q.block_cols),
@@ -161,7 +161,7 @@ struct SpanReader {
 };
 
 /// Whether the rows of `x` follow each other without a gap.
-inline bool is_one_run(const Source& x, const Encoded& q) {
+inline bool is_one_run(const Source& x, const QuantizedView& q) {
   return q.total_rows() == 1 || (x.stride == q.cols && (x.up == nullptr || x.up_stride == q.cols));
 }
 

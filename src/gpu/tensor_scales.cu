@@ -11,7 +11,7 @@ struct RectangleMaxima {
   static constexpr int kBlocksPerMultiprocessor = 4;
 
   SpanReader reader;
-  Encoded blocks;
+  QuantizedView blocks;
   bool skip_non_finite;
   bool one_block;
   uint32_t* maxima;
@@ -106,7 +106,7 @@ struct NestScales {
   const float* scales;
   int64_t count;
   const uint32_t* maximum;
-  Encoded q;
+  QuantizedView q;
   CodeBook<kThreads> book;
 
   NYBBLE_DEVICE void operator()() const {
@@ -136,7 +136,7 @@ struct NestScales {
 
 std::shared_ptr<void> tensor_maximum(const Source& x, int64_t rows, int64_t cols, bool skip_non_finite,
                                      const Stream& stream) {
-  Encoded whole{.format = Format::kFp8, .matrices = 1, .rows = rows, .cols = cols};
+  QuantizedView whole{.format = Format::kFp8, .matrices = 1, .rows = rows, .cols = cols};
   if (is_one_run(x, whole)) whole = {.format = Format::kFp8, .matrices = 1, .rows = 1, .cols = rows * cols};
   whole.block_rows = whole.rows;
   whole.block_cols = round_up(whole.cols, kSpan);
@@ -145,7 +145,7 @@ std::shared_ptr<void> tensor_maximum(const Source& x, int64_t rows, int64_t cols
 
 }  // namespace
 
-std::shared_ptr<void> rectangle_maxima(const Source& x, const Encoded& blocks, bool skip_non_finite,
+std::shared_ptr<void> rectangle_maxima(const Source& x, const QuantizedView& blocks, bool skip_non_finite,
                                        const Stream& stream) {
   const int64_t count = blocks.matrices * ceil_div(blocks.rows, blocks.block_rows) * blocks.blocks_per_row();
   std::shared_ptr<void> maxima = stream.zeroed_scratch(count * 4);
@@ -155,12 +155,12 @@ std::shared_ptr<void> rectangle_maxima(const Source& x, const Encoded& blocks, b
   return maxima;
 }
 
-void choose_global_scale(const Source& x, const Encoded& q, const Stream& stream) {
+void choose_global_scale(const Source& x, const QuantizedView& q, const Stream& stream) {
   const std::shared_ptr<void> maximum = tensor_maximum(x, q.total_rows(), q.cols, true, stream);
   launch(FinishGlobalScale{static_cast<uint32_t*>(maximum.get()), q.global}, {}, stream);
 }
 
-void choose_nested_offset(const float* scales, const Encoded& q, const Stream& stream) {
+void choose_nested_offset(const float* scales, const QuantizedView& q, const Stream& stream) {
   constexpr int kBytes = FiniteMean::kThreads * sizeof(Tally);
   const std::shared_ptr<void> tallies = stream.scratch(kBytes);
   FiniteMean kernel{scales, ceil_div(q.numel(), q.block_cols), static_cast<Tally*>(tallies.get()), nullptr};
@@ -169,7 +169,7 @@ void choose_nested_offset(const float* scales, const Encoded& q, const Stream& s
   launch(kernel, {1, kBytes}, stream);
 }
 
-void nest_scales(const float* scales, const Encoded& q, const Stream& stream) {
+void nest_scales(const float* scales, const QuantizedView& q, const Stream& stream) {
   const int64_t count = ceil_div(q.numel(), q.block_cols);
   const std::shared_ptr<void> maximum = tensor_maximum({.values = scales}, 1, count, false, stream);
   launch(NestScales{scales, count, static_cast<uint32_t*>(maximum.get()), q, kDynamic8Book},

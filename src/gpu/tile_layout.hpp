@@ -48,14 +48,14 @@ struct TileLayout {
 
   TileLayout() = default;
 
-  explicit TileLayout(const Encoded& q) {
+  explicit TileLayout(const QuantizedView& q) {
     constexpr int64_t kMaxExtent = int64_t{1} << 30;
     const Blocking blocking = blocking_of(q.format);
     const bool straddles = blocking == Blocking::kFlat && q.cols % q.block_cols != 0;
     if (straddles || q.total_rows() > kMaxExtent || q.cols > kMaxExtent) return;
     panels = static_cast<int>(ceil_div(q.rows, kPanelRows));
     k_tiles = static_cast<int>(ceil_div(q.cols, kTileCols));
-    code_tile_bytes = kPanelRows * kTileCols * bits_of(q.format) / 8;
+    code_tile_bytes = kPanelRows * kTileCols * code_bits(q.format) / 8;
     if (blocking != Blocking::kRectangles) {
       scale_shift = floor_log2(ceil_div(q.block_cols, kTileCols));
       scale_tiles = k_tiles >> scale_shift;

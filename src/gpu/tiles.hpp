@@ -69,7 +69,7 @@ struct TileIndex {
   int64_t k_tile;
 
   /// The first of group `tile`, if each panel's tiles are taken `grouped` at a time.
-  static NYBBLE_DEVICE TileIndex of(uint32_t tile, const Encoded& q, int grouped = 1) {
+  static NYBBLE_DEVICE TileIndex of(uint32_t tile, const QuantizedView& q, int grouped = 1) {
     const auto k_tiles = static_cast<uint32_t>(ceil_div(q.cols, kTileCols * grouped));
     const auto panels = static_cast<uint32_t>(ceil_div(q.rows, kPanelRows));
     return {tile / k_tiles / panels, tile / k_tiles % panels, int64_t{tile % k_tiles} * grouped};
@@ -88,7 +88,7 @@ struct TileIndex {
   /// Calls `visit(side, row, col)` for each row of the run that lies in the matrix, if the run starts before
   /// `cols`. They count through the whole tensor.
   template <class Visitor>
-  NYBBLE_DEVICE void for_each_row(const Encoded& q, RunPair run, int64_t cols, Visitor&& visit) const {
+  NYBBLE_DEVICE void for_each_row(const QuantizedView& q, RunPair run, int64_t cols, Visitor&& visit) const {
     const int64_t row = panel * kPanelRows + run.row;
     const int64_t col = k_tile * kTileCols + run.col;
     NYBBLE_UNROLL
@@ -98,7 +98,7 @@ struct TileIndex {
   }
 };
 
-inline int64_t tile_count(const Encoded& q, int grouped = 1) {
+inline int64_t tile_count(const QuantizedView& q, int grouped = 1) {
   return q.matrices * ceil_div(q.rows, kPanelRows) * ceil_div(q.cols, kTileCols * grouped);
 }
 
@@ -114,7 +114,7 @@ struct ElementTable {
     if constexpr (F::kBlocking == Blocking::kFlat && F::kBits == 4) book = F::book().values;
   }
 
-  NYBBLE_DEVICE void fill(float* table, const Encoded& q) const {
+  NYBBLE_DEVICE void fill(float* table, const QuantizedView& q) const {
     for (uint32_t code = thread_index(); code < kSize; code += block_threads()) {
       if constexpr (F::kFormat == Format::kDynamic8)
         table[code] = q.code_book[code];
@@ -131,17 +131,17 @@ template <class F>
 struct TileReader {
   using Values = float[RunPair::kCols];
 
-  Packed w;
+  PackedView w;
   TileLayout layout;
   ElementTable<F> elements;
 
-  explicit TileReader(const Packed& weight) : w(weight), layout(weight.encoded) {}
+  explicit TileReader(const PackedView& weight) : w(weight), layout(weight.quantized) {}
 
   /// Calls `visit(side, row, col, values)` as TileIndex::for_each_row does. Values past the last column are
   /// zero.
   template <class Visitor>
   NYBBLE_DEVICE void read(TileIndex tile, RunPair run, const float* table, Visitor&& visit) const {
-    const Encoded& q = w.encoded;
+    const QuantizedView& q = w.quantized;
     const Chunk codes = w.tiles != nullptr ? load_run<F>(w.tiles + tile.code_offset(layout), run) : Chunk{};
     tile.for_each_row(q, run, q.cols, [&](int side, int64_t row, int64_t col) {
       const int count = static_cast<int>(lesser<int64_t>(q.cols - col, RunPair::kCols));
@@ -162,12 +162,12 @@ struct TileReader {
 
  private:
   NYBBLE_DEVICE_COLD float plain_value(const float* table, int64_t row, int64_t col) const {
-    const Encoded& q = w.encoded;
+    const QuantizedView& q = w.quantized;
     return table[q.code<F>(row * q.code_cols<F>() + col)] * q.step<F>(row, col);
   }
 
   NYBBLE_DEVICE float tiled_step(const uint8_t* scale, int64_t row, int64_t col) const {
-    const Encoded& q = w.encoded;
+    const QuantizedView& q = w.quantized;
     if constexpr (F::kBlocking == Blocking::kFlat) {
       return q.nested_scales == nullptr ? at<float>(scale)
                                         : q.nested_scale(*scale, q.scale_index<F>(row, col));

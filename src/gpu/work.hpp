@@ -38,7 +38,7 @@ struct TileRange {
 /// to and including it. One more expert, past the last, owns the tokens that no expert has.
 class WorkFinder {
  public:
-  NYBBLE_DEVICE explicit WorkFinder(const Multiply& problem) : p_(problem) {}
+  NYBBLE_DEVICE explicit WorkFinder(const Problem& problem) : p_(problem) {}
 
   /// Reads the offsets, so it comes after wait_for_predecessor().
   NYBBLE_DEVICE void start() {
@@ -78,7 +78,7 @@ class WorkFinder {
   }
 
  private:
-  [[nodiscard]] NYBBLE_DEVICE int experts() const { return static_cast<int>(p_.w.encoded.matrices); }
+  [[nodiscard]] NYBBLE_DEVICE int experts() const { return static_cast<int>(p_.w.quantized.matrices); }
 
   [[nodiscard]] NYBBLE_DEVICE uint32_t tiles_of(uint32_t tokens) const {
     return ceil_div(tokens, static_cast<uint32_t>(p_.schedule.tile_tokens));
@@ -108,7 +108,7 @@ class WorkFinder {
     tiles_through_ += tiles_before;
   }
 
-  const Multiply& p_;
+  const Problem& p_;
   bool offsets_are_bad_ = false;
   int first_expert_ = 0;
   uint32_t begin_ = 0;
@@ -123,7 +123,7 @@ struct OwnWork {
 
 /// For kernels that have a block for each part of each item. Only with experts does it wait for the previous
 /// kernel.
-NYBBLE_DEVICE OwnWork find_own_work(const Multiply& p) {
+NYBBLE_DEVICE OwnWork find_own_work(const Problem& p) {
   const uint32_t block = block_index();
   const Schedule& s = p.schedule;
   if (s.token_tiles == 1 && s.split == 1 && p.offsets == nullptr) {

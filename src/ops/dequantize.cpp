@@ -4,14 +4,14 @@
 namespace nybble {
 namespace {
 
-void decode_into(const Operation& op, const Packed& w, const Tensor& out, bool overlaps_input) {
+void decode_into(const Operation& op, const PackedView& w, const Tensor& out, bool overlaps_input) {
   if (out.numel() == 0) return;
   const Tensor target = is_dense(out) && !overlaps_input ? out : op.empty(out.dtype(), out.shape());
   op.backend.dequantize(w, target.data(), target.dtype(), op.call);
   op.copy(target, out);
 }
 
-Tensor decode(const Operation& op, const Packed& w, DType dtype, const Shape& shape) {
+Tensor decode(const Operation& op, const PackedView& w, DType dtype, const Shape& shape) {
   op.check_floating("dtype", dtype);
   Tensor out = op.empty(dtype, shape);
   decode_into(op, w, out, false);
@@ -23,7 +23,7 @@ Tensor decode(const Operation& op, const Packed& w, DType dtype, const Shape& sh
 Tensor dequantize(const QuantizedTensor& q, DType dtype, const Context& context) {
   const Operation op("dequantize", q.codes.device(), context);
   const QuantizedTensor parts = dense_parts(op, "q", q);
-  return decode(op, {.encoded = encoded_view(parts)}, dtype, q.shape);
+  return decode(op, {.quantized = view_of(parts)}, dtype, q.shape);
 }
 
 Tensor dequantize(const PackedWeight& w, DType dtype, const Context& context) {
@@ -36,7 +36,7 @@ void dequantize(const QuantizedTensor& q, const Tensor& out, const Context& cont
   op.check_output(out, q.shape);
   bool overlaps = false;
   for_each_part(parts, [&](std::string_view, const Tensor& part) { overlaps |= may_overlap(part, out); });
-  decode_into(op, {.encoded = encoded_view(parts)}, out, overlaps);
+  decode_into(op, {.quantized = view_of(parts)}, out, overlaps);
 }
 
 void dequantize(const PackedWeight& w, const Tensor& out, const Context& context) {

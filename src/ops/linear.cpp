@@ -55,7 +55,7 @@ void check_operands(const Operation& op, const Shape& x, const Operands& operand
 Tensor checked_result(const Operation& op, const Shape& x, DType default_dtype, const Operands& operands) {
   check_operands(op, x, operands);
   Shape shape = x;
-  shape.back() = operands.w.packing().view.encoded.rows;
+  shape.back() = operands.w.packing().view.quantized.rows;
   return op.result(operands.options.out, operands.options.out_dtype, default_dtype, std::move(shape));
 }
 
@@ -96,13 +96,13 @@ void multiply_values(const Operation& op, const Tensor& x, Linear problem) {
 }
 
 void multiply_codes(const Operation& op, const QuantizedTensor& x, Linear problem) {
-  Encoded encoded = encoded_view(x);
+  QuantizedView encoded = view_of(x);
   problem.x_scale = std::exchange(encoded.global, {});
   if (encoded.cols > 0 && op.backend.try_quantized_linear(encoded, problem, op.call)) return;
   // Element times block scale is exact in bfloat16 for nvfp4 and MX.
   const bool narrow = blocking_of(x.format) == Blocking::kAlongRows;
   const Tensor values = op.empty(narrow ? DType::kBFloat16 : DType::kFloat32, x.shape);
-  if (values.numel() > 0) op.backend.dequantize({.encoded = encoded}, values.data(), values.dtype(), op.call);
+  if (values.numel() > 0) op.backend.dequantize({.quantized = encoded}, values.data(), values.dtype(), op.call);
   multiply_values(op, values, problem);
 }
 

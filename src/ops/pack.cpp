@@ -12,7 +12,7 @@ bool tiles_replace(std::string_view part, Format format) {
 }
 
 int64_t tile_bytes(const QuantizedTensor& q, Device device) {
-  const Encoded view = encoded_view(q);
+  const QuantizedView view = view_of(q);
   return view.numel() == 0 ? 0 : backend_for(device).tile_bytes(view);
 }
 
@@ -48,7 +48,7 @@ Tensor allocate_storage(const Operation& op, QuantizedTensor parts, int64_t tile
 
 }  // namespace
 
-PackedWeight detail::assemble(QuantizedTensor parts, std::optional<Tiling> tiling, const Tensor& storage) {
+PackedWeight detail::assemble(QuantizedTensor parts, std::optional<ExponentRange> tiling, const Tensor& storage) {
   auto* base = storage.data<uint8_t>();
   const int64_t bytes =
       place_parts(parts, tiling ? tile_bytes(parts, storage.device()) : 0, base, storage.device());
@@ -57,7 +57,7 @@ PackedWeight detail::assemble(QuantizedTensor parts, std::optional<Tiling> tilin
     fail("a packed weight needs {} contiguous bytes aligned to {}, but has {} at {}; pack it again", bytes,
          kPartAlignment, storage.nbytes(), storage.data());
   }
-  const Packed view{encoded_view(parts), tiling ? base : nullptr, tiling.value_or(Tiling{})};
+  const PackedView view{view_of(parts), tiling ? base : nullptr, tiling.value_or(ExponentRange{})};
   return PackedWeight(std::make_shared<const Packing>(Packing{storage, std::move(parts), tiling, view}));
 }
 
@@ -75,10 +75,10 @@ PackedWeight pack(const QuantizedTensor& q, const Context& context) {
     fail("pack: `q` has shape {}; pass a weight [out, in], or experts [experts, out, in]", q.shape);
   }
   Tensor storage;
-  std::optional<Tiling> tiling;
+  std::optional<ExponentRange> tiling;
   if (const int64_t tiles = tile_bytes(parts, op.call.device); tiles > 0) {
     storage = allocate_storage(op, parts, tiles);
-    tiling = op.backend.pack(encoded_view(parts), storage.data<uint8_t>(), op.call);
+    tiling = op.backend.pack(view_of(parts), storage.data<uint8_t>(), op.call);
   }
   if (!tiling) {
     storage = {};
@@ -99,7 +99,7 @@ QuantizedTensor unpack(const PackedWeight& w, const Context& context) {
     if (q.scale_layout == ScaleLayout::kSwizzled) {
       op.backend.zero(q.scales.data(), static_cast<size_t>(q.scales.nbytes()), op.call);
     }
-    op.backend.unpack(packing.view, encoded_view(q), op.call);
+    op.backend.unpack(packing.view, view_of(q), op.call);
   }
   return q;
 }

@@ -9,11 +9,11 @@ namespace nybble::detail {
 struct Packing {
   Tensor storage;
   QuantizedTensor parts;  ///< Views of `storage`; null where the tiles replace a part.
-  std::optional<Tiling> tiling;
-  Packed view;
+  std::optional<ExponentRange> tiling;
+  PackedView view;
 };
 
 /// Rebuilds a weight from `parts` (types and shapes only), `tiling` and `storage` as `pack` left them.
-PackedWeight assemble(QuantizedTensor parts, std::optional<Tiling> tiling, const Tensor& storage);
+PackedWeight assemble(QuantizedTensor parts, std::optional<ExponentRange> tiling, const Tensor& storage);
 
 }  // namespace nybble::detail

@@ -136,7 +136,7 @@ QuantizedTensor outline(std::string_view operation, Format format, const Shape& 
            "`scale_rule` search", "nvfp4, nf4, fp4 and the MX formats");
   only_for((options.global_scale || options.global_scale_divides) && format != Format::kNvfp4,
            "`global_scale`", "nvfp4");
-  only_for(options.double_quant && (blocking != Blocking::kFlat || bits_of(format) != 4), "`double_quant`",
+  only_for(options.double_quant && (blocking != Blocking::kFlat || code_bits(format) != 4), "`double_quant`",
            "nf4 and fp4");
   only_for(options.scale_layout == ScaleLayout::kSwizzled && blocking != Blocking::kAlongRows,
            "a swizzled `scale_layout`", "nvfp4 and the MX formats");
@@ -188,9 +188,9 @@ QuantizedTensor dense_parts(const Operation& op, std::string_view argument, cons
   return result;
 }
 
-Encoded encoded_view(const QuantizedTensor& q) {
+QuantizedView view_of(const QuantizedTensor& q) {
   const auto floats = [](const std::optional<Tensor>& part) { return part ? part->data<float>() : nullptr; };
-  Encoded view{.format = q.format,
+  QuantizedView view{.format = q.format,
                .matrices = checked_numel(leading(q.shape, 2)),
                .rows = matrix_rows(q.shape),
                .cols = q.shape.back(),

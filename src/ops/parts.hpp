@@ -30,6 +30,6 @@ QuantizedTensor check_parts(std::string_view operation, std::string_view argumen
 QuantizedTensor dense_parts(const Operation& op, std::string_view argument, const QuantizedTensor& q);
 
 /// Of checked, dense parts.
-Encoded encoded_view(const QuantizedTensor& q);
+QuantizedView view_of(const QuantizedTensor& q);
 
 }  // namespace nybble

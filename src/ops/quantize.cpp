@@ -12,7 +12,7 @@ QuantizedTensor checked_out(const Operation& op, const QuantizedTensor& given, c
                             std::initializer_list<const Tensor*> inputs) {
   QuantizedTensor out = check_parts(op.name, "out", given);
   const auto describe = [](const QuantizedTensor& q) {
-    const Encoded view = encoded_view(q);
+    const QuantizedView view = view_of(q);
     return text("{} of shape {} with {}{} scales in blocks of {} x {}{} and {} {} global scales",
                 name_of(q.format), q.shape, view.swizzled ? "swizzled " : "", name_of(view.scale_dtype),
                 view.block_rows, view.block_cols, q.nested_scales ? ", nested," : "",
@@ -33,13 +33,13 @@ QuantizedTensor checked_out(const Operation& op, const QuantizedTensor& given, c
 }
 
 void encode(const Operation& op, const Source& x, const QuantizedTensor& q, const QuantizeOptions& options) {
-  const Encoded view = encoded_view(q);
+  const QuantizedView view = view_of(q);
   if (q.global_scale && !options.global_scale) op.backend.choose_global_scale(x, view, op.call);
   if (!options.double_quant) return op.backend.quantize(x, view, options.scale_rule, op.call);
 
   // The codes come from the exact scales, which are nested afterwards.
   const Tensor scales = op.empty(DType::kFloat32, {q.scales.numel()});
-  const Encoded plain = encoded_view(
+  const QuantizedView plain = view_of(
       {.format = q.format, .shape = q.shape, .codes = q.codes, .scales = scales, .block_size = q.block_size});
   op.backend.quantize(x, plain, options.scale_rule, op.call);
   op.backend.choose_nested_offset(scales.data<float>(), view, op.call);

@@ -18,7 +18,7 @@ inline void launch_directly(gpu::blackwell::Fp4Launcher launcher, const checks::
   const PackedWeight w = pack(upload(product.w));
   const QuantizedTensor x = upload(*product.quantized_x);
   const Tensor bias = product.bias ? product.bias->to(y.device()) : Tensor();
-  const Encoded codes = encoded_view(x);
+  const QuantizedView codes = view_of(x);
   const Linear problem{.w = w.packing().view,
                        .tokens = codes.total_rows(),
                        .x_scale = codes.global,

@@ -95,7 +95,7 @@ struct ReadBack {
 }  // namespace
 
 void launch_read_back(const Fp4Multiply& problem, const Stream& stream) {
-  visit_fp4(problem.w.encoded.format, [&]<class F>(F) {
+  visit_fp4(problem.w.quantized.format, [&]<class F>(F) {
     launch(ReadBack<F>{problem}, {problem.blocks(stream.gpu()), sizeof(typename ReadBack<F>::Shared)},
            stream);
   });

@@ -23,7 +23,7 @@ class BlackwellOnHopper : public testing::Test {
 /// [tile of rows][tile of K][line], in which what lies outside the matrix is zero.
 template <class F>
 std::vector<SeenLine> lines_of(const QuantizedTensor& matrix, Side side) {
-  const Encoded q = encoded_view(matrix);
+  const QuantizedView q = view_of(matrix);
   const int64_t k_tiles = ceil_div(q.cols, kLineCols);
   std::vector<SeenLine> lines(round_up(q.rows, kLines) * k_tiles);
   for (int row = 0; row < q.rows; ++row) {

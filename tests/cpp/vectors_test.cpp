@@ -3,8 +3,8 @@
 #include <cmath>
 #include <filesystem>
 
-#include "checkpoint/json.hpp"
-#include "checkpoint/safetensors.hpp"
+#include "checkpoint/files/json.hpp"
+#include "checkpoint/files/safetensors.hpp"
 #include "core/fail.hpp"
 #include "ops/parts.hpp"
 #include "support/product.hpp"
@@ -96,7 +96,7 @@ class Vectors : public ProductTest {
       if (name != "codes" && name != "nested_offset") part = poisoned(part.dtype(), part.shape()).view;
     });
     const Tensor uploaded = upload(scales);
-    backend_for(device()).nest_scales(uploaded.data<float>(), encoded_view(q), {device(), context});
+    backend_for(device()).nest_scales(uploaded.data<float>(), view_of(q), {device(), context});
     EXPECT_TRUE(same(q, wanted));
   }
 };

@@ -5,7 +5,7 @@
 #include <set>
 
 #include "checkpoint/dialect.hpp"
-#include "checkpoint/json.hpp"
+#include "checkpoint/files/json.hpp"
 #include "checkpoint/roles.hpp"
 #include "checkpoint/views.hpp"
 #include "core/shape.hpp"

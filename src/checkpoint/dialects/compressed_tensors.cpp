@@ -15,7 +15,7 @@ namespace {
 
 bool quantizes_inputs_dynamically(const Json& quantization, Format format) {
   return std::ranges::any_of(member(quantization, "config_groups"), [&](const Json& group) {
-    return member(member(group, "weights"), "num_bits") == bits_of(format) &&
+    return member(member(group, "weights"), "num_bits") == code_bits(format) &&
            member(member(group, "input_activations"), "dynamic") == true;
   });
 }
@@ -51,7 +51,7 @@ std::string objection(const QuantizedTensor& weight) {
 Tensors store(const Layer& layer) {
   const QuantizedTensor q = canonical(layer.weight);
   const bool one_scale = q.format == Format::kFp8 && fp8_blocks(q) == Fp8Blocks::kTensor;
-  Tensors tensors = {{bits_of(q.format) == 4 ? layer.name + "_packed" : layer.name, q.codes},
+  Tensors tensors = {{code_bits(q.format) == 4 ? layer.name + "_packed" : layer.name, q.codes},
                      {layer.name + "_scale",
                       one_scale ? view_as(q.scales, q.scales.dtype(), {q.scales.numel()}) : q.scales}};
   if (q.global_scale)
@@ -64,11 +64,11 @@ Tensors store(const Layer& layer) {
 Json scheme_of(const Layer& layer) {
   const QuantizedTensor& q = layer.weight;
   Json weights = {
-      {"type", "float"}, {"num_bits", bits_of(q.format)}, {"symmetric", true}, {"dynamic", false}};
+      {"type", "float"}, {"num_bits", code_bits(q.format)}, {"symmetric", true}, {"dynamic", false}};
   Json inputs = weights;
   std::string format = "float-quantized";
   if (q.format != Format::kFp8) {
-    format = text("{}-{}quantized", name_of(q.format), bits_of(q.format) == 4 ? "pack-" : "");
+    format = text("{}-{}quantized", name_of(q.format), code_bits(q.format) == 4 ? "pack-" : "");
     weights["strategy"] = is_mx(q.format) ? "group" : "tensor_group";
     weights["group_size"] = q.block_size.cols;
     weights["scale_dtype"] = is_mx(q.format) ? "torch.uint8" : "torch.float8_e4m3fn";

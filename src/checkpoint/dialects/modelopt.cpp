@@ -59,7 +59,7 @@ Json algorithm_of(const Layer& layer) {
 
 Json configure(const Contents& contents) {
   const Layer& first = contents.layers.front();
-  Json weights = {{"type", "float"}, {"num_bits", bits_of(first.weight.format)}, {"dynamic", false}};
+  Json weights = {{"type", "float"}, {"num_bits", code_bits(first.weight.format)}, {"dynamic", false}};
   if (first.weight.format == Format::kNvfp4) weights["group_size"] = Nvfp4::kBlockSize;
   Json group = {{"weights", weights}, {"targets", Json::array({"Linear"})}};
   if (first.input_scale) group["input_activations"] = weights;

@@ -21,7 +21,7 @@ struct Chunk {
 /// Calls `visit(chunk)` along a strip of tiles, whose codes have kBits bits.
 template <int kBits, class Visit>
 NYBBLE_INLINE inline void for_each_tiled_chunk(const StripProduct& p, Visit visit) {
-  const Encoded& q = p.w.encoded;
+  const QuantizedView& q = p.w.quantized;
   const TileLayout layout(q);
   StripScales scales(p, layout);
   Chunk chunk{

@@ -29,7 +29,7 @@ template <class F>
 struct Elements {
   static constexpr int kPerByte = 8 / F::kBits;
 
-  const Encoded q;
+  const QuantizedView q;
   const float* table = F::kBits == 4 ? nibble_values(F::kFormat) : q.code_book;
 
   [[nodiscard]] float one(int64_t index) const {
@@ -63,9 +63,9 @@ struct Elements {
 
 /// Runs start at a block.
 template <class F>
-void decode_along_rows(const Encoded& encoded, Run run, float* to) {
+void decode_along_rows(const QuantizedView& encoded, Run run, float* to) {
   const Elements<F> elements{encoded};
-  const Encoded& q = elements.q;
+  const QuantizedView& q = elements.q;
   const Global global = q.global.at(run.row);
   const auto step = [&](int i) NYBBLE_INLINE {
     const uint8_t scale = static_cast<const uint8_t*>(q.scales)[q.scale_index<F>(run.row, run.col + i)];
@@ -83,9 +83,9 @@ void decode_along_rows(const Encoded& encoded, Run run, float* to) {
 
 /// Runs start anywhere, and the blocks that they cross have adjacent scales.
 template <class F>
-void decode_across_blocks(const Encoded& encoded, Run run, float* to) {
+void decode_across_blocks(const QuantizedView& encoded, Run run, float* to) {
   const Elements<F> elements{encoded};
-  const Encoded& q = elements.q;
+  const QuantizedView& q = elements.q;
   const int64_t first = run.row * q.cols + run.col;
   int64_t block = q.scale_index<F>(run.row, run.col);
   int64_t block_end = q.block_cols - (F::kBlocking == Blocking::kFlat ? first : run.col) % q.block_cols;
@@ -132,7 +132,7 @@ void store_floats(const float* from, int64_t count, void* to, DType dtype) {
   for (; i < count; ++i) codes[i] = static_cast<uint16_t>(Float16::encode(from[i]));
 }
 
-void decode(const Encoded& q, Run run, float* to) {
+void decode(const QuantizedView& q, Run run, float* to) {
   visit_format(q.format, [&]<class F>(F) {
     if constexpr (F::kBlocking == Blocking::kAlongRows) {
       decode_along_rows<F>(q, run, to);

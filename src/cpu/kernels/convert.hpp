@@ -9,7 +9,7 @@ namespace nybble::cpu::NYBBLE_ISA {
 // As in Codec.
 void load_floats(const void* from, DType dtype, int64_t count, float* to);
 void store_floats(const float* from, int64_t count, void* to, DType dtype);
-void decode(const Encoded& q, Run run, float* to);
+void decode(const QuantizedView& q, Run run, float* to);
 
 }  // namespace nybble::cpu::NYBBLE_ISA
 NYBBLE_END_ISA

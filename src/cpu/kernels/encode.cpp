@@ -103,7 +103,7 @@ constexpr auto by_rank(bool values) {
 template <class F>
 class BlockEncoder {
  public:
-  BlockEncoder(const Source& x, const Encoded& q, Run run)
+  BlockEncoder(const Source& x, const QuantizedView& q, Run run)
       : q_(q),
         run_(run),
         block_(static_cast<int>(q.block_cols)),
@@ -273,7 +273,7 @@ class BlockEncoder {
     }
   }
 
-  const Encoded& q_;
+  const QuantizedView& q_;
   Run run_;
   int block_;
   int blocks_;
@@ -286,13 +286,13 @@ class BlockEncoder {
   Buffer<Scale, kMaxBlocks> scales_;
 };
 
-void encode_blocks(const Source& x, const Encoded& q, ScaleRule rule, Run run) {
+void encode_blocks(const Source& x, const QuantizedView& q, ScaleRule rule, Run run) {
   visit_format(q.format, [&]<class F>(F) {
     if constexpr (F::kBlocking != Blocking::kRectangles) BlockEncoder<F>(x, q, run).encode(rule);
   });
 }
 
-void encode_fp8(const Source& x, const Encoded& q, float scale, Run run) {
+void encode_fp8(const Source& x, const QuantizedView& q, float scale, Run run) {
   Buffer<float> values;
   read(x, run, values.data());
   const auto encode_from = [&]<DType kDType>() {

@@ -230,7 +230,7 @@ void panel_chunk(PairDecoder<kCodeBook> decoder, Chunk chunk, const StripProduct
   constexpr int kPassBytes = kBlock * kPanelRows / 2;
   uint32_t* panel = p.workspace.panel;
   const uint8_t* ahead = codes_at(chunk, kChunkCols);
-  for (int row = 0; row < kStripRows && p.first_row + row < p.w.encoded.rows; row += kPanelRows) {
+  for (int row = 0; row < kStripRows && p.first_row + row < p.w.quantized.rows; row += kPanelRows) {
     for (int col = 0; col < chunk.cols; col += kBlock, ahead += kPassBytes) {
       prefetch(ahead, kPassBytes);
       decoder.template decode<kBlock, kPanelVectors>(
@@ -299,12 +299,12 @@ void multiply_tiles(const IntegerBytes& integers, const StripProduct& p) {
     } else {
       panel_chunk<kCodeBook, kBlock>(decoder, chunk, p);
     }
-    add_leftovers<kCodeBook>(nibble_values(p.w.encoded.format), chunk, p.tokens);
+    add_leftovers<kCodeBook>(nibble_values(p.w.quantized.format), chunk, p.tokens);
   });
 }
 
 void multiply(const StripProduct& p) {
-  visit_format(p.w.encoded.format, [&]<class F>(F) {
+  visit_format(p.w.quantized.format, [&]<class F>(F) {
     if constexpr (F::kBits == 4) {
       multiply_tiles<F::kBlocking == Blocking::kFlat, block_cols(F::kFormat)>(kIntegerBytes<F::kFormat>, p);
     }

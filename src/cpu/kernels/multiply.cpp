@@ -94,10 +94,10 @@ void fill_panel(const Decoder& decoder, Chunk chunk, int row, bool scaled, uint3
 template <class Decoder>
 void panel_chunk(const Decoder& decoder, Chunk chunk, const StripProduct& p) {
   // An element times one of fp8's scales is not exact in an operand, so those scale the sums instead.
-  const bool scaled = p.w.encoded.format != Format::kFp8;
+  const bool scaled = p.w.quantized.format != Format::kFp8;
   uint32_t* panel = p.workspace.panel;
-  for (int row = 0; row < kStripRows && p.first_row + row < p.w.encoded.rows; row += kPanelRows) {
-    if (kStepCols == 2 && blocking_of(p.w.encoded.format) != Blocking::kFlat) {
+  for (int row = 0; row < kStripRows && p.first_row + row < p.w.quantized.rows; row += kPanelRows) {
+    if (kStepCols == 2 && blocking_of(p.w.quantized.format) != Blocking::kFlat) {
       fill_panel<true>(decoder, chunk, row, scaled, panel);
     } else {
       fill_panel<false>(decoder, chunk, row, scaled, panel);
@@ -127,13 +127,13 @@ void multiply_tiles(const Decoder& decoder, const StripProduct& p) {
 }
 
 void multiply(const StripProduct& p) {
-  const Format format = p.w.encoded.format;
+  const Format format = p.w.quantized.format;
   [[maybe_unused]] const MatrixUnit unit;
   if constexpr (kStepCols == 1) {
     if (p.w.tiles == nullptr) return multiply_untiled(p);
   }
   if (format == Format::kMxfp8E5M2) return multiply_tiles(ByteDecoder<E5M2>(), p);
-  if (bits_of(format) == 8) return multiply_tiles(ByteDecoder<E4M3>(), p);
+  if (code_bits(format) == 8) return multiply_tiles(ByteDecoder<E4M3>(), p);
   if (blocking_of(format) == Blocking::kFlat && !p.x_was_bfloat16) {
     return multiply_tiles(NibbleDecoder(nibble_values(format)), p);
   }

@@ -12,7 +12,7 @@ namespace nybble::cpu::NYBBLE_ISA {
 class StripScales {
  public:
   StripScales(const StripProduct& p, const TileLayout& layout)
-      : q_(p.w.encoded),
+      : q_(p.w.quantized),
         codec_(p.codec),
         stored_(p.w.tiles + layout.scales_at(p.matrix, p.first_row)),
         block_bytes_(layout.scale_size * kStripRows),
@@ -109,7 +109,7 @@ class StripScales {
       to[lane] = NestedScales::decode(book[codes[lane]], held_[lane], offset);
   }
 
-  const Encoded& q_;
+  const QuantizedView& q_;
   const Codec& codec_;
   const uint8_t* stored_;
   int64_t block_bytes_;

@@ -36,7 +36,7 @@ void for_each_chunk(const StripProduct& p, Visit visit) {
 inline void multiply_untiled(const StripProduct& p) {
   constexpr int kMaxDotTokens = 4;  // beyond which transposing into a panel pays
   constexpr int kRowsAtOnce = 4;
-  Encoded q = p.w.encoded;
+  QuantizedView q = p.w.quantized;
   q.global = {};
   const auto rows = static_cast<int>(lesser<int64_t>(kStripRows, q.rows - p.first_row));
   const int64_t first_row = p.matrix * q.rows + p.first_row;

@@ -25,7 +25,7 @@ struct Arrange {
   static constexpr int kBlocksPerMultiprocessor = 4;
   static constexpr int kRuns = kStepCols / Run::kCols;
 
-  Packed matrix;
+  PackedView matrix;
   TileLayout layout;
   bool codes_are_aligned;
   Side side;
@@ -47,8 +47,8 @@ struct Arrange {
   }
 
   [[nodiscard]] NYBBLE_DEVICE Run read(int row, int col) const {
-    const int count = static_cast<int>(matrix.encoded.cols) - col;
-    if (row >= matrix.encoded.rows || count <= 0) return {};
+    const int count = static_cast<int>(matrix.quantized.cols) - col;
+    if (row >= matrix.quantized.rows || count <= 0) return {};
     Run run = matrix.tiles != nullptr ? read_packed(row, col) : read_plain(row, col);
     // What pads a row's last block need not be zero.
     if (count < Run::kCols) run.codes &= (uint64_t{1} << count * 4) - 1;
@@ -75,7 +75,7 @@ struct Arrange {
   }
 
   [[nodiscard]] NYBBLE_DEVICE Run read_plain(int row, int col) const {
-    const Encoded& q = matrix.encoded;
+    const QuantizedView& q = matrix.quantized;
     const uint8_t* codes = q.codes + (row * q.code_cols<F>() + col) / 2;
     Run run{.scale = at<uint8_t>(q.scales, q.scale_index<F>(row, col))};
     if (codes_are_aligned) {
@@ -110,8 +110,8 @@ struct Arrange {
 
 }  // namespace
 
-std::shared_ptr<void> arrange(const Packed& matrix, Side side, const Stream& stream) {
-  const Encoded& q = matrix.encoded;
+std::shared_ptr<void> arrange(const PackedView& matrix, Side side, const Stream& stream) {
+  const QuantizedView& q = matrix.quantized;
   const auto k_tiles = static_cast<uint32_t>(ceil_div(q.cols, kLineCols));
   const int64_t count = ceil_div(q.rows, kLines) * k_tiles;
   return visit_fp4(q.format, [&]<class F>(F) {
@@ -123,17 +123,17 @@ std::shared_ptr<void> arrange(const Packed& matrix, Side side, const Stream& str
   });
 }
 
-void multiply(Fp4Launcher launcher, const Encoded& x, const Linear& problem, const Stream& stream) {
+void multiply(Fp4Launcher launcher, const QuantizedView& x, const Linear& problem, const Stream& stream) {
   // As many rows of weights as pass over all tokens before the next ones start, and meanwhile stay in L2.
   constexpr int kBandRows = 2048;
-  Encoded tokens = x;
+  QuantizedView tokens = x;
   tokens.rows = x.total_rows();
   tokens.matrices = 1;
   const std::shared_ptr<void> w_tiles = arrange(problem.w, Side::kWeights, stream);
-  const std::shared_ptr<void> x_tiles = arrange({.encoded = tokens}, Side::kTokens, stream);
+  const std::shared_ptr<void> x_tiles = arrange({.quantized = tokens}, Side::kTokens, stream);
 
   Fp4Multiply p{{problem}, w_tiles.get(), x_tiles.get(), static_cast<int>(ceil_div(x.cols, kLineCols))};
-  const auto row_tiles = static_cast<uint32_t>(ceil_div(p.w.encoded.rows, kLines));
+  const auto row_tiles = static_cast<uint32_t>(ceil_div(p.w.quantized.rows, kLines));
   p.schedule = {.tile_rows = kLines,
                 .tile_tokens = kLines,
                 .row_tiles = row_tiles,

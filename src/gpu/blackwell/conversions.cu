@@ -30,7 +30,7 @@ class ElementsByCvt {
 
 }  // namespace
 
-void quantize_with_cvt(const Source& x, const Encoded& q, ScaleRule rule, const Stream& stream) {
+void quantize_with_cvt(const Source& x, const QuantizedView& q, ScaleRule rule, const Stream& stream) {
   const SpanPlan plan(x, q);
   visit_fp4(q.format, [&]<class F>(F) {
     if (plan.is_plain())
@@ -42,8 +42,8 @@ void quantize_with_cvt(const Source& x, const Encoded& q, ScaleRule rule, const 
   });
 }
 
-bool try_dequantize_with_cvt(const Packed& w, void* out, DType dtype, const Stream& stream) {
-  return visit_fp4(w.encoded.format,
+bool try_dequantize_with_cvt(const PackedView& w, void* out, DType dtype, const Stream& stream) {
+  return visit_fp4(w.quantized.format,
                    [&]<class F>(F) { return try_dequantize_runs<F, ElementsByCvt>(w, out, dtype, stream); });
 }
 

@@ -96,7 +96,7 @@ struct ScaledMmaLinear {
 }  // namespace
 
 void launch_scaled_mma(const Fp4Multiply& problem, const Stream& stream) {
-  visit_fp4(problem.w.encoded.format, [&]<class F>(F) {
+  visit_fp4(problem.w.quantized.format, [&]<class F>(F) {
     using Kernel = ScaledMmaLinear<F>;
     launch(Kernel{problem}, {problem.blocks(stream.gpu()), sizeof(typename Kernel::Shared)}, stream);
   });

@@ -113,7 +113,7 @@ struct Tcgen05Linear {
 }  // namespace
 
 void launch_tcgen05(const Fp4Multiply& problem, const Stream& stream) {
-  visit_fp4(problem.w.encoded.format, [&]<class F>(F) {
+  visit_fp4(problem.w.quantized.format, [&]<class F>(F) {
     using Kernel = Tcgen05Linear<F>;
     launch(Kernel{problem}, {problem.blocks(stream.gpu()), sizeof(typename Kernel::Shared)}, stream);
   });

@@ -59,7 +59,7 @@ const NativeKernel* chosen_kernel(Format format, const Stream& stream) {
 /// The kernels count rows, columns and items in 32 bits.
 bool fits(const Linear& problem) {
   constexpr int64_t kMost = int64_t{1} << 30;
-  const Encoded& w = problem.w.encoded;
+  const QuantizedView& w = problem.w.quantized;
   return problem.tokens <= kMost && w.rows <= kMost && w.cols <= kMost &&
          ceil_div(problem.tokens, kLines) * ceil_div(w.rows, kLines) <= kMost;
 }
@@ -72,19 +72,19 @@ std::optional<KernelInfo> native_kernel(const Gpu& gpu) {
   return KernelInfo{.name = std::string(kernel->name), .proof = Proof::kSimulated, .is_opt_in = true};
 }
 
-bool try_quantize(const Source& x, const Encoded& q, ScaleRule rule, const Stream& stream) {
+bool try_quantize(const Source& x, const QuantizedView& q, ScaleRule rule, const Stream& stream) {
   if (rule == ScaleRule::kSearch || chosen_kernel(q.format, stream) == nullptr) return false;
   quantize_with_cvt(x, q, rule, stream);
   return true;
 }
 
-bool try_dequantize(const Packed& w, void* out, DType dtype, const Stream& stream) {
-  return chosen_kernel(w.encoded.format, stream) != nullptr && try_dequantize_with_cvt(w, out, dtype, stream);
+bool try_dequantize(const PackedView& w, void* out, DType dtype, const Stream& stream) {
+  return chosen_kernel(w.quantized.format, stream) != nullptr && try_dequantize_with_cvt(w, out, dtype, stream);
 }
 
-bool try_linear(const Encoded& x, const Linear& problem, const Stream& stream) {
+bool try_linear(const QuantizedView& x, const Linear& problem, const Stream& stream) {
   const NativeKernel* kernel = chosen_kernel(x.format, stream);
-  if (kernel == nullptr || x.format != problem.w.encoded.format || problem.offsets != nullptr ||
+  if (kernel == nullptr || x.format != problem.w.quantized.format || problem.offsets != nullptr ||
       !fits(problem))
     return false;
   if (problem.tokens <= kMostPortableTokens && stream.context().overrides.kernel.empty()) return false;

@@ -14,17 +14,17 @@ namespace nybble::gpu::blackwell {
 /// The FP4 x FP4 kernel that this build has for the GPU, if any.
 std::optional<KernelInfo> native_kernel(const Gpu& gpu);
 
-bool try_quantize(const Source& x, const Encoded& q, ScaleRule rule, const Stream& stream);
-bool try_dequantize(const Packed& w, void* out, DType dtype, const Stream& stream);
+bool try_quantize(const Source& x, const QuantizedView& q, ScaleRule rule, const Stream& stream);
+bool try_dequantize(const PackedView& w, void* out, DType dtype, const Stream& stream);
 /// `x` stands in for `problem.x`.
-bool try_linear(const Encoded& x, const Linear& problem, const Stream& stream);
+bool try_linear(const QuantizedView& x, const Linear& problem, const Stream& stream);
 
 #else
 
 inline std::optional<KernelInfo> native_kernel(const Gpu&) { return {}; }
-inline bool try_quantize(const Source&, const Encoded&, ScaleRule, const Stream&) { return false; }
-inline bool try_dequantize(const Packed&, void*, DType, const Stream&) { return false; }
-inline bool try_linear(const Encoded&, const Linear&, const Stream&) { return false; }
+inline bool try_quantize(const Source&, const QuantizedView&, ScaleRule, const Stream&) { return false; }
+inline bool try_dequantize(const PackedView&, void*, DType, const Stream&) { return false; }
+inline bool try_linear(const QuantizedView&, const Linear&, const Stream&) { return false; }
 
 #endif
 

@@ -55,10 +55,10 @@ decltype(auto) visit_fp4(Format format, Visitor&& visitor) {
 }
 
 /// The tiles of one matrix, in either form, as scratch. Global scales are left out.
-std::shared_ptr<void> arrange(const Packed& matrix, Side side, const Stream& stream);
+std::shared_ptr<void> arrange(const PackedView& matrix, Side side, const Stream& stream);
 
 /// A multiply whose operands have been arranged. An item of its schedule is one row of tiles of each.
-struct Fp4Multiply : Multiply {
+struct Fp4Multiply : Problem {
   const void* w_tiles = nullptr;
   const void* x_tiles = nullptr;
   int k_tiles = 0;
@@ -75,6 +75,6 @@ void launch_tcgen05(const Fp4Multiply& problem, const Stream& stream);
 void launch_scaled_mma(const Fp4Multiply& problem, const Stream& stream);
 
 /// Arranges both operands and launches. `x` stands in for `problem.x`.
-void multiply(Fp4Launcher launcher, const Encoded& x, const Linear& problem, const Stream& stream);
+void multiply(Fp4Launcher launcher, const QuantizedView& x, const Linear& problem, const Stream& stream);
 
 }  // namespace nybble::gpu::blackwell

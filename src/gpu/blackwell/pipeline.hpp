@@ -12,7 +12,7 @@ namespace nybble::gpu::blackwell {
 
 /// Calls `body` with each of this block's items. Every role of a kernel walks the same ones.
 template <class Body>
-NYBBLE_DEVICE void for_each_item(const Multiply& p, Body&& body) {
+NYBBLE_DEVICE void for_each_item(const Problem& p, Body&& body) {
   if (p.offsets != nullptr) __builtin_unreachable();  // which spares each role the code that finds experts
   NYBBLE_NO_UNROLL
   for (uint32_t item = block_index(); item < p.schedule.items(); item += grid_blocks())
@@ -67,7 +67,7 @@ struct Pipeline {
 /// A thread's part of the sums of 16 lines of weights, as mma_16x8x16 deals them.
 class StripOutput {
  public:
-  NYBBLE_DEVICE StripOutput(const Multiply& p, const Work& work, int first_line)
+  NYBBLE_DEVICE StripOutput(const Problem& p, const Work& work, int first_line)
       : p_(p),
         work_(work),
         row_(work.first_row + first_line + lane_index() / 4 * 2),
@@ -99,7 +99,7 @@ class StripOutput {
     return {p_, work_, row_, first_, second_};
   }
 
-  const Multiply& p_;
+  const Problem& p_;
   const Work& work_;
   int row_;
   RowTerms first_;

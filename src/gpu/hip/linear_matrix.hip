@@ -45,7 +45,7 @@ struct MatrixLinear {
     Step x[kBatches];
   };
 
-  Multiply p;
+  Problem p;
 
   NYBBLE_DEVICE void operator()() const {
     if constexpr (Matrix::kExists) run();
@@ -138,7 +138,7 @@ struct MatrixLinear {
   NYBBLE_DEVICE void finish(const Work& work, int part, const Partial& partial) const {
     const int own_row = static_cast<int>(thread_index() % kRows);
     const int row = work.first_row + own_row;
-    if (row >= p.w.encoded.rows) return;
+    if (row >= p.w.quantized.rows) return;
     const RowTerms terms = RowTerms::of(p, work, row, part == 0);
     NYBBLE_NO_UNROLL
     for (int token = static_cast<int>(thread_index() / kRows); token < work.tokens;
@@ -153,7 +153,7 @@ struct MatrixLinear {
 }  // namespace
 
 template <MatrixShape kShape>
-void launch_matrix(const Multiply& problem, const Launch& plan, const Stream& stream) {
+void launch_matrix(const Problem& problem, const Launch& plan, const Stream& stream) {
   const Grid grid{.blocks = plan.blocks,
                   .shared_bytes = plan.shared_bytes,
                   .threads = kShape.waves() * stream.gpu().wave_size};
@@ -174,7 +174,7 @@ void launch_matrix(const Multiply& problem, const Launch& plan, const Stream& st
   });
 }
 
-template void launch_matrix<kMatrix16>(const Multiply&, const Launch&, const Stream&);
-template void launch_matrix<kMatrix64>(const Multiply&, const Launch&, const Stream&);
+template void launch_matrix<kMatrix16>(const Problem&, const Launch&, const Stream&);
+template void launch_matrix<kMatrix64>(const Problem&, const Launch&, const Stream&);
 
 }  // namespace nybble::gpu

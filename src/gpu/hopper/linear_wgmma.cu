@@ -65,7 +65,7 @@ struct WgmmaLinear {
   static_assert(sizeof(Header) <= kShape.header_bytes());
 
   CUtensorMap x_map;
-  Multiply p;
+  Problem p;
   int stages;
   int stage_bytes;
   int x_at;        ///< Within a stage.
@@ -339,7 +339,7 @@ struct WgmmaLinear {
 }  // namespace
 
 template <Decoding kDecoding, WgmmaShape kShape>
-void launch_wgmma(const Multiply& problem, const Launch& plan, const Stream& stream) {
+void launch_wgmma(const Problem& problem, const Launch& plan, const Stream& stream) {
   const auto box_tokens = static_cast<int>(lesser<int64_t>(kShape.tokens, problem.tokens));
   const Grid grid{.blocks = plan.blocks,
                   .shared_bytes = plan.shared_bytes,
@@ -347,7 +347,7 @@ void launch_wgmma(const Multiply& problem, const Launch& plan, const Stream& str
                   .overlaps = true};
   const auto run = [&]<class T>(T) {
     launch(WgmmaLinear<kDecoding, T, kShape>{.x_map = swizzled_tensor_map(problem.x, problem.tokens,
-                                                                          problem.w.encoded.cols, box_tokens),
+                                                                          problem.w.quantized.cols, box_tokens),
                                              .p = problem,
                                              .stages = plan.stages,
                                              .stage_bytes = kShape.stage_bytes(problem.layout),
@@ -358,21 +358,21 @@ void launch_wgmma(const Multiply& problem, const Launch& plan, const Stream& str
   with_activation_type(problem, run);
 }
 
-template void launch_wgmma<Decoding::NYBBLE_DECODING, WgmmaShape::of(16)>(const Multiply&, const Launch&,
+template void launch_wgmma<Decoding::NYBBLE_DECODING, WgmmaShape::of(16)>(const Problem&, const Launch&,
                                                                           const Stream&);
-template void launch_wgmma<Decoding::NYBBLE_DECODING, WgmmaShape::of(32)>(const Multiply&, const Launch&,
+template void launch_wgmma<Decoding::NYBBLE_DECODING, WgmmaShape::of(32)>(const Problem&, const Launch&,
                                                                           const Stream&);
-template void launch_wgmma<Decoding::NYBBLE_DECODING, WgmmaShape::of(64)>(const Multiply&, const Launch&,
+template void launch_wgmma<Decoding::NYBBLE_DECODING, WgmmaShape::of(64)>(const Problem&, const Launch&,
                                                                           const Stream&);
-template void launch_wgmma<Decoding::NYBBLE_DECODING, WgmmaShape::of(96)>(const Multiply&, const Launch&,
+template void launch_wgmma<Decoding::NYBBLE_DECODING, WgmmaShape::of(96)>(const Problem&, const Launch&,
                                                                           const Stream&);
-template void launch_wgmma<Decoding::NYBBLE_DECODING, WgmmaShape::of(128)>(const Multiply&, const Launch&,
+template void launch_wgmma<Decoding::NYBBLE_DECODING, WgmmaShape::of(128)>(const Problem&, const Launch&,
                                                                            const Stream&);
-template void launch_wgmma<Decoding::NYBBLE_DECODING, WgmmaShape::of(160)>(const Multiply&, const Launch&,
+template void launch_wgmma<Decoding::NYBBLE_DECODING, WgmmaShape::of(160)>(const Problem&, const Launch&,
                                                                            const Stream&);
-template void launch_wgmma<Decoding::NYBBLE_DECODING, WgmmaShape::of(192)>(const Multiply&, const Launch&,
+template void launch_wgmma<Decoding::NYBBLE_DECODING, WgmmaShape::of(192)>(const Problem&, const Launch&,
                                                                            const Stream&);
-template void launch_wgmma<Decoding::NYBBLE_DECODING, WgmmaShape::of(256)>(const Multiply&, const Launch&,
+template void launch_wgmma<Decoding::NYBBLE_DECODING, WgmmaShape::of(256)>(const Problem&, const Launch&,
                                                                            const Stream&);
 
 }  // namespace nybble::gpu

@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "checkpoint/output.hpp"
+#include "checkpoint/commands/output.hpp"
 #include "checkpoint/store.hpp"
 #include "core/shape.hpp"
 #include "ops/parts.hpp"

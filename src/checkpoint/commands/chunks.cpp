@@ -1,11 +1,11 @@
-#include "checkpoint/chunks.hpp"
+#include "checkpoint/commands/chunks.hpp"
 
 #include <algorithm>
 #include <array>
 #include <cstring>
 #include <exception>
 
-#include "checkpoint/file.hpp"
+#include "checkpoint/files/file.hpp"
 #include "core/shape.hpp"
 #include "cpu/threads.hpp"
 #include "ops/parts.hpp"
@@ -98,8 +98,8 @@ QuantizedTensor nested(const QuantizedTensor& plain, const Context& context) {
   q.codes = Tensor();
   q = allocated(q);
   q.codes = plain.codes;
-  cpu_backend().choose_nested_offset(plain.scales.data<float>(), encoded_view(q), {{}, context});
-  cpu_backend().nest_scales(plain.scales.data<float>(), encoded_view(q), {{}, context});
+  cpu_backend().choose_nested_offset(plain.scales.data<float>(), view_of(q), {{}, context});
+  cpu_backend().nest_scales(plain.scales.data<float>(), view_of(q), {{}, context});
   return q;
 }
 

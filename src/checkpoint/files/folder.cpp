@@ -1,4 +1,4 @@
-#include "checkpoint/folder.hpp"
+#include "checkpoint/files/folder.hpp"
 
 #include <algorithm>
 #include <set>

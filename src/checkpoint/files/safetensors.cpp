@@ -1,11 +1,11 @@
-#include "checkpoint/safetensors.hpp"
+#include "checkpoint/files/safetensors.hpp"
 
 #include <algorithm>
 #include <array>
 #include <bit>
 #include <cstring>
 
-#include "checkpoint/json.hpp"
+#include "checkpoint/files/json.hpp"
 #include "core/shape.hpp"
 
 namespace nybble::checkpoint {

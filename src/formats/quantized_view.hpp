@@ -25,7 +25,7 @@ struct GlobalScales {
 
 /// `matrices` matrices of `rows` x `cols`. A `row` argument counts through all of them.
 /// Every pointer is aligned to its element, and no more is promised.
-struct Encoded {
+struct QuantizedView {
   Format format = Format::kNvfp4;
   int64_t matrices = 0;
   int64_t rows = 0;
@@ -102,11 +102,11 @@ struct Encoded {
   }
 
   /// The same arrays as one long row, where that moves no code or scale. It spares kernels a division.
-  [[nodiscard]] constexpr Encoded as_one_row_if_possible() const {
+  [[nodiscard]] constexpr QuantizedView as_one_row_if_possible() const {
     const Blocking blocking = blocking_of(format);
     const bool rows_matter = cols % block_cols != 0 || swizzled || global.rows_each != 0;
     if (blocking == Blocking::kRectangles || (blocking == Blocking::kAlongRows && rows_matter)) return *this;
-    Encoded flat = *this;
+    QuantizedView flat = *this;
     flat.cols = numel();
     flat.matrices = flat.rows = 1;
     return flat;

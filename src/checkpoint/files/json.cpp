@@ -1,4 +1,4 @@
-#include "checkpoint/json.hpp"
+#include "checkpoint/files/json.hpp"
 
 #include <set>
 

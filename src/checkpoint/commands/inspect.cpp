@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "checkpoint/commands.hpp"
+#include "checkpoint/commands/commands.hpp"
 #include "checkpoint/model.hpp"
 #include "core/shape.hpp"
 #include "ops/parts.hpp"
@@ -39,7 +39,7 @@ bool needs_input_scale(const Json& quantization, Format format) {
   if (format != Format::kNvfp4 && format != Format::kFp8) return false;
   bool needed = member(quantization, "activation_scheme") == "static";
   for (const Json& group : member(quantization, "config_groups")) {
-    if (member(member(group, "weights"), "num_bits") != bits_of(format)) continue;
+    if (member(member(group, "weights"), "num_bits") != code_bits(format)) continue;
     const Json& inputs = member(group, "input_activations");
     if (!inputs.is_object() || member(inputs, "dynamic") == true) return false;
     needed = true;

@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <set>
 
-#include "checkpoint/output.hpp"
+#include "checkpoint/commands/output.hpp"
 #include "core/shape.hpp"
 #include "ops/parts.hpp"
 

@@ -3,8 +3,8 @@
 // A model as Hugging Face lays it out: config.json, one safetensors file or several with an index, and side
 // files such as the tokenizer's.
 
-#include "checkpoint/json.hpp"
-#include "checkpoint/safetensors.hpp"
+#include "checkpoint/files/json.hpp"
+#include "checkpoint/files/safetensors.hpp"
 
 namespace nybble::checkpoint {
 

@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "checkpoint/folder.hpp"
+#include "checkpoint/files/folder.hpp"
 
 namespace nybble::checkpoint {
 

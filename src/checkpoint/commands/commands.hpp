@@ -5,7 +5,7 @@
 #include <functional>
 #include <optional>
 
-#include "checkpoint/chunks.hpp"
+#include "checkpoint/commands/chunks.hpp"
 #include "checkpoint/dialect.hpp"
 
 namespace nybble::checkpoint {

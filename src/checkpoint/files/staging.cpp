@@ -1,4 +1,4 @@
-#include "checkpoint/staging.hpp"
+#include "checkpoint/files/staging.hpp"
 
 #include <fcntl.h>
 #include <sys/file.h>

@@ -1,4 +1,4 @@
-#include "checkpoint/output.hpp"
+#include "checkpoint/commands/output.hpp"
 
 #include <algorithm>
 

@@ -6,7 +6,7 @@
 #include <map>
 #include <string>
 
-#include "checkpoint/file.hpp"
+#include "checkpoint/files/file.hpp"
 #include "nybble/tensor.hpp"
 
 namespace nybble::checkpoint {

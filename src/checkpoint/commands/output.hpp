@@ -3,9 +3,9 @@
 // A new model folder. Its tensors are planned first and computed afterwards, one step at a time, straight
 // into their shards.
 
-#include "checkpoint/commands.hpp"
+#include "checkpoint/commands/commands.hpp"
 #include "checkpoint/model.hpp"
-#include "checkpoint/staging.hpp"
+#include "checkpoint/files/staging.hpp"
 
 namespace nybble::checkpoint {
 

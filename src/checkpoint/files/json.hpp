@@ -6,7 +6,7 @@
 #include <optional>
 #include <vector>
 
-#include "checkpoint/file.hpp"
+#include "checkpoint/files/file.hpp"
 
 namespace nybble::checkpoint {
 
