@@ -26,7 +26,8 @@ static_assert(std::is_trivially_copyable_v<ExponentRange>);
 
 Layout to_layout(nb::handle outline, const nb::bytes& tiling) {
   Layout layout{check_parts("pack", "q", to_quantized("q", outline, to_outline))};
-  if (tiling.size() == sizeof(ExponentRange)) std::memcpy(&layout.tiling.emplace(), tiling.data(), sizeof(ExponentRange));
+  if (tiling.size() == sizeof(ExponentRange))
+    std::memcpy(&layout.tiling.emplace(), tiling.data(), sizeof(ExponentRange));
   return layout;
 }
 

@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
-#include "formats/quantized_view.hpp"
 #include "formats/operand.hpp"
+#include "formats/quantized_view.hpp"
 #include "formats/source.hpp"
 #include "nybble/info.hpp"
 
@@ -101,7 +101,8 @@ class Backend {
   /// Bytes of tiles for a weight of this shape, or 0 if it is never reordered. Reads no data.
   [[nodiscard]] virtual int64_t tile_bytes(const QuantizedView& q) const = 0;
   /// Fills `tiles`, or declines if the values need the general kernel. May synchronize.
-  virtual std::optional<ExponentRange> pack(const QuantizedView& q, uint8_t* tiles, const Call& call) const = 0;
+  virtual std::optional<ExponentRange> pack(const QuantizedView& q, uint8_t* tiles,
+                                            const Call& call) const = 0;
   /// The inverse: writes the parts of `q` that the tiles replaced.
   virtual void unpack(const PackedView& w, const QuantizedView& q, const Call& call) const = 0;
 

@@ -54,7 +54,8 @@ class CpuBackend final : public Backend {
     cpu::quantize(x, q, rule, call);
   }
 
-  void choose_nested_offset(const float* scales, const QuantizedView& q, const Call& /*call*/) const override {
+  void choose_nested_offset(const float* scales, const QuantizedView& q,
+                            const Call& /*call*/) const override {
     *q.nested_offset = reference::finite_mean(scales, ceil_div(q.numel(), q.block_cols));
   }
 

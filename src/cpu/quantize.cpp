@@ -58,7 +58,8 @@ void quantize_rectangles(const Team& team, const Codec& codec, const Source& x, 
   });
 }
 
-void quantize_flat(const Team& team, const Codec& codec, const Source& x, const QuantizedView& q, ScaleRule rule) {
+void quantize_flat(const Team& team, const Codec& codec, const Source& x, const QuantizedView& q,
+                   ScaleRule rule) {
   const int64_t length = greater(kRun, q.block_cols);
   team.for_each(ceil_div(q.numel(), length), [&](int64_t index, int /*worker*/) {
     const int64_t first = index * length;
@@ -93,14 +94,14 @@ void nest_scales(const float* scales, const QuantizedView& q, const Call& call) 
   std::transform(scales, scales + count, static_cast<float*>(memory.get()),
                  [offset = *q.nested_offset](float scale) { return is_finite(scale) ? scale - offset : 0; });
   const QuantizedView nested{.format = Format::kDynamic8,
-                       .matrices = 1,
-                       .rows = 1,
-                       .cols = count,
-                       .block_cols = NestedScales::kBlockSize,
-                       .codes = static_cast<uint8_t*>(q.scales),
-                       .scales = q.nested_scales,
-                       .scale_dtype = DType::kFloat32,
-                       .code_book = q.code_book};
+                             .matrices = 1,
+                             .rows = 1,
+                             .cols = count,
+                             .block_cols = NestedScales::kBlockSize,
+                             .codes = static_cast<uint8_t*>(q.scales),
+                             .scales = q.nested_scales,
+                             .scale_dtype = DType::kFloat32,
+                             .code_book = q.code_book};
   quantize({.values = memory.get(), .stride = count}, nested, ScaleRule::kAbsmax, call);
   if (std::all_of(scales, scales + count, is_finite)) return;
   q.code_book[NestedScales::kNanCode] = kNan;

@@ -233,9 +233,7 @@ struct Decoder<Decoding::kCodeBook, T> : DecoderBase<4, 0> {
     float offset;
   };
 
-  static NYBBLE_DEVICE int scale_tile(const Problem& p, int k_tile) {
-    return k_tile >> p.layout.scale_shift;
-  }
+  static NYBBLE_DEVICE int scale_tile(const Problem& p, int k_tile) { return k_tile >> p.layout.scale_shift; }
   static NYBBLE_DEVICE int scale_tile_bytes(const Problem& p) { return p.layout.scale_tile_bytes(); }
   static NYBBLE_DEVICE int scale_offset(const Problem& p, int row, int step) {
     return scale_place(row, block_of(p, step), p.layout.blocks_per_tile) * p.layout.scale_bytes;

@@ -102,7 +102,8 @@ void multiply_codes(const Operation& op, const QuantizedTensor& x, Linear proble
   // Element times block scale is exact in bfloat16 for nvfp4 and MX.
   const bool narrow = blocking_of(x.format) == Blocking::kAlongRows;
   const Tensor values = op.empty(narrow ? DType::kBFloat16 : DType::kFloat32, x.shape);
-  if (values.numel() > 0) op.backend.dequantize({.quantized = encoded}, values.data(), values.dtype(), op.call);
+  if (values.numel() > 0)
+    op.backend.dequantize({.quantized = encoded}, values.data(), values.dtype(), op.call);
   multiply_values(op, values, problem);
 }
 

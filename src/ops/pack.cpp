@@ -48,7 +48,8 @@ Tensor allocate_storage(const Operation& op, QuantizedTensor parts, int64_t tile
 
 }  // namespace
 
-PackedWeight detail::assemble(QuantizedTensor parts, std::optional<ExponentRange> tiling, const Tensor& storage) {
+PackedWeight detail::assemble(QuantizedTensor parts, std::optional<ExponentRange> tiling,
+                              const Tensor& storage) {
   auto* base = storage.data<uint8_t>();
   const int64_t bytes =
       place_parts(parts, tiling ? tile_bytes(parts, storage.device()) : 0, base, storage.device());

@@ -191,18 +191,18 @@ QuantizedTensor dense_parts(const Operation& op, std::string_view argument, cons
 QuantizedView view_of(const QuantizedTensor& q) {
   const auto floats = [](const std::optional<Tensor>& part) { return part ? part->data<float>() : nullptr; };
   QuantizedView view{.format = q.format,
-               .matrices = checked_numel(leading(q.shape, 2)),
-               .rows = matrix_rows(q.shape),
-               .cols = q.shape.back(),
-               .block_cols = q.block_size.cols,
-               .codes = q.codes.data<uint8_t>(),
-               .scales = q.scales.data(),
-               .scale_dtype = is_floating(q.scales.dtype()) ? q.scales.dtype() : DType::kUInt8,
-               .swizzled = q.scale_layout == ScaleLayout::kSwizzled,
-               .global = {.data = floats(q.global_scale), .divides = q.global_scale_divides},
-               .nested_scales = floats(q.nested_scales),
-               .nested_offset = floats(q.nested_offset),
-               .code_book = floats(q.code_book)};
+                     .matrices = checked_numel(leading(q.shape, 2)),
+                     .rows = matrix_rows(q.shape),
+                     .cols = q.shape.back(),
+                     .block_cols = q.block_size.cols,
+                     .codes = q.codes.data<uint8_t>(),
+                     .scales = q.scales.data(),
+                     .scale_dtype = is_floating(q.scales.dtype()) ? q.scales.dtype() : DType::kUInt8,
+                     .swizzled = q.scale_layout == ScaleLayout::kSwizzled,
+                     .global = {.data = floats(q.global_scale), .divides = q.global_scale_divides},
+                     .nested_scales = floats(q.nested_scales),
+                     .nested_offset = floats(q.nested_offset),
+                     .code_book = floats(q.code_book)};
   if (blocking_of(q.format) == Blocking::kRectangles) {
     view.block_rows = cut_to(q.block_size.rows, view.rows);
     view.block_cols = cut_to(q.block_size.cols, view.cols);

@@ -4,8 +4,8 @@
 // into their shards.
 
 #include "checkpoint/commands/commands.hpp"
-#include "checkpoint/model.hpp"
 #include "checkpoint/files/staging.hpp"
+#include "checkpoint/model.hpp"
 
 namespace nybble::checkpoint {
 

@@ -79,7 +79,8 @@ bool try_quantize(const Source& x, const QuantizedView& q, ScaleRule rule, const
 }
 
 bool try_dequantize(const PackedView& w, void* out, DType dtype, const Stream& stream) {
-  return chosen_kernel(w.quantized.format, stream) != nullptr && try_dequantize_with_cvt(w, out, dtype, stream);
+  return chosen_kernel(w.quantized.format, stream) != nullptr &&
+         try_dequantize_with_cvt(w, out, dtype, stream);
 }
 
 bool try_linear(const QuantizedView& x, const Linear& problem, const Stream& stream) {

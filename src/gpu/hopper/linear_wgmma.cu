@@ -346,14 +346,15 @@ void launch_wgmma(const Problem& problem, const Launch& plan, const Stream& stre
                   .cluster = problem.schedule.split,
                   .overlaps = true};
   const auto run = [&]<class T>(T) {
-    launch(WgmmaLinear<kDecoding, T, kShape>{.x_map = swizzled_tensor_map(problem.x, problem.tokens,
-                                                                          problem.w.quantized.cols, box_tokens),
-                                             .p = problem,
-                                             .stages = plan.stages,
-                                             .stage_bytes = kShape.stage_bytes(problem.layout),
-                                             .x_at = kShape.panels_bytes(problem.layout),
-                                             .box_tokens = box_tokens},
-           grid, stream);
+    launch(
+        WgmmaLinear<kDecoding, T, kShape>{
+            .x_map = swizzled_tensor_map(problem.x, problem.tokens, problem.w.quantized.cols, box_tokens),
+            .p = problem,
+            .stages = plan.stages,
+            .stage_bytes = kShape.stage_bytes(problem.layout),
+            .x_at = kShape.panels_bytes(problem.layout),
+            .box_tokens = box_tokens},
+        grid, stream);
   };
   with_activation_type(problem, run);
 }
