@@ -6,13 +6,16 @@ from typing import TYPE_CHECKING, Any
 # First, so that the extension finds PyTorch's OpenMP loaded. The system may have none.
 import torch as _torch  # noqa: F401
 
-from . import _native, nn
+from . import _migration, _native, nn
+from ._core.ops import dequantize, gemm, grouped_linear, linear, quantize, silu_mul_quantize, unpack
+from ._core.tensors import PackedWeight, QuantizedTensor, load, pack
 from ._lora import merge_lora
-from ._models import footprint, quantize_model
-from ._ops import dequantize, gemm, grouped_linear, linear, quantize, silu_mul_quantize, unpack
-from ._tensors import PackedWeight, QuantizedTensor, load, pack
+from ._models.footprint import footprint
+from ._quantize_model import quantize_model
 
 __version__ = _native.version()
+
+_migration.install()
 
 # Without the names that `__getattr__` serves, so that `import *` needs no other package.
 __all__ = [
@@ -36,14 +39,14 @@ __all__ = [
 if TYPE_CHECKING:
     from . import compat as compat
     from . import distributed as distributed
-    from ._transformers import NybbleConfig as NybbleConfig
-    from ._transformers import from_pretrained as from_pretrained
+    from .integrations.transformers import NybbleConfig as NybbleConfig
+    from .integrations.transformers import from_pretrained as from_pretrained
 else:
 
     def __getattr__(name: str) -> Any:
         """Imports on first use what is slow to import or needs another package."""
         if name in ("NybbleConfig", "from_pretrained"):
-            return getattr(importlib.import_module("._transformers", __name__), name)
+            return getattr(importlib.import_module(".integrations.transformers", __name__), name)
         if name in ("compat", "distributed"):
             return importlib.import_module(f".{name}", __name__)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

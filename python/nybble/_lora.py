@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._models import packed_weights
-from ._ops import dequantize
-from ._tensors import unpack
+from ._core.ops import dequantize
+from ._core.tensors import unpack
+from ._models.footprint import packed_weights
 from .nn import Linear, _quantize_like
 
 

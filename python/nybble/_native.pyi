@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from ._tensors import BlockSize, QuantizedTensor
+from ._core.tensors import BlockSize, QuantizedTensor
 
 _Fields: TypeAlias = dict[str, Any]  # QuantizedTensor's keyword arguments
 

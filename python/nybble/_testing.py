@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 
 from . import _native
-from ._tensors import Device, PackedWeight
+from ._core.tensors import Device, PackedWeight
 
 
 @contextlib.contextmanager

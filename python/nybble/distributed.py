@@ -11,9 +11,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import _functional_collectives as collectives
 
-from . import _slicing
-from ._ops import _autocast, linear
-from ._tensors import Device, PackedWeight, QuantizedTensor, packed_on, unpack
+from ._core import slicing
+from ._core.ops import _autocast, linear
+from ._core.tensors import Device, PackedWeight, QuantizedTensor, packed_on, unpack
 from .nn import _PackedModule
 
 __all__ = ["ColumnParallelLinear", "RowParallelLinear"]
@@ -68,7 +68,7 @@ class _ParallelLinear(_PackedModule):
             raise ValueError(f"{type(self).__name__}: {shapes}; pass the whole [out, in] and [out]")
         ranks, rank = dist.get_world_size(group), dist.get_rank(group)
         whole = unpack(weight) if isinstance(weight, PackedWeight) else weight
-        shard = packed_on(_slicing.chunk(whole, ranks, axis, [rank])[0], device)
+        shard = packed_on(slicing.chunk(whole, ranks, axis, [rank])[0], device)
         if bias is not None:
             bias = (bias.chunk(ranks)[rank] if axis == 0 else bias).detach().to(shard.device, copy=True)
         self._hold(shard, bias, None)

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from . import _native
-from ._ops import grouped_linear, linear, quantize
-from ._tensors import (
+from ._core.ops import grouped_linear, linear, quantize
+from ._core.tensors import (
     PARTS,
     Device,
     PackedWeight,

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import nybble
-from nybble._tensors import parts_of
+from nybble._core.tensors import parts_of
 
 FORMATS = ["nvfp4", "mxfp4", "mxfp8", "nf4", "fp4", "fp8"]
 FLOATS = [torch.bfloat16, torch.float16, torch.float32]

@@ -10,7 +10,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import nybble
-from nybble import _library
+from nybble._core import library
 from support import (
     RECIPES,
     assert_is_product,
@@ -56,7 +56,7 @@ def operator_calls(device):
         "dequantize": (
             ops.dequantize,
             torch.float16,
-            *_library.flatten(q),
+            *library.flatten(q),
         ),
         "dequantize_packed": (ops.dequantize_packed, torch.float32, *one),
         "unpack": (ops.unpack, *many),
@@ -68,7 +68,7 @@ def operator_calls(device):
             None,
             None,
             torch.float32,
-            *_library.flatten(nybble.quantize(x, "nvfp4")),
+            *library.flatten(nybble.quantize(x, "nvfp4")),
         ),
         "gemm": (ops.gemm, x.half(), floats(128, 8).detach(), x[:, 0].clone(), None, 0, torch.float32),
         "linear_backward": (ops.linear_backward, *one, grad),

@@ -262,7 +262,7 @@ def test_a_bad_argument_is_named(cause):
 
 
 def test_importing_everything_needs_no_transformers(monkeypatch):
-    for module in ("transformers", "nybble._transformers"):
+    for module in ("transformers", "nybble.integrations.transformers"):
         monkeypatch.setitem(sys.modules, module, None)
     names = {}
     exec("from nybble import *", names)

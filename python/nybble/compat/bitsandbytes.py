@@ -11,8 +11,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from .._ops import dequantize, linear, quantize
-from .._tensors import Device, QuantizedTensor, overwrite, pack, unpack
+from .._core.ops import dequantize, linear, quantize
+from .._core.tensors import Device, QuantizedTensor, overwrite, pack, unpack
 from ..nn import _PackedModule
 
 __all__ = [

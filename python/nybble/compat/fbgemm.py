@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from .._ops import linear, quantize
-from .._tensors import QuantizedTensor, pack
+from .._core.ops import linear, quantize
+from .._core.tensors import QuantizedTensor, pack
 
 __all__ = ["f4f4bf16", "scaled_fp4_quant"]
 

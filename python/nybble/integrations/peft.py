@@ -1,4 +1,4 @@
-"""Fits peft's LoRA to packed layers. Importing this wraps the one method through which peft adds adapters.
+"""Fits peft's LoRA to packed layers. `install` wraps the one method through which peft adds adapters.
 
 peft's own hook, a custom module, would have to be repeated on every config, and is lost when one is saved.
 Models without packed layers pass through untouched. Pickles of a peft model name the classes here.
@@ -8,7 +8,7 @@ import contextlib
 import functools
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import peft
@@ -16,10 +16,12 @@ import torch
 from packaging.version import Version
 from torch import Tensor
 
-from ._experts import STACKS
-from ._lora import dense_layer
-from ._ops import dequantize
-from .nn import GroupedLinear, Linear
+from .._core.ops import dequantize
+from .._lora import dense_layer
+from .._models.experts import STACKS
+from ..nn import GroupedLinear, Linear
+
+__all__ = ["LoraA", "LoraLinear", "install"]
 
 _OLDEST_PEFT = (0, 20)
 _INITS_THAT_READ_THE_WEIGHT = ("pissa", "olora", "loftq", "corda", "lora_ga", "mica")
@@ -169,11 +171,14 @@ def _leave_out_experts(config: Any, model: torch.nn.Module, stacks: _Stacks) -> 
             patterns.pop(rf".*\.{re.escape(target)}", None)
 
 
-_inject_adapter = peft.LoraModel.inject_adapter
-
-
-@functools.wraps(_inject_adapter)
-def _inject(tuner: Any, model: torch.nn.Module, adapter_name: str, *args: Any, **kwargs: Any) -> None:
+def _inject(
+    inject_adapter: Callable[..., None],
+    tuner: Any,
+    model: torch.nn.Module,
+    adapter_name: str,
+    *args: Any,
+    **kwargs: Any,
+) -> None:
     layers = []
     stacks: _Stacks = {}
     for path, module in model.named_modules():
@@ -183,7 +188,7 @@ def _inject(tuner: Any, model: torch.nn.Module, adapter_name: str, *args: Any, *
         elif isinstance(module, Linear):
             layers.append(path.removesuffix(".base_layer"))
     if not layers and not stacks:
-        _inject_adapter(tuner, model, adapter_name, *args, **kwargs)
+        inject_adapter(tuner, model, adapter_name, *args, **kwargs)
         return
     if Version(peft.__version__).release < _OLDEST_PEFT:
         oldest = ".".join(map(str, _OLDEST_PEFT))
@@ -194,9 +199,21 @@ def _inject(tuner: Any, model: torch.nn.Module, adapter_name: str, *args: Any, *
         _check_copies(config, stacks)
         _leave_out_experts(config, model, stacks)
     with _replaced(stacks, with_parameters=False):
-        _inject_adapter(tuner, model, adapter_name, *args, **kwargs)
+        inject_adapter(tuner, model, adapter_name, *args, **kwargs)
     _thaw_copies(model, adapter_name, trains=not config.inference_mode)
     _widen_late(model)
 
 
-peft.LoraModel.inject_adapter = _inject
+def install() -> None:
+    """Makes peft's LoRA aware of packed layers. Calling it again changes nothing."""
+    original = peft.LoraModel.inject_adapter
+    # `functools.wraps` copies attributes, so the mark is still seen if another library wraps this wrapper.
+    if getattr(original, "_knows_packed_layers", False):
+        return
+
+    @functools.wraps(original)
+    def inject_adapter(*args: Any, **kwargs: Any) -> None:
+        _inject(original, *args, **kwargs)
+
+    vars(inject_adapter)["_knows_packed_layers"] = True
+    peft.LoraModel.inject_adapter = inject_adapter

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, NoReturn, TypeAlias
 import torch
 from torch import Tensor
 
-from . import _native
+from .. import _native
 
 BlockSize: TypeAlias = int | tuple[int, int]
 Device: TypeAlias = torch.device | str | int
@@ -193,7 +193,7 @@ class PackedWeight:
         cls, function: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Tensor:
         """Serves models that pass a layer's weight to `F.linear` themselves."""
-        from ._ops import linear
+        from .ops import linear
 
         if function is not torch.nn.functional.linear:
             raise TypeError(f"{function.__name__} cannot take a PackedWeight; pass nybble.dequantize(weight)")

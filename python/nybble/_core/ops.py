@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from . import _library, _native, _tensors
-from ._tensors import PARTS, BlockSize, PackedWeight, QuantizedTensor, check_type, parts_of, settings_of
+from .. import _native
+from . import library
+from .tensors import PARTS, BlockSize, PackedWeight, QuantizedTensor, check_type, parts_of, settings_of
+from .tensors import unpack as unpack_eagerly
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
@@ -98,9 +100,9 @@ def _quantize(
         if out is not None:
             torch.autograd.graph.increment_version(parts_of(out).values())
     else:
-        block = _library.rows_and_columns(block_size or _DEFAULT_BLOCK_SIZES.get(format))
-        results = _library.quantize(*inputs, format, block, *options)
-        parts = {name: t for name, t in zip(PARTS, results, strict=True) if t.dtype != _library.ABSENT}
+        block = library.rows_and_columns(block_size or _DEFAULT_BLOCK_SIZES.get(format))
+        results = library.quantize(*inputs, format, block, *options)
+        parts = {name: t for name, t in zip(PARTS, results, strict=True) if t.dtype != library.ABSENT}
         q = QuantizedTensor(
             format=format,
             shape=x.shape,
@@ -110,7 +112,7 @@ def _quantize(
             **parts,
         )
         if out is not None:
-            if _library.flatten(out)[1:] != _library.flatten(q)[1:] or list(parts_of(out)) != list(parts):
+            if library.flatten(out)[1:] != library.flatten(q)[1:] or list(parts_of(out)) != list(parts):
                 raise ValueError(f"{operation}: `out` was made with another shape, format or options")
             for name, part in parts.items():
                 _deliver(operation, part, getattr(out, name))
@@ -186,12 +188,12 @@ def dequantize(
         raise ValueError(f"dequantize: `out` is {out.dtype}, but `dtype` is {dtype}; give only one of them")
     if isinstance(q, PackedWeight):
         if not _is_direct(q._storage, out):
-            return _deliver("dequantize", _library.dequantize_packed(dtype, q._storage, q._layout), out)
+            return _deliver("dequantize", library.dequantize_packed(dtype, q._storage, q._layout), out)
         result = _native.dequantize_packed(q._native, dtype, out)
     else:
         check_type("dequantize", "q", q, QuantizedTensor, "pass a QuantizedTensor or a PackedWeight")
         if not _is_direct(q.codes, q.scales, q.global_scale, out):
-            return _deliver("dequantize", _library.dequantize(dtype, *_library.flatten(q)), out)
+            return _deliver("dequantize", library.dequantize(dtype, *library.flatten(q)), out)
         result = _native.dequantize(q, dtype, out)
     return _written(result, out)
 
@@ -200,8 +202,8 @@ def unpack(w: PackedWeight) -> QuantizedTensor:
     """Returns exactly what `pack` was given, on the same device."""
     check_type("unpack", "w", w, PackedWeight, "pass a PackedWeight")
     if _is_direct(w._storage):
-        return _tensors.unpack(w)
-    parts = zip(parts_of(w._outline), _library.unpack(w._storage, w._layout), strict=True)
+        return unpack_eagerly(w)
+    parts = zip(parts_of(w._outline), library.unpack(w._storage, w._layout), strict=True)
     return QuantizedTensor(**settings_of(w._outline), **dict(parts))
 
 
@@ -232,9 +234,9 @@ def _multiply(
             return _written(result, out)
         dtype = _result_dtype(out_dtype, out, x.dtype)
         if _is_direct(x, w._storage, offsets, bias, despite_autograd=True):
-            result = _library.EagerLinear.apply(w, offsets, bias, dtype, x)
+            result = library.EagerLinear.apply(w, offsets, bias, dtype, x)
         else:
-            result = _library.linear(w._storage, w._layout, offsets, bias, dtype, x)
+            result = library.linear(w._storage, w._layout, offsets, bias, dtype, x)
     else:
         check_type(operation, "x", x, QuantizedTensor, "pass a tensor or a QuantizedTensor")
         if x._cuts_gradient and torch.is_grad_enabled():
@@ -246,7 +248,7 @@ def _multiply(
             result = _native.linear_quantized(x, w._native, offsets, bias, out, out_dtype)
             return _written(result, out)
         dtype = _result_dtype(out_dtype, out, torch.bfloat16)
-        result = _library.linear_quantized(w._storage, w._layout, offsets, bias, dtype, *_library.flatten(x))
+        result = library.linear_quantized(w._storage, w._layout, offsets, bias, dtype, *library.flatten(x))
     if x.device != w.device:  # With a meta tensor among its arguments, an operator checks nothing.
         raise ValueError(
             f"{operation}: `w` is on {w.device}, but `x` is on {x.device}; move them to one device"
@@ -323,4 +325,4 @@ def gemm(
         return _written(result, out)
     wide = [x.dtype for x in (a, b) if x.dtype.itemsize > 1] or [torch.bfloat16]
     dtype = _result_dtype(out_dtype, out, wide[0] if wide[0] == wide[-1] else torch.float32)
-    return _deliver("gemm", _library.gemm(a, b, scale_a, scale_b, split_k or 0, dtype), out)
+    return _deliver("gemm", library.gemm(a, b, scale_a, scale_b, split_k or 0, dtype), out)

@@ -13,10 +13,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from . import _native
-from ._library import rows_and_columns
-from ._ops import dequantize
-from ._tensors import QuantizedTensor, as_bytes
+from .. import _native
+from .library import rows_and_columns
+from .ops import dequantize
+from .tensors import QuantizedTensor, as_bytes
 
 _CODE_BOOKS = ("nf4", "fp4")
 _SMALLEST_CODE_BOOK_BLOCK = 32

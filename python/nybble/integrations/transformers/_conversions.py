@@ -13,8 +13,9 @@ import torch
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
-from . import _native, _slicing
-from ._tensors import Device, QuantizedTensor
+from ... import _native
+from ..._core import slicing
+from ..._core.tensors import Device, QuantizedTensor
 
 
 @dataclasses.dataclass
@@ -53,10 +54,10 @@ class StandIn:
         dim = (kwargs or {}).get("dim", 0)
         if function is torch.chunk:
             whole, count = args
-            return [StandIn(piece) for piece in _slicing.chunk(whole.weight, count, dim, range(count))]
+            return [StandIn(piece) for piece in slicing.chunk(whole.weight, count, dim, range(count))]
         if function is torch.split:
             whole, sizes = args
-            return [StandIn(piece) for piece in _slicing.split(whole.weight, sizes, dim)]
+            return [StandIn(piece) for piece in slicing.split(whole.weight, sizes, dim)]
         if function is not torch.cat and (function is not torch.stack or dim != 0):
             raise ValueError(f"this model needs {function.__name__} of a weight, which a quantized one lacks")
         if not all(isinstance(piece, StandIn) for piece in args[0]):
@@ -66,7 +67,7 @@ class StandIn:
         pieces = [piece.weight for piece in args[0]]
         if function is torch.stack:
             pieces = [dataclasses.replace(piece, shape=(1, *piece.shape)) for piece in pieces]
-        return StandIn(_slicing.cat(pieces, dim))
+        return StandIn(slicing.cat(pieces, dim))
 
 
 def _has_step(conversion: Any, kind: type) -> bool:

@@ -23,14 +23,14 @@ from transformers.models.auto.auto_factory import _get_model_class
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from . import _models, _native
+from ... import _native
+from ..._core.ops import dequantize, quantize
+from ..._core.tensors import QuantizedTensor, load
+from ..._models.footprint import footprint, packed_weights
+from ..._models.quantize import check_experts, fused_groups, install, quantize_group
+from ..._models.slots import choose_slots, find_slots
+from ...nn import _pop_weight
 from ._conversions import StandIn, as_stored, expert_stackers
-from ._ops import dequantize, quantize
-from ._tensors import QuantizedTensor, load
-from .nn import _pop_weight
-
-with contextlib.suppress(ImportError):  # peft is optional.
-    from . import _peft  # noqa: F401
 
 _METHOD = "nybble"
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "force_download", "local_files_only")
@@ -66,9 +66,9 @@ class _Loader(ConversionOps):  # type: ignore[misc]
     def __init__(self, model: Any, config: NybbleConfig, quantizes: bool) -> None:
         self.config = config
         self.shapes = {name: value.shape for name, value in model.named_parameters()}
-        self.slots = _models.find_slots(model)
-        self.chosen = _models.choose_slots(model, config.skip)
-        groups = _models.fused_groups(self.chosen) if quantizes else []
+        self.slots = find_slots(model)
+        self.chosen = choose_slots(model, config.skip)
+        groups = fused_groups(self.chosen) if quantizes else []
         self.group_of = {name: group for group in groups for name in group}
         self.waiting: dict[str, Tensor] = {}  # For the rest of their fused group.
         self.stackers: list[Any] = []
@@ -110,11 +110,11 @@ class _Loader(ConversionOps):  # type: ignore[misc]
 
     def _quantize(self, model: Any, names: list[str]) -> None:
         dense = {name: self.waiting.pop(name) for name in names}
-        for name, weight in _models.quantize_group(dense, self.config.format, self.config.options).items():
+        for name, weight in quantize_group(dense, self.config.format, self.config.options).items():
             self._install(model, name, weight)
 
     def _install(self, model: Any, name: str, weight: QuantizedTensor) -> None:
-        modules: list[Any] = _models.install(model, name, self.slots[name], weight)
+        modules: list[Any] = install(model, name, self.slots[name], weight)
         self.installed[name] = modules
         for loaded in (*modules, modules[-1].weight):
             loaded._is_hf_initialized = True
@@ -122,9 +122,9 @@ class _Loader(ConversionOps):  # type: ignore[misc]
     def finish(self, model: Any) -> None:
         if self.errors:
             raise ValueError(self.errors[0])
-        for group in _models.fused_groups(self.waiting):  # The checkpoint lacked a member of each.
+        for group in fused_groups(self.waiting):  # The checkpoint lacked a member of each.
             self._quantize(model, group)
-        _models.check_experts(model, self.installed)
+        check_experts(model, self.installed)
         # Saving must not undo them, which would cut up dense stacks too. The dialect cuts the quantized ones.
         ours = {id(stacker) for stacker in self.stackers}
         model._weight_conversions = [each for each in model._weight_conversions if id(each) not in ours]
@@ -154,10 +154,29 @@ def _refuse_quantized_files(files: Iterable[str]) -> None:
                     )
 
 
+def _prepare_for_adapters() -> None:
+    with contextlib.suppress(ImportError):  # peft is optional.
+        from .. import peft
+
+        peft.install()
+
+
 @register_quantizer(_METHOD)
-class _Quantizer(HfQuantizer):  # type: ignore[misc]
+class Quantizer(HfQuantizer):  # type: ignore[misc]
+    """The `hf_quantizer` of a model with packed layers."""
+
+    __module__ = "nybble.integrations.transformers"  # Pickles name the class where it will stay.
+
     is_trainable = True
     is_compileable = True
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        _prepare_for_adapters()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        _prepare_for_adapters()
 
     def validate_environment(self, *args: Any, **kwargs: Any) -> None:
         if self.pre_quantized:
@@ -175,11 +194,11 @@ class _Quantizer(HfQuantizer):  # type: ignore[misc]
             raise ValueError("transformers cannot shard packed weights; use the layers of nybble.distributed")
         _refuse_quantized_files(kwargs.get("checkpoint_files") or ())
         config = self.quantization_config
-        self._loader = _Loader(model, config, quantizes=not isinstance(config, _AsStored))
+        self._loader = _Loader(model, config, quantizes=not isinstance(config, AsStoredConfig))
         self._bytes_per_weight: float = config._bytes_per_weight()
 
     def update_weight_conversions(self, weight_conversions: list[Any], *_: Any, **__: Any) -> list[Any]:
-        if hasattr(self, "_loader") and isinstance(self.quantization_config, _AsStored):
+        if hasattr(self, "_loader") and isinstance(self.quantization_config, AsStoredConfig):
             self._loader.stackers = expert_stackers(weight_conversions, self._loader.slots)
             return [*weight_conversions, *self._loader.stackers]
         return weight_conversions
@@ -196,7 +215,7 @@ class _Quantizer(HfQuantizer):  # type: ignore[misc]
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         self._loader.finish(model)
         del self._loader
-        logging.getLogger("nybble").info("%s", _models.footprint(model))
+        logging.getLogger("nybble").info("%s", footprint(model))
         return model
 
     def is_serializable(self) -> bool:
@@ -207,7 +226,7 @@ class _Quantizer(HfQuantizer):  # type: ignore[misc]
         if getattr(model, "_hf_peft_config_loaded", False):  # It saves only the adapter.
             return None, {}
         state = model.state_dict()
-        for path, weight in _models.packed_weights(model).items():
+        for path, weight in packed_weights(model).items():
             state[path if len(weight.shape) == 3 else f"{path}.weight"] = _pop_weight(f"{path}.weight", state)
         # The conversions are undone here, on whole weights. transformers must not repeat that on their parts.
         if not hasattr(self, "_conversions"):
@@ -221,14 +240,16 @@ class _Quantizer(HfQuantizer):  # type: ignore[misc]
         return dense | tensors, {}
 
 
-class _AsStored(NybbleConfig):
+class AsStoredConfig(NybbleConfig):
     """Quantizes nothing: the checkpoint's layers stay in the form that it gives them."""
+
+    __module__ = "nybble.integrations.transformers"
 
 
 def mark_quantized(model: Any, config: NybbleConfig) -> None:
     """Leaves `model` as transformers leaves one that it loaded with `config`."""
-    if not isinstance(getattr(model, "hf_quantizer", None), _Quantizer):
-        model.hf_quantizer = _Quantizer(config, pre_quantized=False)
+    if not isinstance(getattr(model, "hf_quantizer", None), Quantizer):
+        model.hf_quantizer = Quantizer(config, pre_quantized=False)
     model.is_quantized = True
     model.quantization_method = _METHOD
     model.config.quantization_config = config
@@ -311,7 +332,7 @@ def from_pretrained(name_or_folder: str | os.PathLike[str], *, model_class: Any 
         None,
         config=config,
         state_dict=_as_state_dict(checkpoint, source),
-        quantization_config=_AsStored(formats[0]) if formats else quantization,
+        quantization_config=AsStoredConfig(formats[0]) if formats else quantization,
         output_loading_info=True,
         **types,
         **kwargs,

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.library import custom_op
 
-from . import _native
-from ._tensors import PARTS, BlockSize, PackedWeight, QuantizedTensor, as_bytes, parts_of, read_layout
+from .. import _native
+from .tensors import PARTS, BlockSize, PackedWeight, QuantizedTensor, as_bytes, parts_of, read_layout
 
 Flat = tuple[list[Tensor | None], str, list[int], list[int], bool, str]
 

@@ -1,0 +1,1 @@
+"""Packed weights in whole models. Nothing here imports an integration."""

@@ -1,0 +1,49 @@
+"""Lists a model's packed weights, and the bytes that they and its parameters take."""
+
+import collections
+import dataclasses
+
+import torch
+
+from .._core.tensors import PackedWeight
+from ..nn import _PackedModule
+
+
+def packed_weights(model: torch.nn.Module) -> dict[str, PackedWeight]:
+    """By the path of the module that holds each."""
+    return {
+        path: module.weight for path, module in model.named_modules() if isinstance(module, _PackedModule)
+    }
+
+
+@dataclasses.dataclass(frozen=True)
+class Footprint:
+    """The bytes that a model's weights take. Print it for a summary.
+
+    Attributes:
+        packed: Of each packed weight, by its module's name.
+        dense: Of each parameter.
+    """
+
+    packed: dict[str, int]
+    dense: dict[str, int]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(self.packed.values()) + sum(self.dense.values())
+
+    def __str__(self) -> str:
+        sizes = collections.Counter[str]()
+        for name, size in self.dense.items():
+            sizes["dense   " + ".".join("*" if part.isdigit() else part for part in name.split("."))] += size
+        rows = [(f"packed  {len(self.packed)} weights", sum(self.packed.values())), *sizes.most_common()]
+        total = max(self.nbytes, 1)
+        return "\n".join(f"{size / 2**20:10.1f} MiB {size / total:6.1%}  {label}" for label, size in rows)
+
+
+def footprint(model: torch.nn.Module) -> Footprint:
+    """Lists what is packed and what is not. `model.parameters()` does not include packed weights."""
+    return Footprint(
+        packed={path: weight.nbytes for path, weight in packed_weights(model).items()},
+        dense={name: value.numel() * value.itemsize for name, value in model.named_parameters()},
+    )

@@ -1,0 +1,43 @@
+"""The `forward` of transformers' modules of experts, once their stacks are `nn.GroupedLinear` layers.
+
+Pickles of a model name these functions.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._core.ops import grouped_linear
+
+__all__ = ["run_llama4", "run_routed"]
+
+
+def run_routed(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    """transformers' common interface. It never waits for the device, so a graph can hold it."""
+    tokens, top_k = top_k_index.shape
+    chosen, order = top_k_index.flatten().sort(stable=True)
+    numbers = torch.arange(experts.down_proj.num_experts, dtype=chosen.dtype, device=chosen.device)
+    offsets = torch.searchsorted(chosen, numbers, right=True)
+
+    def project(name: str, x: Tensor) -> Tensor:
+        bias = getattr(experts, f"{name}_bias") if experts.has_bias else None
+        return grouped_linear(x, getattr(experts, name).weight, offsets, bias)
+
+    x = hidden_states[order // top_k]
+    if experts.has_gate:
+        x = experts._apply_gate(project("gate_up_proj", x))
+    else:
+        x = experts.act_fn(project("up_proj", x))
+    y = project("down_proj", x)[order.argsort()]
+    if getattr(experts, "has_post_expert_norm", False):
+        y = experts._apply_post_expert_norm(y, top_k_index.flatten())
+    return (y.unflatten(0, (tokens, top_k)) * top_k_weights.unsqueeze(-1)).sum(1).to(hidden_states.dtype)
+
+
+def run_llama4(experts: Any, hidden_states: Tensor) -> Tensor:
+    """Llama 4 gives every expert a copy of every token, scaled by its score."""
+    x, count = hidden_states.flatten(0, -2), experts.num_experts
+    offsets = torch.arange(1, count + 1, device=x.device) * (x.shape[0] // count)
+    gate, up = experts.gate_up_proj(x, offsets).chunk(2, -1)
+    return experts.down_proj(up * experts.act_fn(gate), offsets)
