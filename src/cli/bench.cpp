@@ -56,10 +56,10 @@ Subject read_subject(const std::filesystem::path& path) {
     each_matrix(values.shape(),
                 [&](auto rows) { subject.dense.push_back(checkpoint::rows_of(values, rows)); });
   }
-  if (layers == 0) checkpoint::fail_in(path, "it has no linear layer to multiply");
+  if (layers == 0) fail_in(path, "it has no linear layer to multiply");
   subject.title =
       text("{}{} layers of {}, {:.4g} million weights", weights < kMostWeights ? "" : "the first ", layers,
-           checkpoint::printable(path.native()), static_cast<double>(weights) / 1e6);
+           printable(path.native()), static_cast<double>(weights) / 1e6);
   return subject;
 }
 

@@ -2,7 +2,6 @@
 
 #include <CLI/CLI.hpp>
 #include <charconv>
-#include <csignal>
 #include <cstdio>
 
 #include "checks/samples.hpp"
@@ -262,16 +261,16 @@ int run(int argc, char** argv) {
   } catch (const CLI::Success& request) {
     return command.app.exit(request);
   } catch (const CLI::ParseError& error) {
-    print_error(checkpoint::printable(error.what()) + "; see --help", command.json);
+    print_error(printable(error.what()) + "; see --help", command.json);
     return kBadUsage;
   } catch (const Error& error) {
     print_error(error.what(), command.json);
   } catch (const std::bad_alloc&) {
     print_error("out of memory", command.json);
   } catch (const std::exception& error) {
-    print_error(checkpoint::printable(error.what()), command.json);
+    print_error(printable(error.what()), command.json);
   }
-  if (interrupting_signal() != 0) std::raise(interrupting_signal());
+  os::obey_interruption();
   return kFailure;
 }
 
@@ -279,7 +278,6 @@ int run(int argc, char** argv) {
 }  // namespace nybble::cli
 
 int main(int argc, char** argv) {
-  // Past a limit on file sizes, let the write fail as it does on a full disk.
-  std::signal(SIGXFSZ, SIG_IGN);
+  nybble::os::survive_file_size_limit();
   return nybble::cli::run(argc, argv);
 }

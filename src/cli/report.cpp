@@ -9,7 +9,6 @@ namespace {
 
 using checkpoint::ByName;
 using checkpoint::Deviation;
-using checkpoint::printable;
 using checkpoint::Report;
 
 int64_t bytes_of(const Report::Dense& tensor) { return checked_numel(tensor.shape) * size_of(tensor.dtype); }

@@ -1,27 +1,8 @@
 #include "cli/terminal.hpp"
 
-#include <unistd.h>
-
-#include <csignal>
 #include <cstdio>
 
 namespace nybble::cli {
-namespace {
-
-constexpr auto kInterruptions = {SIGINT, SIGTERM, SIGHUP};
-
-volatile std::sig_atomic_t received_signal = 0;
-
-void remember_signal(int number) { received_signal = number; }
-
-/// Leaves alone those that are ignored, as under nohup.
-void handle_interruptions(void (*handler)(int)) {
-  for (const int number : kInterruptions) {
-    if (std::signal(number, handler) == SIG_IGN) std::signal(number, SIG_IGN);
-  }
-}
-
-}  // namespace
 
 std::string table(std::string_view alignment, const std::vector<std::vector<std::string>>& rows) {
   std::vector<size_t> widths(alignment.size());
@@ -53,15 +34,12 @@ std::string size_text(int64_t bytes) {
 
 std::string percent_text(double share) { return text("{:.2f}%", 100 * share); }
 
-ProgressBar::ProgressBar() : is_shown_(isatty(STDERR_FILENO) != 0) { handle_interruptions(remember_signal); }
-
 ProgressBar::~ProgressBar() {
-  handle_interruptions(SIG_DFL);
   if (percent_ >= 0) std::fputs("\r\033[K", stderr);
 }
 
 void ProgressBar::operator()(double done) {
-  if (received_signal != 0) fail<Error>("interrupted; nothing was written");
+  if (os::was_interrupted()) fail<Error>("interrupted; nothing was written");
   const int percent = static_cast<int>(100 * done);
   if (!is_shown_ || percent == percent_ || percent == 0) return;
   percent_ = percent;
@@ -70,7 +48,5 @@ void ProgressBar::operator()(double done) {
   const double left = stopwatch_.seconds() * (1 - done) / done;
   std::fputs(text("\r[{:.<{}}] {:3}%  {:.0f} s left\033[K", filled, kWidth, percent, left).c_str(), stderr);
 }
-
-int interrupting_signal() { return received_signal; }
 
 }  // namespace nybble::cli

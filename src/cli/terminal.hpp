@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "checkpoint/files/json.hpp"
+#include "os/process.hpp"
 
 namespace nybble::cli {
 
@@ -41,7 +42,7 @@ class Stopwatch {
 /// throw, so that partial output is removed on the way out.
 class ProgressBar {
  public:
-  ProgressBar();
+  ProgressBar() = default;
   ProgressBar(const ProgressBar&) = delete;
   ProgressBar& operator=(const ProgressBar&) = delete;
   ~ProgressBar();
@@ -50,11 +51,9 @@ class ProgressBar {
 
  private:
   Stopwatch stopwatch_;
-  bool is_shown_;
+  os::DeferredInterruptions interruptions_;
+  bool is_shown_ = os::standard_error_is_terminal();
   int percent_ = -1;
 };
-
-/// The signal that interrupted a ProgressBar, or 0.
-int interrupting_signal();
 
 }  // namespace nybble::cli

@@ -4,9 +4,9 @@
 #include <new>
 
 #include "cpu/instruction_sets.hpp"
-#include "cpu/memory.hpp"
 #include "cpu/operations.hpp"
 #include "formats/reference.hpp"
+#include "os/memory.hpp"
 
 namespace nybble {
 namespace {
@@ -33,12 +33,12 @@ class CpuBackend final : public Backend {
   [[nodiscard]] std::shared_ptr<void> allocate(size_t bytes, const Call& /*call*/) const override {
     constexpr std::align_val_t kAlignment{64};
     void* memory = ::operator new(bytes, kAlignment);
-    cpu::prefer_huge_pages(memory, bytes);
+    os::prefer_huge_pages(memory, bytes);
     return {memory, [](void* data) { ::operator delete(data, kAlignment); }};
   }
 
   void zero(void* data, size_t bytes, const Call& /*call*/) const override {
-    cpu::prefer_huge_pages(data, bytes);  // this is where a packed weight is first written
+    os::prefer_huge_pages(data, bytes);  // this is where a packed weight is first written
     std::memset(data, 0, bytes);
   }
 

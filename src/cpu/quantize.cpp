@@ -4,9 +4,9 @@
 #include <vector>
 
 #include "cpu/instruction_sets.hpp"
-#include "cpu/memory.hpp"
 #include "cpu/operations.hpp"
 #include "cpu/threads.hpp"
+#include "os/memory.hpp"
 
 namespace nybble::cpu {
 namespace {
@@ -124,7 +124,7 @@ void dequantize(const PackedView& w, void* out, DType dtype, const Call& call) {
     unpack(w.tiles, q, call);
   }
   const int64_t size = size_of(dtype);
-  prefer_huge_pages(out, static_cast<size_t>(q.numel() * size));
+  os::prefer_huge_pages(out, static_cast<size_t>(q.numel() * size));
   for_each_run(Team(call, q.numel()), whole(q), [&](Run run, int /*worker*/) {
     void* target = static_cast<uint8_t*>(out) + (run.row * q.cols + run.col) * size;
     if (dtype == DType::kFloat32) return codec.decode(q, run, static_cast<float*>(target));

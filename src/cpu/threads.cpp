@@ -1,9 +1,10 @@
 #include "cpu/threads.hpp"
 
 #include <omp.h>
-#include <unistd.h>
 
 #include <atomic>
+
+#include "os/process.hpp"
 
 namespace nybble::cpu {
 namespace {
@@ -12,8 +13,8 @@ constexpr int64_t kLeastSharedWork = int64_t{1} << 16;
 
 /// A forked child inherits GNU OpenMP's pool without its threads, and would wait for them for ever.
 bool pool_is_from_a_parent() {
-  static const pid_t owner = getpid();
-  return getpid() != owner;
+  static const int64_t owner = os::process_id();
+  return os::process_id() != owner;
 }
 
 }  // namespace

@@ -184,7 +184,8 @@ SafetensorsLayout lay_out(const Safetensors& contents) {
 }
 
 SafetensorsWriter::SafetensorsWriter(const fs::path& path, SafetensorsLayout layout)
-    : path_(path), layout_(std::move(layout)), file_(path, std::ssize(layout_.header) + layout_.data_bytes) {
+    : path_(path), layout_(std::move(layout)), file_(path, os::File::Mode::kCreate) {
+  file_.reserve(std::ssize(layout_.header) + layout_.data_bytes);
   file_.write(0, layout_.header);
 }
 

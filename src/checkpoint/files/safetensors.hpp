@@ -62,7 +62,7 @@ class SafetensorsWriter {
  private:
   fs::path path_;
   SafetensorsLayout layout_;  // Its ranges shrink to what is not written yet.
-  OutputFile file_;
+  os::File file_;
 };
 
 /// Of contiguous CPU tensors.

@@ -1,13 +1,6 @@
 #include "checkpoint/files/staging.hpp"
 
-#include <fcntl.h>
-#include <sys/file.h>
-#include <sys/stat.h>
-#include <unistd.h>
-
 #include <algorithm>
-#include <cerrno>
-#include <cstdio>
 
 namespace nybble::checkpoint {
 namespace {
@@ -33,13 +26,6 @@ bool holds_only_copy(const fs::path& root, const fs::path& destination) {
   return fs::is_empty(destination, error) || static_cast<bool>(error);
 }
 
-bool is_mount_point(const fs::path& path) {
-  struct stat own{};
-  struct stat parent{};
-  return stat(path.c_str(), &own) == 0 && stat(path.parent_path().c_str(), &parent) == 0 &&
-         own.st_dev != parent.st_dev;
-}
-
 void check_apart(const fs::path& folder, const ModelFiles& source) {
   std::vector<fs::path> inputs = source.shards;
   inputs.push_back(source.path);
@@ -55,10 +41,7 @@ void check_apart(const fs::path& folder, const ModelFiles& source) {
   }
 }
 
-void sync_folder(const fs::path& folder) {
-  // Some file systems cannot, and the files themselves are safe by now.
-  fsync(Descriptor(folder, O_RDONLY | O_DIRECTORY).get());
-}
+void sync_folder(const fs::path& folder) { os::File(folder, os::File::Mode::kFolder).sync(); }
 
 }  // namespace
 
@@ -75,14 +58,14 @@ Staging::Staging(const fs::path& destination, const ModelFiles& source, bool ove
     fail_in(destination, "it already exists; pass --force to replace it");
   };
   check_vacant();
-  if (is_mount_point(destination_))
+  if (os::is_mount_point(destination_))
     fail_in(destination, "a mount point cannot be replaced; name a new folder inside it");
 
   std::error_code error;
   fs::create_directories(root_, error);
   if (error) fail_in(destination, "cannot create it: {}", error.message());
-  lock_.emplace(root_, O_RDONLY | O_DIRECTORY | O_NOFOLLOW);
-  if (flock(lock_->get(), LOCK_EX | LOCK_NB) < 0 && errno == EWOULDBLOCK) {
+  lock_.emplace(root_, os::File::Mode::kFolder);
+  if (!lock_->try_lock()) {
     fail_in(destination, "another run of nybble is writing it");
   }
   if (holds_only_copy(root_, destination_)) fs::rename(root_ / "old", destination_);
@@ -100,8 +83,8 @@ void Staging::commit() {
   sync_folder(folder_);
   if (!overwrite_ || !is_occupied(destination_)) {
     // This replaces an empty folder, and fails if anything else has appeared there.
-    check_system_call(std::rename(folder_.c_str(), destination_.c_str()), destination_, "create it");
-  } else if (renameat2(AT_FDCWD, folder_.c_str(), AT_FDCWD, destination_.c_str(), RENAME_EXCHANGE) < 0) {
+    fs::rename(folder_, destination_);
+  } else if (!os::swap_folders(folder_, destination_)) {
     // Network file systems cannot swap.
     fs::rename(destination_, root_ / "old");
     std::error_code error;

@@ -27,7 +27,7 @@ class Staging {
   fs::path root_;  // Locked while a run uses it. Holds `folder_`, and then whatever that replaced.
   fs::path folder_;
   bool overwrite_;
-  std::optional<Descriptor> lock_;
+  std::optional<os::File> lock_;
 };
 
 }  // namespace nybble::checkpoint

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstddef>
+#include <string_view>
+
+namespace nybble::os {
+
+class File;
+
+/// A file's first bytes as memory, read when touched. Writing to the memory does not reach the file, but
+/// writing to the file reaches the memory.
+class Mapping {
+ public:
+  Mapping(const File& file, std::size_t size);
+  Mapping(const Mapping&) = delete;
+  Mapping& operator=(const Mapping&) = delete;
+  ~Mapping();
+
+  [[nodiscard]] std::string_view bytes() const { return {data_, size_}; }
+
+  /// Whether a page could not be read. See `survive_lost_mappings`.
+  [[nodiscard]] bool is_lost() const;
+
+ private:
+  char* data_ = nullptr;
+  std::size_t size_;
+};
+
+/// Touching a mapped page that cannot be read, as after the file has shrunk, ends a process. After this call
+/// the whole Mapping turns to zeros instead, and says that it is lost. It takes over a signal of the whole
+/// process, so it is for programs to call, and never the library.
+void survive_lost_mappings();
+
+/// Takes the pages of a Mapping that hold these bytes out of this process's memory, with any changes made to
+/// them. Touching them reads the file again.
+void release_mapped_pages(const void* data, std::size_t bytes);
+
+/// Asks for huge pages under large memory that is about to be written, whoever allocated it. Small pages
+/// cost a fault each when first written and a page walk each when streamed.
+void prefer_huge_pages(void* data, std::size_t bytes);
+
+}  // namespace nybble::os

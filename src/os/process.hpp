@@ -1,0 +1,31 @@
+#pragma once
+
+// This process and its terminal. Signals belong to the whole process, so only programs change their handling.
+
+#include <cstdint>
+
+namespace nybble::os {
+
+/// Differs in a forked child.
+std::int64_t process_id();
+
+bool standard_error_is_terminal();
+
+/// While one exists, Ctrl-C and other requests to stop are remembered instead of ending the process.
+class DeferredInterruptions {
+ public:
+  DeferredInterruptions();
+  DeferredInterruptions(const DeferredInterruptions&) = delete;
+  DeferredInterruptions& operator=(const DeferredInterruptions&) = delete;
+  ~DeferredInterruptions();
+};
+
+bool was_interrupted();
+
+/// Ends the process as the remembered request would have, if there was one.
+void obey_interruption();
+
+/// Past a limit on file sizes, a write then fails as on a full disk instead of ending the process.
+void survive_file_size_limit();
+
+}  // namespace nybble::os
