@@ -43,7 +43,9 @@ add_library(nybble_internal STATIC
   src/ops/operands.cpp
   src/ops/pack.cpp
   src/ops/parts.cpp
-  src/ops/quantize.cpp)
+  src/ops/quantize.cpp
+  src/ops/scales.cpp
+  src/ops/slice.cpp)
 target_link_libraries(nybble_internal PUBLIC nybble_settings)
 set_source_files_properties(src/ops/info.cpp PROPERTIES COMPILE_DEFINITIONS NYBBLE_VERSION="${PROJECT_VERSION}")
 

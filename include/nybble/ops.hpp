@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <string_view>
 
 #include "nybble/quantized.hpp"
@@ -51,7 +52,23 @@ NYBBLE_API Tensor dequantize(const PackedWeight& w, DType dtype, const Context& 
 NYBBLE_API void dequantize(const QuantizedTensor& q, const Tensor& out, const Context& context = {});
 NYBBLE_API void dequantize(const PackedWeight& w, const Tensor& out, const Context& context = {});
 
-/// Reorders `q`, [N, K] or [E, N, K], for its device. The only operation that waits for the stream.
+// Cutting and joining change no value. A result is new memory, with row-major scales that are not nested, and
+// with one global scale, one for each matrix or one for each row: the fewest that suffice. Blocks shrink
+// where an edge falls inside one; if the format has no smaller ones, the error names the multiple to use. A
+// negative axis counts from the end. On a GPU these may wait for the stream, to read scales.
+
+/// Entries [begin, end) of `q` along `axis`.
+NYBBLE_API QuantizedTensor slice(const QuantizedTensor& q, int axis, std::int64_t begin, std::int64_t end,
+                                 const Context& context = {});
+/// One entry of the first axis of a stack, such as one expert's matrix.
+NYBBLE_API QuantizedTensor select(const QuantizedTensor& q, std::int64_t index, const Context& context = {});
+/// Pieces of one format, side by side. Along the last axis, their global scales must be equal.
+NYBBLE_API QuantizedTensor concatenate(std::span<const QuantizedTensor> pieces, int axis,
+                                       const Context& context = {});
+/// Matrices of one format and shape, along a new first axis.
+NYBBLE_API QuantizedTensor stack(std::span<const QuantizedTensor> pieces, const Context& context = {});
+
+/// Reorders `q`, [N, K] or [E, N, K], for its device. Waits for the stream.
 NYBBLE_API PackedWeight pack(const QuantizedTensor& q, const Context& context = {});
 NYBBLE_API QuantizedTensor unpack(const PackedWeight& w, const Context& context = {});
 

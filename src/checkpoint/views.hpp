@@ -4,16 +4,11 @@
 
 #include <vector>
 
-#include "core/math.hpp"
+#include "core/views.hpp"
 #include "nybble/quantized.hpp"
+#include "ops/scales.hpp"
 
 namespace nybble::checkpoint {
-
-/// The bytes of a contiguous tensor, from `offset` on, as another type and shape.
-Tensor view_as(const Tensor& tensor, DType dtype, Shape shape, int64_t offset = 0);
-
-/// A float32 copy of floating or E8M0 values. A tensor without memory gives one without.
-Tensor widened(const Tensor& tensor);
 
 /// A float32 tensor that owns these values.
 Tensor float_tensor(const std::vector<float>& values, Shape shape);
@@ -31,10 +26,11 @@ int64_t row_count(const Shape& shape);
 /// Of a tensor with two or three axes and any strides.
 Tensor rows_of(const Tensor& tensor, RowRange range);
 
-/// `rows_of` can cut `q` at the multiples of this.
+/// Cut at multiples of this, `q` keeps its block size.
 int64_t row_step(const QuantizedTensor& q);
 
-/// Of checked, contiguous parts. Nested scales are copied to the float32 values that they stand for.
+/// As `slice`, for checked, contiguous parts. The codes are a view, and so are plain scales if no block is
+/// cut.
 QuantizedTensor rows_of(const QuantizedTensor& q, RowRange range);
 
 /// Of all its parts.

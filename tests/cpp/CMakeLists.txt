@@ -21,6 +21,7 @@ add_library(nybble_device_tests OBJECT
   pack_test.cpp
   quantize_test.cpp
   selftest_test.cpp
+  slice_test.cpp
   vectors_test.cpp)
 target_link_libraries(nybble_device_tests PUBLIC nybble_test_support nybble_internal GTest::gtest_main)
 
