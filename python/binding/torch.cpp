@@ -22,7 +22,7 @@ struct Torch {
   nb::object tensor_type = module.attr("Tensor");
   nb::object empty = module.attr("empty");
   nb::object get_num_threads = module.attr("get_num_threads");
-  nb::object raw_stream = nb::getattr(module.attr("_C"), "_cuda_getCurrentRawStream", nb::none());
+  nb::object raw_stream = nb::module_::import_("nybble._core.torch_internals").attr("current_raw_stream");
   nb::object cpu = module.attr("device")("cpu");
   nb::object meta = module.attr("device")("meta");
   nb::list gpus;

@@ -10,7 +10,7 @@ from . import _migration, _native, nn
 from ._core.ops import dequantize, gemm, grouped_linear, linear, quantize, silu_mul_quantize, unpack
 from ._core.tensors import PackedWeight, QuantizedTensor, load, pack
 from ._lora import merge_lora
-from ._models.footprint import footprint
+from ._models.footprint import Footprint, footprint
 from ._quantize_model import quantize_model
 
 __version__ = _native.version()
@@ -19,6 +19,7 @@ _migration.install()
 
 # Without the names that `__getattr__` serves, so that `import *` needs no other package.
 __all__ = [
+    "Footprint",
     "PackedWeight",
     "QuantizedTensor",
     "dequantize",
@@ -39,6 +40,7 @@ __all__ = [
 if TYPE_CHECKING:
     from . import compat as compat
     from . import distributed as distributed
+    from . import integrations as integrations
     from .integrations.transformers import NybbleConfig as NybbleConfig
     from .integrations.transformers import from_pretrained as from_pretrained
 else:
@@ -47,6 +49,6 @@ else:
         """Imports on first use what is slow to import or needs another package."""
         if name in ("NybbleConfig", "from_pretrained"):
             return getattr(importlib.import_module(".integrations.transformers", __name__), name)
-        if name in ("compat", "distributed"):
+        if name in ("compat", "distributed", "integrations"):
             return importlib.import_module(f".{name}", __name__)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

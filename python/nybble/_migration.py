@@ -16,6 +16,7 @@ _MOVED = {
         "_run_llama4": "nybble.experts:run_llama4",
         "_run_routed": "nybble.experts:run_routed",
     },
+    "nybble._models": {"Footprint": "nybble:Footprint"},
     "nybble._peft": {
         "LoraA": "nybble.integrations.peft:LoraA",
         "LoraLinear": "nybble.integrations.peft:LoraLinear",
@@ -36,5 +37,5 @@ def _find(module: str, name: str) -> Any:
 def install() -> None:
     """Registers the old modules. Each imports an object's new home only when a pickle asks for it."""
     for name in _MOVED:
-        module = sys.modules[name] = types.ModuleType(name)
+        module = sys.modules.setdefault(name, types.ModuleType(name))  # `_models` is still a package.
         vars(module)["__getattr__"] = functools.partial(_find, name)

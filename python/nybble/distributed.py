@@ -9,11 +9,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed import _functional_collectives as collectives
 
 from ._core import slicing
 from ._core.ops import _autocast, linear
 from ._core.tensors import Device, PackedWeight, QuantizedTensor, packed_on, unpack
+from ._core.torch_internals import all_reduce_sum
 from .nn import _PackedModule
 
 __all__ = ["ColumnParallelLinear", "RowParallelLinear"]
@@ -23,10 +23,6 @@ _Step = Callable[[Tensor, Any], Tensor]
 
 def _keep(x: Tensor, group: Any) -> Tensor:
     return x.view_as(x)
-
-
-def _sum(x: Tensor, group: Any) -> Tensor:
-    return collectives.wait_tensor(collectives.all_reduce(x, "sum", group))
 
 
 def _split(x: Tensor, group: Any) -> Tensor:
@@ -103,7 +99,7 @@ class ColumnParallelLinear(_ParallelLinear):
         self.gather_output = gather_output
 
     def forward(self, input: Tensor) -> Tensor:
-        y = linear(self._exchange(input, _keep, _sum), self.weight, self.bias)
+        y = linear(self._exchange(input, _keep, all_reduce_sum), self.weight, self.bias)
         return self._exchange(y, _gather, _split) if self.gather_output else y
 
 
@@ -133,5 +129,5 @@ class RowParallelLinear(_ParallelLinear):
 
     def forward(self, input: Tensor) -> Tensor:
         x = _autocast(self._exchange(input, _split, _gather) if self.split_input else input)
-        y = self._exchange(linear(x, self.weight, out_dtype=torch.float32), _sum, _keep)
+        y = self._exchange(linear(x, self.weight, out_dtype=torch.float32), all_reduce_sum, _keep)
         return (y if self.bias is None else y + self.bias).to(x.dtype)

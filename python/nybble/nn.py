@@ -1,5 +1,6 @@
 """Modules over packed weights."""
 
+import copy
 import json
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
@@ -15,16 +16,17 @@ from ._core.tensors import (
     PackedWeight,
     QuantizedTensor,
     from_settings,
+    hold,
+    holder_of,
     map_parts,
     overwrite,
     pack,
     packed_on,
     parts_of,
     settings_of,
-    share,
     unpack,
-    with_dtype,
 )
+from ._core.torch_internals import after_load_hooks
 
 __all__ = ["GroupedLinear", "Linear"]
 
@@ -42,10 +44,27 @@ class _PackedModule(torch.nn.Module):
     def _hold(self, weight: PackedWeight, bias: Tensor | None, dtype: torch.dtype | None) -> None:
         torch.nn.Module.__init__(self)
         self.out_features, self.in_features = weight.shape[-2:]
-        self.weight = with_dtype(weight, dtype or (weight.dtype if bias is None else bias.dtype))
+        self.weight = weight
+        self.weight.dtype = dtype or (weight.dtype if bias is None else bias.dtype)
         if bias is not None and not isinstance(bias, torch.nn.Parameter):
-            bias = torch.nn.Parameter(bias)
+            bias = torch.nn.Parameter(bias.detach().clone())
         self.register_parameter("bias", bias)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight" and isinstance(value, PackedWeight):
+            value = hold(self, value)
+        super().__setattr__(name, value)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if isinstance(self.weight, PackedWeight):
+            self.weight = hold(self, self.weight)
+
+    def __copy__(self) -> Self:
+        """Even a shallow copy has its own weight and bias, so that loading one leaves the other alone."""
+        other = object.__new__(type(self))
+        other.__setstate__(self.__getstate__() | {"_parameters": copy.deepcopy(self._parameters)})
+        return other
 
     def reset_parameters(self) -> None:
         """Draws the weight and the bias as `torch.nn.Linear` does."""
@@ -53,7 +72,7 @@ class _PackedModule(torch.nn.Module):
         dense, bias = _initial_values(
             like.shape, self.bias is not None, self.weight.device, self.weight.dtype
         )
-        self.weight = overwrite(self.weight, pack(_quantize_like(dense, like)))
+        self._replace_weight(pack(_quantize_like(dense, like)))
         if bias is not None:
             with torch.no_grad():
                 self.bias.copy_(bias)
@@ -67,7 +86,8 @@ class _PackedModule(torch.nn.Module):
         if self.weight.device.type == "meta" and not probe.is_meta:  # `to_empty`
             zeros = map_parts(unpack(self.weight), lambda part: torch.zeros_like(part, device=probe.device))
             self.weight = pack(zeros)
-        self.weight = with_dtype(self.weight.to(probe.device), probe.dtype)
+        self.weight = self.weight.to(probe.device)
+        self.weight.dtype = probe.dtype
         super()._apply(fn, recurse)
         return self
 
@@ -90,32 +110,51 @@ class _PackedModule(torch.nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        name = f"{prefix}weight"
-        rest = dict(state_dict)
-        try:
-            if (q := _pop_weight(name, rest)) is not None:
-                # An assigned bias brings its own device, and the weight follows it.
-                assign = local_metadata.get("assign_to_params_buffers", False)
-                bias = rest.get(f"{prefix}bias") if assign else None
-                self._load_weight(name, q, self.weight.device if bias is None else bias.device, assign)
-            else:
-                parts = parts_of(self.weight._outline)
-                missing_keys += [f"{name}.{key}" for key in (*parts, "settings")]
-        except (ValueError, TypeError) as error:
-            # An error, not a missing key: even a load that is not strict must never take half a weight.
-            error_msgs.append(str(error))
-        super()._load_from_state_dict(
-            rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
-        )
+        arguments = (prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
+        assign = local_metadata.get("assign_to_params_buffers", False)
+        with after_load_hooks(self, state_dict, *arguments):
+            rest, device = dict(state_dict), self.weight.device
+            if assign and isinstance(bias := rest.get(f"{prefix}bias"), Tensor):
+                # The state dict's tensor may be another layer's bias, which the next load would overwrite.
+                rest[f"{prefix}bias"] = bias.detach().clone()
+                device = bias.device  # An assigned bias brings its own device, and the weight follows it.
+            # The weight is checked and packed before the bias is written, and is written only after it. So a
+            # layer that refuses either one keeps both.
+            try:
+                weight = self._read_weight(f"{prefix}weight", rest, device, missing_keys)
+            except (ValueError, TypeError) as error:
+                # An error, not a missing key: even a load that is not strict must never take half a weight.
+                error_msgs.append(str(error))
+                return
+            earlier_errors = len(error_msgs)
+            super()._load_from_state_dict(rest, *arguments)
+            if weight is not None and len(error_msgs) == earlier_errors:
+                self._replace_weight(weight, in_place=not assign)
 
-    def _load_weight(self, name: str, q: QuantizedTensor, device: torch.device, assign: bool) -> None:
+    def _read_weight(
+        self, name: str, state: dict[str, Any], device: torch.device, missing_keys: list[str]
+    ) -> PackedWeight | None:
+        """Takes the weight's entries out of `state`, and packs them for `device`. The layer is unchanged."""
+        q = _pop_weight(name, state)
+        if q is None:
+            missing_keys += [f"{name}.{key}" for key in (*parts_of(self.weight._outline), "settings")]
+            return None
+        return self._pack_checked(name, q, device)
+
+    def _pack_checked(self, name: str, q: QuantizedTensor, device: torch.device) -> PackedWeight:
         _native.check("load_state_dict", name, q)
         if q.shape != self.weight.shape:
             raise ValueError(
                 f"`{name}` has shape {list(q.shape)}, but the layer is {list(self.weight.shape)}"
             )
-        weight = packed_on(q, None if device.type == "meta" else device)
-        self.weight = with_dtype(weight, self.weight.dtype) if assign else overwrite(self.weight, weight)
+        return packed_on(q, None if device.type == "meta" else device)
+
+    def _replace_weight(self, weight: PackedWeight, in_place: bool = True) -> None:
+        weight.dtype = self.weight.dtype
+        if in_place and isinstance(self.weight, PackedWeight):
+            weight = overwrite(self.weight, weight)
+        del self.weight  # It may be a dense Parameter, which torch lets nothing else replace.
+        self.weight = weight
 
 
 def _pop_weight(name: str, state: dict[str, Any]) -> QuantizedTensor | None:
@@ -126,6 +165,8 @@ def _pop_weight(name: str, state: dict[str, Any]) -> QuantizedTensor | None:
         return None
     if isinstance(whole, QuantizedTensor):
         return whole
+    if isinstance(whole, PackedWeight):
+        return unpack(whole)
     if whole is not None:
         raise ValueError(f"`{name}` is not quantized; load it before calling quantize_model")
     for key in ("settings", "codes", "scales"):
@@ -188,8 +229,16 @@ class _Layer(_PackedModule):
         """A layer on the device of `weight`. `dtype` is the type of the layer that it replaces.
 
         `weight` is [out, in] and `bias` is [out]. For a `GroupedLinear`, the experts come first in both.
+
+        The layer copies what it is given, so loading it changes nothing else. The exception is a `bias` that
+        is a Parameter and does not come from the layer that holds `weight`: it stays that Parameter.
         """
-        packed = share(weight) if isinstance(weight, PackedWeight) else pack(weight)
+        if isinstance(weight, PackedWeight):
+            packed = copy.copy(weight)
+            if bias is getattr(holder_of(weight), "bias", None):
+                bias = copy.deepcopy(bias)
+        else:
+            packed = pack(weight)
         if len(packed.shape) != cls._AXES:
             raise ValueError(
                 f"{cls.__name__}: `weight` has shape {list(packed.shape)}; give it {cls._AXES} axes"

@@ -36,13 +36,24 @@ def cuda():
     return _require_cuda()
 
 
+def _folder_named_by(variable):
+    if not os.environ.get(variable):
+        pytest.skip(f"{variable} is not set")
+    return Path(os.environ[variable])
+
+
 @pytest.fixture(scope="session")
 def vectors():
     """The folder of known answers that the peers' own code made."""
-    folder = os.environ.get("NYBBLE_TEST_VECTORS")
-    if not folder:
-        pytest.skip("NYBBLE_TEST_VECTORS is not set")
-    return Path(folder)
+    return _folder_named_by("NYBBLE_TEST_VECTORS")
+
+
+@pytest.fixture(scope="session")
+def releases():
+    """For each release, the folder of files that it wrote."""
+    folders = sorted(path for path in _folder_named_by("NYBBLE_TEST_STORED").iterdir() if path.is_dir())
+    assert folders
+    return folders
 
 
 @pytest.fixture(scope="session")

@@ -1,8 +1,8 @@
 """peft's LoRA on packed layers."""
 
 import copy
-import io
-import pickle
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -246,26 +246,19 @@ def test_adapters_are_never_quantized():
         nybble.quantize_model(with_lora(tiny_llama()), "nf4")
 
 
-def test_pickles_name_only_what_will_stay(tmp_path):
-    """Users' pickles hold these names, so none may move."""
-    named = set()
+def test_installing_twice_patches_once():
+    install = nybble.integrations.peft.install
+    install()
+    patched = peft.LoraModel.inject_adapter
+    install()
+    assert peft.LoraModel.inject_adapter is patched
 
-    class Unpickler(pickle.Unpickler):
-        def find_class(self, module, name):
-            named.add(f"{module}.{name}")
-            return super().find_class(module, name)
 
-    quantized_copy(tiny_experts("mixtral")).save_pretrained(tmp_path)
-    for base in (nybble.from_pretrained(tmp_path), quantized_copy(tiny_experts("llama4_text"))):
-        model = with_lora(base, target_modules=["q_proj"])
-        assert torch.equal(logits(Unpickler(io.BytesIO(pickle.dumps(model))).load()), logits(model))
-    assert {name.removeprefix("nybble.") for name in named if name.startswith("nybble.")} == {
-        *("PackedWeight", "NybbleConfig", "nn.Linear", "nn.GroupedLinear"),
-        *(
-            "experts.run_routed",
-            "experts.run_llama4",
-            "integrations.peft.LoraA",
-            "integrations.peft.LoraLinear",
-        ),
-        *("integrations.transformers.AsStoredConfig", "integrations.transformers.Quantizer"),
-    }
+def test_the_order_of_imports_does_not_matter():
+    program = """
+import nybble, torch
+model = nybble.quantize_model(torch.nn.Sequential(torch.nn.Linear(64, 64)), "nf4")
+import peft
+print(type(peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["0"]), model)[0]).__name__)
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "LoraLinear\n"

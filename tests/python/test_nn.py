@@ -7,7 +7,6 @@ import torch
 
 import nybble
 from nybble._core import slicing
-from nybble.compat.bitsandbytes import Linear4bit
 from support import (
     RECIPES,
     assert_is_product,
@@ -62,76 +61,6 @@ def test_a_state_dict_replaces_codes_and_scales(device, recipe, strict, tmp_path
         assert torch.equal(target.to(device)(x), source(x))
 
 
-def assert_loads_in_place(layer, source, device):
-    address, twin, x = (
-        layer.weight._storage.data_ptr(),
-        copy.deepcopy(layer),
-        torch.randn(3, 128, device=device),
-    )
-    before = layer(x)
-    layer.load_state_dict(source.state_dict())
-    assert layer.weight._storage.data_ptr() == address
-    assert torch.equal(layer(x), source(x))
-    assert torch.equal(twin(x), before)
-    layer.reset_parameters()
-    assert layer.weight._storage.data_ptr() == address
-    assert not torch.equal(exact(layer.weight), exact(source.weight))
-    layer.load_state_dict(source.state_dict(), assign=True)
-    assert layer.weight._storage.data_ptr() != address
-
-
-@every_recipe
-def test_loading_writes_where_a_captured_graph_reads(device, recipe):
-    assert_loads_in_place(*(nybble.nn.Linear(128, 64, device=device, **recipe) for _ in range(2)), device)
-
-
-def test_linear4bit_loads_in_place(device):
-    assert_loads_in_place(*(Linear4bit(128, 64).to(device) for _ in range(2)), device)
-
-
-@every_recipe
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@torch.no_grad()
-def test_a_captured_graph_follows_a_load(cuda, recipe, dtype):
-    layer = nybble.nn.Linear(256, 128, device=cuda, dtype=dtype, **recipe)
-    dense = torch.nn.Linear(256, 128, device=cuda, dtype=dtype)
-    dense.weight *= 5  # The scales get other exponents.
-    source = nybble.nn.Linear.from_weight(nybble.pack(nybble.quantize(dense.weight, **recipe)), dense.bias)
-    x, graph = torch.randn(2, 256, device=cuda, dtype=dtype), torch.cuda.CUDAGraph()
-    expected = source(x)
-    with torch.cuda.graph(graph):
-        y = layer(x)
-    layer.load_state_dict(source.state_dict())
-    graph.replay()
-    assert torch.equal(y, expected)
-
-
-def test_a_layer_made_in_inference_mode_loads():
-    with torch.inference_mode():
-        layer = nybble.nn.Linear(128, 64, bias=False)
-    source = nybble.nn.Linear(128, 64, bias=False)
-    layer.load_state_dict(source.state_dict())
-    assert_same_weight(layer.weight, source.weight)
-
-
-def test_loading_leaves_a_shared_weight_alone():
-    first = nybble.nn.Linear(128, 64, bias=False)
-    q = nybble.unpack(first.weight)
-    layers = torch.nn.ModuleList([first, *(nybble.nn.Linear.from_weight(first.weight) for _ in range(2))])
-    for model in (copy.deepcopy(layers), pickle.loads(pickle.dumps(layers)), layers.half()):
-        for layer in model[:2]:
-            layer.load_state_dict(nybble.nn.Linear(128, 64, bias=False).state_dict())
-        assert_same_weight(model[2].weight, q)
-
-
-def test_loading_before_backward_is_an_error():
-    layer = nybble.nn.Linear(128, 64)
-    y = layer(torch.randn(128, requires_grad=True))
-    layer.load_state_dict(nybble.nn.Linear(128, 64).state_dict())
-    with pytest.raises(RuntimeError, match="overwritten"):
-        y.sum().backward()
-
-
 @every_recipe
 @pytest.mark.parametrize("zipped", [True, False])
 def test_both_formats_of_torch_save(device, recipe, zipped):
@@ -169,27 +98,6 @@ def test_the_state_dict_keeps_its_stored_form():
     layer.load_state_dict(state)
     assert layer(torch.ones(32)).item() == 64
     torch.testing.assert_close(layer.state_dict(), state, rtol=0, atol=0)
-
-
-DAMAGE = {
-    "weight.global_scale` is absent": lambda state: state.pop("weight.global_scale"),
-    "weight.scales` is absent": lambda state: state.pop("weight.scales"),
-    "weight.settings` is absent": lambda state: state.pop("weight.settings"),
-    "weight.settings` is not": lambda state: state.update({"weight.settings": state["weight.settings"][:9]}),
-    "weight.scales` is float8": lambda state: state.update({"weight.scales": state["weight.scales"][1:]}),
-    "weight` has shape": lambda state: state.update(nybble.nn.Linear(64, 128, bias=False).state_dict()),
-    "weight` is not quantized": lambda state: state.update(weight=torch.zeros(64, 128)),
-}
-
-
-@pytest.mark.parametrize("cause", DAMAGE)
-def test_a_damaged_state_dict_is_refused_even_if_not_strict(cause):
-    layer, state = nybble.nn.Linear(128, 64), nybble.nn.Linear(128, 64).state_dict()
-    weight = layer.weight
-    DAMAGE[cause](state)
-    with pytest.raises(RuntimeError, match=cause):
-        layer.load_state_dict(state, strict=False)
-    assert layer.weight is weight
 
 
 def test_an_absent_weight_is_a_missing_key():

@@ -8,8 +8,18 @@ from torch.autograd import forward_ad
 
 from .. import _native
 from . import library
-from .tensors import PARTS, BlockSize, PackedWeight, QuantizedTensor, check_type, parts_of, settings_of
+from .tensors import (
+    PARTS,
+    TORCH_FUNCTIONS,
+    BlockSize,
+    PackedWeight,
+    QuantizedTensor,
+    check_type,
+    parts_of,
+    settings_of,
+)
 from .tensors import unpack as unpack_eagerly
+from .torch_internals import count_dispatch_modes, is_any_autocast_enabled, is_in_forward_mode, is_jit_tracing
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
@@ -28,9 +38,9 @@ def _refuse_tangents(*tensors: Tensor | None) -> None:
 
 def _is_direct(*tensors: Tensor | None, despite_autograd: bool = False) -> bool:
     """Whether nothing in PyTorch needs to see a call on these tensors."""
-    if forward_ad._current_level >= 0:
+    if is_in_forward_mode():
         _refuse_tangents(*tensors)
-    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
+    if torch.compiler.is_compiling() or count_dispatch_modes() or is_jit_tracing():
         return False
     for tensor in tensors:
         if tensor is None:
@@ -87,7 +97,7 @@ def _quantize(
         check_type(operation, "out", out, QuantizedTensor, "pass the result of an earlier call")
     global_scale = _as_scale(global_scale, x)
     inputs = [x, up, global_scale]
-    if forward_ad._current_level >= 0:  # Detaching would drop a tangent too.
+    if is_in_forward_mode():  # Detaching would drop a tangent too.
         _refuse_tangents(*inputs)
     tracked = torch.is_grad_enabled() and (x.requires_grad or (up is not None and up.requires_grad))
     if torch.is_grad_enabled():
@@ -227,7 +237,7 @@ def _multiply(
         check_type(operation, "w", w, PackedWeight, "pass nybble.pack(q), made once for each weight")
     result: Any
     if isinstance(x, Tensor):
-        if torch._C._is_any_autocast_enabled():
+        if is_any_autocast_enabled():
             x = _autocast(x)
         if _is_direct(x, w._storage, offsets, bias, out):
             result = _native.linear(x, w._native, offsets, bias, out, out_dtype)
@@ -274,6 +284,14 @@ def linear(
         out_dtype: By default that of `out`, else of `x`, else bfloat16.
     """
     return _multiply("linear", x, w, None, bias, out, out_dtype)
+
+
+def _functional_linear(input: Tensor, weight: PackedWeight, bias: Tensor | None = None) -> Tensor:
+    """Serves models that pass a layer's weight to `F.linear` themselves."""
+    return linear(input, weight, bias)
+
+
+TORCH_FUNCTIONS[torch.nn.functional.linear] = _functional_linear
 
 
 def grouped_linear(

@@ -8,6 +8,7 @@ import functools
 import io
 import json
 import os
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn, TypeAlias
 
@@ -15,12 +16,16 @@ import torch
 from torch import Tensor
 
 from .. import _native
+from .torch_internals import is_recording_graph, without_dispatch_modes
 
 BlockSize: TypeAlias = int | tuple[int, int]
 Device: TypeAlias = torch.device | str | int
 
 PARTS = ("codes", "scales", "global_scale", "nested_scales", "nested_offset", "code_book")
 SETTINGS = ("format", "shape", "block_size", "global_scale_divides", "scale_layout")
+
+# The functions of torch that take a PackedWeight, and what runs in their place. The operations fill it.
+TORCH_FUNCTIONS: dict[Callable[..., Any], Callable[..., Tensor]] = {}
 
 
 @dataclasses.dataclass(kw_only=True, eq=False, repr=False)
@@ -129,7 +134,7 @@ def write_layout(outline: QuantizedTensor, tiling: bytes) -> str:
 def read_layout(text: str) -> Layout:
     settings, specs, tiling = json.loads(text)
     # The result is cached, so it must not belong to whatever tracing mode is active now.
-    with torch.utils._python_dispatch._disable_current_modes():
+    with without_dispatch_modes():
         parts = {
             name: torch.empty(shape, dtype=getattr(torch, dtype), device="meta")
             for name, (dtype, shape) in specs.items()
@@ -141,8 +146,8 @@ def read_layout(text: str) -> Layout:
 class PackedWeight:
     """A quantized matrix [N, K], or a stack [E, N, K], in the order that one device's kernels read.
 
-    `pack` makes one. Only the layer that packed it ever overwrites it, on loading or resetting. Pickling
-    stores the interchange form.
+    `pack` makes one. At most one layer holds it, and only that layer overwrites it, on loading or resetting.
+    A copy has memory of its own. Pickling stores the interchange form.
 
     Attributes:
         format: Such as "nvfp4".
@@ -154,18 +159,21 @@ class PackedWeight:
     __module__ = "nybble"
 
     def __init__(self, _storage: Tensor, _layout: str) -> None:
-        layout = read_layout(_layout)
-        self.format = layout.outline.format
-        self.shape = torch.Size(layout.outline.shape)
         self.dtype = torch.bfloat16
         # torch.compile takes a Parameter to stay where it is. Any other input of a CUDA graph is copied
         # before each replay.
         self._storage = torch.nn.Parameter(_storage, requires_grad=False)
-        self._layout = _layout
+        self._holder: weakref.ref[torch.nn.Module] | None = None
+        self._writes = 0  # Lets a backward pass notice that the values have changed since its forward pass.
+        self._set_layout(_layout)
+
+    def _set_layout(self, text: str) -> None:
+        layout = read_layout(text)
+        self.format = layout.outline.format
+        self.shape = torch.Size(layout.outline.shape)
+        self._layout = text
         self._outline = layout.outline
-        self._shared = False  # Whether it was handed to a layer, so that several may hold its storage.
-        self._writes = 0
-        self._native: Any = None if _storage.is_meta else layout.native.assemble(_storage)
+        self._native: Any = None if self._storage.is_meta else layout.native.assemble(self._storage)
 
     @property
     def device(self) -> torch.device:
@@ -183,7 +191,9 @@ class PackedWeight:
         if target == self.device:
             return self
         q = self._outline if target.type == "meta" else unpack(self)
-        return with_dtype(pack(q.to(target)), self.dtype)
+        moved = pack(q.to(target))
+        moved.dtype = self.dtype
+        return moved
 
     def __repr__(self) -> str:
         return f"PackedWeight(format={self.format!r}, shape={list(self.shape)}, device='{self.device}')"
@@ -192,13 +202,9 @@ class PackedWeight:
     def __torch_function__(
         cls, function: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Tensor:
-        """Serves models that pass a layer's weight to `F.linear` themselves."""
-        from .ops import linear
-
-        if function is not torch.nn.functional.linear:
+        if function not in TORCH_FUNCTIONS:
             raise TypeError(f"{function.__name__} cannot take a PackedWeight; pass nybble.dequantize(weight)")
-        given = dict(zip(("input", "weight", "bias"), args, strict=False)) | (kwargs or {})
-        return linear(given["input"], given["weight"], given.get("bias"))
+        return TORCH_FUNCTIONS[function](*args, **(kwargs or {}))
 
     @property
     def data(self) -> NoReturn:
@@ -209,12 +215,12 @@ class PackedWeight:
         )
 
     def __copy__(self) -> PackedWeight:
-        other = self._over(self._storage)
-        other._shared = self._shared
+        other = PackedWeight(self._storage.clone(), self._layout)
+        other.dtype = self.dtype
         return other
 
     def __deepcopy__(self, memo: dict[int, Any]) -> PackedWeight:
-        return self._over(self._storage.clone())
+        return self.__copy__()
 
     def __getstate__(self) -> dict[str, Any]:
         # torch.save's older format fills tensors only after __setstate__ has run, so the values go as bytes.
@@ -227,11 +233,6 @@ class PackedWeight:
         q = torch.load(io.BytesIO(state["weight"]), weights_only=True)
         vars(self).update(vars(packed_on(q, state["like"].device)), dtype=state["like"].dtype)
 
-    def _over(self, storage: Tensor) -> PackedWeight:
-        other = PackedWeight(storage, self._layout)
-        other.dtype = self.dtype
-        return other
-
 
 def packed_on(weight: QuantizedTensor | PackedWeight, device: Device | None) -> PackedWeight:
     if device is not None:
@@ -239,25 +240,36 @@ def packed_on(weight: QuantizedTensor | PackedWeight, device: Device | None) -> 
     return weight if isinstance(weight, PackedWeight) else pack(weight)
 
 
-def with_dtype(w: PackedWeight, dtype: torch.dtype) -> PackedWeight:
-    if w.dtype != dtype:
+def holder_of(w: PackedWeight) -> torch.nn.Module | None:
+    return None if w._holder is None else w._holder()
+
+
+def hold(layer: torch.nn.Module, w: PackedWeight) -> PackedWeight:
+    """Returns `w` as the weight of `layer`, or a copy if another layer holds it.
+
+    A captured CUDA graph reads a fixed address. If two layers shared one, loading the first would have to
+    change the second too, or move away and leave its own graph behind.
+    """
+    holder = holder_of(w)
+    if holder is not None and holder is not layer:
         w = copy.copy(w)
-        w.dtype = dtype
+    w._holder = weakref.ref(layer)
     return w
 
 
-def share(w: PackedWeight) -> PackedWeight:
-    """Another handle on the storage of `w`, which from now on is never overwritten."""
-    w._shared = True
-    return copy.copy(w)
+def _meaning_of_bytes(w: PackedWeight) -> tuple[Any, ...]:
+    """Leaves out what checkpoints vary without changing a byte: axes of length 1, and the type of a byte."""
+    parts = {name: (as_bytes(part).dtype, part.numel()) for name, part in parts_of(w._outline).items()}
+    return w.device, w.nbytes, settings_of(w._outline), parts, json.loads(w._layout)[2]
 
 
 def overwrite(old: PackedWeight, new: PackedWeight) -> PackedWeight:
     """Returns `new`, in the storage of `old` if it can be: a captured CUDA graph still reads that."""
-    if old._shared or old._native is None or (old._layout, old.device) != (new._layout, new.device):
-        return with_dtype(new, old.dtype)
+    if old._native is None or _meaning_of_bytes(old) != _meaning_of_bytes(new):
+        return new
     with torch.inference_mode():  # Only here may a tensor that was made in this mode be written.
         old._storage.copy_(new._storage)
+    old._set_layout(new._layout)
     old._writes += 1
     if old.device.type == "cuda":  # As after `pack`, kernels take the weight to be complete.
         torch.cuda.current_stream(old.device).synchronize()
@@ -267,12 +279,6 @@ def overwrite(old: PackedWeight, new: PackedWeight) -> PackedWeight:
 def check_type(operation: str, argument: str, value: object, wanted: type, remedy: str) -> None:
     if not isinstance(value, wanted):
         raise TypeError(f"{operation}: `{argument}` is a {type(value).__name__}; {remedy}")
-
-
-def _is_recorded() -> bool:
-    keys = torch._C._TorchDispatchModeKey
-    modes = (torch._C._get_dispatch_mode(key) for key in (keys.PROXY, keys.FAKE))
-    return torch._C._is_tracing() or any(mode is not None for mode in modes)
 
 
 def pack(q: QuantizedTensor) -> PackedWeight:
@@ -285,7 +291,7 @@ def pack(q: QuantizedTensor) -> PackedWeight:
     check_type("pack", "q", q, QuantizedTensor, "pass a QuantizedTensor, such as nybble.quantize returns")
     if isinstance(q.codes, Tensor) and q.codes.is_meta:
         return PackedWeight(torch.empty(q.nbytes, dtype=torch.uint8, device="meta"), write_layout(q, b""))
-    if _is_recorded():  # The record would allocate the storage and never fill it.
+    if is_recording_graph():  # The record would allocate the storage and never fill it.
         raise RuntimeError("pack cannot be traced or exported; pack the weight beforehand, and pass it in")
     storage, outline, tiling = _native.pack(q)
     return PackedWeight(storage, write_layout(QuantizedTensor(**outline), tiling))

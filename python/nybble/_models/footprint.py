@@ -25,6 +25,8 @@ class Footprint:
         dense: Of each parameter.
     """
 
+    __module__ = "nybble"  # Pickles name the class where it will stay.
+
     packed: dict[str, int]
     dense: dict[str, int]
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .._core.ops import dequantize, linear, quantize
-from .._core.tensors import Device, QuantizedTensor, overwrite, pack, unpack
+from .._core.tensors import Device, PackedWeight, QuantizedTensor, pack, unpack
 from ..nn import _PackedModule
 
 __all__ = [
@@ -272,7 +272,7 @@ class Linear4bit(_PackedModule, torch.nn.Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         if self._is_dense():
-            self._pack(self.weight)
+            self._replace_weight(pack(self._quantize(self.weight)))
         return linear(x.to(self.compute_dtype or x.dtype), self.weight, self.bias, out_dtype=x.dtype)
 
     def reset_parameters(self) -> None:
@@ -284,16 +284,8 @@ class Linear4bit(_PackedModule, torch.nn.Linear):
     def _is_dense(self) -> bool:
         return isinstance(self.weight, Tensor)
 
-    def _pack(self, weight: Tensor | QuantizedTensor, in_place: bool = False) -> None:
-        dtype = self.weight.dtype
-        if isinstance(weight, Tensor):
-            weight = quantize(weight.detach(), self.quant_type, double_quant=self.compress_statistics)
-        packed = pack(weight)
-        packed.dtype = dtype
-        if in_place and not self._is_dense():
-            packed = overwrite(self.weight, packed)
-        del self.weight
-        self.weight = packed
+    def _quantize(self, dense: Tensor) -> QuantizedTensor:
+        return quantize(dense.detach(), self.quant_type, double_quant=self.compress_statistics)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         if not self._is_dense():
@@ -302,7 +294,7 @@ class Linear4bit(_PackedModule, torch.nn.Linear):
         torch.nn.Linear._apply(self, fn, recurse)
         only_cast = self.weight.dtype != dtype and self.weight.device == device
         if not only_cast and not self.weight.is_meta:
-            self._pack(self.weight)
+            self._replace_weight(pack(self._quantize(self.weight)))
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
@@ -312,21 +304,20 @@ class Linear4bit(_PackedModule, torch.nn.Linear):
             destination.update({f"{prefix}weight.{k}": v for k, v in state.as_dict(packed=True).items()})
         torch.nn.Linear._save_to_state_dict(self, destination, prefix, keep_vars)
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        name = f"{prefix}weight"
-        others = dict(state_dict)
-        parts = {key: others.pop(key) for key in state_dict if key.startswith(f"{name}.")}
-        if name in others and (parts or not self._is_dense()):
-            stored = others.pop(name)
-            device = stored.device if self.weight.device.type == "meta" else self.weight.device
-            weight = _to_4bit(stored, QuantState.from_dict(parts, stored.device)) if parts else stored
-            if weight.shape != self.weight.shape:
-                raise ValueError(
-                    f"`{name}` has shape {list(weight.shape)}, but the layer is {list(self.weight.shape)}"
-                )
-            local_metadata = rest[0]
-            self._pack(weight.to(device), in_place=not local_metadata.get("assign_to_params_buffers"))
-        elif not self._is_dense():
-            _, _, missing_keys, _, _ = rest
+    def _read_weight(
+        self, name: str, state: dict[str, Any], device: torch.device, missing_keys: list[str]
+    ) -> PackedWeight | None:
+        parts = [key for key in state if key.startswith(f"{name}.")]
+        if self._is_dense() and not (parts and name in state):
+            return None  # torch loads it, as for any dense layer.
+        if name not in state:
             missing_keys.append(name)
-        torch.nn.Linear._load_from_state_dict(self, others, prefix, *rest)
+            return None
+        stored = state.pop(name)
+        if self._is_dense():  # Or torch would report its parameter as missing.
+            state[name] = self.weight
+        if parts:
+            q = _to_4bit(stored, QuantState.from_dict({key: state.pop(key) for key in parts}, stored.device))
+        else:
+            q = self._quantize(stored if device.type == "meta" else stored.to(device))
+        return self._pack_checked(name, q, device)

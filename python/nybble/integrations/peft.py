@@ -23,6 +23,9 @@ from ..nn import GroupedLinear, Linear
 
 __all__ = ["LoraA", "LoraLinear", "install"]
 
+# Every private name of peft that nybble uses, by the class that has it. A test checks the list.
+PRIVATE_MEMBERS = {peft.tuners.lora.Linear: ("_cast_input_dtype",)}
+
 _OLDEST_PEFT = (0, 20)
 _INITS_THAT_READ_THE_WEIGHT = ("pissa", "olora", "loftq", "corda", "lora_ga", "mica")
 

@@ -1,0 +1,88 @@
+"""Every private name of PyTorch that nybble uses. A test checks that they exist, and that no other is used.
+
+A release of PyTorch may change any of them, so this is the file to read when one breaks nybble.
+"""
+
+import contextlib
+import weakref
+from collections import OrderedDict
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+# Where a module keeps its hooks, and the options that they were registered with.
+_HOOKS = (
+    "_backward_hooks",
+    "_backward_pre_hooks",
+    "_forward_hooks",
+    "_forward_hooks_always_called",
+    "_forward_hooks_with_kwargs",
+    "_forward_pre_hooks",
+    "_forward_pre_hooks_with_kwargs",
+    "_is_full_backward_hook",
+    "_load_state_dict_post_hooks",
+    "_load_state_dict_pre_hooks",
+    "_state_dict_hooks",
+    "_state_dict_pre_hooks",
+)
+
+# Members of `torch.nn.Module`. Other files may override and use these, as no function can wrap an override.
+MODULE_MEMBERS = (
+    "_apply",
+    "_load_from_state_dict",
+    "_modules",
+    "_parameters",
+    "_save_to_state_dict",
+    *_HOOKS,
+)
+
+count_dispatch_modes = torch._C._len_torch_dispatch_stack
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+is_jit_tracing = torch._C._is_tracing
+without_dispatch_modes = torch.utils._python_dispatch._disable_current_modes
+
+# For the binding: a GPU's current stream, without the cost of making a Stream object. A CPU build has none.
+current_raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+
+
+def is_in_forward_mode() -> bool:
+    """Whether forward-mode differentiation is under way, so that a tensor may carry a tangent."""
+    return forward_ad._current_level >= 0
+
+
+def is_recording_graph() -> bool:
+    """Whether operations are being traced or exported, instead of only being run."""
+    keys = torch._C._TorchDispatchModeKey
+    modes = (torch._C._get_dispatch_mode(key) for key in (keys.PROXY, keys.FAKE))
+    return is_jit_tracing() or any(mode is not None for mode in modes)
+
+
+def all_reduce_sum(x: torch.Tensor, group: Any) -> torch.Tensor:
+    """Unlike `torch.distributed.all_reduce`, this returns a new tensor, which torch.compile needs."""
+    from torch.distributed import _functional_collectives as collectives  # Not every build has it.
+
+    return collectives.wait_tensor(collectives.all_reduce(x, "sum", group))
+
+
+def carry_hooks(old: torch.nn.Module, new: torch.nn.Module) -> None:
+    """Gives `new` the hooks of the module that it replaces. Their handles still remove them."""
+    for name in _HOOKS:
+        setattr(new, name, getattr(old, name))
+    for hook in new._load_state_dict_pre_hooks.values():
+        if getattr(hook, "with_module", False):  # Only this kind of hook remembers its module.
+            vars(hook)["module"] = weakref.ref(new)
+
+
+@contextlib.contextmanager
+def after_load_hooks(module: torch.nn.Module, *arguments: Any) -> Iterator[None]:
+    """Runs the hooks that may edit a state dict before it is loaded, and keeps torch from repeating them."""
+    hooks = module._load_state_dict_pre_hooks
+    for hook in list(hooks.values()):
+        hook(*arguments)
+    module._load_state_dict_pre_hooks = OrderedDict()
+    try:
+        yield
+    finally:
+        module._load_state_dict_pre_hooks = hooks

@@ -1,0 +1,114 @@
+"""The private names of PyTorch and peft that nybble uses are listed in one place each, and still exist."""
+
+import ast
+from pathlib import Path
+
+import pytest
+import torch
+
+from nybble._core import torch_internals
+
+PACKAGE = Path(__file__).parents[2] / "python/nybble"
+SOURCES = {path: list(ast.walk(ast.parse(path.read_text()))) for path in PACKAGE.rglob("*.py")}
+
+
+def is_private(name):
+    return name.startswith("_") and not name.endswith("__")
+
+
+def private_members_used():
+    """Attributes, overrides, and strings such as `getattr` takes."""
+    field = {ast.Attribute: "attr", ast.FunctionDef: "name", ast.Constant: "value"}
+    names = (
+        getattr(node, field[type(node)])
+        for path, nodes in SOURCES.items()
+        for node in nodes
+        if type(node) in field and path.name != "torch_internals.py"
+    )
+    return {name for name in names if isinstance(name, str) and is_private(name)}
+
+
+def private_paths(nodes, library):
+    """Such as `torch._C.x`, however its first part was imported."""
+    imported = {}
+    for node in nodes:
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            for alias in node.names:
+                path = alias.name if isinstance(node, ast.Import) else f"{node.module}.{alias.name}"
+                if path.split(".")[0] == library:
+                    imported[alias.asname or alias.name] = path
+    attributes = (ast.unparse(node) for node in nodes if isinstance(node, ast.Attribute))
+    paths = [*imported.values(), *(path for path in attributes if path.split(".")[0] in imported)]
+    return {path for path in paths if any(map(is_private, path.split(".")))}
+
+
+def test_only_one_file_reaches_into_torch():
+    def beyond_module_members(nodes):
+        paths = private_paths(nodes, "torch")
+        return {path for path in paths if path.split(".")[-1] not in torch_internals.MODULE_MEMBERS}
+
+    users = [path.name for path, nodes in SOURCES.items() if beyond_module_members(nodes)]
+    assert users == ["torch_internals.py"]
+
+
+def test_the_members_of_torchs_classes_are_listed():
+    theirs = {*dir(torch.nn.Linear(1, 1)), *dir(torch.nn.Parameter())}
+    assert private_members_used() & theirs <= set(torch_internals.MODULE_MEMBERS) <= theirs
+
+
+def test_the_members_of_pefts_classes_are_listed():
+    peft = pytest.importorskip("peft")
+    from nybble.integrations.peft import PRIVATE_MEMBERS
+
+    model = peft.get_peft_model(
+        torch.nn.Sequential(torch.nn.Linear(1, 1)), peft.LoraConfig(target_modules=["0"])
+    )
+    objects = [*model.modules(), model.active_peft_config, peft.utils.ModulesToSaveWrapper]
+    theirs = {name for each in objects for name in dir(each)} - set(dir(torch.nn.Module()))
+    assert private_members_used() & theirs == {name for names in PRIVATE_MEMBERS.values() for name in names}
+    assert all(hasattr(owner, name) for owner, names in PRIVATE_MEMBERS.items() for name in names)
+    assert not any(private_paths(nodes, "peft") for nodes in SOURCES.values())
+
+
+def test_torch_still_reports_its_modes():
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    def modes():
+        return (
+            torch_internals.is_in_forward_mode(),
+            torch_internals.is_any_autocast_enabled(),
+            torch_internals.is_recording_graph(),
+            torch_internals.count_dispatch_modes() > 0,
+        )
+
+    seen = [modes()]
+    with torch.autograd.forward_ad.dual_level():
+        seen.append(modes())
+    with torch.autocast("cpu"):
+        seen.append(modes())
+
+    def traced():
+        seen.append(modes())
+        with torch_internals.without_dispatch_modes():
+            seen.append(modes())
+
+    make_fx(traced)()
+    assert seen == [(0, 0, 0, 0), (1, 0, 0, 0), (0, 1, 0, 0), (0, 0, 1, 1), (0, 0, 0, 0)]
+
+
+def test_the_raw_stream_is_the_current_one(cuda):
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        assert torch_internals.current_raw_stream(stream.device_index) == stream.cuda_stream
+
+
+def test_every_kind_of_hook_is_carried():
+    old, new, seen = torch.nn.Linear(1, 1), torch.nn.Linear(1, 1), []
+    handle = old.register_forward_hook(lambda module, *_: seen.append(module))
+    old.register_load_state_dict_pre_hook(lambda module, *_: seen.append(module))
+    torch_internals.carry_hooks(old, new)
+    assert all(value is vars(new)[name] for name, value in vars(old).items() if "hook" in name)
+    new(torch.ones(1))
+    new.load_state_dict(old.state_dict())
+    handle.remove()
+    new(torch.ones(1))
+    assert seen == [new, new]
