@@ -14,6 +14,7 @@ nanobind_add_module(nybble_python STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
   binding/checkpoint.cpp
   binding/module.cpp
   binding/quantized.cpp
+  binding/slicing.cpp
   binding/torch.cpp)
 target_link_libraries(nybble_python PRIVATE nybble_internal)
 # Another copy of nybble or of the CUDA runtime in the process must not see this one.

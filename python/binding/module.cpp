@@ -11,6 +11,7 @@
 #include "nybble/nybble.hpp"
 #include "ops/packing.hpp"
 #include "quantized.hpp"
+#include "slicing.hpp"
 
 namespace nybble::python {
 namespace {
@@ -201,5 +202,6 @@ NB_MODULE(_native, module) {
   nb::register_exception_translator(translate_error);
   import_torch();
   define_operations(module);
+  define_slicing(module);
   define_checkpoints(module);
 }

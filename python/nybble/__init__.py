@@ -8,6 +8,8 @@ import torch as _torch  # noqa: F401
 
 from . import _migration, _native, nn
 from ._core.ops import dequantize, gemm, grouped_linear, linear, quantize, silu_mul_quantize, unpack
+from ._core.slicing import concatenate, select, stack
+from ._core.slicing import slice as slice
 from ._core.tensors import PackedWeight, QuantizedTensor, load, pack
 from ._lora import merge_lora
 from ._models.footprint import Footprint, footprint
@@ -17,11 +19,13 @@ __version__ = _native.version()
 
 _migration.install()
 
-# Without the names that `__getattr__` serves, so that `import *` needs no other package.
+# Without the names that `__getattr__` serves, so that `import *` needs no other package, and without `slice`,
+# which would hide Python's own.
 __all__ = [
     "Footprint",
     "PackedWeight",
     "QuantizedTensor",
+    "concatenate",
     "dequantize",
     "footprint",
     "gemm",
@@ -33,7 +37,9 @@ __all__ = [
     "pack",
     "quantize",
     "quantize_model",
+    "select",
     "silu_mul_quantize",
+    "stack",
     "unpack",
 ]
 

@@ -64,7 +64,13 @@ class _ParallelLinear(_PackedModule):
             raise ValueError(f"{type(self).__name__}: {shapes}; pass the whole [out, in] and [out]")
         ranks, rank = dist.get_world_size(group), dist.get_rank(group)
         whole = unpack(weight) if isinstance(weight, PackedWeight) else weight
-        shard = packed_on(slicing.chunk(whole, ranks, axis, [rank])[0], device)
+        share, remainder = divmod(whole.shape[axis], ranks)
+        if remainder:
+            raise ValueError(
+                f"{type(self).__name__}: cannot cut a `weight` of {list(whole.shape)} into {ranks} equal "
+                f"pieces along axis {axis}; use a number of ranks that divides {whole.shape[axis]}"
+            )
+        shard = packed_on(slicing.slice(whole, axis, rank * share, (rank + 1) * share), device)
         if bias is not None:
             bias = (bias.chunk(ranks)[rank] if axis == 0 else bias).detach().to(shard.device, copy=True)
         self._hold(shard, bias, None)

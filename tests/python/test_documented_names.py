@@ -1,4 +1,4 @@
-"""Every name that the manual shows, or that a release's manual showed, exists and takes the same arguments."""
+"""Every name that the manual shows, or that a release's showed, exists and takes the same arguments."""
 
 import functools
 import inspect

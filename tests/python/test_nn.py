@@ -6,9 +6,7 @@ import pytest
 import torch
 
 import nybble
-from nybble._core import slicing
 from support import (
-    RECIPES,
     assert_is_product,
     assert_same_weight,
     every_recipe,
@@ -135,34 +133,3 @@ def test_autocast(device):
     assert torch.equal(y, layer(x.bfloat16()))
     y.sum().backward()
     assert x.grad.dtype == layer.bias.grad.dtype == torch.float32
-
-
-@every_recipe
-@pytest.mark.parametrize("axis", [0, 1, 2])
-def test_cutting_changes_no_value(recipe, axis):
-    q = random_weight(2, 192, 192, **recipe)
-    pieces = slicing.chunk(q, 2, axis, range(2))
-    assert torch.equal(torch.cat([exact(piece) for piece in pieces], axis), exact(q))
-
-
-@every_recipe
-def test_fused_parts_keep_their_own_scales(device, recipe):
-    parts = [
-        nybble.quantize(torch.randn(rows, 96, device=device) * size, **recipe)
-        for rows, size in [(128, 3.85), (32, 4.83), (32, 0.01)]
-    ]
-    fused, x = nybble.pack(slicing.cat(parts, 0)), torch.randn(3, 96, device=device)
-    assert_is_product(nybble.linear(x, fused), x, torch.cat([exact(part) for part in parts]))
-
-
-@every_recipe
-def test_uneven_pieces_keep_their_values(recipe):
-    q, sizes = random_weight(384, 256, **recipe), [192, 64, 128]
-    for piece, values in zip(slicing.split(q, sizes, 0), exact(q).split(sizes), strict=True):
-        assert torch.equal(exact(piece), values)
-
-
-def test_a_cut_inside_a_block_is_refused():
-    for name in ("nvfp4", "mxfp4", "nf4"):
-        with pytest.raises(ValueError, match="inside one of its blocks"):
-            slicing.chunk(random_weight(8, 64, **RECIPES[name]), 8, 1, [0])

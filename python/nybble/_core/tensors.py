@@ -10,7 +10,7 @@ import json
 import os
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, NoReturn, TypeAlias
+from typing import Any, NamedTuple, NoReturn, ParamSpec, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
@@ -20,6 +20,8 @@ from .torch_internals import is_recording_graph, without_dispatch_modes
 
 BlockSize: TypeAlias = int | tuple[int, int]
 Device: TypeAlias = torch.device | str | int
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 
 PARTS = ("codes", "scales", "global_scale", "nested_scales", "nested_offset", "code_book")
 SETTINGS = ("format", "shape", "block_size", "global_scale_divides", "scale_layout")
@@ -281,18 +283,30 @@ def check_type(operation: str, argument: str, value: object, wanted: type, remed
         raise TypeError(f"{operation}: `{argument}` is a {type(value).__name__}; {remedy}")
 
 
-def pack(q: QuantizedTensor) -> PackedWeight:
-    """Reorders `q`, [N, K] or [E, N, K], for its device's kernels. Waits for the current stream.
+def outside_graphs(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """For work that is done once for each weight. It breaks a compiled graph, and refuses to be traced."""
+    name = function.__name__
 
-    The layout that it chooses depends on the values, so no graph can hold it.
-    """
-    if torch.compiler.is_dynamo_compiling():  # As a decorator, this would import the compiler for everyone.
-        return torch.compiler.disable(pack, reason="pack each weight once, outside the compiled function")(q)
+    @functools.wraps(function)
+    def guarded(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        if torch.compiler.is_dynamo_compiling():  # As a decorator, `disable` would import the whole compiler.
+            reason = f"{name} each weight once, outside the compiled function"
+            return torch.compiler.disable(function, reason=reason)(*args, **kwargs)
+        if is_recording_graph():  # The record would allocate the result and never fill it.
+            raise RuntimeError(
+                f"{name} cannot be traced or exported; {name} the weight beforehand, and pass it in"
+            )
+        return function(*args, **kwargs)
+
+    return guarded
+
+
+@outside_graphs
+def pack(q: QuantizedTensor) -> PackedWeight:
+    """Reorders `q`, [N, K] or [E, N, K], for its device's kernels. Waits for the current stream."""
     check_type("pack", "q", q, QuantizedTensor, "pass a QuantizedTensor, such as nybble.quantize returns")
     if isinstance(q.codes, Tensor) and q.codes.is_meta:
         return PackedWeight(torch.empty(q.nbytes, dtype=torch.uint8, device="meta"), write_layout(q, b""))
-    if is_recording_graph():  # The record would allocate the storage and never fill it.
-        raise RuntimeError("pack cannot be traced or exported; pack the weight beforehand, and pass it in")
     storage, outline, tiling = _native.pack(q)
     return PackedWeight(storage, write_layout(QuantizedTensor(**outline), tiling))
 

@@ -5,6 +5,7 @@ that to save. Given a StandIn, the same code does it to a quantized weight, loss
 """
 
 import dataclasses
+import itertools
 import types
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -47,6 +48,12 @@ class StandIn:
         """Of a stack of one matrix."""
         return StandIn(dataclasses.replace(self.weight, shape=self.shape[-2:]))
 
+    def _split(self, sizes: Sequence[int], dim: int) -> list["StandIn"]:
+        if sum(sizes) != self.size(dim):
+            raise ValueError(f"cannot cut {self.weight} into pieces of {list(sizes)} along axis {dim}")
+        edges = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+        return [StandIn(slicing.slice(self.weight, dim, begin, end)) for begin, end in edges]
+
     @classmethod
     def __torch_function__(
         cls, function: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -54,10 +61,10 @@ class StandIn:
         dim = (kwargs or {}).get("dim", 0)
         if function is torch.chunk:
             whole, count = args
-            return [StandIn(piece) for piece in slicing.chunk(whole.weight, count, dim, range(count))]
+            return whole._split([whole.size(dim) // count] * count, dim)
         if function is torch.split:
             whole, sizes = args
-            return [StandIn(piece) for piece in slicing.split(whole.weight, sizes, dim)]
+            return whole._split(sizes, dim)
         if function is not torch.cat and (function is not torch.stack or dim != 0):
             raise ValueError(f"this model needs {function.__name__} of a weight, which a quantized one lacks")
         if not all(isinstance(piece, StandIn) for piece in args[0]):
@@ -65,9 +72,7 @@ class StandIn:
                 "the model holds these layers as one weight, but only some of them are quantized"
             )
         pieces = [piece.weight for piece in args[0]]
-        if function is torch.stack:
-            pieces = [dataclasses.replace(piece, shape=(1, *piece.shape)) for piece in pieces]
-        return StandIn(slicing.cat(pieces, dim))
+        return StandIn(slicing.stack(pieces) if function is torch.stack else slicing.concatenate(pieces, dim))
 
 
 def _has_step(conversion: Any, kind: type) -> bool:
