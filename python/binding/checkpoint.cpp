@@ -3,9 +3,13 @@
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "checkpoint/files/json.hpp"
 #include "checkpoint/store.hpp"
+#include "models/choice.hpp"
+#include "models/scales.hpp"
 #include "quantized.hpp"
 
 namespace nybble::python {
@@ -41,6 +45,32 @@ nb::tuple store_layers(const nb::dict& quantized, const nb::dict& dense, std::st
   return nb::make_tuple(tensors, stored.quantization_config);
 }
 
+models::Architecture architecture_of(std::string_view config) {
+  return models::Architecture(checkpoint::parse_python_object(config, "config.json"));
+}
+
+/// For each parameter's name, shape and obstacle: why it stays dense, and its fused group.
+nb::list choose_layers(const std::vector<std::tuple<std::string, Shape, std::string>>& parameters,
+                       std::string_view config, const std::vector<std::string>& skip) {
+  std::vector<models::Candidate> candidates;
+  candidates.reserve(parameters.size());
+  for (const auto& [name, shape, obstacle] : parameters) candidates.push_back({name, shape, obstacle});
+  models::choose_layers(candidates, architecture_of(config), skip);
+  nb::list verdicts;
+  for (const models::Candidate& each : candidates)
+    verdicts.append(nb::make_tuple(each.reason_to_keep, each.fused_group));
+  return verdicts;
+}
+
+/// The global scale of each matrix of fused layers, from the largest magnitudes in each layer.
+std::vector<float> shared_scales(const std::vector<std::vector<float>>& largest, bool divides) {
+  models::SharedScale scale;
+  for (const std::vector<float>& layer : largest) {
+    if (!scale.include(layer)) throw nb::value_error("a weight holds NaN or infinity");
+  }
+  return scale.values(divides);
+}
+
 }  // namespace
 
 void define_checkpoints(nb::module_& module) {
@@ -48,6 +78,18 @@ void define_checkpoints(nb::module_& module) {
   module.def("store", store_layers);
   module.def("matches", checkpoint::matches);
   module.def("fused_group", checkpoint::fused_group);
+  module.def("choose_layers", choose_layers);
+  module.def("partial_blocks",
+             [](nb::handle q) { return models::partial_blocks(to_quantized("q", q, to_outline)); });
+  module.def("read_directly", [](std::string_view config) { return architecture_of(config).read_directly; });
+  module.def("shared_scales", shared_scales);
+  module.def("default_scale_rule", [](std::string_view format) {
+    return name_of(models::default_scale_rule(parse_format(format)));
+  });
+  module.def("usual_scale_divides", [](std::string_view name) {
+    const Format format = parse_format(name);
+    return format == Format::kNvfp4 && checkpoint::usual_dialect(format, {}).global_scale_divides;
+  });
   module.def("input_scale_name", [](std::string name, nb::handle q) {
     return checkpoint::input_scale_name(
         {.name = std::move(name), .weight = to_quantized("q", q, to_outline)});

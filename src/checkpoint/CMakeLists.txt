@@ -17,7 +17,6 @@ add_library(nybble_checkpoint OBJECT
   files/safetensors.cpp
   files/staging.cpp
   model.cpp
-  roles.cpp
   store.cpp
   views.cpp)
 set_target_properties(nybble_checkpoint PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0

@@ -1,72 +1,28 @@
 #pragma once
 
-// What a tensor is for. A checkpoint does not record its modules' classes, so this is judged by the names
-// that transformers' models give them.
-
-#include <nlohmann/json_fwd.hpp>
-#include <string>
-#include <vector>
+// The rules of src/models that reading and writing checkpoints use throughout.
 
 #include "checkpoint/files/safetensors.hpp"
 #include "checkpoint/views.hpp"
+#include "models/choice.hpp"
+#include "models/roles.hpp"
 
 namespace nybble::checkpoint {
 
-/// What the rules need from config.json.
-struct Architecture {
-  std::string model_type;
-  int64_t vocabulary = 0;
-  bool has_conv1d = false;  ///< Whether c_attn and its kin are [in, out], as in GPT-2.
+using models::Architecture;
+using models::expert_slices;
+using models::ExpertSlice;
+using models::fused_group;
+using models::is_expert;
+using models::is_layer;
+using models::is_transposed;
+using models::matches;
+using models::module_of;
+using models::reason_to_keep;
+using models::required_stack;
+using models::shows_conv1d;
+using models::tied_heads;
 
-  Architecture() = default;
-  explicit Architecture(const nlohmann::json& config);
-};
-
-/// A parameter's name without ".weight".
-std::string module_of(std::string_view name);
-
-/// Whether it could be a linear layer's: a `.weight` of two axes, or experts stacked in three.
-bool is_layer(std::string_view name, const Shape& shape);
-
-/// Whether it belongs to a routed expert.
-bool is_expert(std::string_view name);
-
-/// Why a parameter is best left unquantized, such as "embedding" or "router". Empty if it should be
-/// quantized.
-std::string_view reason_to_keep(std::string_view name, const Shape& shape, const Architecture& architecture);
-
-/// Whether the glob `pattern` matches a run of whole components: "layers.1" matches
-/// "model.layers.1.mlp.up_proj.weight", and nothing in layer 10.
-bool matches(std::string_view pattern, std::string_view name);
-
-/// Equal for the layers that engines fuse into one matrix, such as q, k and v, which must share a global
-/// scale.
-std::string fused_group(std::string_view name);
-
-/// Output heads that have no tensor of their own when they are tied to the embedding.
-std::vector<std::string> tied_heads(const Architecture& architecture);
-
-/// Whether a c_attn has the shape [H, 3H], which only a Conv1D gives it.
-bool shows_conv1d(const Tensors& dense);
-
-/// Whether the model holds this parameter as [in, out], as GPT-2's Conv1D and some experts do. `dense`, the
-/// unquantized tensors, can settle it for experts.
-bool is_transposed(std::string_view name, const Architecture& architecture, const Tensors& dense);
-
-/// Whether `is_transposed` knows how this stack of experts lies. Blocks along its outputs could not be run.
-bool has_known_axes(std::string_view name, const Architecture& architecture, const Tensors& dense);
-
-/// One expert's own layer, within a stack.
-struct ExpertSlice {
-  std::string name;
-  RowRange rows;
-};
-
-/// The layers that engines expect in place of a stack of shape [experts, out, in]. Empty if they expect none.
-std::vector<ExpertSlice> expert_slices(std::string_view name, const Shape& shape,
-                                       const Architecture& architecture);
-
-/// If the unquantized model must hold this expert's layer in a stack: that stack's name. Otherwise empty.
-std::string required_stack(std::string_view name, const Architecture& architecture);
+inline RowRange range_of(const ExpertSlice& slice) { return {slice.expert, slice.first_row, slice.rows}; }
 
 }  // namespace nybble::checkpoint

@@ -25,7 +25,7 @@ std::vector<Layer> layers_to_store(const Layer& layer, const Dialect& dialect,
   if (!dialect.stacks_experts && !layer.input_scale) {
     for (const ExpertSlice& slice : expert_slices(layer.name, layer.weight.shape, architecture)) {
       layers.push_back({.name = slice.name,
-                        .weight = rows_of(layer.weight, slice.rows),
+                        .weight = rows_of(layer.weight, range_of(slice)),
                         .dtype = layer.dtype,
                         .dynamic_inputs = layer.dynamic_inputs});
     }

@@ -9,6 +9,7 @@
 #include "cli/info.hpp"
 #include "cli/report.hpp"
 #include "cli/selftest.hpp"
+#include "models/scales.hpp"
 
 namespace nybble::cli {
 namespace {
@@ -78,22 +79,6 @@ BlockSize parse_block_size(std::string_view given) {
   return {length(given.substr(0, cross)), length(given.substr(cross + 1))};
 }
 
-/// The rule that moves real models' predictions least, as docs/accuracy.md measures it.
-ScaleRule default_rule(Format format) {
-  switch (format) {
-    case Format::kNvfp4:
-    case Format::kNf4:
-    case Format::kFp4:
-      return ScaleRule::kSearch;
-    case Format::kMxfp4:
-      return ScaleRule::kEven;
-    case Format::kMxfp8:
-      return ScaleRule::kRceil;
-    default:
-      return ScaleRule::kAbsmax;
-  }
-}
-
 void add_quantize(Command& command) {
   struct Arguments {
     std::string format;
@@ -106,8 +91,8 @@ void add_quantize(Command& command) {
   CLI::App& app = command.add("quantize", "Quantize a model's linear layers", [&command, given] {
     checkpoint::Recipe& recipe = given->recipe;
     recipe.format = parse_format(given->format);
-    recipe.options.scale_rule =
-        given->scale_rule.empty() ? default_rule(recipe.format) : parse_scale_rule(given->scale_rule);
+    recipe.options.scale_rule = given->scale_rule.empty() ? models::default_scale_rule(recipe.format)
+                                                          : parse_scale_rule(given->scale_rule);
     recipe.options.block_size = parse_block_size(given->block_size);
     if (!given->dialect.empty()) recipe.dialect = &checkpoint::parse_dialect(given->dialect);
     recipe.device = choose_device(command.device).device;

@@ -71,7 +71,7 @@ Tensors original_weights(const Model& original) {
     const Tensor values = weights[name] = original.oriented(name);
     if (values.numel() == 0) continue;
     for (const ExpertSlice& slice : expert_slices(name, values.shape(), original.architecture)) {
-      weights[slice.name] = rows_of(values, slice.rows);
+      weights[slice.name] = rows_of(values, range_of(slice));
     }
   }
   return weights;

@@ -3,6 +3,8 @@
 
 #include "checkpoint/commands/output.hpp"
 #include "core/shape.hpp"
+#include "models/choice.hpp"
+#include "models/scales.hpp"
 #include "ops/parts.hpp"
 
 namespace nybble::checkpoint {
@@ -27,14 +29,16 @@ class Quantizer {
         output_(model, destination) {}
 
   Report run(const Progress& progress) {
-    for (const auto& entry : model_.dense) plan(entry.first);
+    std::vector<models::Candidate> candidates;
+    for (const auto& entry : model_.dense) candidates.push_back(candidate(entry.first));
+    models::choose_layers(candidates, model_.architecture, recipe_.skip);
+    for (const models::Candidate& each : candidates) plan(each);
     if (groups_.empty()) {
       std::set<std::string> reasons;
       for (const Report::Dense& tensor : output_.report().dense) reasons.insert(tensor.reason);
       fail_in(model_.files.path, "it has no layer to quantize; what it has is left for these reasons: {}",
               fmt::join(reasons, "; "));
     }
-    note_split_groups();
     return output_.write(progress);
   }
 
@@ -42,7 +46,7 @@ class Quantizer {
   /// Layers that share a global scale.
   struct Group {
     std::vector<Source> members;
-    std::vector<float> largest;  ///< Of each matrix. Empty until the first member's turn comes.
+    models::SharedScale scale;  ///< Empty until the first member's turn comes.
   };
 
   const Model& model_;
@@ -78,22 +82,22 @@ class Quantizer {
     return q;
   }
 
-  [[nodiscard]] std::string reason_to_copy(const std::string& name) const {
+  [[nodiscard]] models::Candidate candidate(const std::string& name) const {
     const Tensor values = model_.oriented(name);
-    std::string reason(reason_to_keep(name, values.shape(), model_.architecture));
-    if (!reason.empty()) return reason;
-    if (std::ranges::any_of(recipe_.skip, [&](const std::string& pattern) { return matches(pattern, name); }))
-      return "--skip";
+    return {.name = name,
+            .shape = values.shape(),
+            .reason_to_keep = is_layer(name, values.shape()) ? objection(name, values) : ""};
+  }
+
+  /// Why a layer cannot be stored in this format and dialect. Empty if it can.
+  [[nodiscard]] std::string objection(const std::string& name, const Tensor& values) const {
     if (!is_floating(values.dtype())) return text("its type is {}", name_of(values.dtype()));
     if (values.numel() == 0) return "it is empty";
-    if (values.shape().size() == 3 && !has_known_axes(name, model_.architecture, model_.dense))
+    if (values.shape().size() == 3 && !models::has_known_axes(name, model_.architecture, model_.dense))
       return "which of its axes holds the inputs is unknown";
     const QuantizedTensor q = outline_of(values);
-    // bitsandbytes stores blocks that straddle rows, but decodes them wrongly on a CPU with AVX-512.
-    if (q.format != Format::kFp8 && q.shape.back() % q.block_size.cols != 0) {
-      return text("its rows are not whole blocks of {}", q.block_size.cols);
-    }
-    // Likewise for DeepSeek's short blocks, since transformers infers the blocks' size from their number.
+    if (std::string reason = models::partial_blocks(q); !reason.empty()) return reason;
+    // transformers infers the size of DeepSeek's blocks from their number, and so misreads short ones.
     const auto ends_short = [](int64_t length, int64_t block) {
       return length > block && length % block != 0;
     };
@@ -101,66 +105,51 @@ class Quantizer {
                                     ends_short(q.shape.back(), q.block_size.cols))) {
       return text("it is not whole blocks of {} x {}", q.block_size.rows, q.block_size.cols);
     }
-    reason = dialect_.objection(q);
+    const std::string reason = dialect_.objection(q);
     return reason.empty() ? "" : text("{}: {}", dialect_.name, reason);
   }
 
-  void plan(const std::string& name) {
-    if (std::string reason = reason_to_copy(name); !reason.empty())
-      return output_.plan_copy(name, std::move(reason));
+  void plan(const models::Candidate& candidate) {
+    const std::string& name = candidate.name;
+    if (!candidate.reason_to_keep.empty()) return output_.plan_copy(name, candidate.reason_to_keep);
     const Tensor values = model_.oriented(name);
     std::vector<Source> sources;
     if (!dialect_.stacks_experts) {
       for (const ExpertSlice& slice : expert_slices(name, values.shape(), model_.architecture)) {
-        sources.push_back({slice.name, name, rows_of(values, slice.rows)});
+        sources.push_back({slice.name, name, rows_of(values, range_of(slice))});
       }
     }
     if (sources.empty()) sources.push_back({name, name, values});
     for (const Source& source : sources) {
-      Group& group = groups_[group_name(source)];
+      Group& group = groups_[group_name(candidate, source)];
       group.members.push_back(source);
       output_.plan_layer({.name = source.layer, .weight = outline_of(source.values), .dtype = values.dtype()},
                          dialect_, [this, source, &group] { return quantized(source, group); });
     }
   }
 
-  [[nodiscard]] std::string group_name(const Source& source) const {
+  [[nodiscard]] std::string group_name(const models::Candidate& whole, const Source& source) const {
     if (recipe_.format != Format::kNvfp4) return source.layer;
-    return text("{} {}", fused_group(source.layer), leading(source.values.shape(), 2));
-  }
-
-  void note_split_groups() {
-    std::set<std::string> fused;
-    for (const auto& [name, group] : groups_) fused.insert(fused_group(group.members.front().layer));
-    for (const Report::Dense& tensor : output_.report().dense) {
-      if (!is_layer(tensor.name, tensor.shape) || !fused.contains(fused_group(tensor.name))) continue;
-      output_.report().notes.push_back(
-          text("engines that fuse {:?} need all of it quantized, or none", fused_group(tensor.name)));
-      return;
-    }
+    if (source.layer == whole.name) return whole.fused_group;
+    // The layers that were cut from one expert's matrix.
+    return text("{} {}", whole.name, models::parent_and_leaf(source.layer).first);
   }
 
   /// Finds the group's largest magnitudes, and with them any value that is not finite.
   void scan(Group& group, const Source& next) const {
-    group.largest.resize(static_cast<size_t>(matrix_count(next.values.shape())));
     for (const Source& member : group.members) {
-      const std::vector<float> largest = largest_magnitudes(member.values, context_);
-      for (size_t matrix = 0; matrix < largest.size(); ++matrix) {
-        if (!is_finite(largest[matrix]))
-          model_.raise({member.tensor, "holds NaN or infinity; mend it, or leave it as it is with --skip"});
-        group.largest[matrix] = greater(group.largest[matrix], largest[matrix]);
-      }
+      if (!group.scale.include(largest_magnitudes(member.values, context_)))
+        model_.raise({member.tensor, "holds NaN or infinity; mend it, or leave it as it is with --skip"});
       if (member.layer != next.layer) release_pages(member.values);
     }
   }
 
   Layer quantized(const Source& source, Group& group) {
-    if (group.largest.empty()) scan(group, source);
+    if (group.scale.empty()) scan(group, source);
     QuantizeOptions options = options_;
     if (recipe_.format == Format::kNvfp4) {
-      std::vector<float> scales = group.largest;
-      for (float& scale : scales) scale = Nvfp4::global_for(scale, options.global_scale_divides);
-      options.global_scale = float_tensor(scales, leading(source.values.shape(), 2));
+      options.global_scale =
+          float_tensor(group.scale.values(options.global_scale_divides), leading(source.values.shape(), 2));
     }
     Layer layer{
         .name = source.layer,

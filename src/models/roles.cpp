@@ -1,50 +1,28 @@
-#include "checkpoint/roles.hpp"
-
-#include <fnmatch.h>
+#include "models/roles.hpp"
 
 #include <algorithm>
+#include <optional>
 
-#include "checkpoint/files/json.hpp"
+#include "core/fail.hpp"
+#include "os/glob.hpp"
 
-namespace nybble::checkpoint {
+namespace nybble::models {
 namespace {
 
 using Patterns = std::initializer_list<std::string_view>;
 
-bool matches_any(Patterns patterns, std::string_view name) {
+template <class Range = Patterns>
+bool matches_any(const Range& patterns, std::string_view name) {
   return std::ranges::any_of(patterns, [&](std::string_view pattern) { return matches(pattern, name); });
 }
 
-/// Cuts "a.b.c" into "a.b." and "c".
-std::pair<std::string, std::string> parent_and_leaf(const std::string& name) {
-  const size_t start = name.rfind('.') + 1;
-  return {name.substr(0, start), name.substr(start)};
-}
-
-std::string leaf_of(std::string_view name) { return parent_and_leaf(module_of(name)).second; }
+std::string leaf_of(std::string_view name) { return parent_and_leaf(name).second; }
 
 bool is_one_of(Patterns words, std::string_view word) { return std::ranges::count(words, word) > 0; }
 
 bool is_family(Patterns prefixes, const Architecture& architecture) {
   return std::ranges::any_of(
       prefixes, [&](std::string_view prefix) { return architecture.model_type.starts_with(prefix); });
-}
-
-/// Engines read these models' quantized experts one by one, but their unquantized ones only as stacks.
-bool stacks_dense_experts(const Architecture& architecture) {
-  return is_family({"llama4", "qwen3_vl_moe"}, architecture);
-}
-
-/// What the model calls an expert's gate, up and down layers, if engines read them one by one.
-std::optional<std::array<std::string_view, 3>> expert_layer_names(const Architecture& architecture) {
-  if (is_family({"mixtral", "minimax", "phimoe"}, architecture)) return {{"w1", "w3", "w2"}};
-  if (stacks_dense_experts(architecture) ||
-      is_family({"qwen2_moe", "qwen3_moe", "qwen3_next", "qwen3_5_moe", "qwen3_omni_moe", "deepseek_v",
-                 "glm4_moe", "glm4v_moe", "olmoe", "ernie4_5_moe", "hunyuan_v1_moe", "dots1"},
-                architecture)) {
-    return {{"gate_proj", "up_proj", "down_proj"}};
-  }
-  return {};
 }
 
 bool is_gated_stack(std::string_view name) {
@@ -65,24 +43,19 @@ std::optional<bool> transposed_by_shape(const std::string& parent, const Tensors
 
 }  // namespace
 
-Architecture::Architecture(const Json& config) : model_type(string_of(member(config, "model_type"))) {
-  for (const Json* part : {&config, &member(config, "text_config")}) {
-    const Json& size = member(*part, "vocab_size");
-    if (size.is_number_integer()) vocabulary = size.get<int64_t>();
-  }
-  for (const Json* part : {&config, &member(config, "text_config"), &member(config, "decoder")}) {
-    has_conv1d |= is_one_of({"gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp"},
-                            string_of(member(*part, "model_type")));
-  }
-}
-
 std::string module_of(std::string_view name) {
   constexpr std::string_view kSuffix = ".weight";
   return std::string(name.ends_with(kSuffix) ? name.substr(0, name.size() - kSuffix.size()) : name);
 }
 
+std::pair<std::string, std::string> parent_and_leaf(std::string_view name) {
+  const std::string module = module_of(name);
+  const size_t start = module.rfind('.') + 1;
+  return {module.substr(0, start), module.substr(start)};
+}
+
 bool matches(std::string_view pattern, std::string_view name) {
-  return fnmatch(text("*.{}.*", pattern).c_str(), text(".{}.", name).c_str(), 0) == 0;
+  return os::matches_glob(text("*.{}.*", pattern), text(".{}.", name));
 }
 
 bool is_layer(std::string_view name, const Shape& shape) {
@@ -97,13 +70,15 @@ bool is_expert(std::string_view name) {
 std::string_view reason_to_keep(std::string_view name, const Shape& shape, const Architecture& architecture) {
   if (!is_layer(name, shape)) return "not a linear layer";
   const std::string leaf = leaf_of(name);
-  if (matches_any({"*lm_head", "cls.predictions"}, name) ||
+  if (matches_any({"*lm_head", "cls.predictions", "shared_head.head"}, name) ||
+      matches_any(architecture.heads, name) ||
       is_one_of({"embed_out", "classifier", "score", "qa_outputs"}, leaf)) {
     return "output head";
   }
   if (leaf.find("emb") != std::string::npos || leaf.ends_with("relative_attention_bias") ||
       is_one_of({"wte", "wpe", "shared", "position_encoding", "codebook"}, leaf) ||
-      matches_any({"embed_tokens", "*embeddings.[0-9]*"}, name)) {
+      matches_any({"embed_tokens", "*embeddings.[0-9]*"}, name) ||
+      matches_any(architecture.embeddings, name)) {
     return "embedding";
   }
   if (shape[0] == architecture.vocabulary && !matches("[0-9]*", name)) return "embedding or output head";
@@ -111,23 +86,11 @@ std::string_view reason_to_keep(std::string_view name, const Shape& shape, const
   if (matches_any({"visual", "vision_tower", "vision_model", "audio_tower", "multi_modal_projector"}, name)) {
     return "image or audio encoder";
   }
-  if (matches("DenseReluDense.wo", name)) return "transformers keeps T5's wo in float32";
+  if (matches_any(architecture.read_directly, name)) return "the model's code reads its values";
+  if (matches("DenseReluDense.wo", name) || matches_any(architecture.float32, name))
+    return "transformers keeps it in float32";
+  if (matches_any({"indexer.weights_proj", "eh_proj"}, name)) return "engines take it only unquantized";
   return {};
-}
-
-std::string fused_group(std::string_view name) {
-  const auto [parent, leaf] = parent_and_leaf(module_of(name));
-  for (const Patterns group : std::initializer_list<Patterns>{{"q_proj", "k_proj", "v_proj"},
-                                                              {"gate_proj", "up_proj"},
-                                                              {"w1", "w3"},
-                                                              {"wq", "wk", "wv"},
-                                                              {"query", "key", "value"},
-                                                              {"q_a_proj", "kv_a_proj_with_mqa"},
-                                                              {"in_proj_qkv", "in_proj_z"},
-                                                              {"in_proj_b", "in_proj_a"}}) {
-    if (is_one_of(group, leaf)) return text("{}{{{}}}", parent, fmt::join(group, ","));
-  }
-  return std::string(name);
 }
 
 std::vector<std::string> tied_heads(const Architecture& architecture) {
@@ -147,9 +110,9 @@ bool shows_conv1d(const Tensors& dense) {
 }
 
 bool is_transposed(std::string_view name, const Architecture& architecture, const Tensors& dense) {
-  const auto [parent, leaf] = parent_and_leaf(module_of(name));
+  const auto [parent, leaf] = parent_and_leaf(name);
   if (is_one_of({"c_attn", "q_attn", "c_proj", "c_fc"}, leaf)) return architecture.has_conv1d;
-  if (is_family({"gpt_oss", "openai_privacy_filter", "llama4", "aria", "ergo"}, architecture))
+  if (architecture.transposes_experts)
     return is_gated_stack(name) || matches_any({"experts.up_proj", "experts.fc[12]"}, name);
   return is_gated_stack(name) && transposed_by_shape(parent, dense).value_or(false);
 }
@@ -157,8 +120,8 @@ bool is_transposed(std::string_view name, const Architecture& architecture, cons
 bool has_known_axes(std::string_view name, const Architecture& architecture, const Tensors& dense) {
   if (is_transposed(name, architecture, dense)) return true;
   if (is_gated_stack(name)) {
-    return expert_layer_names(architecture).has_value() ||
-           transposed_by_shape(parent_and_leaf(module_of(name)).first, dense).has_value();
+    return !architecture.expert_layers[0].empty() ||
+           transposed_by_shape(parent_and_leaf(name).first, dense).has_value();
   }
   // Names that only stacks of [experts, out, in] bear.
   return matches_any({"input_linear", "output_linear", "mlp[12]_weight", "w13_weight", "w2_weight",
@@ -168,18 +131,18 @@ bool has_known_axes(std::string_view name, const Architecture& architecture, con
 
 std::vector<ExpertSlice> expert_slices(std::string_view name, const Shape& shape,
                                        const Architecture& architecture) {
-  const auto names = expert_layer_names(architecture);
-  const auto [parent, leaf] = parent_and_leaf(module_of(name));
-  if (!names || shape.size() != 3 || !parent.ends_with("experts.")) return {};
+  const ExpertLayers& names = architecture.expert_layers;
+  const auto [parent, leaf] = parent_and_leaf(name);
+  if (names[0].empty() || shape.size() != 3 || !parent.ends_with("experts.")) return {};
   std::vector<std::string_view> layers;
-  if (leaf == "gate_up_proj" && shape[1] % 2 == 0) layers = {(*names)[0], (*names)[1]};
-  if (leaf == "down_proj") layers = {(*names)[2]};
+  if (leaf == "gate_up_proj" && shape[1] % 2 == 0) layers = {names[0], names[1]};
+  if (leaf == "down_proj") layers = {names[2]};
   std::vector<ExpertSlice> slices;
   for (int64_t expert = 0; expert < shape[0] && !layers.empty(); ++expert) {
     const int64_t rows = shape[1] / std::ssize(layers);
     for (size_t i = 0; i < layers.size(); ++i) {
-      slices.push_back({text("{}{}.{}.weight", parent, expert, layers[i]),
-                        {expert, static_cast<int64_t>(i) * rows, rows}});
+      slices.push_back(
+          {text("{}{}.{}.weight", parent, expert, layers[i]), expert, static_cast<int64_t>(i) * rows, rows});
     }
   }
   return slices;
@@ -187,11 +150,11 @@ std::vector<ExpertSlice> expert_slices(std::string_view name, const Shape& shape
 
 std::string required_stack(std::string_view name, const Architecture& architecture) {
   constexpr std::string_view kExperts = ".experts.";
-  if (!stacks_dense_experts(architecture) || !matches("experts.[0-9]*.*_proj.weight", name)) return {};
+  if (!architecture.stacks_dense_experts || !matches("experts.[0-9]*.*_proj.weight", name)) return {};
   const size_t at = name.rfind(kExperts);
   if (at == std::string_view::npos) return {};
   return text("{}{}", name.substr(0, at + kExperts.size()),
               leaf_of(name) == "down_proj" ? "down_proj" : "gate_up_proj");
 }
 
-}  // namespace nybble::checkpoint
+}  // namespace nybble::models

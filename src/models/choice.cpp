@@ -1,0 +1,94 @@
+#include "models/choice.hpp"
+
+#include <algorithm>
+#include <map>
+
+#include "core/fail.hpp"
+#include "core/shape.hpp"
+#include "models/roles.hpp"
+
+namespace nybble::models {
+namespace {
+
+/// The layers that engines fuse with `leaf`, itself included.
+std::string fused_with(std::string_view leaf) {
+  using Group = std::initializer_list<std::string_view>;
+  for (const Group group : std::initializer_list<Group>{
+           // OLMo-hybrid adds g_proj; Kimi-Linear, the next three; MiniMax-M3, the last two.
+           {"q_proj", "k_proj", "v_proj", "g_proj", "b_proj", "f_a_proj", "g_a_proj", "index_q_proj",
+            "index_k_proj"},
+           {"wq", "wk", "wv"},
+           {"query", "key", "value"},
+           {"to_q", "to_k", "to_v"},
+           {"add_q_proj", "add_k_proj", "add_v_proj"},
+           {"q_a_proj", "kv_a_proj_with_mqa"},
+           {"wq_a", "wkv"},
+           {"in_proj_qkv", "in_proj_z"},
+           {"in_proj_b", "in_proj_a"},
+           {"gate_proj", "up_proj"},
+           {"w1", "w3"},
+           {"c_fc_0", "c_fc_1"}}) {
+    if (std::ranges::count(group, leaf) > 0) return text("{{{}}}", fmt::join(group, ","));
+  }
+  return std::string(leaf);
+}
+
+std::string fused_group_among(const Candidate& layer, const std::map<std::string, Shape>& shapes) {
+  const auto [parent, leaf] = parent_and_leaf(layer.name);
+  // w2 is usually the down layer. In Qwen 1 it is the gate, which shows in its shape and in the lack of a w3.
+  const auto w1 = shapes.find(parent + "w1");
+  const bool is_gate =
+      leaf == "w2" && w1 != shapes.end() && w1->second == layer.shape && !shapes.contains(parent + "w3");
+  return text("{} {}", fused_group(is_gate ? w1->first : layer.name), leading(layer.shape, 2));
+}
+
+/// Equal for the layers that are quantized together or not at all.
+std::string kernel_group(const Candidate& layer) {
+  constexpr std::string_view kExperts = ".experts.";
+  const std::string dotted = "." + layer.name;
+  const size_t at = dotted.rfind(kExperts);
+  return at == std::string::npos ? layer.fused_group : dotted.substr(0, at + kExperts.size());
+}
+
+}  // namespace
+
+std::string fused_group(std::string_view name) {
+  const auto [parent, leaf] = parent_and_leaf(name);
+  return parent + fused_with(leaf);
+}
+
+void choose_layers(std::span<Candidate> candidates, const Architecture& architecture,
+                   std::span<const std::string> skip) {
+  std::vector<Candidate*> layers;
+  std::map<std::string, Shape> shapes;
+  for (Candidate& each : candidates) {
+    if (const std::string_view role = reason_to_keep(each.name, each.shape, architecture); !role.empty()) {
+      each.reason_to_keep = role;
+    } else if (std::ranges::any_of(skip, [&](const auto& pattern) { return matches(pattern, each.name); })) {
+      each.reason_to_keep = "--skip";
+    }
+    if (!is_layer(each.name, each.shape)) continue;
+    layers.push_back(&each);
+    shapes[module_of(each.name)] = each.shape;
+  }
+  std::map<std::string, std::string> obstacles;
+  for (Candidate* layer : layers) {
+    layer->fused_group = fused_group_among(*layer, shapes);
+    if (layer->reason_to_keep.empty()) continue;
+    obstacles.emplace(kernel_group(*layer), text("engines run it together with {:?}, which stays dense ({})",
+                                                 parent_and_leaf(layer->name).second, layer->reason_to_keep));
+  }
+  for (Candidate* layer : layers) {
+    const auto obstacle = obstacles.find(kernel_group(*layer));
+    if (layer->reason_to_keep.empty() && obstacle != obstacles.end())
+      layer->reason_to_keep = obstacle->second;
+  }
+}
+
+std::string partial_blocks(const QuantizedTensor& outline) {
+  // fp8's blocks are rectangles, and every reader lets the last one end short.
+  if (outline.format == Format::kFp8 || outline.shape.back() % outline.block_size.cols == 0) return {};
+  return text("its rows are not whole blocks of {}", outline.block_size.cols);
+}
+
+}  // namespace nybble::models

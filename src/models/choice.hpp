@@ -1,0 +1,35 @@
+#pragma once
+
+// Which of a model's layers are quantized. The command, `quantize_model` and `NybbleConfig` all ask here.
+
+#include <span>
+#include <string>
+
+#include "models/families.hpp"
+#include "nybble/quantized.hpp"
+
+namespace nybble::models {
+
+/// Equal for the layers whose names show that engines fuse them into one matrix, such as q, k and v.
+std::string fused_group(std::string_view name);
+
+/// One of a model's parameters.
+struct Candidate {
+  std::string name;
+  Shape shape;  ///< For a layer, [out, in] or [experts, out, in].
+  /// Why it stays dense, or empty. The caller starts it with any obstacle that only the caller can see.
+  std::string reason_to_keep;
+  /// Equal for the layers that engines fuse, which must share a global scale.
+  std::string fused_group;
+};
+
+/// Completes each candidate. `skip` holds the user's patterns for `matches`. Engines run a fused group, or
+/// one module's experts, in a single kernel, so a member that stays dense keeps the others dense.
+void choose_layers(std::span<Candidate> candidates, const Architecture& architecture,
+                   std::span<const std::string> skip);
+
+/// A reason to keep a layer dense if its rows would end inside a block, which readers of checkpoints refuse
+/// or decode wrongly. Otherwise empty.
+std::string partial_blocks(const QuantizedTensor& outline);
+
+}  // namespace nybble::models

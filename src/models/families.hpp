@@ -1,0 +1,39 @@
+#pragma once
+
+// What nybble knows of particular models. A checkpoint records neither its modules' classes nor what their
+// code does, so whatever names and shapes cannot tell is stated once, in the table in families.cpp.
+
+#include <array>
+#include <cstdint>
+#include <nlohmann/json_fwd.hpp>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace nybble::models {
+
+/// What a model calls one expert's gate, up and down layers.
+using ExpertLayers = std::array<std::string_view, 3>;
+
+/// The facts about one model, from every family that its config names. A vision-language model has several.
+struct Architecture {
+  std::string model_type;
+  int64_t vocabulary = 0;
+
+  /// Empty unless engines read its quantized experts one by one.
+  ExpertLayers expert_layers;
+  bool stacks_dense_experts = false;  ///< Whether engines read its unquantized experts only as stacks.
+  bool transposes_experts = false;    ///< Whether its stacks are [experts, in, out].
+  bool has_conv1d = false;            ///< Whether c_attn and its kin are [in, out], as in GPT-2.
+
+  // Patterns for `matches`, of the matrices that stay dense although their names do not show why.
+  std::vector<std::string_view> embeddings;
+  std::vector<std::string_view> heads;
+  std::vector<std::string_view> read_directly;  ///< Its code needs their values, not just their product.
+  std::vector<std::string_view> float32;        ///< transformers keeps them in float32.
+
+  Architecture() = default;
+  explicit Architecture(const nlohmann::json& config);
+};
+
+}  // namespace nybble::models
