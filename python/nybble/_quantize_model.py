@@ -1,15 +1,18 @@
 """Quantizes a model in memory, and tells the libraries that it came from."""
 
+import itertools
 import logging
-import sys
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import torch
 
+from ._models import hosts
+from ._models.choice import choose_groups
 from ._models.footprint import footprint
-from ._models.quantize import check_experts, finite_range, fused_groups, install, quantize_group
-from ._models.slots import choose_slots
+from ._models.quantize import install, largest_magnitudes, quantize_group
+from ._models.slots import find_slots
+from .integrations._optional import prepare_for_adapters, register_hosts
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -17,40 +20,38 @@ Model = TypeVar("Model", bound=torch.nn.Module)
 def quantize_model(model: Model, format: str, *, skip: str | Iterable[str] = (), **options: Any) -> Model:
     """Packs the weights of a model's linear layers and experts, in place, and returns the model.
 
-    Embeddings, output heads, routers, image and audio encoders and shared weights stay dense; `footprint`
-    lists them. If a weight holds NaN or infinity, the error names it and the model is unchanged.
+    It chooses the layers that `nybble quantize` does. Embeddings, output heads, routers, image and audio
+    encoders, shared weights and those that the model's code reads stay dense; `footprint` lists them.
+    If a weight holds NaN or infinity, the error names it and the model is unchanged.
 
     Args:
         skip: More to leave dense. A pattern, which may hold `*`, matches whole parts of a name: "layers.1"
-            matches "model.layers.1.mlp.up_proj", and nothing in layer 10.
-        options: Passed to `quantize`.
+            matches "model.layers.1.mlp.up_proj", and nothing in layer 10. Layers that engines fuse with a
+            skipped one stay dense too.
+        options: Passed to `quantize`. The default `scale_rule` is the format's most accurate one.
     """
     if any(hasattr(module, "adapter_layer_names") for module in model.modules()):
         raise ValueError(
             "quantize_model: the model has peft's adapters; merge them first, or add them afterwards"
         )
     patterns = [skip] if isinstance(skip, str) else list(skip)
-    slots = choose_slots(model, patterns)
-    if not slots:
+    register_hosts()
+    facts = hosts.describe(model)
+    slots = find_slots(model, facts)
+    groups = choose_groups(model, slots, facts, format, patterns, options)
+    if not groups:
         raise ValueError(
             "quantize_model: no dense layer is left to quantize; for one layer, use nybble.nn.Linear"
         )
-    check_experts(model, slots)
-    for name, slot in slots.items():
-        if slot.dtype not in (torch.float32, torch.float16, torch.bfloat16):
-            raise ValueError(f"quantize_model: {name} is {slot.dtype}; use float32, float16 or bfloat16")
-        finite_range(name, model.get_parameter(name))
-    for group in fused_groups(slots):
+    for name in itertools.chain(*groups):
+        if (dtype := slots[name].dtype) not in (torch.float32, torch.float16, torch.bfloat16):
+            raise ValueError(f"quantize_model: {name} is {dtype}; use float32, float16 or bfloat16")
+        largest_magnitudes(name, model.get_parameter(name))  # Refuses NaN before anything has changed.
+    for group in groups:
         dense = {name: slots[name].orient(model.get_parameter(name)) for name in group}
         for name, weight in quantize_group(dense, format, options).items():
             install(model, name, slots[name], weight)
-    if "peft" in sys.modules:
-        from .integrations import peft
-
-        peft.install()
-    if "transformers" in sys.modules and isinstance(model, sys.modules["transformers"].PreTrainedModel):
-        from .integrations.transformers import _loading
-
-        _loading.mark_quantized(model, _loading.NybbleConfig(format, skip=patterns, **options))
+    prepare_for_adapters()
+    hosts.announce(model, format, patterns, options)
     logging.getLogger("nybble").info("%s", footprint(model))
     return model

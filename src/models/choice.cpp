@@ -47,7 +47,10 @@ std::string kernel_group(const Candidate& layer) {
   constexpr std::string_view kExperts = ".experts.";
   const std::string dotted = "." + layer.name;
   const size_t at = dotted.rfind(kExperts);
-  return at == std::string::npos ? layer.fused_group : dotted.substr(0, at + kExperts.size());
+  // Beside the stacks there may be a matrix of another kind, such as a norm with a row for each expert.
+  const bool is_beside =
+      layer.shape.size() == 2 && ("." + parent_and_leaf(layer.name).first).ends_with(kExperts);
+  return at == std::string::npos || is_beside ? layer.fused_group : dotted.substr(0, at + kExperts.size());
 }
 
 }  // namespace

@@ -82,6 +82,7 @@ std::string_view reason_to_keep(std::string_view name, const Shape& shape, const
     return "embedding";
   }
   if (shape[0] == architecture.vocabulary && !matches("[0-9]*", name)) return "embedding or output head";
+  if (leaf.ends_with("norm")) return "normalization";
   if (is_one_of({"gate", "shared_expert_gate", "wg"}, leaf) || matches("router", name)) return "router";
   if (matches_any({"visual", "vision_tower", "vision_model", "audio_tower", "multi_modal_projector"}, name)) {
     return "image or audio encoder";

@@ -219,13 +219,21 @@ def test_the_command_quantizes_arias_experts_along_their_inputs(tmp_path):
 
 
 def test_experts_that_cannot_run_are_refused_with_a_way_out(tmp_path):
-    config = transformers.AutoConfig.for_model("jetmoe", **TINY | {"num_local_experts": 4, "kv_channels": 32})
-    dense = saved(AutoModel.from_config(config), tmp_path / "dense")
-    command_support.quantize(dense, tmp_path / "packed", "mxfp4")
-    with pytest.raises(ValueError, match=r"cannot run JetMoeParallelExperts.*convert --to bfloat16"):
-        nybble.from_pretrained(tmp_path / "packed")
-    command_support.run("convert", tmp_path / "packed", tmp_path / "decoded", "--to", "bfloat16")
-    assert logits(nybble.from_pretrained(tmp_path / "decoded")).isfinite().all()
+    class OwnExperts(transformers.MixtralForCausalLM):
+        def __init__(self, config):
+            super().__init__(config)
+            self.model.layers[0].mlp.experts.has_new_step = True
+
+    packed = saved(nybble.quantize_model(tiny_experts("mixtral"), "mxfp4"), tmp_path / "packed")
+    transformers.conversion_mapping.register_checkpoint_conversion_mapping(
+        "OwnExperts",
+        transformers.conversion_mapping.get_checkpoint_conversion_mapping("mixtral"),
+        overwrite=True,
+    )
+    with pytest.raises(ValueError, match=r"cannot run MixtralExperts.*convert --to bfloat16"):
+        nybble.from_pretrained(packed, model_class=OwnExperts)
+    command_support.run("convert", packed, tmp_path / "decoded", "--to", "bfloat16")
+    assert logits(nybble.from_pretrained(tmp_path / "decoded", model_class=OwnExperts)).isfinite().all()
 
 
 def test_experts_stored_apart_keep_their_own_global_scales(tmp_path):

@@ -41,7 +41,7 @@ def test_fused_layers_share_a_global_scale():
     attention = quantized_copy(original).model.layers[0].self_attn
     scales = [nybble.unpack(getattr(attention, f"{name}_proj").weight).global_scale for name in "qkvo"]
     assert scales[:3] == [1, 1, 1]
-    assert scales[3] < 1
+    assert scales[3] > 1  # It divides.
 
 
 @pytest.mark.parametrize(
@@ -107,9 +107,12 @@ def test_experts_that_may_do_more_than_nybble_knows_stay_dense():
     assert not any("experts" in name for name in nybble.footprint(model).packed)
 
 
-def test_half_a_module_of_experts_is_refused():
-    with pytest.raises(ValueError, match="both or neither"):
-        nybble.quantize_model(tiny_experts("mixtral"), "nvfp4", skip="down_proj")
+def test_a_skipped_layer_keeps_those_that_run_with_it_dense():
+    model = nybble.quantize_model(tiny_experts("mixtral"), "nvfp4", skip=["down_proj", "layers.0.*.k_proj"])
+    assert set(nybble.footprint(model).packed) == {
+        "model.layers.0.self_attn.o_proj",
+        *(f"model.layers.1.self_attn.{name}_proj" for name in "qkvo"),
+    }
 
 
 @pytest.mark.parametrize("build", [tiny_llama, lambda: tiny_experts("mixtral")], ids=["dense", "experts"])

@@ -38,4 +38,6 @@ def transposed_by_name(module: Any) -> dict[str, bool]:
 def install(experts: Any, name: str, stack: GroupedLinear) -> None:
     delattr(experts, name)
     experts.add_module(name, stack)
-    experts.forward = functools.partial(run_llama4 if _is_llama4(experts) else run_routed, experts)
+    # Where accelerate has wrapped `forward`, its wrapper stays, and calls `_old_forward`.
+    method = "_old_forward" if hasattr(experts, "_old_forward") else "forward"
+    setattr(experts, method, functools.partial(run_llama4 if _is_llama4(experts) else run_routed, experts))

@@ -1,6 +1,5 @@
 """Puts packed weights into a model in place of its dense ones."""
 
-import collections
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,41 +9,52 @@ from torch import Tensor
 from .. import _native
 from .._core.ops import quantize
 from .._core.tensors import QuantizedTensor
+from .._core.torch_internals import carry_hooks
 from ..nn import GroupedLinear, Linear
 from . import experts
 from .slots import Slot
 
 
-def fused_groups(names: Iterable[str]) -> list[list[str]]:
-    groups = collections.defaultdict(list)
-    for name in names:
-        groups[_native.fused_group(name)].append(name)
-    return list(groups.values())
-
-
-def finite_range(name: str, weight: Tensor) -> Tensor:
-    """The least and the greatest value."""
-    extremes = torch.stack(weight.detach().aminmax()) if weight.numel() else weight.new_zeros(2)
-    if not extremes.is_meta and not extremes.isfinite().all():
+def largest_magnitudes(name: str, weight: Tensor) -> list[float]:
+    """One for each matrix."""
+    if weight.is_meta or not weight.numel():
+        return [0.0] * weight.shape[:-2].numel()
+    values = weight.detach()
+    largest = torch.maximum(values.amax((-2, -1)), -values.amin((-2, -1))).flatten()
+    if not largest.isfinite().all():
         raise ValueError(f"{name} holds NaN or infinity, which cannot be quantized")
-    return extremes
+    return largest.tolist()
 
 
 def quantize_group(
     weights: dict[str, Tensor], format: str, options: dict[str, Any]
 ) -> dict[str, QuantizedTensor]:
-    """The weights of a fused group get one global scale, as engines that fuse them require."""
-    ranges = [finite_range(name, weight) for name, weight in weights.items()]
-    scale = options.get("global_scale")
+    """Quantizes one fused group as the command does, unless `options` says otherwise."""
+    largest = [largest_magnitudes(name, weight) for name, weight in weights.items()]
+    options = {"scale_rule": _native.default_scale_rule(format)} | options
+    scale = options.pop("global_scale", None)
     if format == "nvfp4" and scale is None:
-        extremes = torch.cat([each.to(ranges[0].device) for each in ranges])
-        scale = quantize(extremes, format, **options).global_scale
+        divides = options.setdefault("global_scale_divides", _native.usual_scale_divides(format))
+        scale = torch.tensor(_native.shared_scales(largest, divides), dtype=torch.float32, device="cpu")
+        scale = scale.reshape(next(iter(weights.values())).shape[:-2])
     quantized = {}
     for name, weight in weights.items():
-        own = dict(options)
-        own["global_scale"] = scale.to(weight.device) if isinstance(scale, Tensor) else scale
-        quantized[name] = quantize(weight.detach(), format, **own)
+        own = scale.to(weight.device) if isinstance(scale, Tensor) else scale
+        quantized[name] = quantize(weight.detach(), format, global_scale=own, **options)
     return quantized
+
+
+def _take_over(old: Any, new: Any) -> None:
+    """Gives a layer whatever other code attached to the one that it replaces."""
+    carry_hooks(old, new)
+    for name, value in vars(old).items():
+        # A bound method, such as the `forward` that accelerate wraps, would go on calling the old layer.
+        if name not in vars(new) and not callable(value):
+            vars(new)[name] = value
+    if hook := vars(new).pop("_hf_hook", None):
+        from accelerate.hooks import add_hook_to_module
+
+        add_hook_to_module(new, hook)
 
 
 def install(model: torch.nn.Module, name: str, slot: Slot, weight: QuantizedTensor) -> list[torch.nn.Module]:
@@ -55,6 +65,7 @@ def install(model: torch.nn.Module, name: str, slot: Slot, weight: QuantizedTens
     old: Any = model.get_submodule(path)
     if key == "weight":
         layer = Linear.from_weight(weight, old.bias, dtype=slot.dtype).train(old.training)
+        _take_over(old, layer)
         model.set_submodule(path, layer)
         return [layer]
     stack = GroupedLinear.from_weight(weight, dtype=slot.dtype).train(old.training)

@@ -2,15 +2,14 @@
 
 import collections
 import dataclasses
-import warnings
-from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import _native
-from . import experts
+from . import code, experts
+from .hosts import Facts
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,47 +25,37 @@ class Slot:
 
 
 def _transposed_by_name(module: Any) -> dict[str, bool]:
-    # A subclass may do more than multiply, so only the classes themselves will do.
-    if type(module) is torch.nn.Linear:
-        return {"weight": False}
+    if isinstance(module, torch.nn.Linear):
+        is_plain = type(module) is torch.nn.Linear or code.only_multiplies(module)
+        return {"weight": False} if is_plain else {}
     if (type(module).__module__, type(module).__name__) == ("transformers.pytorch_utils", "Conv1D"):
         return {"weight": True}
     return experts.transposed_by_name(module)
 
 
-def find_slots(model: torch.nn.Module) -> dict[str, Slot]:
-    """By parameter name. A parameter that two modules share has none."""
-    uses = collections.Counter(id(value) for _, value in model.named_parameters(remove_duplicate=False))
-    tied = getattr(model, "all_tied_weights_keys", {})
+def _needed_dense(model: torch.nn.Module) -> set[str]:
+    """The parameters that two modules share, and those whose values a module's code reads."""
+    parameters = list(model.named_parameters(remove_duplicate=False))
+    uses = collections.Counter(id(value) for _, value in parameters)
+    tied = getattr(model, "all_tied_weights_keys", {})  # While a model is loading, they are still apart.
+    names = {*tied, *tied.values(), *(name for name, value in parameters if uses[id(value)] > 1)}
+    for path, module in model.named_modules():
+        if any(True for _ in module.children()):
+            names.update(f"{path}.{name}".lstrip(".") for name in code.weights_read_by(type(module)))
+    return names
+
+
+def find_slots(model: torch.nn.Module, facts: Facts | None) -> dict[str, Slot]:
+    """By parameter name."""
+    dense = _needed_dense(model)
+    patterns = _native.read_directly(facts.config) if facts else []
     slots = {}
     for path, module in model.named_modules():
         parameters = dict(module.named_parameters(recurse=False))
         for key, transposed in _transposed_by_name(module).items():
             name, value = f"{path}.{key}", parameters.get(key)
-            if path and value is not None and uses[id(value)] == 1 and name not in (*tied, *tied.values()):
+            if not path or value is None or value.ndim != (2 if key == "weight" else 3):
+                continue
+            if name not in dense and not any(_native.matches(pattern, name) for pattern in patterns):
                 slots[name] = Slot(transposed, tuple((value.mT if transposed else value).shape), value.dtype)
     return slots
-
-
-def choose_slots(model: Any, skip: Iterable[str]) -> dict[str, Slot]:
-    """Those that are worth quantizing and that no pattern of `skip` matches."""
-    shapes = {name: value.shape for name, value in model.named_parameters()}
-    patterns = list(skip)
-    for pattern in patterns:
-        if not any(_native.matches(pattern, name) for name in (*shapes, *dict(model.named_modules()))):
-            raise ValueError(f"`skip` has {pattern!r}, which matches nothing in the model")
-    patterns += getattr(model, "_keep_in_fp32_modules", None) or []
-    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
-    wanted = [
-        name
-        for name, shape in shapes.items()
-        if not _native.reason_to_keep(name, shape)
-        and not any(_native.matches(pattern, name) for pattern in patterns)
-        and model.get_submodule(name.rpartition(".")[0]) is not head
-    ]
-    slots = find_slots(model)
-    if stacks := [name for name in wanted if name not in slots and len(shapes[name]) == 3]:
-        warnings.warn(
-            f"{stacks[0]} and {len(stacks) - 1} more stay dense: nybble cannot run their module", stacklevel=3
-        )
-    return {name: slots[name] for name in wanted if name in slots}

@@ -11,12 +11,12 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
-from transformers import core_model_loading as loading
-from transformers.conversion_mapping import get_model_conversion_mapping
 
 from ... import _native
 from ..._core import slicing
 from ..._core.tensors import Device, QuantizedTensor
+from ._internals import core_model_loading as loading
+from ._internals import get_model_conversion_mapping
 
 
 @dataclasses.dataclass
@@ -24,6 +24,7 @@ class StandIn:
     """As much of a tensor's interface as the conversions use."""
 
     weight: QuantizedTensor
+    is_taken: bool = False  # Whether transformers found a place for it.
 
     @property
     def shape(self) -> Sequence[int]:
@@ -36,6 +37,7 @@ class StandIn:
         return True
 
     def __getitem__(self, everything: types.EllipsisType) -> "StandIn":
+        self.is_taken = True
         return self
 
     def contiguous(self) -> "StandIn":

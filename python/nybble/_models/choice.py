@@ -1,0 +1,63 @@
+"""Chooses the layers to quantize, by the command's rules and what the model's modules add to them."""
+
+import collections
+import functools
+import warnings
+from typing import Any
+
+import torch
+
+from .. import _native
+from .._core.ops import quantize
+from .hosts import Facts
+from .slots import Slot
+
+_NO_SLOT = "nybble cannot run its module"
+
+
+def _check_patterns(model: torch.nn.Module, skip: list[str]) -> None:
+    names = [name for name, _ in (*model.named_parameters(), *model.named_modules())]
+    for pattern in skip:
+        if not any(_native.matches(pattern, name) for name in names):
+            raise ValueError(f"`skip` has {pattern!r}, which matches nothing in the model")
+
+
+def choose_groups(
+    model: torch.nn.Module,
+    slots: dict[str, Slot],
+    facts: Facts | None,
+    format: str,
+    skip: list[str],
+    options: dict[str, Any],
+) -> list[list[str]]:
+    """The names of the parameters to quantize, in the groups that engines fuse."""
+    _check_patterns(model, skip)
+    layout = {name: value for name, value in options.items() if name != "global_scale"}
+
+    @functools.cache
+    def partial_blocks(shape: tuple[int, ...]) -> str:
+        sample = torch.empty(shape, dtype=torch.bfloat16, device="meta")
+        return _native.partial_blocks(quantize(sample, format, **layout))
+
+    def obstacle(name: str) -> str:
+        if name not in slots:
+            return _NO_SLOT
+        if facts is None:  # Its weights go into no checkpoint, and a state dict holds any shape.
+            return ""
+        return "its library needs it dense" if name in facts.dense else partial_blocks(slots[name].shape)
+
+    shapes = {name: tuple(value.shape) for name, value in model.named_parameters()}
+    shapes |= {name: slot.shape for name, slot in slots.items()}
+    candidates = [(name, shape, obstacle(name)) for name, shape in shapes.items()]
+    verdicts = _native.choose_layers(candidates, facts.config if facts else "{}", skip)
+    groups, stacks = collections.defaultdict(list), []
+    for name, (reason, group) in zip(shapes, verdicts, strict=True):
+        if not reason:
+            groups[group].append(name)
+        elif reason == _NO_SLOT and len(shapes[name]) == 3:
+            stacks.append(name)
+    if stacks:  # They are most of the model.
+        warnings.warn(
+            f"{stacks[0]} and {len(stacks) - 1} more stay dense: nybble cannot run their module", stacklevel=3
+        )
+    return list(groups.values())

@@ -1,0 +1,45 @@
+"""The libraries that models come from. Each integration registers its own, so nothing here imports one."""
+
+import dataclasses
+from collections.abc import Collection
+from typing import Any, Protocol
+
+import torch
+
+
+@dataclasses.dataclass(frozen=True)
+class Facts:
+    """What a library knows about one of its models.
+
+    Attributes:
+        config: The text of its config.json.
+        dense: The names of the parameters that the library needs dense.
+    """
+
+    config: str
+    dense: Collection[str]
+
+
+class Host(Protocol):
+    def describe(self, model: torch.nn.Module) -> Facts | None:
+        """None if the model is not this library's."""
+
+    def adopt(self, model: torch.nn.Module, format: str, skip: list[str], options: dict[str, Any]) -> None:
+        """Told of every model that `quantize_model` has changed, and of the arguments."""
+
+
+_hosts: list[Host] = []
+
+
+def register(host: Host) -> None:
+    if host not in _hosts:
+        _hosts.append(host)
+
+
+def describe(model: torch.nn.Module) -> Facts | None:
+    return next(filter(None, (host.describe(model) for host in _hosts)), None)
+
+
+def announce(model: torch.nn.Module, format: str, skip: list[str], options: dict[str, Any]) -> None:
+    for host in _hosts:
+        host.adopt(model, format, skip, options)

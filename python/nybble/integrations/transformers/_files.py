@@ -1,0 +1,97 @@
+"""Finds a model's files as transformers does, in a folder or on the Hub."""
+
+import codecs
+import contextlib
+import dataclasses
+import json
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+
+_CONFIGS = ("config.json", "generation_config.json")
+
+
+def weight_file_names(variant: str | None) -> tuple[str, str]:
+    """Of a model in one file, and of the index of one in shards."""
+    infix = f".{variant}" if variant else ""
+    return f"model{infix}.safetensors", f"model.safetensors.index{infix}.json"
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Empty if there is no such file."""
+    try:
+        fields = json.loads(path.read_bytes()) if path.is_file() else {}
+    except ValueError as error:
+        raise ValueError(f"from_pretrained: {path} is not JSON: {error}") from None
+    if not isinstance(fields, dict):
+        raise ValueError(f"from_pretrained: {path} does not hold a JSON object")
+    return fields
+
+
+@dataclasses.dataclass
+class Source:
+    """A folder, or a model on the Hub. `hub` holds the options for downloading."""
+
+    name: str
+    subfolder: str
+    hub: dict[str, Any]
+
+    def fetch(self, *patterns: str) -> Path:
+        """A folder that has whichever of the model's files match."""
+        folder = Path(self.name)
+        if not folder.is_dir():
+            if folder.exists() or folder.is_absolute() or self.name.startswith("."):
+                raise FileNotFoundError(f"from_pretrained: {self.name} is not a folder")
+            wanted = [os.path.join(self.subfolder, pattern) for pattern in patterns]
+            folder = Path(huggingface_hub.snapshot_download(self.name, allow_patterns=wanted, **self.hub))
+        return folder / self.subfolder
+
+    def find_weights(self, folder: Path, variant: str | None) -> Path | None:
+        """The safetensors file or index to load, with its shards downloaded. `folder` has the JSON files."""
+        named = read_json(folder / "config.json").get("transformers_weights")
+        if named is not None and (not isinstance(named, str) or Path(named).name != named):
+            raise ValueError(f"from_pretrained: `transformers_weights` is {named!r}; give a file's name")
+        for name in [named] if named else weight_file_names(variant):
+            if name.endswith(".json"):
+                if (folder / name).is_file():
+                    shards = set(read_json(folder / name).get("weight_map", {}).values())
+                    return self.fetch(name, *shards) / name
+            elif name.endswith(".safetensors") and (path := self.fetch(name) / name).is_file():
+                return path
+        others = [path for path in folder.glob("*.safetensors") if not path.name.startswith("adapter_")]
+        has_other_format = any(folder.glob("pytorch_model*"))
+        return others[0] if len(others) == 1 and not (named or variant or has_other_format) else None
+
+
+def _has_mark(path: Path) -> bool:
+    return path.is_file() and path.read_bytes().startswith(codecs.BOM_UTF8)
+
+
+@contextlib.contextmanager
+def usual_layout(folder: Path, weights: Path | None) -> Iterator[Path]:
+    """`folder`, or links to its files, in the form that both transformers and `load` read.
+
+    `load` looks for the weights under their usual names, and transformers takes no byte-order mark.
+    """
+    single, index = weight_file_names(None)
+    rewritten = [name for name in (*_CONFIGS, index) if _has_mark(folder / name)]
+    usual = index if weights and weights.suffix == ".json" else single
+    is_hidden = usual == index and (folder / single).exists()
+    if not rewritten and (weights is None or (weights.name == usual and not is_hidden)):
+        yield folder
+        return
+    files = {path.name: path for path in folder.iterdir() if path.name not in (single, index)}
+    if weights is not None:
+        files[usual] = weights
+    with tempfile.TemporaryDirectory(prefix="nybble_") as links:
+        for name, path in files.items():
+            if name in (*_CONFIGS, index):
+                fields = {k: v for k, v in read_json(path).items() if k != "transformers_weights"}
+                Path(links, name).write_text(json.dumps(fields))
+            else:
+                Path(links, name).symlink_to(path.absolute())
+        yield Path(links)

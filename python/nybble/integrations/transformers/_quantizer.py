@@ -1,0 +1,226 @@
+"""nybble as one of transformers' quantization methods."""
+
+import contextvars
+import functools
+import logging
+import os
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import safetensors
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from ..._core.ops import quantize
+from ..._models import hosts
+from ..._models.footprint import footprint, packed_weights
+from .._optional import prepare_for_adapters
+from . import _host, _saving
+from ._conversions import expert_stackers
+from ._loader import Loader
+
+_METHOD = "nybble"
+
+# What `from_pretrained` has read, while transformers builds the model for it.
+checkpoint: contextvars.ContextVar[dict[str, Any]] = contextvars.ContextVar("checkpoint")
+
+
+@register_quantization_config(_METHOD)
+class NybbleConfig(QuantizationConfigMixin):  # type: ignore[misc]
+    """As `quantization_config`, makes transformers' `from_pretrained` quantize each weight as it is read.
+
+    The arguments are those of `quantize_model`.
+    """
+
+    __module__ = "nybble"
+
+    def __init__(self, format: str = "nvfp4", *, skip: str | Iterable[str] = (), **options: Any) -> None:
+        self.quant_method = options.pop("quant_method", _METHOD)
+        self.format = format
+        self.skip = [skip] if isinstance(skip, str) else list(skip)
+        self.options = options.pop("options", {}) | options  # `from_dict` passes what `to_dict` gave.
+        self._bytes_per_weight()  # Checks the options before anything is loaded.
+
+    def _bytes_per_weight(self) -> float:
+        sample = torch.empty(1024, 4096, dtype=torch.bfloat16, device="meta")
+        return quantize(sample, self.format, **self.options).nbytes / sample.numel()
+
+
+class AsStoredConfig(NybbleConfig):
+    """Quantizes nothing: the checkpoint's layers stay in the form that it gives them."""
+
+    __module__ = "nybble.integrations.transformers"
+
+
+def _refuse_quantized_files(files: Iterable[str]) -> None:
+    """transformers takes a dialect that it does not know for unquantized, and would cast its codes."""
+    for file in files:
+        if not str(file).endswith(".safetensors"):
+            continue
+        with safetensors.safe_open(file, "pt") as tensors:
+            for name in tensors.keys():  # noqa: SIM118
+                if "weight" in name and tensors.get_slice(name).get_dtype().startswith(("U8", "F8")):
+                    raise ValueError(
+                        f"{name} is already quantized; open this model with nybble.from_pretrained"
+                    )
+
+
+@register_quantizer(_METHOD)
+class Quantizer(HfQuantizer):  # type: ignore[misc]
+    """The `hf_quantizer` of a model with packed layers."""
+
+    __module__ = "nybble.integrations.transformers"  # Pickles name the class where it will stay.
+
+    is_trainable = True
+    is_compileable = True
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        install()
+        prepare_for_adapters()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        install()
+        prepare_for_adapters()
+
+    def validate_environment(self, *args: Any, **kwargs: Any) -> None:
+        if self.pre_quantized:
+            raise ValueError("this config.json names nybble, which has no dialect; save with save_pretrained")
+        # Called again with the device map that transformers worked out.
+        device_map = kwargs.get("device_map")
+        places = {str(place) for place in device_map.values()} if isinstance(device_map, dict) else set()
+        if "disk" in places or ("cpu" in places and len(places) > 1):
+            raise ValueError(
+                "packed weights cannot be offloaded; give `device_map` only GPUs, or only the CPU"
+            )
+
+    def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
+        if getattr(model.config, "distributed_config", None) is not None:
+            raise ValueError("transformers cannot shard packed weights; use the layers of nybble.distributed")
+        config = self.quantization_config
+        as_stored = isinstance(config, AsStoredConfig)
+        if not as_stored:
+            _refuse_quantized_files(kwargs.get("checkpoint_files") or ())
+        self._loader = Loader(model, None if as_stored else config)
+        self._bytes_per_weight: float = config._bytes_per_weight()
+
+    def update_weight_conversions(self, weight_conversions: list[Any], *_: Any, **__: Any) -> list[Any]:
+        if hasattr(self, "_loader") and isinstance(self.quantization_config, AsStoredConfig):
+            self._loader.stackers = expert_stackers(weight_conversions, self._loader.slots)
+            return [*weight_conversions, *self._loader.stackers]
+        return weight_conversions
+
+    def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
+        is_packed = hasattr(self, "_loader") and param_name in self._loader.group_of
+        return self._bytes_per_weight if is_packed else param.element_size()
+
+    def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
+        return hasattr(self, "_loader")  # An adapter's tensors, which come later, are not its concern.
+
+    def get_quantize_ops(self) -> Loader:
+        return self._loader
+
+    def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
+        self._loader.zero_missing_biases()
+        del self._loader
+        logging.getLogger("nybble").info("%s", footprint(model))
+        return model
+
+    def is_serializable(self) -> bool:
+        return True
+
+    def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor] | None, dict[str, str]]:
+        if getattr(model, "_hf_peft_config_loaded", False):  # `save_pretrained` saves only the adapter.
+            return None, {}
+        # The conversions are undone on whole weights. transformers must not repeat that on their parts.
+        if not hasattr(self, "_conversions"):
+            self._conversions = getattr(model, "_weight_conversions", None)
+        model._weight_conversions = []
+        return _saving.stored_tensors(model, self._conversions), {}
+
+
+def _mark_quantized(model: Any, config: NybbleConfig) -> None:
+    """Leaves `model` as transformers leaves one that it loaded with `config`."""
+    if not isinstance(getattr(model, "hf_quantizer", None), Quantizer):
+        model.hf_quantizer = Quantizer(config, pre_quantized=False)
+    model.is_quantized = True
+    model.quantization_method = _METHOD
+    model.config.quantization_config = config
+
+
+class _Transformers:
+    describe = staticmethod(_host.describe)
+
+    def adopt(self, model: torch.nn.Module, format: str, skip: list[str], options: dict[str, Any]) -> None:
+        if isinstance(model, PreTrainedModel):
+            _mark_quantized(model, NybbleConfig(format, skip=skip, **options))
+
+
+def _load_pretrained_model(
+    original: Callable[..., Any],
+    model: Any,
+    state_dict: Any,
+    checkpoint_files: Any,
+    load_config: Any,
+    **rest: Any,
+) -> Any:
+    quantizer = load_config.hf_quantizer
+    if not isinstance(quantizer, Quantizer) or not hasattr(quantizer, "_loader"):
+        return original(model, state_dict, checkpoint_files, load_config, **rest)
+    if isinstance(quantizer.quantization_config, AsStoredConfig):
+        state_dict = checkpoint.get(state_dict)
+    load = functools.partial(original, **rest)
+    return quantizer._loader.run(load, model, state_dict, checkpoint_files, load_config)
+
+
+def _save_pretrained(
+    original: Callable[..., Any],
+    model: Any,
+    save_directory: str | os.PathLike[str],
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    weights = list(packed_weights(model).values())
+    if not weights:
+        return original(model, save_directory, *args, **kwargs)
+    if not isinstance(getattr(model, "hf_quantizer", None), Quantizer):  # Only a part of it was quantized.
+        _mark_quantized(model, AsStoredConfig(weights[0].format))
+    before = _saving.layout_files(save_directory, kwargs.get("variant"))
+    result = original(model, save_directory, *args, **kwargs)
+    _saving.remove_stale_layout(before, _saving.layout_files(save_directory, kwargs.get("variant")))
+    return result
+
+
+def _num_parameters(
+    original: Callable[..., int], model: Any, only_trainable: bool = False, *args: Any, **kwargs: Any
+) -> int:
+    packed = 0 if only_trainable else sum(weight.shape.numel() for weight in packed_weights(model).values())
+    return original(model, only_trainable, *args, **kwargs) + packed
+
+
+def _get_memory_footprint(original: Callable[..., int], model: Any, *args: Any, **kwargs: Any) -> int:
+    return original(model, *args, **kwargs) + sum(footprint(model).packed.values())
+
+
+def _wrapped(original: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
+    return functools.wraps(original)(lambda *args, **kwargs: wrapper(original, *args, **kwargs))
+
+
+@functools.cache
+def install() -> None:
+    """Teaches transformers about packed layers. Nothing changes for a model that has none.
+
+    Loading or quantizing a model calls this, and a second call does nothing. transformers has no hook for
+    supplying a checkpoint's tensors or for counting weights that are not parameters, and tells a quantizer
+    only of the model that it loaded, so four methods of `PreTrainedModel` are wrapped.
+    """
+    hosts.register(_Transformers())
+    base: Any = PreTrainedModel
+    base._load_pretrained_model = staticmethod(_wrapped(base._load_pretrained_model, _load_pretrained_model))
+    base.save_pretrained = _wrapped(base.save_pretrained, _save_pretrained)
+    base.num_parameters = _wrapped(base.num_parameters, _num_parameters)
+    base.get_memory_footprint = _wrapped(base.get_memory_footprint, _get_memory_footprint)
