@@ -6,17 +6,22 @@ add_library(nybble_checkpoint OBJECT
   commands/quantize_model.cpp
   dialect.cpp
   dialects/bitsandbytes.cpp
+  dialects/blocks.cpp
+  dialects/comfyui.cpp
   dialects/common.cpp
   dialects/compressed_tensors.cpp
   dialects/deepseek.cpp
   dialects/gpt_oss.cpp
+  dialects/gptq.cpp
   dialects/modelopt.cpp
   files/file.cpp
   files/folder.cpp
   files/json.cpp
   files/safetensors.cpp
   files/staging.cpp
+  leftovers.cpp
   model.cpp
+  schemes.cpp
   store.cpp
   views.cpp)
 set_target_properties(nybble_checkpoint PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0
@@ -24,5 +29,5 @@ set_target_properties(nybble_checkpoint PROPERTIES UNITY_BUILD ON UNITY_BUILD_BA
 target_compile_options(nybble_checkpoint PRIVATE -Og)
 target_link_libraries(nybble_checkpoint PRIVATE nybble_settings nlohmann_json::nlohmann_json)
 
-target_sources(nybble_internal PRIVATE commands/chunks.cpp $<TARGET_OBJECTS:nybble_checkpoint>)
+target_sources(nybble_internal PRIVATE commands/chunks.cpp health.cpp $<TARGET_OBJECTS:nybble_checkpoint>)
 target_link_libraries(nybble_internal PUBLIC nlohmann_json::nlohmann_json)

@@ -7,11 +7,20 @@
 
 namespace nybble::checkpoint {
 
-std::string Parts::method() const { return string_of(member(quantization_, "quant_method")); }
+Layer Layer::loaded() const {
+  Layer layer = *this;
+  if (repack) layer.weight = repack();
+  layer.repack = nullptr;
+  return layer;
+}
+
+const Scheme& Parts::scheme_of(const std::string& layer, Format format) const {
+  return schemes_.of(module_of(layer), code_bits(format));
+}
 
 const Tensor* Parts::find(const std::string& name) const {
-  const auto found = tensors_.find(name);
-  return found == tensors_.end() ? nullptr : &found->second;
+  const auto found = tensors().find(name);
+  return found == tensors().end() ? nullptr : &found->second;
 }
 
 const Tensor& Parts::take(const std::string& name) {
@@ -48,6 +57,8 @@ const Dialect& usual_dialect(Format format, std::string_view model_type) {
   if (format == Format::kNf4 || format == Format::kFp4) return kBitsandbytes;
   return format == Format::kMxfp4 && model_type == "gpt_oss" ? kGptOss : kCompressedTensors;
 }
+
+bool takes_input_scale(Format format) { return format == Format::kNvfp4 || format == Format::kFp8; }
 
 std::string input_scale_name(const Layer& layer) {
   const std::string module = module_of(layer.name);

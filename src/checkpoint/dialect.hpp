@@ -4,16 +4,23 @@
 // Each has one adapter under dialects/.
 
 #include <array>
+#include <functional>
 #include <nlohmann/json_fwd.hpp>
 #include <optional>
 #include <vector>
 
 #include "checkpoint/files/safetensors.hpp"
+#include "checkpoint/schemes.hpp"
 #include "nybble/quantized.hpp"
 
 namespace nybble::checkpoint {
 
 struct Dialect;
+struct ModelFiles;
+
+// Keys of the safetensors header, under which a file without a config.json describes its layers.
+inline constexpr const char* kHeaderConfigKey = "quantization_config";
+inline constexpr const char* kLayerMarkersKey = "_quantization_metadata";
 
 /// A quantized layer, whatever its dialect.
 struct Layer {
@@ -22,8 +29,15 @@ struct Layer {
   DType dtype = DType::kBFloat16;  ///< Of the weight before it was quantized, where that is known.
   /// The calibrated scale of its activations. It divides if the weight's global scale does.
   std::optional<Tensor> input_scale;
-  bool dynamic_inputs = false;       ///< Whether its activations are quantized without calibration.
+  bool dynamic_inputs = false;  ///< Whether its activations are quantized without calibration.
+  bool wider_inputs = false;    ///< Whether `input_scale` is for activations of more bits than its codes.
   const Dialect* dialect = nullptr;  ///< The one that it was read from.
+  /// Set if the files hold a part in another layout than nybble's. That part of `weight` then has no memory,
+  /// and this computes the whole weight, so that a command need hold only one layer at a time.
+  std::function<QuantizedTensor()> repack;
+
+  /// This layer with memory behind every part.
+  [[nodiscard]] Layer loaded() const;
 };
 
 /// Something wrong with one tensor.
@@ -35,12 +49,15 @@ struct Fault {
 /// Hands a model's tensors to the adapter that reads one layer. `take` and `refuse` throw a Fault.
 class Parts {
  public:
-  Parts(const Tensors& tensors, const nlohmann::json& quantization)
-      : tensors_(tensors), quantization_(quantization) {}
+  /// The arguments must outlive it. `method` is the config's `quant_method`.
+  Parts(const Safetensors& contents, std::string_view method, const Schemes& schemes)
+      : contents_(contents), method_(method), schemes_(schemes) {}
 
-  [[nodiscard]] const nlohmann::json& quantization() const { return quantization_; }
-  /// The config's `quant_method`.
-  [[nodiscard]] std::string method() const;
+  [[nodiscard]] std::string_view method() const { return method_; }
+  /// What the config says of the parameter `layer`, if it is stored in `format`.
+  [[nodiscard]] const Scheme& scheme_of(const std::string& layer, Format format) const;
+  [[nodiscard]] bool has_metadata(std::string_view key) const { return contents_.metadata.contains(key); }
+  [[nodiscard]] const Tensors& tensors() const { return contents_.tensors; }
   [[nodiscard]] const Tensor* find(const std::string& name) const;
   [[nodiscard]] const std::vector<std::string>& taken() const { return taken_; }
 
@@ -52,8 +69,9 @@ class Parts {
   [[noreturn]] static void refuse(const std::string& name, const std::string& cause);
 
  private:
-  const Tensors& tensors_;
-  const nlohmann::json& quantization_;
+  const Safetensors& contents_;
+  std::string_view method_;
+  const Schemes& schemes_;
   std::vector<std::string> taken_;
 };
 
@@ -70,8 +88,15 @@ struct Dialect {
   BlockSize fp8_block_size;     ///< The default.
   bool stacks_experts = false;  ///< Whether its readers want experts in one tensor.
 
-  /// The layer whose codes are the tensor `name`, if this dialect stores codes so.
+  /// A scheme of its library that the config or the header names, and that nybble cannot run. Empty if there
+  /// is none. May be null.
+  std::string (*unsupported)(const ModelFiles& files);
+  /// The layer whose codes are the tensor `name`, if this dialect stores codes so. It is shown every tensor,
+  /// and refuses those that belong to its library's other schemes.
   std::optional<Layer> (*read)(Parts& parts, const std::string& name, const Tensor& codes);
+
+  // The rest is null in a dialect that nybble does not write.
+
   /// Why its readers could not load such a weight. Empty if they could.
   std::string (*objection)(const QuantizedTensor& weight);
   /// The layer's tensors. Parts without memory give tensors of the same types and shapes.
@@ -80,14 +105,20 @@ struct Dialect {
 };
 
 extern const Dialect kBitsandbytes;
+extern const Dialect kComfyUi;
 extern const Dialect kCompressedTensors;
 extern const Dialect kDeepSeek;
 extern const Dialect kGptOss;
+extern const Dialect kGptq;
 extern const Dialect kModelOpt;
 
-/// The first that reads a layer has it.
+/// Those that nybble writes.
 inline constexpr std::array kDialects = {&kBitsandbytes, &kGptOss, &kDeepSeek, &kModelOpt,
                                          &kCompressedTensors};
+
+/// All of them. The first that reads a layer has it.
+inline constexpr std::array kReaders = {&kComfyUi,  &kGptq,     &kBitsandbytes,     &kGptOss,
+                                        &kDeepSeek, &kModelOpt, &kCompressedTensors};
 
 const Dialect& parse_dialect(std::string_view name);
 
@@ -99,6 +130,9 @@ nlohmann::json modelopt_cache_algorithm(const nlohmann::json& quantization);
 
 /// What ModelOpt repeats of its quantization config in a file of its own.
 nlohmann::json modelopt_side_config(const nlohmann::json& quantization);
+
+/// Whether checkpoints store a calibrated scale for activations beside weights of this format.
+bool takes_input_scale(Format format);
 
 /// The name of the tensor that holds a layer's `input_scale`.
 std::string input_scale_name(const Layer& layer);

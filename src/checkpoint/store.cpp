@@ -3,7 +3,8 @@
 #include <algorithm>
 #include <set>
 
-#include "checkpoint/files/json.hpp"
+#include "checkpoint/dialects/common.hpp"
+#include "checkpoint/health.hpp"
 #include "ops/parts.hpp"
 
 namespace nybble::checkpoint {
@@ -88,7 +89,14 @@ StoredModel store_model(const Checkpoint& model, std::string_view config, std::s
   StoredModel stored;
   for (const Layer& layer : layers) {
     if (layer.input_scale) dense.erase(input_scale_name(layer));
-    stored.tensors.merge(chosen.store(layer));
+    for (const Fault& fault : faults_in_values({.name = layer.name, .weight = canonical(layer.weight)})) {
+      fail("save: {:?} {}, so the checkpoint could not be loaded", fault.tensor, fault.cause);
+    }
+    for (auto& [name, tensor] : chosen.store(layer)) {
+      if (dense.contains(name) || !stored.tensors.emplace(name, tensor).second) {
+        fail("save: {:?} would be written twice, as itself and as part of a layer; rename it", name);
+      }
+    }
   }
   stored.quantization_config = dump(quantization_config(chosen, std::move(layers), dense, architecture));
   stored.tensors.merge(dense);

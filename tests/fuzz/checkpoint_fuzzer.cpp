@@ -6,6 +6,7 @@
 
 #include <random>
 
+#include "checkpoint/health.hpp"
 #include "checkpoint/model.hpp"
 #include "checkpoint/store.hpp"
 #include "core/shape.hpp"
@@ -31,7 +32,8 @@ void exercise(const Safetensors& file) {
     static_cast<void>(model.oriented(name).to({}));
   }
   for (const auto& [name, layer] : model.layers) {
-    dequantize(layer.weight, DType::kFloat32, {.threads = 1});
+    faults_in_values(layer);
+    dequantize(layer.loaded().weight, DType::kFloat32, {.threads = 1});
     for (const Dialect* dialect : kDialects) {
       try {
         const std::vector<Layer> layers = layers_to_store(layer, *dialect, model.architecture);

@@ -103,18 +103,6 @@ QuantizedTensor nested(const QuantizedTensor& plain, const Context& context) {
   return q;
 }
 
-template <class Bits>
-int64_t count_with_bits_set(const Tensor& tensor, Bits mask) {
-  const char* bytes = tensor.data<char>();
-  int64_t count = 0;
-  for (int64_t i = 0; i < tensor.numel(); ++i) {
-    Bits bits = 0;
-    std::memcpy(&bits, bytes + i * int64_t{sizeof(Bits)}, sizeof(Bits));
-    count += (bits & mask) == mask ? 1 : 0;
-  }
-  return count;
-}
-
 }  // namespace
 
 Deviation deviation(const Tensor& original, const Tensor& values) {
@@ -169,21 +157,6 @@ Deviation deviation_in_chunks(const Tensor& original, const QuantizedTensor& q, 
   Deviation sum;
   for (const Deviation& of_chunk : map_chunks(original, row_step(q), context, measure)) sum += of_chunk;
   return sum;
-}
-
-int64_t count_non_finite(const Tensor& tensor) {
-  switch (tensor.dtype()) {
-    case DType::kFloat32:
-      return count_with_bits_set<uint32_t>(tensor, kInfinityBits);
-    case DType::kBFloat16:
-      return count_with_bits_set<uint16_t>(tensor, 0x7F80);
-    case DType::kFloat16:
-      return count_with_bits_set<uint16_t>(tensor, 0x7C00);
-    case DType::kFloat8E4M3:
-      return count_with_bits_set<uint8_t>(tensor, 0x7F);
-    default:
-      return count_with_bits_set<uint8_t>(tensor, E8M0::kNanCode);
-  }
 }
 
 }  // namespace nybble::checkpoint

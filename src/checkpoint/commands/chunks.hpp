@@ -38,7 +38,4 @@ QuantizedTensor quantize_in_chunks(const Tensor& weight, Format format, const Qu
 
 Deviation deviation_in_chunks(const Tensor& original, const QuantizedTensor& q, const Context& context);
 
-/// How many elements are NaN or infinite. `tensor` is contiguous, and floating, E4M3 or E8M0.
-int64_t count_non_finite(const Tensor& tensor);
-
 }  // namespace nybble::checkpoint

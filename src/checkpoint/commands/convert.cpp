@@ -1,6 +1,9 @@
 #include <algorithm>
+#include <span>
+#include <utility>
 
 #include "checkpoint/commands/output.hpp"
+#include "checkpoint/health.hpp"
 #include "checkpoint/store.hpp"
 #include "core/shape.hpp"
 #include "ops/parts.hpp"
@@ -32,17 +35,16 @@ void plan_dense(Output& output, const Model& model, const std::string& name, con
                 std::function<std::vector<QuantizedTensor>(int64_t matrix)> pieces_of) {
   const Tensor layout(nullptr, kDenseType, shape);
   const Shape stored = transpose ? transposed(layout).shape() : shape;
-  output.plan(
-      {{name, {nullptr, kDenseType, stored}}}, layout.numel(),
-      [=, &model, &context, pieces_of = std::move(pieces_of)](SafetensorsWriter& shard) {
-        for (int64_t matrix = 0; matrix < matrix_count(shape); ++matrix) {
-          const Tensor values = decoded(pieces_of(matrix), transpose, context);
-          if (count_non_finite(values) > 0) {
-            model.raise({name, "decodes to NaN or infinity; `nybble inspect` checks its scales and codes"});
-          }
-          shard.append(name, values);
-        }
-      });
+  output.plan({{name, {nullptr, kDenseType, stored}}}, layout.numel(),
+              [=, &model, &context, pieces_of = std::move(pieces_of)](SafetensorsWriter& shard) {
+                for (int64_t matrix = 0; matrix < matrix_count(shape); ++matrix) {
+                  const Tensor values = decoded(pieces_of(matrix), transpose, context);
+                  if (count_non_finite(values) > 0) {
+                    model.raise({name, "decodes to NaN or infinity; its scales are too large for bfloat16"});
+                  }
+                  shard.append(name, values);
+                }
+              });
   output.report().dense.push_back({name, kDenseType, stored, "decoded"});
 }
 
@@ -51,19 +53,25 @@ void plan_stack(Output& output, const Model& model, const std::string& name, int
                 const Context& context) {
   const int64_t layers_each = name.ends_with("gate_up_proj") ? 2 : 1;
   const int64_t experts = ceil_div(count, layers_each);
-  std::vector<QuantizedTensor> layers;
+  std::vector<const Layer*> layers;
   for (const ExpertSlice& slice : expert_slices(name, {experts, layers_each, 1}, model.architecture)) {
     const auto found = model.layers.find(slice.name);
     if (found == model.layers.end() || found->second.weight.shape.size() != 2 ||
-        (!layers.empty() && found->second.weight.shape != layers.front().shape)) {
+        (!layers.empty() && found->second.weight.shape != layers.front()->weight.shape)) {
       model.raise({slice.name, "is absent or unlike the other experts, so they cannot be stacked"});
     }
-    layers.push_back(found->second.weight);
+    layers.push_back(&found->second);
   }
-  const Shape shape = {experts, layers_each * layers.at(0).shape[0], layers.at(0).shape[1]};
-  plan_dense(output, model, name, shape, transpose, context, [=](int64_t expert) {
-    return std::vector(layers.begin() + expert * layers_each, layers.begin() + (expert + 1) * layers_each);
-  });
+  const Shape& each = layers.at(0)->weight.shape;
+  plan_dense(output, model, name, {experts, layers_each * each[0], each[1]}, transpose, context,
+             [=](int64_t expert) {
+               std::vector<QuantizedTensor> pieces;
+               for (const Layer* layer :
+                    std::span(layers.begin() + expert * layers_each, static_cast<size_t>(layers_each))) {
+                 pieces.push_back(layer->loaded().weight);
+               }
+               return pieces;
+             });
 }
 
 void plan_decoding(Output& output, const Model& model, const std::set<std::string>& recorded,
@@ -77,9 +85,14 @@ void plan_decoding(Output& output, const Model& model, const std::set<std::strin
       ++stacks[stack];
       continue;
     }
-    const QuantizedTensor& q = layer.weight;
-    plan_dense(output, model, name, q.shape, was_transposed(name), context,
-               [&q](int64_t matrix) { return std::vector{rows_of(q, {matrix, 0, row_count(q.shape)})}; });
+    // The first matrix loads the layer and the last lets it go.
+    plan_dense(output, model, name, layer.weight.shape, was_transposed(name), context,
+               [stored = &layer, held = std::make_shared<QuantizedTensor>()](int64_t matrix) {
+                 if (matrix == 0) *held = stored->loaded().weight;
+                 const QuantizedTensor q =
+                     matrix + 1 == matrix_count(held->shape) ? std::exchange(*held, {}) : *held;
+                 return std::vector{rows_of(q, {matrix, 0, row_count(q.shape)})};
+               });
   }
   for (const auto& [name, count] : stacks)
     plan_stack(output, model, name, count, was_transposed(name), context);
@@ -92,11 +105,35 @@ void plan_decoding(Output& output, const Model& model, const std::set<std::strin
 
 void plan_translation(Output& output, const Model& model, const Dialect& dialect) {
   for (const auto& entry : model.layers) {
-    for (const Layer& layer : layers_to_store(entry.second, dialect, model.architecture)) {
-      output.plan_layer(layer, dialect, [layer] { return layer; });
-      output.report().add(layer, dialect);
+    const std::vector<Layer> planned = layers_to_store(entry.second, dialect, model.architecture);
+    // A stack is loaded once for all its experts, and each is let go when it has been written.
+    const auto loaded = std::make_shared<std::vector<Layer>>();
+    for (size_t i = 0; i < planned.size(); ++i) {
+      output.plan_layer(planned[i], dialect, [&entry, &model, &dialect, loaded, i] {
+        if (loaded->empty()) *loaded = layers_to_store(entry.second.loaded(), dialect, model.architecture);
+        return std::exchange(loaded->at(i), {});
+      });
+      output.report().add(planned[i], dialect);
     }
   }
+}
+
+/// Whether the source's config would describe the output too. It may say more than a new one would.
+bool keeps_config(const Model& model, const Dialect& dialect) {
+  const Json& config = model.files.quantization;
+  return member(config, "quant_method") == dialect.method && config.contains("config_groups") &&
+         std::ranges::all_of(model.layers, [&](const auto& entry) { return !entry.second.repack; });
+}
+
+/// A new config can only say that activations have as many bits as weights, for which these scales are wrong.
+bool drop_scales_of_wider_inputs(Model& model) {
+  bool any = false;
+  for (auto& [name, layer] : model.layers) {
+    if (!layer.wider_inputs || !layer.input_scale) continue;
+    layer.input_scale.reset();
+    any = true;
+  }
+  return any;
 }
 
 }  // namespace
@@ -108,17 +145,24 @@ Report convert_model(const fs::path& source, const Destination& destination, con
   // Another dialect inherits the record with the rest of the metadata.
   const std::set<std::string> recorded =
       dialect == nullptr ? take_transposed(model) : std::set<std::string>();
+  for (const char* key : {kHeaderConfigKey, kLayerMarkersKey}) model.files.contents.metadata.erase(key);
   Output output(model, destination);
   for (const auto& [name, tensor] : model.dense) output.plan_copy(name, why_dense(model, name));
   if (dialect == nullptr) {
     plan_decoding(output, model, recorded, context);
     return output.write(progress);
   }
-  plan_translation(output, model, *dialect);
   const Json& old_config = model.files.quantization;
-  if (member(old_config, "quant_method") == dialect->method && old_config.contains("config_groups")) {
+  if (keeps_config(model, *dialect)) {
+    plan_translation(output, model, *dialect);
     return output.write(progress, old_config);
   }
+  if (drop_scales_of_wider_inputs(model)) {
+    output.report().notes.emplace_back(
+        "the scales for 8-bit activations are left out: beside these weights, the new config leaves "
+        "activations unquantized");
+  }
+  plan_translation(output, model, *dialect);
   const bool keeps_cache = dialect == &kModelOpt && !modelopt_cache_algorithm(old_config).is_null();
   if (!keeps_cache && (!member(old_config, "kv_cache_scheme").is_null() ||
                        !member(old_config, "kv_cache_quant_algo").is_null())) {

@@ -1,51 +1,13 @@
 #include <algorithm>
 
 #include "checkpoint/commands/commands.hpp"
+#include "checkpoint/health.hpp"
 #include "checkpoint/model.hpp"
 #include "core/shape.hpp"
 #include "ops/parts.hpp"
 
 namespace nybble::checkpoint {
 namespace {
-
-void check_values(const Layer& layer, std::vector<Fault>& faults) {
-  const QuantizedTensor& q = layer.weight;
-  const auto check_finite = [&](const std::optional<Tensor>& part, std::string_view what) {
-    const int64_t count = part ? count_non_finite(*part) : 0;
-    if (count > 0)
-      faults.push_back(
-          {layer.name, text("has NaN or infinity in {} of its {} {}", count, part->numel(), what)});
-  };
-  const auto check_positive = [&](const std::optional<Tensor>& part, std::string_view what) {
-    const Tensor values = part ? widened(*part) : Tensor();
-    for (int64_t i = 0; i < values.numel(); ++i) {
-      const float value = values.data<float>()[i];
-      if (is_finite(value) && value > 0) continue;
-      faults.push_back(
-          {layer.name, text("has {} as its {}, which must be finite and above zero", value, what)});
-      return;
-    }
-  };
-  if (q.codes.dtype() == DType::kFloat8E4M3) check_finite(q.codes, "codes");
-  // Nested scales are bytes that stand for entries of the code book.
-  check_finite(q.nested_scales ? rows_of(q, {0, 0, checked_numel(leading(q.shape, 1))}).scales : q.scales,
-               "block scales");
-  check_positive(q.global_scale, "global scale");
-  check_positive(layer.input_scale, "activation scale");
-}
-
-/// Whether the config says that all activations of this format have calibrated scales.
-bool needs_input_scale(const Json& quantization, Format format) {
-  if (format != Format::kNvfp4 && format != Format::kFp8) return false;
-  bool needed = member(quantization, "activation_scheme") == "static";
-  for (const Json& group : member(quantization, "config_groups")) {
-    if (member(member(group, "weights"), "num_bits") != code_bits(format)) continue;
-    const Json& inputs = member(group, "input_activations");
-    if (!inputs.is_object() || member(inputs, "dynamic") == true) return false;
-    needed = true;
-  }
-  return needed;
-}
 
 void check_fused_layers(const Model& model, std::vector<Fault>& faults) {
   const auto global_scales = [](const Layer& layer) {
@@ -77,6 +39,41 @@ Tensors original_weights(const Model& original) {
   return weights;
 }
 
+/// Whether transformers does without this tensor, and so may not have saved it.
+bool is_redundant(const std::string& name, const Model& model) {
+  const bool is_tied = member(model.files.config, "tie_word_embeddings") != false &&
+                       std::ranges::count(tied_heads(model.architecture), module_of(name)) > 0;
+  return is_tied ||
+         std::ranges::any_of(std::array{"rotary_emb.inv_freq", "position_ids", "attn.bias", "masked_bias"},
+                             [&](const char* buffer) { return matches(buffer, name); });
+}
+
+void check_nothing_lost(const Model& model, const Model& original, std::vector<Fault>& faults) {
+  std::set<std::string> faulty;
+  for (const Fault& fault : model.faults) faulty.insert(fault.tensor);
+  const auto is_present = [&](const std::string& name) {
+    const auto next = faulty.lower_bound(name);
+    return model.layers.contains(name) || model.dense.contains(name) ||
+           (next != faulty.end() && next->starts_with(name));
+  };
+  for (const auto& [name, tensor] : original.dense) {
+    if (const auto kept = model.dense.find(name); kept != model.dense.end() &&
+                                                  is_floating(kept->second.dtype()) &&
+                                                  kept->second.shape() != tensor.shape()) {
+      faults.push_back(
+          {name, text("has shape {}, but {} in the original", kept->second.shape(), tensor.shape())});
+    }
+    if (is_present(name) || is_redundant(name, model)) continue;
+    const std::vector<ExpertSlice> slices =
+        tensor.numel() == 0 ? std::vector<ExpertSlice>()
+                            : expert_slices(name, original.oriented(name).shape(), original.architecture);
+    if (slices.empty()) faults.push_back({name, "is in the original, but absent here"});
+    for (const ExpertSlice& slice : slices) {
+      if (!is_present(slice.name)) faults.push_back({slice.name, "is in the original, but absent here"});
+    }
+  }
+}
+
 std::optional<Deviation> compare(const Layer& layer, const Tensors& originals, const Context& context,
                                  std::vector<Fault>& faults) {
   const auto found = originals.find(layer.name);
@@ -95,15 +92,13 @@ std::optional<Deviation> compare(const Layer& layer, const Tensors& originals, c
 Report inspect_model(const fs::path& path, const fs::path& original, const Context& context,
                      const Progress& progress) {
   const Model model = assemble(open_model(path));
-  const Tensors originals = original.empty() ? Tensors() : original_weights(read_model(original));
+  const Model source = original.empty() ? Model() : read_model(original);
+  const Tensors originals = original_weights(source);
   Report report{.source_bytes = total_bytes(model.files.contents.tensors), .faults = model.faults};
   report.bytes = report.source_bytes;
-  for (const auto& [name, layer] : model.layers) {
-    check_values(layer, report.faults);
-    if (!layer.input_scale && needs_input_scale(model.files.quantization, layer.weight.format)) {
-      report.faults.push_back(
-          {input_scale_name(layer), "is absent, but the config says that activations are calibrated"});
-    }
+  for (const auto& entry : model.layers) {
+    const Layer layer = entry.second.loaded();
+    std::ranges::move(faults_in_values(layer), std::back_inserter(report.faults));
     report.add(layer, *layer.dialect,
                original.empty() ? std::nullopt : compare(layer, originals, context, report.faults));
     release_pages(layer.weight);
@@ -111,6 +106,7 @@ Report inspect_model(const fs::path& path, const fs::path& original, const Conte
       progress(static_cast<double>(report.quantized.size()) / static_cast<double>(model.layers.size()));
   }
   check_fused_layers(model, report.faults);
+  check_nothing_lost(model, source, report.faults);
   for (const auto& [name, tensor] : model.dense) {
     report.dense.push_back({name, tensor.dtype(), tensor.shape(), why_dense(model, name)});
     const bool is_candidate =

@@ -21,15 +21,6 @@ std::string state_name(const std::string& layer, std::string_view format) {
   return text("{}.quant_state.bitsandbytes__{}", layer, format);
 }
 
-Json read_state(Parts& parts, const std::string& name) {
-  constexpr int64_t kMaxBytes = 4096;
-  const Tensor& bytes = parts.take(name);
-  if (bytes.nbytes() > kMaxBytes) Parts::refuse(name, text("has more than the limit of {} bytes", kMaxBytes));
-  Json state = Json::parse(bytes.data<char>(), bytes.data<char>() + bytes.nbytes(), nullptr, false);
-  if (!state.is_object()) Parts::refuse(name, "is not a JSON object");
-  return state;
-}
-
 /// What the state describes, with no memory behind the parts other than the nested offset.
 QuantizedTensor outline_of(const Json& state, const std::string& name, Format format) {
   const auto check = [&](bool valid, const char* key, std::string_view wanted) {
@@ -55,7 +46,13 @@ QuantizedTensor outline_of(const Json& state, const std::string& name, Format fo
   return q;
 }
 
+std::string unsupported(const ModelFiles& files) {
+  return member(files.quantization, "load_in_8bit") == true ? "bitsandbytes' 8-bit integers (LLM.int8)" : "";
+}
+
 std::optional<Layer> read(Parts& parts, const std::string& name, const Tensor& codes) {
+  if (name.ends_with(".SCB"))
+    Parts::refuse(name, "scales int8 weights (LLM.int8), and nybble has no integer formats");
   const bool is_nf4 = parts.find(state_name(name, "nf4")) != nullptr;
   const bool is_fp4 = parts.find(state_name(name, "fp4")) != nullptr;
   if (!is_nf4 && !is_fp4) {
@@ -66,7 +63,7 @@ std::optional<Layer> read(Parts& parts, const std::string& name, const Tensor& c
     return {};
   }
   const Format format = is_nf4 ? Format::kNf4 : Format::kFp4;
-  const Json state = read_state(parts, state_name(name, name_of(format)));
+  const Json state = take_json(parts, state_name(name, name_of(format)));
   QuantizedTensor q = outline_of(state, state_name(name, name_of(format)), format);
   if (parts.take(name).nbytes() != q.codes.nbytes()) {
     Parts::refuse(name,
@@ -147,6 +144,7 @@ Json configure(const Contents& contents) {
 
 const Dialect kBitsandbytes = {.name = "bitsandbytes",
                                .method = "bitsandbytes",
+                               .unsupported = bitsandbytes::unsupported,
                                .read = bitsandbytes::read,
                                .objection = bitsandbytes::objection,
                                .store = bitsandbytes::store,

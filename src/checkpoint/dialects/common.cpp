@@ -5,39 +5,9 @@
 namespace nybble::checkpoint {
 namespace {
 
-constexpr BlockSize kWholeMatrix = {BlockSize::kWhole, BlockSize::kWhole};
-
-bool holds_exponents(const Tensor& scales) {
-  return scales.dtype() == DType::kUInt8 || scales.dtype() == DType::kFloat8E8M0;
-}
-
-const Shape& matrix_shape(const std::string& name, const Tensor& codes) {
-  if (codes.shape().size() < 2 || codes.shape().size() > 3 || codes.numel() == 0) {
-    Parts::refuse(name, text("has shape {}, which is not a matrix or a stack of them", codes.shape()));
-  }
-  return codes.shape();
-}
-
 bool has_prefix(const std::set<std::string>& names, const std::string& prefix) {
   const auto next = names.lower_bound(prefix);
   return next != names.end() && next->starts_with(prefix);
-}
-
-/// Those that the config names, then the usual ones.
-std::vector<BlockSize> likely_block_sizes(const Json& quantization) {
-  std::vector<BlockSize> blocks;
-  const auto add = [&](const Json& value) {
-    const auto sizes = sizes_of(value);
-    if (sizes && sizes->size() == 2 && std::ranges::min(*sizes) > 0)
-      blocks.push_back({(*sizes)[0], (*sizes)[1]});
-  };
-  add(member(quantization, "weight_block_size"));
-  for (const Json& group : member(quantization, "config_groups")) {
-    add(member(member(group, "weights"), "block_structure"));
-    add(Json::array({1, member(member(group, "weights"), "group_size")}));
-  }
-  blocks.insert(blocks.end(), {kWholeMatrix, {1, BlockSize::kWhole}, {128, 128}});
-  return blocks;
 }
 
 }  // namespace
@@ -51,47 +21,13 @@ bool holds_codes(const std::string& name, const Tensor& tensor, DType dtype) {
   return tensor.dtype() == dtype && is_layer(name, tensor.shape());
 }
 
-Layer read_e2m1(Parts& parts, const std::string& layer, const std::string& codes_name,
-                const std::string& global_scale_name, bool divides) {
-  Shape shape = matrix_shape(codes_name, parts.take(codes_name));
-  shape.back() *= 2;
-  const bool mx = holds_exponents(parts.take(layer + "_scale")) && parts.find(global_scale_name) == nullptr;
-  QuantizedTensor q = outline("load", mx ? Format::kMxfp4 : Format::kNvfp4, shape, DType::kFloat32, {});
-  q.codes = parts.take(codes_name, q.codes);
-  q.scales = parts.take(layer + "_scale", q.scales);
-  if (!mx) {
-    const bool single = parts.take(global_scale_name).numel() == 1;
-    q.global_scale =
-        parts.take(global_scale_name, {nullptr, DType::kFloat32, single ? Shape{} : leading(shape, 2)});
-    q.global_scale_divides = divides;
-  }
-  return {.name = layer, .weight = q};
-}
-
-Layer read_e4m3(Parts& parts, const std::string& layer, const std::string& scales_name) {
-  const Tensor& codes = parts.take(layer);
-  const Shape& shape = matrix_shape(layer, codes);
-  const Tensor& scales = parts.take(scales_name);
-  QuantizedTensor q = outline("load", Format::kMxfp8, shape, DType::kFloat32, {});
-  if (holds_exponents(scales) && (scales.dtype() == DType::kUInt8 || scales.numel() == q.scales.numel())) {
-    q.codes = parts.take(layer, q.codes);
-    q.scales = parts.take(scales_name, q.scales);
-    return {.name = layer, .weight = q};
-  }
-  const DType dtype =
-      is_floating(scales.dtype()) || holds_exponents(scales) ? scales.dtype() : DType::kFloat32;
-  const auto in_blocks = [&](BlockSize block) {
-    return outline("load", Format::kFp8, shape, dtype, {.block_size = block});
-  };
-  const std::vector<BlockSize> blocks = likely_block_sizes(parts.quantization());
-  const auto fitting = std::ranges::find_if(blocks, [&](BlockSize block) {
-    return same_but_for_ones(in_blocks(block).scales.shape(), scales.shape());
-  });
-  q = in_blocks(fitting == blocks.end() ? blocks.front() : *fitting);
-  q.codes = codes;
-  q.scales = parts.take(scales_name, q.scales);
-  if (!is_floating(dtype)) q.scales = widened(q.scales);
-  return {.name = layer, .weight = q};
+Json take_json(Parts& parts, const std::string& name) {
+  constexpr int64_t kMaxBytes = 4096;
+  const Tensor& bytes = parts.take(name);
+  if (bytes.nbytes() > kMaxBytes) Parts::refuse(name, text("has more than the limit of {} bytes", kMaxBytes));
+  Json object = Json::parse(bytes.data<char>(), bytes.data<char>() + bytes.nbytes(), nullptr, false);
+  if (!object.is_object()) Parts::refuse(name, "is not a JSON object");
+  return object;
 }
 
 std::string lacks_format(const QuantizedTensor& weight) {
@@ -110,7 +46,7 @@ std::string irregularity(const QuantizedTensor& weight) {
 }
 
 Fp8Blocks fp8_blocks(const QuantizedTensor& weight) {
-  if (weight.block_size == kWholeMatrix) return Fp8Blocks::kTensor;
+  if (weight.block_size == BlockSize{BlockSize::kWhole, BlockSize::kWhole}) return Fp8Blocks::kTensor;
   return weight.block_size == BlockSize{1, BlockSize::kWhole} ? Fp8Blocks::kRow : Fp8Blocks::kRectangle;
 }
 

@@ -5,7 +5,7 @@
 #include <set>
 
 #include "checkpoint/dialect.hpp"
-#include "checkpoint/files/json.hpp"
+#include "checkpoint/files/folder.hpp"
 #include "checkpoint/roles.hpp"
 #include "checkpoint/views.hpp"
 #include "core/shape.hpp"
@@ -18,6 +18,9 @@ std::optional<std::string> without_suffix(const std::string& name, std::string_v
 
 /// Whether it could hold a layer's codes, a byte or less each, under the parameter's own name.
 bool holds_codes(const std::string& name, const Tensor& tensor, DType dtype);
+
+/// The small JSON object whose text a tensor holds.
+Json take_json(Parts& parts, const std::string& name);
 
 /// E2M1 codes with `<layer>_scale`: nvfp4, or mxfp4 if the scales are exponents.
 Layer read_e2m1(Parts& parts, const std::string& layer, const std::string& codes_name,

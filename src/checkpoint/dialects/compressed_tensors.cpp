@@ -13,14 +13,28 @@ namespace nybble::checkpoint {
 namespace compressed_tensors {
 namespace {
 
-bool quantizes_inputs_dynamically(const Json& quantization, Format format) {
-  return std::ranges::any_of(member(quantization, "config_groups"), [&](const Json& group) {
-    return member(member(group, "weights"), "num_bits") == code_bits(format) &&
-           member(member(group, "input_activations"), "dynamic") == true;
-  });
+std::string unsupported(const ModelFiles& files) {
+  for (const Json& group : member(files.quantization, "config_groups")) {
+    const Json& weights = member(group, "weights");
+    const Json& bits = member(weights, "num_bits");
+    if (weights.is_object() && (member(weights, "type") != "float" || (bits != 4 && bits != 8))) {
+      return text("weights of type {} with num_bits {}", excerpt(member(weights, "type")), excerpt(bits));
+    }
+  }
+  if (!member(files.quantization, "transform_config").empty()) return "weights rotated by a transform_config";
+  const Json& sparsity = member(member(files.quantization, "sparsity_config"), "format");
+  return sparsity.is_null() || sparsity == "dense" ? "" : text("the sparse format {}", excerpt(sparsity));
+}
+
+bool is_all_zero(const Tensor& tensor) {
+  return std::all_of(tensor.data<char>(), tensor.data<char>() + tensor.nbytes(),
+                     [](char byte) { return byte == 0; });
 }
 
 std::optional<Layer> read(Parts& parts, const std::string& name, const Tensor& codes) {
+  if (name.ends_with("weight_g_idx") || (name.ends_with("weight_zero_point") && !is_all_zero(codes))) {
+    Parts::refuse(name, "changes what its layer computes, in a scheme that nybble cannot run");
+  }
   std::optional<Layer> layer;
   if (const auto parameter = without_suffix(name, "_packed");
       parameter && is_layer(*parameter, codes.shape())) {
@@ -32,7 +46,7 @@ std::optional<Layer> read(Parts& parts, const std::string& name, const Tensor& c
              (parts.find(name + "_scale") != nullptr || !parts.method().empty())) {
     layer = read_e4m3(parts, name, name + "_scale");
   }
-  if (layer) layer->dynamic_inputs = quantizes_inputs_dynamically(parts.quantization(), layer->weight.format);
+  if (layer) layer->dynamic_inputs = parts.scheme_of(layer->name, layer->weight.format).dynamic_inputs;
   return layer;
 }
 
@@ -132,6 +146,7 @@ Json configure(const Contents& contents) {
 const Dialect kCompressedTensors = {.name = "compressed-tensors",
                                     .method = "compressed-tensors",
                                     .global_scale_divides = true,
+                                    .unsupported = compressed_tensors::unsupported,
                                     .read = compressed_tensors::read,
                                     .objection = compressed_tensors::objection,
                                     .store = compressed_tensors::store,

@@ -1,4 +1,5 @@
-// DeepSeek's block FP8: weight, and weight_scale_inv, which multiplies despite its name.
+// DeepSeek's block FP8: weight, and weight_scale_inv, which multiplies despite its name. DeepSeek's own
+// inference code calls it `scale`.
 
 #include "checkpoint/dialects/common.hpp"
 
@@ -8,9 +9,12 @@ namespace {
 
 std::optional<Layer> read(Parts& parts, const std::string& name, const Tensor& codes) {
   if (!holds_codes(name, codes, DType::kFloat8E4M3)) return {};
+  const bool has_inverse = parts.find(name + "_scale_inv") != nullptr;
   const bool declared = parts.method() == kDeepSeek.method && parts.find(name + "_scale") == nullptr;
-  if (!declared && parts.find(name + "_scale_inv") == nullptr) return {};
-  Layer layer = read_e4m3(parts, name, name + "_scale_inv");
+  if (!declared && !has_inverse) return {};
+  const std::string native = module_of(name) + ".scale";
+  Layer layer =
+      read_e4m3(parts, name, has_inverse || parts.find(native) == nullptr ? name + "_scale_inv" : native);
   layer.dynamic_inputs = true;
   return layer;
 }

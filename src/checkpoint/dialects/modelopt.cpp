@@ -10,7 +10,19 @@ namespace nybble::checkpoint {
 namespace modelopt {
 namespace {
 
+std::string unsupported(const ModelFiles& files) {
+  const std::string algorithm = string_of(member(files.quantization, "quant_algo"));
+  for (const char* word : {"INT", "AWQ", "SQ", "SVD"}) {
+    if (algorithm.find(word) != std::string::npos) return text("the algorithm {:?}", algorithm);
+  }
+  return {};
+}
+
 std::optional<Layer> read(Parts& parts, const std::string& name, const Tensor& codes) {
+  for (const char* suffix : {"pre_quant_scale", ".svdquant_lora_a", ".svdquant_lora_b"}) {
+    if (name.ends_with(suffix))
+      Parts::refuse(name, "changes what its layer computes, in a scheme that nybble cannot run");
+  }
   const bool declared = parts.method().starts_with(kModelOpt.method);
   if (parts.find(name + "_weight_scale") != nullptr) {
     Parts::refuse(name, "holds ModelOpt's transposed stack of experts, which nybble does not read");
@@ -75,6 +87,7 @@ Json configure(const Contents& contents) {
 
 const Dialect kModelOpt = {.name = "modelopt",
                            .method = "modelopt",
+                           .unsupported = modelopt::unsupported,
                            .read = modelopt::read,
                            .objection = modelopt::objection,
                            .store = modelopt::store,

@@ -1,0 +1,89 @@
+#include "checkpoint/schemes.hpp"
+
+#include <algorithm>
+
+#include "checkpoint/files/json.hpp"
+
+namespace nybble::checkpoint {
+namespace {
+
+void allow_block(Scheme& scheme, int64_t rows, int64_t cols) {
+  scheme.blocks.emplace(rows, cols);
+  scheme.leaves_blocks_open = false;
+}
+
+/// Does nothing unless `value` is two lengths.
+void allow_block(Scheme& scheme, const Json& value) {
+  const auto sizes = sizes_of(value);
+  if (sizes && sizes->size() == 2 && std::ranges::min(*sizes) > 0)
+    allow_block(scheme, (*sizes)[0], (*sizes)[1]);
+}
+
+}  // namespace
+
+Schemes::Schemes(const Json& quantization) {
+  const Json& groups = member(quantization, "config_groups");
+  for (const Json& group : groups) add_group(group);
+  if (const Json& layers = member(quantization, "quantized_layers"); layers.is_object()) {
+    for (const auto& [module, fields] : layers.items()) add_algorithm(module, fields);
+  } else if (groups.empty()) {
+    add_algorithm("", quantization);
+  }
+
+  Scheme fp8{.calibrated_inputs = member(quantization, "activation_scheme") == "static"};
+  allow_block(fp8, member(quantization, "weight_block_size"));
+  // These are embeddings, which have one scale whatever blocks the linear layers have.
+  if (!member(quantization, "modules_to_convert").empty())
+    fp8.blocks.emplace(BlockSize::kWhole, BlockSize::kWhole);
+  if (fp8.calibrated_inputs || !fp8.leaves_blocks_open) add(8, "", fp8);
+}
+
+const Scheme& Schemes::of(const std::string& module, int code_bits) const {
+  static const Scheme kUnstated;
+  auto found = schemes_.find({code_bits, module});
+  if (found == schemes_.end()) found = schemes_.find({code_bits, ""});
+  return found == schemes_.end() ? kUnstated : found->second;
+}
+
+void Schemes::add(int code_bits, const std::string& module, const Scheme& group) {
+  if (!module.empty()) add(code_bits, "", group);
+  Scheme& all = schemes_.try_emplace({code_bits, module}, group).first->second;
+  all.blocks.insert(group.blocks.begin(), group.blocks.end());
+  all.leaves_blocks_open |= group.leaves_blocks_open;
+  all.dynamic_inputs |= group.dynamic_inputs;
+  all.calibrated_inputs &= group.calibrated_inputs;
+  all.wider_inputs |= group.wider_inputs;
+}
+
+/// An entry of `config_groups`, as compressed-tensors and ModelOpt write them.
+void Schemes::add_group(const Json& group) {
+  const Json& weights = member(group, "weights");
+  const Json& inputs = member(group, "input_activations");
+  if (member(weights, "num_bits") != 4 && member(weights, "num_bits") != 8) return;
+  const int bits = member(weights, "num_bits").get<int>();
+  const bool dynamic = member(inputs, "dynamic") == true;
+  Scheme scheme{.dynamic_inputs = dynamic,
+                .calibrated_inputs = inputs.is_object() && !dynamic,
+                .wider_inputs = bits == 4 && member(inputs, "num_bits") == 8};
+  if (member(weights, "strategy") == "tensor") {
+    allow_block(scheme, BlockSize::kWhole, BlockSize::kWhole);
+  } else if (member(weights, "strategy") == "channel") {
+    allow_block(scheme, 1, BlockSize::kWhole);
+  } else {
+    allow_block(scheme, member(weights, "block_structure"));
+    allow_block(scheme, Json::array({1, member(weights, "group_size")}));
+  }
+  add(bits, "", scheme);
+  for (const Json& target : member(group, "targets")) add(bits, string_of(target), scheme);
+}
+
+/// ModelOpt's own description of a model, or of one layer in a model of mixed precision.
+void Schemes::add_algorithm(const std::string& module, const Json& fields) {
+  const std::string algorithm = string_of(member(fields, "quant_algo"));
+  if (algorithm.find("FP4") == std::string::npos) return;
+  Scheme scheme{.wider_inputs = algorithm.starts_with("W4A8")};
+  allow_block(scheme, Json::array({1, member(fields, "group_size")}));
+  add(4, module, scheme);
+}
+
+}  // namespace nybble::checkpoint
