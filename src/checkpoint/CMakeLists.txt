@@ -14,6 +14,7 @@ add_library(nybble_checkpoint OBJECT
   dialects/gpt_oss.cpp
   dialects/gptq.cpp
   dialects/modelopt.cpp
+  dialects/patterns.cpp
   files/file.cpp
   files/folder.cpp
   files/json.cpp
@@ -21,6 +22,7 @@ add_library(nybble_checkpoint OBJECT
   files/staging.cpp
   leftovers.cpp
   model.cpp
+  readers.cpp
   schemes.cpp
   store.cpp
   views.cpp)

@@ -11,6 +11,7 @@
 
 #include "checkpoint/files/safetensors.hpp"
 #include "checkpoint/schemes.hpp"
+#include "models/families.hpp"
 #include "nybble/quantized.hpp"
 
 namespace nybble::checkpoint {
@@ -79,6 +80,7 @@ class Parts {
 struct Contents {
   std::vector<Layer> layers;               ///< At least one. Their parts need no memory.
   std::vector<std::string> dense_modules;  ///< Those that a reader might expect to be quantized, but are not.
+  const models::Architecture& architecture;
 };
 
 struct Dialect {

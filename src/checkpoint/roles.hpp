@@ -5,6 +5,7 @@
 #include "checkpoint/files/safetensors.hpp"
 #include "checkpoint/views.hpp"
 #include "models/choice.hpp"
+#include "models/loaded_names.hpp"
 #include "models/roles.hpp"
 
 namespace nybble::checkpoint {

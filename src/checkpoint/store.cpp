@@ -5,6 +5,7 @@
 
 #include "checkpoint/dialects/common.hpp"
 #include "checkpoint/health.hpp"
+#include "checkpoint/readers.hpp"
 #include "ops/parts.hpp"
 
 namespace nybble::checkpoint {
@@ -52,7 +53,7 @@ Json quantization_config(const Dialect& dialect, std::vector<Layer> layers, cons
     modules.insert(name.ends_with(".weight") ? module_of(name) : name.substr(0, name.rfind('.')));
   }
   for (const Layer& layer : layers) modules.erase(module_of(layer.name));
-  return dialect.configure({std::move(layers), {modules.begin(), modules.end()}});
+  return dialect.configure({std::move(layers), {modules.begin(), modules.end()}, architecture});
 }
 
 StoredModel store_model(const Checkpoint& model, std::string_view config, std::string_view dialect) {
@@ -98,6 +99,7 @@ StoredModel store_model(const Checkpoint& model, std::string_view config, std::s
       }
     }
   }
+  stored.notes = reader_notes(layers, dense, chosen, architecture);
   stored.quantization_config = dump(quantization_config(chosen, std::move(layers), dense, architecture));
   stored.tensors.merge(dense);
   return stored;

@@ -19,6 +19,7 @@ nlohmann::json quantization_config(const Dialect& dialect, std::vector<Layer> la
 struct StoredModel {
   Tensors tensors;
   std::string quantization_config;  ///< JSON.
+  std::vector<std::string> notes;   ///< For the user: see `reader_notes`.
 };
 
 /// The inverse of `load`, for CPU tensors with at least one quantized layer. `config` is the text of the

@@ -1,5 +1,5 @@
 # These files spend no time running, so they are optimized lightly.
-add_library(nybble_models OBJECT choice.cpp families.cpp roles.cpp scales.cpp)
+add_library(nybble_models OBJECT choice.cpp families.cpp loaded_names.cpp roles.cpp scales.cpp)
 target_compile_options(nybble_models PRIVATE -Og)
 target_link_libraries(nybble_models PRIVATE nybble_settings nlohmann_json::nlohmann_json)
 

@@ -32,6 +32,15 @@ struct Architecture {
   std::vector<std::string_view> read_directly;  ///< Its code needs their values, not just their product.
   std::vector<std::string_view> float32;        ///< transformers keeps them in float32.
 
+  // How plain transformers loads it.
+  bool unstacks_experts = false;  ///< Whether each quantized expert keeps layers of its own.
+  std::vector<std::string_view> linear_subclasses;  ///< Patterns, of the layers that are not exactly Linear.
+  std::vector<std::string_view> misread;     ///< Patterns, of the layers that it cannot take quantized.
+  std::vector<std::string_view> tied_heads;  ///< Other than lm_head.
+  /// Applied in order to a `ModulePath`. "a.b>c" puts c in place of the first run of the parts a and b.
+  /// "^a>b" matches only at the start, "#" stands for a layer's number, and "a>b|c" makes two layers of one.
+  std::vector<std::string_view> renames;
+
   Architecture() = default;
   explicit Architecture(const nlohmann::json& config);
 };

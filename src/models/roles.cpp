@@ -20,11 +20,6 @@ std::string leaf_of(std::string_view name) { return parent_and_leaf(name).second
 
 bool is_one_of(Patterns words, std::string_view word) { return std::ranges::count(words, word) > 0; }
 
-bool is_family(Patterns prefixes, const Architecture& architecture) {
-  return std::ranges::any_of(
-      prefixes, [&](std::string_view prefix) { return architecture.model_type.starts_with(prefix); });
-}
-
 bool is_gated_stack(std::string_view name) {
   return matches_any({"experts.gate_up_proj", "experts.down_proj"}, name);
 }
@@ -92,15 +87,6 @@ std::string_view reason_to_keep(std::string_view name, const Shape& shape, const
     return "transformers keeps it in float32";
   if (matches_any({"indexer.weights_proj", "eh_proj"}, name)) return "engines take it only unquantized";
   return {};
-}
-
-std::vector<std::string> tied_heads(const Architecture& architecture) {
-  if (is_family({"whisper"}, architecture)) return {"proj_out"};
-  if (is_family({"bert"}, architecture)) return {"cls.predictions.decoder"};
-  if (is_family({"roberta", "xlm-roberta"}, architecture)) return {"lm_head.decoder"};
-  if (is_family({"distilbert"}, architecture)) return {"vocab_projector"};
-  if (is_family({"gpt_neox"}, architecture)) return {"embed_out", "lm_head"};
-  return {"lm_head"};
 }
 
 bool shows_conv1d(const Tensors& dense) {

@@ -34,9 +34,6 @@ std::string_view reason_to_keep(std::string_view name, const Shape& shape, const
 /// "model.layers.1.mlp.up_proj.weight", and nothing in layer 10.
 bool matches(std::string_view pattern, std::string_view name);
 
-/// Output heads that have no tensor of their own when they are tied to the embedding.
-std::vector<std::string> tied_heads(const Architecture& architecture);
-
 /// Whether a c_attn has the shape [H, 3H], which only a Conv1D gives it.
 bool shows_conv1d(const Tensors& dense);
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "checkpoint/readers.hpp"
 #include "checkpoint/store.hpp"
 #include "core/shape.hpp"
 #include "ops/parts.hpp"
@@ -25,36 +26,6 @@ void stream_into(SafetensorsWriter& shard, std::string_view name, const Tensor& 
     shard.append(name, piece);
     release_pages(piece);
   }
-}
-
-/// Where transformers cannot follow what was written.
-std::vector<std::string> reader_notes(const std::vector<Layer>& layers, const Dialect& dialect,
-                                      const Model& source) {
-  const auto any_layer = [&](const auto& test) { return std::ranges::any_of(layers, test); };
-  const auto is_conv1d = [&](const Layer& layer) {
-    return layer.weight.shape.size() == 2 && is_transposed(layer.name, source.architecture, {});
-  };
-  const auto is_misread_expert = [&](const Layer& layer) {
-    // It unstacks Llama 4's experts instead of merging them.
-    const bool has_divisor = &dialect == &kCompressedTensors && layer.weight.format == Format::kNvfp4 &&
-                             !source.architecture.model_type.starts_with("llama4");
-    return is_expert(layer.name) && (&dialect == &kBitsandbytes || has_divisor);
-  };
-  if (&dialect != &kBitsandbytes && any_layer(is_conv1d)) {
-    return {
-        "transformers reads quantized Conv1D layers only as nf4 or fp4; load this with "
-        "nybble.from_pretrained"};
-  }
-  if (!dialect.stacks_experts &&
-      any_layer([](const Layer& layer) { return layer.weight.shape.size() == 3; })) {
-    return {"no other library has a layout for these stacked experts; load this with nybble.from_pretrained"};
-  }
-  if (any_layer(is_misread_expert)) {
-    return {
-        "transformers 5.17 misreads experts in this format and dialect; load this with "
-        "nybble.from_pretrained"};
-  }
-  return {};
 }
 
 }  // namespace
@@ -133,7 +104,8 @@ void Output::write_shards(const Progress& progress) {
 void Output::write_configs(Json quantization) {
   Json config = source_.files.config;
   if (dialect_ != nullptr) {
-    std::ranges::move(reader_notes(layers_, *dialect_, source_), std::back_inserter(report_.notes));
+    std::ranges::move(reader_notes(layers_, copied_, *dialect_, source_.architecture),
+                      std::back_inserter(report_.notes));
     if (quantization.is_null())
       quantization = quantization_config(*dialect_, layers_, copied_, source_.architecture);
     if (const Json cache = modelopt_cache_algorithm(source_.files.quantization);

@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "checkpoint/dialects/common.hpp"
+#include "checkpoint/dialects/patterns.hpp"
 
 namespace nybble::checkpoint {
 namespace bitsandbytes {

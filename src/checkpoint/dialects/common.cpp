@@ -3,14 +3,6 @@
 #include <algorithm>
 
 namespace nybble::checkpoint {
-namespace {
-
-bool has_prefix(const std::set<std::string>& names, const std::string& prefix) {
-  const auto next = names.lower_bound(prefix);
-  return next != names.end() && next->starts_with(prefix);
-}
-
-}  // namespace
 
 std::optional<std::string> without_suffix(const std::string& name, std::string_view suffix) {
   if (!name.ends_with(suffix)) return {};
@@ -85,31 +77,6 @@ Json common_to_all(const Contents& contents, const Dialect& dialect, Json (*desc
     }
   }
   return first;
-}
-
-QuantizedModules::QuantizedModules(const Contents& contents) {
-  for (const Layer& layer : contents.layers) {
-    const std::string name = module_of(layer.name);
-    names_.insert(name);
-    reversed_.emplace(name.rbegin(), name.rend());
-  }
-}
-
-bool QuantizedModules::any_starts_with(const std::string& start) const { return has_prefix(names_, start); }
-
-bool QuantizedModules::any_ends_with(const std::string& end) const {
-  return has_prefix(reversed_, {end.rbegin(), end.rend()});
-}
-
-Json modules_to_skip(const Contents& contents) {
-  const QuantizedModules quantized(contents);
-  Json patterns = Json::array();
-  for (const std::string& module : contents.dense_modules) {
-    // Unanchored, "mlp.gate" would skip "mlp.gate_proj" too.
-    const bool too_wide = quantized.any_starts_with(module) || quantized.any_ends_with(module);
-    patterns.push_back(too_wide ? module + "$" : module);
-  }
-  return patterns;
 }
 
 }  // namespace nybble::checkpoint

@@ -2,8 +2,6 @@
 
 // What several dialects store alike.
 
-#include <set>
-
 #include "checkpoint/dialect.hpp"
 #include "checkpoint/files/folder.hpp"
 #include "checkpoint/roles.hpp"
@@ -51,21 +49,5 @@ void store_input_scale(const Layer& layer, const Dialect& dialect, const Shape& 
 
 /// Throws unless `describe` says the same of every layer, since the dialect's config can say only one thing.
 Json common_to_all(const Contents& contents, const Dialect& dialect, Json (*describe)(const Layer& layer));
-
-/// The names of the quantized modules, to find the patterns for dense ones that would catch any of them.
-class QuantizedModules {
- public:
-  explicit QuantizedModules(const Contents& contents);
-
-  [[nodiscard]] bool any_starts_with(const std::string& start) const;
-  [[nodiscard]] bool any_ends_with(const std::string& end) const;
-
- private:
-  std::set<std::string> names_;
-  std::set<std::string> reversed_;
-};
-
-/// The dense modules for readers that take each as a regular expression for a name's start, or as its end.
-Json modules_to_skip(const Contents& contents);
 
 }  // namespace nybble::checkpoint

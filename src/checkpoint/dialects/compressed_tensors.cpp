@@ -8,6 +8,7 @@
 #include <set>
 
 #include "checkpoint/dialects/common.hpp"
+#include "checkpoint/dialects/patterns.hpp"
 
 namespace nybble::checkpoint {
 namespace compressed_tensors {
@@ -74,6 +75,11 @@ Tensors store(const Layer& layer) {
   return tensors;
 }
 
+/// vLLM and SGLang have kernels for fp8 experts only with fp8 activations, and refuse a config without them.
+bool is_fp8_expert(const Layer& layer) {
+  return layer.weight.format == Format::kFp8 && !experts_holding(module_of(layer.name)).empty();
+}
+
 /// A config group, without its targets.
 Json scheme_of(const Layer& layer) {
   const QuantizedTensor& q = layer.weight;
@@ -93,42 +99,75 @@ Json scheme_of(const Layer& layer) {
     weights["strategy"] = blocks == Fp8Blocks::kTensor ? "tensor"
                           : blocks == Fp8Blocks::kRow  ? "channel"
                                                        : "block";
-    inputs["strategy"] = layer.input_scale ? "tensor" : blocks == Fp8Blocks::kRectangle ? "group" : "token";
+    const bool one_scale = layer.input_scale || (blocks == Fp8Blocks::kTensor && is_fp8_expert(layer));
+    inputs["strategy"] = one_scale ? "tensor" : blocks == Fp8Blocks::kRectangle ? "group" : "token";
     inputs["dynamic"] = !layer.input_scale;
     if (blocks == Fp8Blocks::kRectangle) weights["block_structure"] = {q.block_size.rows, q.block_size.cols};
     if (inputs["strategy"] == "group") inputs["group_size"] = q.block_size.cols;
   }
-  const bool quantizes_inputs = layer.input_scale || (layer.dynamic_inputs && q.format != Format::kNvfp4);
+  const bool quantizes_inputs =
+      layer.input_scale || is_fp8_expert(layer) || (layer.dynamic_inputs && q.format != Format::kNvfp4);
   return {
       {"format", format}, {"weights", weights}, {"input_activations", quantizes_inputs ? inputs : Json()}};
 }
 
-/// Readers compare these with the names of loaded modules, which may have gained a prefix on the way.
-Json ignored(const Contents& contents) {
-  const QuantizedModules quantized(contents);
-  Json names = Json::array();
-  for (std::string module : contents.dense_modules) {
-    names.push_back(module);
-    constexpr std::string_view kOldPrefix = "language_model.model.";
-    if (module.starts_with(kOldPrefix)) module.replace(0, kOldPrefix.size(), "language_model.");
-    const bool is_plain =
-        std::ranges::all_of(module, [](unsigned char c) { return std::isalnum(c) || c == '_' || c == '.'; });
-    if (!module.starts_with("model.") && module != "lm_head" && is_plain &&
-        !quantized.any_ends_with("." + module)) {
-      names.push_back(text(R"(re:.*\.{}$)", module));
+/// Engines ask for an expert's layers under the first three names, whatever the checkpoint calls them.
+constexpr const char* kAllExperts = R"(re:(.*\.)?experts\.\d+\.(gate_proj|up_proj|down_proj|w1|w2|w3)$)";
+
+bool is_among_all_experts(const std::string& module) {
+  return !experts_holding(module).empty() &&
+         std::ranges::any_of(std::array{".gate_proj", ".up_proj", ".down_proj", ".w1", ".w2", ".w3"},
+                             [&](const char* leaf) { return module.ends_with(leaf); });
+}
+
+using Groups = std::map<Json, std::vector<std::string>>;
+
+/// Replaces each group's modules with targets that catch them under any name that a reader gives them.
+void make_targets(Groups& groups, const Architecture& architecture) {
+  const auto has_experts = [](const auto& group) {
+    return std::ranges::any_of(group.second, is_among_all_experts);
+  };
+  const bool experts_are_alike = std::ranges::count_if(groups, has_experts) == 1;
+  const auto is_only_experts = [&](const auto& group) {
+    return experts_are_alike && std::ranges::all_of(group.second, is_among_all_experts);
+  };
+  // Names are needed only to tell which blocks a layer has.
+  const bool weights_are_alike = std::ranges::all_of(
+      groups, [&](const auto& group) { return group.first["weights"] == groups.begin()->first["weights"]; });
+  const bool needs_names = groups.size() > 1 && !(groups.size() == 2 && weights_are_alike &&
+                                                  std::ranges::any_of(groups, is_only_experts));
+  for (auto& group : groups) {
+    std::vector<std::string> targets;
+    if (groups.size() > 1 && experts_are_alike && has_experts(group)) targets.emplace_back(kAllExperts);
+    if (!needs_names && targets.empty()) targets.emplace_back("Linear");
+    for (size_t i = 0; needs_names && i < group.second.size(); ++i) {
+      const std::string& module = group.second[i];
+      targets.push_back(module);
+      if (is_among_all_experts(module)) continue;
+      for (const std::string& pattern : patterns_for(module, architecture))
+        targets.push_back("re:" + pattern);
     }
+    group.second = std::move(targets);
   }
-  return names;
+}
+
+std::vector<std::string> ignored(const Contents& contents) {
+  std::vector<std::string> entries = contents.dense_modules;
+  // Readers would take such a name for a pattern.
+  std::erase_if(entries, [](const std::string& module) { return module.starts_with("re:"); });
+  for (const std::string& pattern : dense_patterns(contents)) entries.push_back("re:" + pattern);
+  return entries;
 }
 
 Json configure(const Contents& contents) {
-  std::map<Json, std::vector<std::string>> targets;
+  Groups targets;
   for (const Layer& layer : contents.layers) targets[scheme_of(layer)].push_back(module_of(layer.name));
+  make_targets(targets, contents.architecture);
   Json groups = Json::object();
   std::set<std::string> formats;
   for (const auto& [scheme, modules] : targets) {
     Json group = scheme;
-    group["targets"] = targets.size() == 1 ? std::vector<std::string>{"Linear"} : modules;
+    group["targets"] = modules;
     formats.insert(string_of(group["format"]));
     const std::string key = text("group_{}", groups.size());
     groups[key] = group;

@@ -2,6 +2,7 @@
 // inference code calls it `scale`.
 
 #include "checkpoint/dialects/common.hpp"
+#include "checkpoint/dialects/patterns.hpp"
 
 namespace nybble::checkpoint {
 namespace deepseek {

@@ -2,6 +2,7 @@
 // OpenAI's own files have a dot in place of the underscore.
 
 #include "checkpoint/dialects/common.hpp"
+#include "checkpoint/dialects/patterns.hpp"
 
 namespace nybble::checkpoint {
 namespace gpt_oss {
