@@ -16,9 +16,9 @@ namespace nybble::python {
 namespace {
 
 /// Each value is a tensor, or the fields of a QuantizedTensor.
-nb::dict load_checkpoint(const std::filesystem::path& path) {
+nb::dict load_checkpoint(const std::filesystem::path& path, bool mmap) {
   nb::dict values;
-  for (const auto& [name, value] : run_on({}, [&](const Context&) { return load(path); })) {
+  for (const auto& [name, value] : run_on({}, [&](const Context&) { return load(path, {.mmap = mmap}); })) {
     const auto* tensor = std::get_if<Tensor>(&value);
     values[nb::cast(name)] = tensor != nullptr ? from_tensor(*tensor)
                                                : nb::object(from_quantized(std::get<QuantizedTensor>(value)));

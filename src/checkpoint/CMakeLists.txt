@@ -18,7 +18,11 @@ add_library(nybble_checkpoint OBJECT
   files/file.cpp
   files/folder.cpp
   files/json.cpp
+  files/privacy.cpp
+  files/python_source.cpp
+  files/replacing.cpp
   files/safetensors.cpp
+  files/side_files.cpp
   files/staging.cpp
   leftovers.cpp
   model.cpp

@@ -159,8 +159,8 @@ Model assemble(ModelFiles files) {
   return model;
 }
 
-Model read_model(const fs::path& path) {
-  Model model = assemble(open_model(path));
+Model read_model(ModelFiles files) {
+  Model model = assemble(std::move(files));
   model.check();
   for (const auto& [name, layer] : model.layers) {
     for (const Fault& fault : faults_in_values(layer)) model.raise(fault);
@@ -169,10 +169,18 @@ Model read_model(const fs::path& path) {
   return model;
 }
 
+Model read_model(const fs::path& path) {
+  ModelFiles files = open_model(path);
+  Model model;
+  Watch(files.watch).check_after([&] { model = read_model(std::move(files)); });
+  return model;
+}
+
 }  // namespace nybble::checkpoint
 
-nybble::Checkpoint nybble::load(const std::filesystem::path& path) {
-  const checkpoint::Model model = checkpoint::read_model(path);
+nybble::Checkpoint nybble::load(const std::filesystem::path& path, const LoadOptions& options) {
+  const checkpoint::Model model = options.mmap ? checkpoint::read_model(path)
+                                               : read_model(read_into_memory(checkpoint::open_model(path)));
   Checkpoint result(model.dense.begin(), model.dense.end());
   for (const auto& [name, layer] : model.layers) {
     result[name] = layer.loaded().weight;

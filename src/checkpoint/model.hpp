@@ -38,7 +38,8 @@ std::string why_dense(const Model& model, const std::string& name);
 /// Throws if the config names a scheme that nybble cannot run.
 Model assemble(ModelFiles files);
 
-/// `assemble(open_model(path))`. Throws if a layer has any fault, in its parts or in their values.
+/// `assemble`. Throws if a layer has any fault, in its parts or in their values.
+Model read_model(ModelFiles files);
 Model read_model(const fs::path& path);
 
 }  // namespace nybble::checkpoint

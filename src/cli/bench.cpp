@@ -21,13 +21,14 @@ constexpr int64_t kMostWeights = 1'000'000'000;
 /// Matrices [out, in] on the CPU.
 struct Subject {
   std::string title;
+  checkpoint::Watch watch;
   std::vector<Tensor> dense;
   std::map<Format, std::vector<QuantizedTensor>> quantized;
 };
 
 Subject read_subject(const std::filesystem::path& path) {
   const checkpoint::Model model = checkpoint::read_model(path);
-  Subject subject;
+  Subject subject{.watch = model.files.watch};
   int64_t layers = 0;
   int64_t weights = 0;
   const auto each_matrix = [&](const Shape& shape, const std::function<void(checkpoint::RowRange)>& add) {
@@ -188,20 +189,22 @@ std::vector<std::string> row_of(const Json& result) {
 }  // namespace
 
 Outcome bench(const Benchmark& benchmark, const Context& context) {
-  const Subject subject = benchmark.model.empty()
-                              ? Subject{"one Gaussian layer of 14336 x 4096", {gaussian({14336, 4096})}}
-                              : read_subject(benchmark.model);
+  const Subject subject = benchmark.model.empty() ? Subject{.title = "one Gaussian layer of 14336 x 4096",
+                                                            .dense = {gaussian({14336, 4096})}}
+                                                  : read_subject(benchmark.model);
   Json results = Json::array();
-  for (const auto& [format, layers] : subject.quantized) {
-    Trial trial(benchmark, context);
-    for (const QuantizedTensor& q : layers) trial.add(q);
-    results.push_back(trial.finish());
-  }
-  for (const Format format : subject.dense.empty() ? std::vector<Format>() : benchmark.formats) {
-    Trial trial(benchmark, context);
-    for (const Tensor& weight : subject.dense) trial.add_dense(weight, format);
-    results.push_back(trial.finish());
-  }
+  subject.watch.check_after([&] {
+    for (const auto& [format, layers] : subject.quantized) {
+      Trial trial(benchmark, context);
+      for (const QuantizedTensor& q : layers) trial.add(q);
+      results.push_back(trial.finish());
+    }
+    for (const Format format : subject.dense.empty() ? std::vector<Format>() : benchmark.formats) {
+      Trial trial(benchmark, context);
+      for (const Tensor& weight : subject.dense) trial.add_dense(weight, format);
+      results.push_back(trial.finish());
+    }
+  });
 
   std::vector<std::vector<std::string>> rows = {{"format", "size", "bits", "error", "quantize"}};
   for (const int64_t batch : benchmark.batches)

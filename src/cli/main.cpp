@@ -10,6 +10,7 @@
 #include "cli/report.hpp"
 #include "cli/selftest.hpp"
 #include "models/scales.hpp"
+#include "os/memory.hpp"
 
 namespace nybble::cli {
 namespace {
@@ -47,8 +48,9 @@ struct Command {
   void add_source_and_destination(CLI::App& subcommand) {
     subcommand.add_option("SRC", source, "A model's folder, or one safetensors file")->required();
     subcommand.add_option("DST", folder, "The folder to create")->required();
-    subcommand.add_flag("--force", destination.overwrite, "Replace DST if it exists");
-    subcommand.add_option("--shard-size", destination.shard_bytes, "Largest file to write [5GB]")
+    subcommand.add_flag("--force", destination.overwrite,
+                        "Replace the model in DST, and keep its other files");
+    subcommand.add_option("--shard-size", destination.shard_bytes, "Most bytes of tensors in one file [5GB]")
         ->transform(CLI::AsSizeValue(true));
     add_threads(subcommand);
   }
@@ -263,6 +265,7 @@ int run(int argc, char** argv) {
 }  // namespace nybble::cli
 
 int main(int argc, char** argv) {
+  nybble::os::survive_lost_mappings();
   nybble::os::survive_file_size_limit();
   return nybble::cli::run(argc, argv);
 }

@@ -18,18 +18,16 @@ class Mapping {
 
   [[nodiscard]] std::string_view bytes() const { return {data_, size_}; }
 
-  /// Whether a page could not be read. See `survive_lost_mappings`.
-  [[nodiscard]] bool is_lost() const;
-
  private:
   char* data_ = nullptr;
   std::size_t size_;
 };
 
 /// Touching a mapped page that cannot be read, as after the file has shrunk, ends a process. After this call
-/// the whole Mapping turns to zeros instead, and says that it is lost. It takes over a signal of the whole
-/// process, so it is for programs to call, and never the library.
+/// the whole Mapping turns to zeros instead, and `has_lost_mapping` becomes true. It takes over a signal of
+/// the whole process, so it is for programs to call, and never the library.
 void survive_lost_mappings();
+bool has_lost_mapping();
 
 /// Takes the pages of a Mapping that hold these bytes out of this process's memory, with any changes made to
 /// them. Touching them reads the file again.

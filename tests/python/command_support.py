@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import struct
 import subprocess
 import sys
 from pathlib import Path
@@ -66,6 +67,26 @@ def write_model(folder, tensors, config=None, *, shards=1):
     return folder
 
 
+def arguments(source, destination, *more):
+    return ["quantize", source, destination, "--format", "nf4", "--device", "cpu", *more]
+
+
+def write_zeros(folder, layers, rows):
+    """A large model in a sparse file, which costs no time to write."""
+    size = rows * 4096 * 2
+    fields = {"dtype": "BF16", "shape": [rows, 4096]}
+    header = {f"{i}.weight": fields | {"data_offsets": [i * size, (i + 1) * size]} for i in range(layers)}
+    folder.mkdir()
+    with open(folder / "model.safetensors", "wb") as file:
+        file.truncate(file.write(safetensors_bytes(header, b"")) + layers * size)
+    return folder
+
+
+def safetensors_bytes(header, data):
+    text = header if isinstance(header, bytes) else json.dumps(header).encode()
+    return struct.pack("<Q", len(text)) + text + data
+
+
 def stored(folder):
     """The tensors as the files hold them, read by the safetensors library."""
     files = sorted(folder.glob("*.safetensors"))
@@ -86,3 +107,14 @@ def quantized_layers(folder):
 
 def relative_error(values, original):
     return ((values.double() - original.double()).norm() / original.double().norm()).item()
+
+
+def add_files(folder, files):
+    """`files` maps names to text or to values for JSON. A plain list of names gives each its name as text."""
+    for name, value in files.items() if isinstance(files, dict) else zip(files, files, strict=True):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(value if isinstance(value, str) else json.dumps(value))
+
+
+def file_names(folder):
+    return set(map(str, contents(folder)))

@@ -13,6 +13,7 @@ import pytest
 import torch
 
 from command_support import (
+    arguments,
     assert_refused,
     block,
     command,
@@ -22,8 +23,10 @@ from command_support import (
     quantized_layers,
     report,
     run,
+    safetensors_bytes,
     weight,
     write_model,
+    write_zeros,
 )
 
 INDEX = "model.safetensors.index.json"
@@ -37,26 +40,6 @@ def source(tmp_path):
     return folder
 
 
-def arguments(source, destination, *more):
-    return ["quantize", source, destination, "--format", "nf4", "--device", "cpu", *more]
-
-
-def write_zeros(folder, layers, rows):
-    """A large model in a sparse file, which costs no time to write."""
-    size = rows * 4096 * 2
-    fields = {"dtype": "BF16", "shape": [rows, 4096]}
-    header = {f"{i}.weight": fields | {"data_offsets": [i * size, (i + 1) * size]} for i in range(layers)}
-    folder.mkdir()
-    with open(folder / "model.safetensors", "wb") as file:
-        file.truncate(file.write(safetensors_bytes(header, b"")) + layers * size)
-    return folder
-
-
-def safetensors_bytes(header, data):
-    text = header if isinstance(header, bytes) else json.dumps(header).encode()
-    return struct.pack("<Q", len(text)) + text + data
-
-
 def test_an_existing_destination_needs_force(tmp_path, source):
     out = tmp_path / "out"
     out.mkdir()
@@ -67,7 +50,7 @@ def test_an_existing_destination_needs_force(tmp_path, source):
     assert contents(out) == before
     quantize(source, out, "fp8", "--force")
     assert {q.format for q in quantized_layers(out).values()} == {"fp8"}
-    assert not (out / "notes.txt").exists()
+    assert (out / "notes.txt").read_text() == "mine"
     assert sorted(os.listdir(tmp_path)) == ["out", "source"]
 
 
@@ -176,6 +159,7 @@ DAMAGE = {
     "nesting": (with_header(b'{"a":' + b"[" * 1_000_000), [SHARD, "limit of 64"]),
     "absurd header": (lambda f: (f / SHARD).write_bytes(struct.pack("<Q", 2**60) + b"{}"), [SHARD, "limit"]),
     "absurd config": (lambda f: os.truncate(f / "config.json", 2**36), ["config.json", "limit"]),
+    "UTF-16": (lambda f: (f / "config.json").write_text("{}", "utf-16"), ["config.json", "as UTF-8"]),
     "broken config": (lambda f: (f / "config.json").write_text('{\n"a": 1,\n}'), ["config.json", "line 3"]),
 }
 
@@ -220,22 +204,6 @@ def test_the_config_keeps_pythons_numbers_and_any_text(tmp_path):
     written = config_of(tmp_path / "out")
     del written["quantization_config"]
     assert written == config
-
-
-def test_side_files_are_copied_and_other_weights_are_not(tmp_path, source):
-    for name in (
-        "templates/tools.jinja",
-        "onnx/model.onnx",
-        "onnx/config.json",
-        "pytorch_model.bin",
-        ".git/HEAD",
-    ):
-        (source / name).parent.mkdir(exist_ok=True)
-        (source / name).write_text(name)
-    (note,) = quantize(source, tmp_path / "out")["notes"]
-    assert note.endswith("onnx, pytorch_model.bin")
-    wanted = {"config.json", "model.safetensors", "tokenizer.json", "templates/tools.jinja"}
-    assert set(map(str, contents(tmp_path / "out"))) == wanted
 
 
 def test_names_print_as_text(tmp_path):

@@ -317,13 +317,16 @@ def unpack(w: PackedWeight) -> QuantizedTensor:
     return QuantizedTensor(**_native.unpack(w._native))
 
 
-def load(path: str | os.PathLike[str]) -> dict[str, Tensor | QuantizedTensor]:
-    """Opens a model's folder, or one safetensors file, in any dialect that nybble reads.
+def load(path: str | os.PathLike[str], *, mmap: bool = False) -> dict[str, Tensor | QuantizedTensor]:
+    """Reads a model's folder, or one safetensors file, in any dialect that nybble reads.
 
     A quantized layer appears once, as [out, in] or [experts, out, in], under the name of the parameter that
-    it replaces. Values are on the CPU and are read when first touched. Writing to one leaves its file alone.
+    it replaces. Values are on the CPU, and independent of the files.
+
+    With `mmap=True`, for a model larger than memory, values are read when first touched. Writing to one
+    still leaves its file alone, but the files must not change while the values are in use.
     """
-    values = _native.load(path)
+    values = _native.load(path, mmap)
     return {name: v if isinstance(v, Tensor) else QuantizedTensor(**v) for name, v in values.items()}
 
 

@@ -1,7 +1,9 @@
 #include "checkpoint/commands/output.hpp"
 
 #include <algorithm>
+#include <utility>
 
+#include "checkpoint/files/side_files.hpp"
 #include "checkpoint/readers.hpp"
 #include "checkpoint/store.hpp"
 #include "core/shape.hpp"
@@ -9,6 +11,18 @@
 
 namespace nybble::checkpoint {
 namespace {
+
+/// A reader maps every shard, and Linux allows a process 65,530 mappings.
+constexpr size_t kMaxShards = 50'000;
+
+/// An adapter's matrices look like layers, but no loader could use them quantized.
+const ModelFiles& unless_adapter(const ModelFiles& source) {
+  if (source.shards.size() == 1 && source.shards.front().filename() == kAdapterFile) {
+    fail_in(source.path,
+            "it is an adapter, not a model; give the base model, or merge the adapter into it first");
+  }
+  return source;
+}
 
 Tensor without_memory(const Tensor& tensor) { return {nullptr, tensor.dtype(), tensor.shape()}; }
 
@@ -37,23 +51,44 @@ void Report::add(const Layer& layer, const Dialect& dialect, std::optional<Devia
 Output::Output(const Model& source, const Destination& destination)
     : source_(source),
       shard_bytes_(destination.shard_bytes),
-      staging_(destination.folder, source.files, destination.overwrite) {
+      staging_(destination.folder, unless_adapter(source.files), destination.overwrite),
+      privacy_(staging_.destination()),
+      watch_(source.files.watch) {
+  for (const fs::path& shard : source.files.shards) audience_ &= privacy_.audience_of(shard);
   report_.source_bytes = total_bytes(source.files.contents.tensors);
+}
+
+void Output::start_shard() {
+  if (shards_.size() == kMaxShards)
+    fail("--shard-size {} gives more than the limit of {} shards; raise it", shard_bytes_, kMaxShards);
+  Shard& shard = shards_.emplace_back();
+  shard.layout.metadata = source_.files.contents.metadata;
+  shard.layout.metadata["format"] = "pt";
+  shard.header_bytes = header_bound(shard.layout.metadata);
+  if (shard.header_bytes > kMaxJsonBytes / 2) {
+    fail_in(source_.files.path,
+            "its metadata, which every shard repeats, takes more than the limit of {} bytes",
+            kMaxJsonBytes / 2);
+  }
 }
 
 void Output::plan(const Tensors& layout, int64_t weights, Step step) {
   const int64_t bytes = total_bytes(layout);
-  if (shards_.empty() || shards_.back().bytes + bytes > shard_bytes_) {
-    shards_.push_back({.layout = {.metadata = source_.files.contents.metadata}});
-    shards_.back().layout.metadata["format"] = "pt";
+  const size_t header_bytes = header_bound(layout);
+  const auto header_has_room = [&] { return shards_.back().header_bytes + header_bytes <= kMaxJsonBytes; };
+  if (shards_.empty() || shards_.back().bytes + bytes > shard_bytes_ || !header_has_room()) start_shard();
+  if (!header_has_room()) {
+    fail_in(source_.files.path, "a tensor's name is too long for a header, whose limit is {} bytes",
+            kMaxJsonBytes);
   }
   Shard& shard = shards_.back();
   for (const auto& [name, tensor] : layout) {
-    if (!shard_of_.emplace(name, shards_.size() - 1).second) {
+    const std::string& stored_name = shard.layout.tensors.emplace(name, without_memory(tensor)).first->first;
+    if (!shard_of_.emplace(stored_name, shards_.size() - 1).second) {
       source_.raise({name, "would be written twice, as itself and as part of a layer; remove it"});
     }
-    shard.layout.tensors[name] = without_memory(tensor);
   }
+  shard.header_bytes += header_bytes;
   shard.bytes += bytes;
   shard.steps.emplace_back(weights, std::move(step));
   weights_ += weights;
@@ -80,25 +115,42 @@ void Output::plan_layer(const Layer& layer, const Dialect& dialect, std::functio
        });
 }
 
+std::string Output::shard_name(size_t shard) const {
+  return shards_.size() == 1 ? kWeightsFile
+                             : text("model-{:05}-of-{:05}.safetensors", shard + 1, shards_.size());
+}
+
+void Output::write_index() {
+  const auto shard_of = std::exchange(shard_of_, {});
+  if (shards_.size() == 1) return;
+  Json index = {{"metadata", {{"total_size", report_.bytes}}}};
+  for (const auto& [name, shard] : shard_of) index["weight_map"][std::string(name)] = shard_name(shard);
+  write_json(staging_.folder() / kIndexFile, index);
+  os::restrict_to(audience_, staging_.folder() / kIndexFile);
+}
+
 void Output::write_shards(const Progress& progress) {
-  const auto file_name = [&](size_t shard) {
-    return shards_.size() == 1 ? kWeightsFile
-                               : text("model-{:05}-of-{:05}.safetensors", shard + 1, shards_.size());
-  };
+  // Often enough to stop soon after the source changes, and seldom enough to cost nothing.
+  constexpr int64_t kWeightsBetweenChecks = int64_t{1} << 26;
   int64_t done = 0;
+  int64_t checked = 0;
   for (size_t index = 0; index < shards_.size(); ++index) {
-    SafetensorsWriter writer(staging_.folder() / file_name(index), lay_out(shards_[index].layout));
-    for (const auto& [weights, step] : shards_[index].steps) {
-      step(writer);
+    const fs::path file = staging_.folder() / shard_name(index);
+    SafetensorsLayout layout = lay_out(shards_[index].layout);
+    shards_[index].layout = {};
+    SafetensorsWriter writer(file, std::move(layout));
+    os::restrict_to(audience_, file);
+    for (auto& [weights, step] : shards_[index].steps) {
+      std::exchange(step, {})(writer);
       done += weights;
+      if (done - checked >= kWeightsBetweenChecks) {
+        watch_.check();
+        checked = done;
+      }
       if (progress) progress(static_cast<double>(done + 1) / static_cast<double>(weights_ + 1));
     }
     writer.finish();
   }
-  if (shards_.size() == 1) return;
-  Json index = {{"metadata", {{"total_size", report_.bytes}}}};
-  for (const auto& [name, shard] : shard_of_) index["weight_map"][name] = file_name(shard);
-  write_json(staging_.folder() / kIndexFile, index);
 }
 
 void Output::write_configs(Json quantization) {
@@ -107,38 +159,70 @@ void Output::write_configs(Json quantization) {
     std::ranges::move(reader_notes(layers_, copied_, *dialect_, source_.architecture),
                       std::back_inserter(report_.notes));
     if (quantization.is_null())
-      quantization = quantization_config(*dialect_, layers_, copied_, source_.architecture);
+      quantization =
+          quantization_config(*dialect_, std::exchange(layers_, {}), copied_, source_.architecture);
     if (const Json cache = modelopt_cache_algorithm(source_.files.quantization);
         dialect_ == &kModelOpt && !cache.is_null()) {
       quantization["kv_cache_quant_algo"] = cache;
     }
     config["quantization_config"] = quantization;
-    if (dialect_ == &kModelOpt)
+    if (dialect_ == &kModelOpt) {
       write_json(staging_.folder() / kModelOptConfigFile, modelopt_side_config(quantization));
+      os::restrict_to(audience_, staging_.folder() / kModelOptConfigFile);
+    }
   }
+  layers_ = std::vector<Layer>();
+  copied_.clear();
   write_json(staging_.folder() / kConfigFile, config);
+  const fs::path& original = source_.files.config_file;
+  os::restrict_to(original.empty() ? audience_ : privacy_.audience_of(original),
+                  staging_.folder() / kConfigFile);
 }
 
-void Output::copy_side_files() {
-  const SideFiles sides = side_files(source_.files);
-  for (const fs::path& file : sides.wanted) {
-    fs::create_directories((staging_.folder() / file).parent_path());
-    write_file(staging_.folder() / file, map_file(source_.files.path / file).bytes);
+void Output::copy_side_files(const Progress& progress) {
+  const fs::path& source = source_.files.path;
+  if (!fs::is_directory(source)) return;
+  std::set<fs::path> used;
+  for (const fs::path& file : watch_.paths()) used.insert(file.lexically_relative(source));
+  for (const fs::path& file : side_files(source)) {
+    if (!used.insert(file).second) continue;
+    fs::path folder;
+    for (const fs::path& part : file.parent_path()) {
+      folder /= part;
+      fs::create_directory(staging_.folder() / folder);
+      os::restrict_to(privacy_.audience_of(source / folder), staging_.folder() / folder);
+    }
+    watch_.add(source / file);
+    copy_side_file(source / file, staging_.folder() / file, [&] {
+      if (progress) progress(0);
+    });
+    os::restrict_to(privacy_.audience_of(source / file), staging_.folder() / file);
   }
-  std::vector<std::string> left;
-  left.reserve(sides.unwanted.size());
-  for (const fs::path& file : sides.unwanted) left.push_back(printable(file.native()));
-  if (!left.empty())
-    report_.notes.push_back(
-        text("not copied, being other weights or broken links: {}", fmt::join(left, ", ")));
+  std::vector<fs::path> left = other_entries(source, used);
+  // What git and the hub's client keep for themselves is nobody's loss.
+  std::erase_if(left, [](const fs::path& entry) {
+    return entry == ".git" || entry == ".gitattributes" || entry == ".cache";
+  });
+  note_entries("not copied, as the model does not use them", left);
+}
+
+void Output::note_entries(std::string_view what, const std::vector<fs::path>& entries) {
+  std::vector<std::string> names;
+  for (const fs::path& entry : entries) names.push_back(printable(entry.string()));
+  if (!names.empty()) report_.notes.push_back(text("{}: {}", what, fmt::join(names, ", ")));
 }
 
 Report Output::write(const Progress& progress, const Json& quantization) {
-  // The small files go first, so that their faults cost no time.
-  write_configs(quantization);
-  copy_side_files();
-  write_shards(progress);
-  staging_.commit();
+  watch_.check_after([&] {
+    os::restrict_to(privacy_.audience_of(source_.files.path), staging_.folder());
+    // The weights go last, so that any other fault costs no time.
+    write_index();
+    write_configs(quantization);
+    copy_side_files(progress);
+    staging_.check();
+    write_shards(progress);
+  });
+  note_entries("left as they were in the destination", staging_.commit());
   return std::move(report_);
 }
 

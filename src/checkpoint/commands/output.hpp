@@ -3,7 +3,10 @@
 // A new model folder. Its tensors are planned first and computed afterwards, one step at a time, straight
 // into their shards.
 
+#include <deque>
+
 #include "checkpoint/commands/commands.hpp"
+#include "checkpoint/files/privacy.hpp"
 #include "checkpoint/files/staging.hpp"
 #include "checkpoint/model.hpp"
 
@@ -35,23 +38,31 @@ class Output {
   struct Shard {
     Safetensors layout;
     int64_t bytes = 0;
+    size_t header_bytes = 0;  // A bound.
     std::vector<std::pair<int64_t, Step>> steps;
   };
 
   const Model& source_;
   int64_t shard_bytes_;
   Staging staging_;
-  std::vector<Shard> shards_;
-  ByName<size_t> shard_of_;
+  Privacy privacy_;
+  os::Audience audience_;  // Of the source's weights.
+  Watch watch_;
+  std::deque<Shard> shards_;
+  std::map<std::string_view, size_t> shard_of_;  // The names are those in the shards' layouts.
   int64_t weights_ = 0;
   const Dialect* dialect_ = nullptr;
   std::vector<Layer> layers_;
   Tensors copied_;
   Report report_;
 
+  void start_shard();
+  [[nodiscard]] std::string shard_name(size_t shard) const;
+  void write_index();
   void write_shards(const Progress& progress);
   void write_configs(Json quantization);
-  void copy_side_files();
+  void copy_side_files(const Progress& progress);
+  void note_entries(std::string_view what, const std::vector<fs::path>& entries);
 };
 
 }  // namespace nybble::checkpoint

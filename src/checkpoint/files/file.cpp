@@ -1,34 +1,121 @@
 #include "checkpoint/files/file.hpp"
 
+#include <algorithm>
+
 #include "os/memory.hpp"
 
 namespace nybble::checkpoint {
 namespace {
 
-/// Marks the owners of mapped memory.
-struct Unmap {
-  void operator()(const os::Mapping* mapping) const { delete mapping; }
+/// As a deleter, it marks the owners of mapped memory.
+struct KeepMapped {
+  std::unique_ptr<os::Mapping> mapping;
+
+  void operator()(void* /*data*/) { mapping.reset(); }
 };
 
 }  // namespace
 
-MappedFile map_file(const fs::path& path) {
-  const os::File file(path, os::File::Mode::kRead);
-  const std::shared_ptr<os::Mapping> mapping(new os::Mapping(file, file.version().size), Unmap{});
-  MappedFile mapped{mapping->bytes(), mapping};
-  if (mapped.bytes.starts_with("version https://git-lfs.")) {
-    fail_in(path, "it is a Git LFS pointer, not the file itself; run `git lfs pull` in its folder");
+bool is_present(const fs::path& path) {
+  std::error_code ignored;
+  return fs::exists(fs::symlink_status(path, ignored));
+}
+
+std::set<fs::path> entries_of(const fs::path& folder) {
+  std::set<fs::path> names;
+  std::error_code error;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder, error)) {
+    names.insert(entry.path().filename());
   }
-  return mapped;
+  if (error) fail_in(folder, "cannot list it: {}", error.message());
+  return names;
+}
+
+bool stays_in_folder(const std::string& name) {
+  const fs::path path(name);
+  return !name.empty() && name.find('\0') == std::string::npos && path.is_relative() &&
+         std::find(path.begin(), path.end(), "..") == path.end();
+}
+
+void Watch::check() const {
+  for (const auto& [path, version] : versions_) {
+    if (os::version_of(path) != version) {
+      fail_in(path, "it changed while it was being read; try again once nothing writes to it");
+    }
+  }
+  if (os::has_lost_mapping())
+    fail<Error>("part of an input file could not be read; check its disk and try again");
+}
+
+void Watch::check_after(const std::function<void()>& work) const {
+  try {
+    work();
+  } catch (...) {
+    check();
+    throw;
+  }
+  check();
+}
+
+std::vector<fs::path> Watch::paths() const {
+  std::vector<fs::path> paths;
+  for (const auto& [path, version] : versions_) paths.push_back(path);
+  return paths;
+}
+
+std::string read_start(const os::File& file, size_t limit) {
+  std::string bytes(lesser(limit, static_cast<size_t>(file.version().size)), '\0');
+  file.read(0, bytes);
+  if (bytes.starts_with("version https://git-lfs.")) {
+    fail_in(file.path(), "it is a Git LFS pointer, not the file itself; run `git lfs pull` in its folder");
+  }
+  return bytes;
+}
+
+MappedFile map_file(const os::File& file) {
+  auto mapping = std::make_unique<os::Mapping>(file, file.version().size);
+  const std::string_view bytes = mapping->bytes();
+  return {bytes, {const_cast<char*>(bytes.data()), KeepMapped{std::move(mapping)}}};
 }
 
 void release_pages(const Tensor& view) {
-  if (view.numel() == 0 || std::get_deleter<Unmap>(view.owner()) == nullptr) return;
+  if (view.numel() == 0 || std::get_deleter<KeepMapped>(view.owner()) == nullptr) return;
   int64_t span = 1;
   for (size_t axis = 0; axis < view.shape().size(); ++axis) {
     span += (view.shape()[axis] - 1) * view.strides()[axis];
   }
   os::release_mapped_pages(view.data(), static_cast<size_t>(span * size_of(view.dtype())));
+}
+
+Tensor read_copy(const os::File& file, const Tensor& view) {
+  Tensor copy = Tensor::empty(view.dtype(), view.shape());
+  file.read(view.data<char>() - static_cast<char*>(view.owner().get()),
+            {copy.data<char>(), static_cast<size_t>(copy.nbytes())});
+  return copy;
+}
+
+void for_each_piece(const os::File& file, const std::function<void(int64_t, std::string_view)>& take) {
+  constexpr int64_t kPieceBytes = int64_t{1} << 22;
+  const int64_t size = file.version().size;
+  std::string piece;
+  for (int64_t offset = 0; offset < size; offset += kPieceBytes) {
+    piece.resize(static_cast<size_t>(lesser(kPieceBytes, size - offset)));
+    file.read(offset, piece);
+    take(offset, piece);
+  }
+}
+
+bool have_same_bytes(const fs::path& first, const fs::path& second) {
+  const os::File one(first, os::File::Mode::kRead);
+  const os::File other(second, os::File::Mode::kRead);
+  if (one.version().size != other.version().size) return false;
+  bool same = true;
+  for_each_piece(one, [&](int64_t offset, std::string_view piece) {
+    std::string twin(piece.size(), '\0');
+    other.read(offset, twin);
+    same = same && piece == twin;
+  });
+  return same;
 }
 
 void write_file(const fs::path& path, std::string_view bytes) {

@@ -2,10 +2,10 @@
 
 // Files as bytes. Every failure is an Error that opens with the file's path.
 
-#include <filesystem>
+#include <functional>
+#include <map>
 #include <memory>
-#include <string>
-#include <string_view>
+#include <set>
 
 #include "core/math.hpp"
 #include "nybble/tensor.hpp"
@@ -13,17 +13,61 @@
 
 namespace nybble::checkpoint {
 
-struct MappedFile {
-  std::string_view bytes;
-  std::shared_ptr<void> owner;
+inline constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
+
+/// True of a broken link too, so that opening it reports the fault.
+bool is_present(const fs::path& path);
+
+/// The names in a folder, hidden ones included.
+std::set<fs::path> entries_of(const fs::path& folder);
+
+/// Whether a path, as some file gives it, names something below its own folder. Links do not count, since in
+/// the Hugging Face cache every file is a link out of its folder.
+bool stays_in_folder(const std::string& name);
+
+/// Remembers files as they were before they were read, to tell afterwards whether what was read still holds.
+class Watch {
+ public:
+  /// The file need not exist.
+  void add(const fs::path& path) { versions_.emplace(path, os::version_of(path)); }
+
+  /// Throws if a file was written, replaced, created or removed, or if mapped bytes could not be read.
+  void check() const;
+
+  /// Runs `work` on the files' contents, then checks. If `work` fails too, the change is the error to report.
+  void check_after(const std::function<void()>& work) const;
+
+  [[nodiscard]] std::vector<fs::path> paths() const;
+
+ private:
+  std::map<fs::path, std::optional<os::FileVersion>> versions_;
 };
 
-/// Copy-on-write, so that nothing done to the memory reaches the file. Refuses Git LFS pointers.
-MappedFile map_file(const fs::path& path);
+/// Enough of a file's start to tell what it is.
+inline constexpr size_t kTellingBytes = 64;
+
+/// At most the first `limit` bytes. Refuses Git LFS pointers.
+std::string read_start(const os::File& file, size_t limit);
+
+struct MappedFile {
+  std::string_view bytes;
+  std::shared_ptr<void> owner;  ///< Points to the first byte.
+};
+
+/// Copy-on-write, so that nothing done to the memory reaches the file.
+MappedFile map_file(const os::File& file);
 
 /// If `view` is of a mapped file, takes its pages out of this process's memory, with any changes made to
 /// them. Touching them reads the file again.
 void release_pages(const Tensor& view);
+
+/// The bytes of a contiguous view of `file`'s mapping, read into memory of their own.
+Tensor read_copy(const os::File& file, const Tensor& view);
+
+/// Hands the file to `take` piece by piece, so that its size costs no memory.
+void for_each_piece(const os::File& file, const std::function<void(int64_t offset, std::string_view)>& take);
+
+bool have_same_bytes(const fs::path& first, const fs::path& second);
 
 void write_file(const fs::path& path, std::string_view bytes);
 

@@ -6,33 +6,13 @@
 namespace nybble::checkpoint {
 namespace {
 
-/// True of a broken link too, so that opening it reports the fault.
-bool is_present(const fs::path& path) {
-  std::error_code ignored;
-  return fs::exists(fs::symlink_status(path, ignored));
-}
-
-bool is_hidden(const fs::path& path) { return path.filename().native().starts_with('.'); }
-
-bool holds_weights(const fs::path& file) {
-  constexpr auto kExtensions =
-      std::to_array<std::string_view>({".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".h5",
-                                       ".msgpack", ".onnx", ".onnx_data", ".ot", ".tflite", ".mlmodel"});
-  return file.native().ends_with(".index.json") ||
-         std::ranges::count(kExtensions, file.extension().native()) > 0;
-}
-
-std::set<fs::path> visible_entries(const fs::path& folder) {
-  std::set<fs::path> entries;
-  std::error_code error;
-  for (const fs::directory_entry& entry : fs::directory_iterator(folder, error)) {
-    if (!is_hidden(entry.path())) entries.insert(entry.path());
-  }
-  if (error) fail_in(folder, "cannot list it: {}", error.message());
-  return entries;
+Json read_watched(ModelFiles& model, const fs::path& file) {
+  model.watch.add(file);
+  return read_json(file);
 }
 
 void add_shard(ModelFiles& model, const fs::path& file) {
+  model.watch.add(file);
   Safetensors shard = read_safetensors(file);
   for (const auto& [name, tensor] : shard.tensors) {
     if (!model.shard_of.emplace(name, model.shards.size()).second) {
@@ -45,16 +25,8 @@ void add_shard(ModelFiles& model, const fs::path& file) {
   model.contents.sub_byte.merge(shard.sub_byte);
 }
 
-/// Judges the name and not its target, since in the Hugging Face cache every file is a link out of its
-/// folder.
-bool stays_in_folder(const std::string& name) {
-  const fs::path path(name);
-  return !name.empty() && name.find('\0') == std::string::npos && path.is_relative() &&
-         std::find(path.begin(), path.end(), "..") == path.end();
-}
-
 void add_indexed_shards(ModelFiles& model, const fs::path& index_file) {
-  const Json index = read_json(index_file);
+  const Json index = read_watched(model, index_file);
   const Json& weight_map = member(index, "weight_map");
   if (!weight_map.is_object() || weight_map.empty())
     fail_in(index_file, "it has no \"weight_map\" of tensors");
@@ -64,7 +36,7 @@ void add_indexed_shards(ModelFiles& model, const fs::path& index_file) {
       fail_in(index_file, "it puts tensor {:?} in {}, which is not a file inside the model's folder", tensor,
               excerpt(shard));
     }
-    const fs::path file = model.path / string_of(shard);
+    const fs::path file = model.path / fs::path(string_of(shard)).lexically_normal();
     if (opened.insert(file).second) {
       if (!is_present(file)) fail_in(file, "this shard is missing; the index puts tensor {:?} in it", tensor);
       add_shard(model, file);
@@ -78,10 +50,12 @@ void add_indexed_shards(ModelFiles& model, const fs::path& index_file) {
 void add_other_weights(ModelFiles& model) {
   std::vector<fs::path> indexes;
   std::vector<fs::path> files;
-  for (const fs::path& entry : visible_entries(model.path)) {
-    if (entry.native().ends_with(".safetensors.index.json")) indexes.push_back(entry);
-    if (entry.extension() == ".safetensors") files.push_back(entry);
+  for (const fs::path& name : entries_of(model.path)) {
+    if (name.string().starts_with('.')) continue;
+    if (name.string().ends_with(".safetensors.index.json")) indexes.push_back(model.path / name);
+    if (name.extension() == ".safetensors") files.push_back(model.path / name);
   }
+  if (files.size() > 1) std::erase(files, model.path / kAdapterFile);
   if (indexes.size() == 1) return add_indexed_shards(model, indexes[0]);
   if (files.empty()) {
     fail_in(model.path, "it holds no .safetensors file; save pickled or other weights as safetensors first");
@@ -95,7 +69,10 @@ void add_other_weights(ModelFiles& model) {
 }
 
 void read_configs(ModelFiles& model, const fs::path& folder) {
-  if (is_present(folder / kConfigFile)) model.config = read_json(folder / kConfigFile);
+  if (is_present(folder / kConfigFile)) {
+    model.config_file = folder / kConfigFile;
+    model.config = read_watched(model, model.config_file);
+  }
   model.quantization = take_quantization(model.config);
   if (!model.quantization.is_null() && !model.quantization.is_object()) {
     fail_in(folder / kConfigFile, "its quantization_config is {}, not an object",
@@ -104,7 +81,7 @@ void read_configs(ModelFiles& model, const fs::path& folder) {
   const bool may_be_modelopt = model.quantization.is_null() ||
                                string_of(member(model.quantization, "quant_method")).starts_with("modelopt");
   if (!may_be_modelopt || !is_present(folder / kModelOptConfigFile)) return;
-  const Json older = read_json(folder / kModelOptConfigFile);
+  const Json older = read_watched(model, folder / kModelOptConfigFile);
   const Json& fields = member(older, "quantization").is_object() ? member(older, "quantization") : older;
   if (model.quantization.is_null()) {
     model.quantization = fields;
@@ -114,15 +91,41 @@ void read_configs(ModelFiles& model, const fs::path& folder) {
   }
 }
 
-/// Adds `entry`, or every file below it. False if any is unwanted.
-bool list_plain_files(const fs::path& entry, std::vector<fs::path>& files) {
-  if (fs::is_directory(fs::symlink_status(entry))) {
-    return std::ranges::all_of(visible_entries(entry),
-                               [&](const fs::path& child) { return list_plain_files(child, files); });
+/// The file that config.json names in `transformers_weights`, which transformers takes before any other.
+void add_named_weights(ModelFiles& model, const Json& name) {
+  const std::string file = string_of(name);
+  if (stays_in_folder(file) && file.ends_with(".safetensors")) return add_shard(model, model.path / file);
+  if (stays_in_folder(file) && file.ends_with(".safetensors.index.json")) {
+    return add_indexed_shards(model, model.path / file);
   }
-  files.push_back(entry);
-  std::error_code ignored;
-  return fs::is_regular_file(entry, ignored) && !holds_weights(entry);
+  fail_in(model.path / kConfigFile,
+          "its transformers_weights is {}, not a safetensors file or index in its folder", excerpt(name));
+}
+
+/// Saving in shards over a single file leaves both. transformers then loads the single one, which is stale.
+void check_no_other_save(const ModelFiles& single) {
+  const std::set<fs::path> shards = shards_in_index(single.path);
+  if (shards.empty() || shards.contains(kWeightsFile) ||
+      !std::ranges::all_of(shards, [&](const fs::path& shard) { return is_present(single.path / shard); })) {
+    return;
+  }
+  ModelFiles sharded{.path = single.path};
+  add_indexed_shards(sharded, single.path / kIndexFile);
+  const auto bytes_of = [](const Tensor& tensor) {
+    return std::string_view(tensor.data<char>(), static_cast<size_t>(tensor.nbytes()));
+  };
+  const auto is_same = [&](const auto& one, const auto& other) {
+    const bool same = one.first == other.first && one.second.dtype() == other.second.dtype() &&
+                      one.second.shape() == other.second.shape() &&
+                      bytes_of(one.second) == bytes_of(other.second);
+    release_pages(one.second);
+    release_pages(other.second);
+    return same;
+  };
+  if (std::ranges::equal(single.contents.tensors, sharded.contents.tensors, is_same)) return;
+  fail_in(single.path,
+          "it holds two different models, {} and the shards of {}; delete the one that is out of date",
+          kWeightsFile, kIndexFile);
 }
 
 }  // namespace
@@ -157,8 +160,12 @@ ModelFiles open_model(const fs::path& path) {
   }
   read_configs(model, path);
   // In the order that transformers looks.
-  if (is_present(path / kWeightsFile)) {
+  if (const Json name = member(model.config, "transformers_weights"); !name.is_null()) {
+    add_named_weights(model, name);
+    model.config.erase("transformers_weights");  // Output has the usual names.
+  } else if (is_present(path / kWeightsFile)) {
     add_shard(model, path / kWeightsFile);
+    check_no_other_save(model);
   } else if (is_present(path / kIndexFile)) {
     add_indexed_shards(model, path / kIndexFile);
   } else {
@@ -167,21 +174,28 @@ ModelFiles open_model(const fs::path& path) {
   return model;
 }
 
-SideFiles side_files(const ModelFiles& model) {
-  SideFiles sides;
-  if (!fs::is_directory(model.path)) return sides;
-  std::set<fs::path> read(model.shards.begin(), model.shards.end());
-  for (const char* name : {kConfigFile, kModelOptConfigFile, kIndexFile}) read.insert(model.path / name);
-  for (const fs::path& entry : visible_entries(model.path)) {
-    if (read.contains(entry)) continue;
-    std::vector<fs::path> files;
-    if (!list_plain_files(entry, files)) {
-      sides.unwanted.push_back(entry.filename());
-      continue;
-    }
-    for (const fs::path& file : files) sides.wanted.push_back(file.lexically_relative(model.path));
+ModelFiles read_into_memory(ModelFiles files) {
+  std::optional<os::File> shard;
+  for (auto& [name, tensor] : files.contents.tensors) {
+    if (!shard || shard->path() != files.file_of(name))
+      shard.emplace(files.file_of(name), os::File::Mode::kRead);
+    tensor = read_copy(*shard, tensor);
   }
-  return sides;
+  files.watch.check();
+  return files;
+}
+
+std::set<fs::path> shards_in_index(const fs::path& folder) {
+  std::set<fs::path> shards;
+  try {
+    const Json index = is_present(folder / kIndexFile) ? read_json(folder / kIndexFile) : Json();
+    for (const Json& shard : member(index, "weight_map")) {
+      if (stays_in_folder(string_of(shard))) shards.insert(fs::path(string_of(shard)).lexically_normal());
+    }
+  } catch (const Error&) {
+    return {};
+  }
+  return shards;
 }
 
 }  // namespace nybble::checkpoint

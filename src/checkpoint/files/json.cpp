@@ -62,10 +62,22 @@ class Limits final : public Json::json_sax_t {
   std::string fault_;
 };
 
-void check_size(std::string_view source, const fs::path& file, std::string_view subject) {
-  if (source.size() > kMaxJsonBytes) {
-    fail_in(file, "{} has {} bytes, more than the limit of {}", subject, source.size(), kMaxJsonBytes);
+void check_size(size_t bytes, const fs::path& file, std::string_view subject) {
+  if (bytes > kMaxJsonBytes) {
+    fail_in(file, "{} has {} bytes, more than the limit of {}", subject, bytes, kMaxJsonBytes);
   }
+}
+
+void check_limits(std::string_view source, const fs::path& file, std::string_view subject,
+                  RepeatedKeys repeated_keys) {
+  check_size(source.size(), file, subject);
+  Limits limits(repeated_keys);
+  if (!Json::sax_parse(source, &limits)) fail_in(file, "{} {}", subject, limits.fault());
+}
+
+Json require_object(Json value, const fs::path& file, std::string_view subject) {
+  if (!value.is_object()) fail_in(file, "{} is {}, not a JSON object", subject, excerpt(value));
+  return value;
 }
 
 // Python writes these bare, as in Mamba's `"time_step_limit": [0.0, Infinity]`. Here they travel as strings
@@ -93,27 +105,19 @@ std::string disguise_python_numbers(std::string_view source) {
   return result;
 }
 
-}  // namespace
-
-Json parse_object(std::string_view source, const fs::path& file, std::string_view subject,
-                  RepeatedKeys repeated_keys) {
-  check_size(source, file, subject);
-  Limits limits(repeated_keys);
-  if (!Json::sax_parse(source, &limits)) fail_in(file, "{} {}", subject, limits.fault());
-  Json value = Json::parse(source);
-  if (!value.is_object()) fail_in(file, "{} is {}, not a JSON object", subject, excerpt(value));
-  return value;
+Json parse_python_value(std::string_view source, const fs::path& file) {
+  check_size(source.size(), file, "it");
+  // As Windows PowerShell's `>` writes. transformers cannot read it either.
+  if (source.starts_with("\xFF\xFE") || source.starts_with("\xFE\xFF")) {
+    fail_in(file, "it is UTF-16 or UTF-32 text; save it as UTF-8");
+  }
+  const std::string plain = disguise_python_numbers(source);
+  check_limits(plain, file, "it", RepeatedKeys::kLastWins);
+  return Json::parse(plain);
 }
 
-Json parse_python_object(std::string_view source, const fs::path& file) {
-  check_size(source, file, "it");
-  return parse_object(disguise_python_numbers(source), file, "it", RepeatedKeys::kLastWins);
-}
-
-Json read_json(const fs::path& file) { return parse_python_object(map_file(file).bytes, file); }
-
-void write_json(const fs::path& file, const Json& value) {
-  std::string source = dump(value, 2) + '\n';
+std::string python_text(const Json& value, int indent) {
+  std::string source = dump(value, indent) + '\n';
   for (const std::string_view number : kPythonNumbers) {
     const std::string disguise = disguised(number);
     for (size_t at = 0; (at = source.find(disguise, at)) != std::string::npos;) {
@@ -121,6 +125,55 @@ void write_json(const fs::path& file, const Json& value) {
       source.replace(at, disguise.size(), text("{:>{}}", number, disguise.size()));
     }
   }
+  return source;
+}
+
+}  // namespace
+
+Json parse_object(std::string_view source, const fs::path& file, std::string_view subject,
+                  RepeatedKeys repeated_keys) {
+  check_limits(source, file, subject, repeated_keys);
+  return require_object(Json::parse(source), file, subject);
+}
+
+void parse_members(std::string_view source, const fs::path& file, std::string_view subject,
+                   const std::function<void(const std::string&, const Json&)>& take) {
+  check_limits(source, file, subject, RepeatedKeys::kRefuse);
+  std::string key;
+  const auto hand_over = [&](int depth, Json::parse_event_t event, Json& parsed) {
+    using Event = Json::parse_event_t;
+    if (depth == 0 && event != Event::object_start && event != Event::object_end) {
+      fail_in(file, "{} is not a JSON object", subject);
+    }
+    if (depth != 1 || event == Event::object_start || event == Event::array_start) return true;
+    if (event == Event::key) {
+      key = string_of(parsed);
+      return true;
+    }
+    take(key, parsed);
+    return false;  // The parser then forgets it.
+  };
+  const Json emptied = Json::parse(source, hand_over);
+}
+
+Json parse_python_object(std::string_view source, const fs::path& file) {
+  return require_object(parse_python_value(source, file), file, "it");
+}
+
+Json read_json_value(const fs::path& file) {
+  const os::File opened(file, os::File::Mode::kRead);
+  check_size(static_cast<size_t>(opened.version().size), file, "it");
+  return parse_python_value(read_start(opened, kMaxJsonBytes), file);
+}
+
+Json read_json(const fs::path& file) { return require_object(read_json_value(file), file, "it"); }
+
+void write_json(const fs::path& file, const Json& value) {
+  std::string source = python_text(value, 2);
+  if (source.size() > kMaxJsonBytes) source = python_text(value, -1);
+  constexpr std::string_view kSubject = "nybble could not read it back, because it";
+  check_size(source.size(), file.filename(), kSubject);
+  check_limits(disguise_python_numbers(source), file.filename(), kSubject, RepeatedKeys::kLastWins);
   write_file(file, source);
 }
 

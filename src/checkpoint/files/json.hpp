@@ -22,9 +22,16 @@ enum class RepeatedKeys : uint8_t { kRefuse, kLastWins };
 Json parse_object(std::string_view source, const fs::path& file, std::string_view subject,
                   RepeatedKeys repeated_keys = RepeatedKeys::kRefuse);
 
+/// As `parse_object`, for a text that may be too large to hold as a tree: `take` gets each member in turn.
+void parse_members(std::string_view source, const fs::path& file, std::string_view subject,
+                   const std::function<void(const std::string& key, const Json& value)>& take);
+
 /// An object as Python's `json` module reads and writes it. Its NaN and Infinity survive the round trip.
 Json parse_python_object(std::string_view source, const fs::path& file);
 Json read_json(const fs::path& file);
+/// As `read_json`, but it need not be an object.
+Json read_json_value(const fs::path& file);
+/// Throws instead of writing what `read_json` would refuse.
 void write_json(const fs::path& file, const Json& value);
 
 /// In ASCII, so it is safe to print. On one line unless `indent` is given.

@@ -94,7 +94,8 @@ void check_coverage(std::vector<Entry>& entries, int64_t data_bytes, const fs::p
   if (covered < data_bytes) fail_in(path, "its last {} bytes belong to no tensor", data_bytes - covered);
 }
 
-std::string_view header_of(std::string_view bytes, const fs::path& path) {
+/// From a file's first bytes and its whole size.
+size_t header_length(std::string_view bytes, size_t file_size, const fs::path& path) {
   if (bytes.size() <= kLengthBytes) {
     fail_in(path, "it is truncated: it has only {} bytes; download it again", bytes.size());
   }
@@ -104,17 +105,51 @@ std::string_view header_of(std::string_view bytes, const fs::path& path) {
   if (length > kMaxJsonBytes) {
     fail_in(path, "its header claims {} bytes, more than the limit of {}", length, kMaxJsonBytes);
   }
-  if (length > bytes.size() - kLengthBytes) {
+  if (length > file_size - kLengthBytes) {
     fail_in(path, "it is truncated: it has {} bytes, but its header alone has {}; download it again",
-            bytes.size(), length);
+            file_size, length);
   }
-  return bytes.substr(kLengthBytes, length);
+  return length;
 }
 
 /// The shape of a sub-byte tensor's bytes: its rows if they end on a byte, otherwise flat.
 Shape byte_shape(const Entry& entry) {
   const int64_t row_bits = entry.shape.back() * entry.type->bits;
   return row_bits % 8 == 0 ? appended(leading(entry.shape, 1), row_bits / 8) : Shape{entry.end - entry.begin};
+}
+
+/// `header` has the same text as the start of `file`.
+Safetensors describe(std::string_view header, const MappedFile& file, const fs::path& path) {
+  const std::string_view data = file.bytes.substr(kLengthBytes + header.size());
+  Safetensors result;
+  std::vector<Entry> entries;
+  parse_members(header, path, "its header", [&](const std::string& name, const Json& fields) {
+    if (name == kMetadataKey) {
+      for (const auto& [key, value] : fields.items()) {
+        if (value.is_string()) result.metadata[key] = string_of(value);
+      }
+      return;
+    }
+    try {
+      entries.push_back(parse_entry(name, fields));
+    } catch (const ArgumentError& error) {
+      fail_in(path, "tensor {:?}: {}", name, error.what());
+    }
+  });
+  check_coverage(entries, std::ssize(data), path);
+  for (const Entry& entry : entries) {
+    const bool sub_byte = entry.type->bits < 8;
+    if (sub_byte) result.sub_byte[entry.name] = {std::string(entry.type->name), entry.shape};
+    result.tensors[entry.name] = Tensor(data.data() + entry.begin, entry.type->dtype,
+                                        sub_byte ? byte_shape(entry) : entry.shape, {}, {}, file.owner);
+  }
+  return result;
+}
+
+/// A tensor's member of a header.
+std::string header_member(const std::string& name, const StoredType& type, SafetensorsLayout::Range range) {
+  return text(R"({}:{{"data_offsets":[{},{}],"dtype":"{}","shape":[{}]}})", dump(name), range.begin,
+              range.end, type.dtype, fmt::join(type.shape, ","));
 }
 
 }  // namespace
@@ -126,60 +161,66 @@ int64_t total_bytes(const Tensors& tensors) {
 }
 
 Safetensors parse_safetensors(const MappedFile& file, const fs::path& path) {
-  const std::string_view header_text = header_of(file.bytes, path);
-  const std::string_view data = file.bytes.substr(kLengthBytes + header_text.size());
-  const Json header = parse_object(header_text, path, "its header");
-
-  Safetensors result;
-  std::vector<Entry> entries;
-  for (const auto& [name, fields] : header.get_ref<const Json::object_t&>()) {
-    if (name == kMetadataKey) {
-      for (const auto& [key, value] : fields.items()) {
-        if (value.is_string()) result.metadata[key] = string_of(value);
-      }
-      continue;
-    }
-    try {
-      entries.push_back(parse_entry(name, fields));
-    } catch (const ArgumentError& error) {
-      fail_in(path, "tensor {:?}: {}", name, error.what());
-    }
-  }
-  check_coverage(entries, std::ssize(data), path);
-  for (const Entry& entry : entries) {
-    const bool sub_byte = entry.type->bits < 8;
-    if (sub_byte) result.sub_byte[entry.name] = {std::string(entry.type->name), entry.shape};
-    result.tensors[entry.name] = Tensor(data.data() + entry.begin, entry.type->dtype,
-                                        sub_byte ? byte_shape(entry) : entry.shape, {}, {}, file.owner);
-  }
-  return result;
+  return describe(file.bytes.substr(kLengthBytes, header_length(file.bytes, file.bytes.size(), path)), file,
+                  path);
 }
 
-Safetensors read_safetensors(const fs::path& path) { return parse_safetensors(map_file(path), path); }
+Safetensors read_safetensors(const fs::path& path) {
+  // The mapping stays untouched, so a file that shrinks meanwhile gives an error and not a signal.
+  const os::File file(path, os::File::Mode::kRead);
+  const MappedFile mapped = map_file(file);
+  std::string header(header_length(read_start(file, kTellingBytes), mapped.bytes.size(), path), '\0');
+  file.read(kLengthBytes, header);
+  return describe(header, mapped, path);
+}
+
+size_t header_bound(const Tensors& tensors) {
+  constexpr size_t kKeyBytes = 64;     // The fields' names, the type and the punctuation.
+  constexpr size_t kNumberBytes = 20;  // With its comma.
+  size_t bytes = 0;
+  for (const auto& [name, tensor] : tensors) {
+    // A tensor of a 4- or 6-bit type may have more axes than its bytes have.
+    const size_t axes =
+        tensor.dtype() == DType::kUInt8 && tensor.shape().size() == 1 ? 32 : tensor.shape().size();
+    bytes += dump(name).size() + kKeyBytes + kNumberBytes * (axes + 2);
+  }
+  return bytes;
+}
+
+size_t header_bound(const ByName<std::string>& metadata) {
+  constexpr size_t kFrameBytes = 64;  // The header's braces, the metadata's key and the padding.
+  constexpr size_t kBytesPerValue = kMaxJsonBytes / kMaxJsonValues;
+  size_t bytes = kFrameBytes;
+  for (const auto& [key, value] : metadata) bytes += dump(key).size() + dump(value).size() + kBytesPerValue;
+  return bytes;
+}
 
 SafetensorsLayout lay_out(const Safetensors& contents) {
   SafetensorsLayout result;
-  Json header = Json::object();
-  for (const auto& [key, value] : contents.metadata) header[kMetadataKey][key] = value;
   // The format allows no padding, so the widest elements go first.
   for (const int64_t width : {8, 4, 2, 1}) {
     for (const auto& [name, tensor] : contents.tensors) {
       if (size_of(tensor.dtype()) != width) continue;
-      const auto* element = std::ranges::find(kElementTypes, tensor.dtype(), &ElementType::dtype);
-      const StoredType type = contents.sub_byte.contains(name)
-                                  ? contents.sub_byte.at(name)
-                                  : StoredType{std::string(element->name), tensor.shape()};
-      const SafetensorsLayout::Range range{result.data_bytes, result.data_bytes + tensor.nbytes()};
-      header[name] = {
-          {"dtype", type.dtype}, {"shape", type.shape}, {"data_offsets", {range.begin, range.end}}};
-      result.ranges[name] = range;
-      result.data_bytes = range.end;
+      result.ranges[name] = {result.data_bytes, result.data_bytes + tensor.nbytes()};
+      result.data_bytes += tensor.nbytes();
     }
   }
-  std::string json = dump(header);
-  json.resize(round_up(json.size(), kLengthBytes), ' ');
-  const auto length = std::bit_cast<std::array<char, kLengthBytes>>(uint64_t{json.size()});
-  result.header = std::string(length.begin(), length.end()) + json;
+  // Written as text, since a tree of JSON values would take ten times the memory.
+  std::string& header = result.header;
+  header = std::string(kLengthBytes, ' ') + '{';
+  if (!contents.metadata.empty()) header += text("{}:{}", dump(kMetadataKey), dump(contents.metadata));
+  for (const auto& [name, tensor] : contents.tensors) {
+    const auto* element = std::ranges::find(kElementTypes, tensor.dtype(), &ElementType::dtype);
+    const StoredType type = contents.sub_byte.contains(name)
+                                ? contents.sub_byte.at(name)
+                                : StoredType{std::string(element->name), tensor.shape()};
+    if (header.back() != '{') header += ',';
+    header += header_member(name, type, result.ranges.at(name));
+  }
+  header += '}';
+  header.resize(round_up(header.size(), kLengthBytes), ' ');
+  const uint64_t length = header.size() - kLengthBytes;
+  std::memcpy(header.data(), &length, kLengthBytes);
   return result;
 }
 
@@ -204,12 +245,6 @@ void SafetensorsWriter::finish() const {
     if (range.begin != range.end) fail_in(path_, "tensor {:?} was not written to its end", name);
   }
   file_.sync();
-}
-
-void write_safetensors(const fs::path& path, const Safetensors& contents) {
-  SafetensorsWriter writer(path, lay_out(contents));
-  for (const auto& [name, tensor] : contents.tensors) writer.append(name, tensor);
-  writer.finish();
 }
 
 }  // namespace nybble::checkpoint

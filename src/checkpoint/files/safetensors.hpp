@@ -45,6 +45,11 @@ struct SafetensorsLayout {
   int64_t data_bytes = 0;
 };
 
+/// At least the bytes that these take in a header. A header for which the sum is within `kMaxJsonBytes` is
+/// within the reader's other limits too.
+size_t header_bound(const Tensors& tensors);
+size_t header_bound(const ByName<std::string>& metadata);
+
 /// Aligns each tensor to its element. The tensors need no memory.
 SafetensorsLayout lay_out(const Safetensors& contents);
 
@@ -64,8 +69,5 @@ class SafetensorsWriter {
   SafetensorsLayout layout_;  // Its ranges shrink to what is not written yet.
   os::File file_;
 };
-
-/// Of contiguous CPU tensors.
-void write_safetensors(const fs::path& path, const Safetensors& contents);
 
 }  // namespace nybble::checkpoint

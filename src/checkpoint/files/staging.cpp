@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "checkpoint/files/privacy.hpp"
+
 namespace nybble::checkpoint {
 namespace {
 
@@ -10,91 +12,132 @@ fs::path resolved(const fs::path& path) {
   return full.has_filename() ? full : full.parent_path();
 }
 
-/// Whether `inner` is `outer` or lies below it. Both are resolved.
-bool lies_within(const fs::path& inner, const fs::path& outer) {
-  return std::mismatch(outer.begin(), outer.end(), inner.begin(), inner.end()).first == outer.end();
-}
-
 bool is_occupied(const fs::path& path) {
-  return fs::exists(path) && !(fs::is_directory(path) && fs::is_empty(path));
+  return is_present(path) && !(fs::is_directory(path) && fs::is_empty(path));
 }
 
-/// Whether a run stopped between the two renames that replace `destination`. In doubt, it did.
-bool holds_only_copy(const fs::path& root, const fs::path& destination) {
-  std::error_code error;
-  if (fs::status(root / "old", error).type() == fs::file_type::not_found) return false;
-  return fs::is_empty(destination, error) || static_cast<bool>(error);
-}
-
-void check_apart(const fs::path& folder, const ModelFiles& source) {
-  std::vector<fs::path> inputs = source.shards;
-  inputs.push_back(source.path);
-  for (const fs::path& file : side_files(source).wanted) inputs.push_back(source.path / file);
-  for (const fs::path& input : inputs) {
-    if (lies_within(resolved(input), folder) || lies_within(folder, resolved(input))) {
-      fail_in(folder, "writing here would change the source, {:?}; choose a folder apart from it",
-              source.path.native());
-    }
-  }
-  if (lies_within(fs::current_path(), folder)) {
-    fail_in(folder, "it would be replaced, but it holds the current folder; name a new folder");
-  }
-}
+/// Loaders start from one of these two files, and find no model without them.
+bool opens_weights(const fs::path& name) { return name == kWeightsFile || name == kIndexFile; }
 
 void sync_folder(const fs::path& folder) { os::File(folder, os::File::Mode::kFolder).sync(); }
+
+/// Moves the contents of `from` into `to`, merging subfolders and replacing nothing.
+void move_contents(const fs::path& from, const fs::path& to) {
+  const std::set<fs::path> entries = entries_of(from);
+  std::vector<fs::path> names(entries.begin(), entries.end());
+  std::ranges::stable_partition(names, std::not_fn(opens_weights));
+  for (const fs::path& name : names) {
+    if (!is_present(to / name)) {
+      fs::rename(from / name, to / name);
+    } else if (fs::is_directory(fs::symlink_status(from / name)) &&
+               fs::is_directory(fs::symlink_status(to / name))) {
+      move_contents(from / name, to / name);
+    } else {
+      fail_in(to / name, "it is in the way of {:?}; remove one of the two", (from / name).string());
+    }
+  }
+  sync_folder(to);
+}
+
+/// Removes the folders that led to `file`, as far as they are now empty.
+void prune(const fs::path& folder, const fs::path& file) {
+  std::error_code ignored;
+  for (fs::path above = file.parent_path(); !above.empty() && fs::remove(folder / above, ignored);) {
+    above = above.parent_path();
+  }
+}
 
 }  // namespace
 
 Staging::Staging(const fs::path& destination, const ModelFiles& source, bool overwrite)
-    : destination_(resolved(destination)),
-      root_(destination_.parent_path() / text(".{}.nybble-partial", destination_.filename().native())),
+    : source_(source),
+      destination_(resolved(destination)),
+      root_(destination_.parent_path() / text(".{}.nybble-partial", destination_.filename().string())),
       folder_(root_ / "new"),
       overwrite_(overwrite) {
   check_apart(destination_, source);
   check_apart(root_, source);
-  const auto check_vacant = [&] {
-    if (!is_occupied(destination_) || overwrite) return;
-    if (lock_) fs::remove_all(root_);
-    fail_in(destination, "it already exists; pass --force to replace it");
-  };
-  check_vacant();
-  if (os::is_mount_point(destination_))
+  if (os::is_mount_point(destination_)) {
     fail_in(destination, "a mount point cannot be replaced; name a new folder inside it");
+  }
+  // Without leftovers to settle, a refusal needs no write.
+  if (!overwrite && !is_present(root_)) check();
 
   std::error_code error;
-  fs::create_directories(root_, error);
+  fs::create_directories(root_.parent_path(), error);
   if (error) fail_in(destination, "cannot create it: {}", error.message());
+  os::create_private_folder(root_);
   lock_.emplace(root_, os::File::Mode::kFolder);
-  if (!lock_->try_lock()) {
-    fail_in(destination, "another run of nybble is writing it");
-  }
-  if (holds_only_copy(root_, destination_)) fs::rename(root_ / "old", destination_);
-  check_vacant();
-  for (const char* leftover : {"new", "old"}) fs::remove_all(root_ / leftover);
+  if (!lock_->try_lock()) fail_in(destination, "another run of nybble is writing it");
+  os::restrict_to({.everyone = false}, root_);
+  tidy();
   fs::create_directory(folder_);
 }
 
 Staging::~Staging() {
-  std::error_code ignored;
-  if (!holds_only_copy(root_, destination_)) fs::remove_all(root_, ignored);
+  try {
+    tidy();
+    fs::remove(root_);
+  } catch (
+      const std::exception&) {  // NOLINT(bugprone-empty-catch): the next run tries again, and says why not.
+  }
 }
 
-void Staging::commit() {
-  sync_folder(folder_);
-  if (!overwrite_ || !is_occupied(destination_)) {
-    // This replaces an empty folder, and fails if anything else has appeared there.
-    fs::rename(folder_, destination_);
-  } else if (!os::swap_folders(folder_, destination_)) {
-    // Network file systems cannot swap.
-    fs::rename(destination_, root_ / "old");
-    std::error_code error;
-    fs::rename(folder_, destination_, error);
-    if (error) {
-      fs::rename(root_ / "old", destination_);
-      fail_in(destination_, "cannot replace it: {}", error.message());
+Replacement Staging::plan() const {
+  if (!is_occupied(destination_)) return {};
+  if (!overwrite_) fail_in(destination_, "it already exists; pass --force to replace the model in it");
+  return plan_replacement(destination_, folder_, source_);
+}
+
+void Staging::tidy() const {
+  const fs::path unfinished = root_ / (is_present(root_ / "ready") ? "ready" : "old");
+  if (is_present(unfinished)) {
+    if (!is_present(destination_)) {
+      fs::rename(unfinished, destination_);
+    } else if (std::ranges::none_of(entries_of(destination_), opens_weights)) {
+      move_contents(unfinished, destination_);
     }
   }
+  // `ready` goes after `old`, which would otherwise be taken for a model to put back.
+  for (const char* leftover : {"new", "old", "ready"}) fs::remove_all(root_ / leftover);
+}
+
+void Staging::move_files(const Replacement& replacement) const {
+  std::vector<fs::path> files(replacement.replaced.begin(), replacement.replaced.end());
+  std::ranges::stable_partition(files, opens_weights);
+  for (const fs::path& file : files) {
+    fs::create_directories((root_ / "old" / file).parent_path());
+    fs::rename(destination_ / file, root_ / "old" / file);
+  }
+  fs::rename(folder_, root_ / "ready");
+  sync_folder(root_);
+  for (const fs::path& file : files) prune(destination_, file);
+  move_contents(root_ / "ready", destination_);
+}
+
+std::vector<fs::path> Staging::commit() {
+  const Replacement replacement = plan();
+  sync_folder(folder_);
+  const std::optional<os::FileId> existing = os::id_of(destination_);
+  if (existing) os::restrict_to(os::readers_of(destination_) &= os::visitors_of(destination_), folder_);
+  // A shell that stands in the destination would be left in a deleted folder.
+  std::error_code ignored;
+  const bool must_stay =
+      !replacement.kept.empty() || (existing && ids_up_from(fs::current_path(ignored)).contains(*existing));
+  if (!must_stay && replacement.replaced.empty()) {
+    // This replaces an empty folder, and fails if anything has appeared there.
+    fs::rename(folder_, destination_);
+  } else if (!must_stay && os::swap_folders(folder_, destination_)) {
+    for (const fs::path& file : replacement.replaced) {
+      fs::remove(folder_ / file);
+      prune(folder_, file);
+    }
+    move_contents(folder_, destination_);  // Whatever was put there since the plan was made.
+  } else {
+    move_files(replacement);
+  }
   sync_folder(destination_.parent_path());
+  return replacement.kept;
 }
 
 }  // namespace nybble::checkpoint

@@ -2,32 +2,53 @@
 
 #include <optional>
 
-#include "checkpoint/files/folder.hpp"
+#include "checkpoint/files/replacing.hpp"
 
 namespace nybble::checkpoint {
 
-/// A hidden folder beside the destination, which becomes the destination in one rename. Until `commit`, the
-/// destination is untouched. What a killed run leaves here, the next run for the same destination removes,
-/// once it has put back a destination that was moved aside.
+/// A private, hidden folder beside the destination, in which a model is written. Until `commit`, the
+/// destination is untouched.
+///
+/// The commit is one rename, unless the destination holds other things or its file system cannot swap
+/// folders. Then only the models' files move, and the destination has no weights to load until the last has
+/// arrived:
+///
+///     1. the old model's files go to `old`, its weights first;
+///     2. `new` is renamed to `ready`;
+///     3. its files go to the destination, the weights last.
+///
+/// If a run is killed, the next one for the same destination undoes step 1 or completes step 3.
 class Staging {
  public:
   /// Throws if committing would replace something without `overwrite`, or would touch the source.
+  /// `source` must outlive it.
   Staging(const fs::path& destination, const ModelFiles& source, bool overwrite);
   Staging(const Staging&) = delete;
   Staging& operator=(const Staging&) = delete;
   ~Staging();
 
   [[nodiscard]] const fs::path& folder() const { return folder_; }
+  /// Absolute and free of links.
+  [[nodiscard]] const fs::path& destination() const { return destination_; }
 
-  /// Its files must already be on the disk.
-  void commit();
+  /// Throws if the files written so far could not be committed.
+  void check() const { plan(); }
+
+  /// Its files must already be on the disk. Returns what else the destination holds.
+  std::vector<fs::path> commit();
 
  private:
+  const ModelFiles& source_;
   fs::path destination_;
-  fs::path root_;  // Locked while a run uses it. Holds `folder_`, and then whatever that replaced.
+  fs::path root_;  // Locked while a run uses it. Holds `new`, `old` and `ready`.
   fs::path folder_;
   bool overwrite_;
   std::optional<os::File> lock_;
+
+  Replacement plan() const;
+  void move_files(const Replacement& replacement) const;
+  /// Settles an unfinished commit, and empties the root.
+  void tidy() const;
 };
 
 }  // namespace nybble::checkpoint

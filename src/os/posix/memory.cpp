@@ -22,13 +22,9 @@ constexpr int kFlags = MAP_PRIVATE | MAP_NORESERVE;
 /// The mappings that the signal handler may repair. It can take the mutex, because the signal comes from
 /// touching mapped bytes, which no thread does while it holds the mutex.
 struct Watched {
-  struct Range {
-    size_t size;
-    bool is_lost = false;
-  };
-
   std::mutex mutex;
-  std::map<char*, Range, std::greater<>> ranges;  // By first byte, last first.
+  std::map<char*, size_t, std::greater<>> sizes;  // By first byte, last first.
+  std::atomic<bool> has_lost_one = false;
 };
 
 /// Null until a program asks for it, so that the library alone keeps no list.
@@ -37,10 +33,10 @@ std::atomic<Watched*> watched = nullptr;
 bool replace_with_zeros(char* address) {
   Watched& all = *watched;
   const std::scoped_lock lock(all.mutex);
-  const auto found = all.ranges.lower_bound(address);
-  if (found == all.ranges.end() || address >= found->first + found->second.size) return false;
-  found->second.is_lost = true;
-  return mmap(found->first, found->second.size, kProtection, kFlags | MAP_FIXED | MAP_ANONYMOUS, -1, 0) !=
+  const auto found = all.sizes.lower_bound(address);
+  if (found == all.sizes.end() || address >= found->first + found->second) return false;
+  all.has_lost_one = true;
+  return mmap(found->first, found->second, kProtection, kFlags | MAP_FIXED | MAP_ANONYMOUS, -1, 0) !=
          MAP_FAILED;
 }
 
@@ -59,7 +55,7 @@ Mapping::Mapping(const File& file, size_t size) : size_(size) {
   data_ = static_cast<char*>(data);
   if (Watched* all = watched) {
     const std::scoped_lock lock(all->mutex);
-    all->ranges[data_] = {size};
+    all->sizes[data_] = size;
   }
 }
 
@@ -67,17 +63,14 @@ Mapping::~Mapping() {
   if (size_ == 0) return;
   if (Watched* all = watched) {
     const std::scoped_lock lock(all->mutex);
-    all->ranges.erase(data_);
+    all->sizes.erase(data_);
   }
   munmap(data_, size_);
 }
 
-bool Mapping::is_lost() const {
-  Watched* all = watched;
-  if (all == nullptr) return false;
-  const std::scoped_lock lock(all->mutex);
-  const auto found = all->ranges.find(data_);
-  return found != all->ranges.end() && found->second.is_lost;
+bool has_lost_mapping() {
+  const Watched* all = watched;
+  return all != nullptr && all->has_lost_one;
 }
 
 void survive_lost_mappings() {

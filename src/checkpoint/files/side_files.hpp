@@ -1,0 +1,29 @@
+#pragma once
+
+// The files that belong to a model besides its weights and its config: the tokenizer's, the processor's, its
+// remote code, sentence-transformers' modules, an adapter, its card and its licence. A file belongs because
+// the libraries know its name or because another such file names it, never because it lies in the folder.
+
+#include <vector>
+
+#include "checkpoint/files/file.hpp"
+
+namespace nybble::checkpoint {
+
+/// Relative to `folder`.
+std::set<fs::path> side_files(const fs::path& folder);
+
+/// A model card or a licence, which no library reads with the weights.
+bool is_document(const fs::path& file);
+
+/// A file of peft's, which transformers applies to the weights beside it.
+bool is_adapter(const fs::path& file);
+
+/// What `folder` holds besides `files`, relative to it. A subfolder with none of `files` is one entry.
+std::vector<fs::path> other_entries(const fs::path& folder, const std::set<fs::path>& files);
+
+/// Copies a side file in pieces, and calls `between_pieces`, which may throw to cancel. JSON loses its
+/// byte-order mark, on which transformers fails.
+void copy_side_file(const fs::path& from, const fs::path& to, const std::function<void()>& between_pieces);
+
+}  // namespace nybble::checkpoint

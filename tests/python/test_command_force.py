@@ -1,0 +1,199 @@
+"""--force replaces a model's files and nothing else."""
+
+import os
+import shutil
+import subprocess
+
+import pytest
+
+from command_support import (
+    add_files,
+    arguments,
+    assert_refused,
+    block,
+    command,
+    contents,
+    file_names,
+    quantize,
+    quantized_layers,
+    run,
+    write_model,
+)
+
+NEW = {"config.json", "model.safetensors", "tokenizer.json"}
+POOLING = {"modules.json": [{"path": "1_Pooling"}], "1_Pooling/config.json": {}}
+
+
+@pytest.fixture
+def source(tmp_path):
+    folder = write_model(tmp_path / "source", block())
+    add_files(folder, ["tokenizer.json"])
+    return folder
+
+
+@pytest.fixture
+def out(tmp_path):
+    """Holds an older model, in shards and with side files that the new one lacks."""
+    folder = write_model(tmp_path / "out", block("old."), {"auto_map": {"AutoModel": "old.Old"}}, shards=2)
+    add_files(folder, ["vocab.txt", "old.py", "hf_quant_config.json", "model-00007-of-00009.safetensors"])
+    add_files(folder, POOLING)
+    return folder
+
+
+def assert_kept(source, destination, *words):
+    before = contents(source.parent)
+    assert_refused(arguments(source, destination, "--force"), *words)
+    assert contents(source.parent) == before
+    assert not list(source.parent.glob(".*"))
+
+
+def test_nothing_of_the_old_model_is_left(source, out):
+    assert quantize(source, out, "nf4", "--force")["notes"] == []
+    assert set(os.listdir(out)) == NEW
+    assert quantized_layers(out).keys() == block().keys()
+
+
+def test_everything_else_stays_where_it_is(tmp_path, source, out):
+    mine = ["train.py", ".git/HEAD", "README.md", "1_Pooling/notes.txt", "run-5/model.safetensors"]
+    add_files(out, mine)
+    (out / "empty").mkdir()
+    (out / "link").symlink_to(source)
+    identities = {name: (out / name).lstat().st_ino for name in [".", "empty", "link", *mine]}
+    (note,) = quantize(source, out, "nf4", "--force")["notes"]
+    assert note.endswith(".git, 1_Pooling/notes.txt, README.md, empty, link, run-5, train.py")
+    assert {name: (out / name).lstat().st_ino for name in identities} == identities
+    assert file_names(out) == NEW | set(mine)
+    assert quantized_layers(out).keys() == block().keys()
+    assert sorted(os.listdir(tmp_path)) == ["out", "source"]
+
+
+def test_the_current_folder_can_be_the_destination(source, out):
+    identity = out.stat().st_ino
+    run(*arguments(source, ".", "--force"), cwd=out)
+    assert (out.stat().st_ino, file_names(out)) == (identity, NEW)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        ["papers/draft.tex"],
+        ["config.json", "README.md"],
+        ["tokenizer.json"],
+        ["adapter_config.json", "adapter_model.safetensors"],
+        ["latents.safetensors"],
+        ["inner/config.json", "inner/model.safetensors"],
+    ],
+)
+def test_a_folder_without_a_model_is_not_replaced(tmp_path, source, files):
+    add_files(tmp_path / "home", files)
+    assert_kept(source, tmp_path / "home", "holds no model")
+
+
+def test_a_file_is_not_replaced(tmp_path, source):
+    add_files(tmp_path, ["thesis.pdf"])
+    assert_kept(source, tmp_path / "thesis.pdf", "it is a file")
+
+
+@pytest.mark.parametrize("name", ["adapter_config.json", "my_lora.safetensors", "pytorch_model.bin"])
+def test_other_weights_are_neither_deleted_nor_mixed_in(source, out, name):
+    add_files(out, [name])
+    assert_kept(source, out, name, "move it away")
+
+
+def test_an_index_cannot_claim_other_files(source, out):
+    claims = {"a": "notes.txt", "b": "../source/model.safetensors"}
+    add_files(out, {"model.safetensors.index.json": {"weight_map": claims}, "notes.txt": "mine"})
+    quantize(source, out, "nf4", "--force")
+    assert file_names(out) == NEW | {"notes.txt"}
+    assert (source / "model.safetensors").exists()
+
+
+def test_a_new_side_file_does_not_overwrite_the_users(source, out):
+    add_files(source, {"config.json": {"auto_map": {"AutoModel": "utils.Net"}}, "utils.py": "theirs"})
+    add_files(out, {"utils.py": "mine"})
+    assert_kept(source, out, "utils.py")
+    add_files(out, {"utils.py": "theirs"})
+    quantize(source, out, "nf4", "--force")
+
+
+def test_files_are_not_deleted_through_a_linked_folder(tmp_path, source, out):
+    (out / "1_Pooling").rename(tmp_path / "shared")
+    (out / "1_Pooling").symlink_to(tmp_path / "shared")
+    assert_kept(source, out, "1_Pooling", "plain folder")
+
+
+def test_a_linked_file_is_replaced_and_its_target_is_not(tmp_path, source, out):
+    add_files(tmp_path, {"blob": "shared"})
+    (out / "tokenizer.json").symlink_to(tmp_path / "blob")
+    quantize(source, out, "nf4", "--force")
+    assert (tmp_path / "blob").read_text() == "shared"
+    assert (out / "tokenizer.json").read_text() == "tokenizer.json"
+
+
+def link_through(source, out):
+    (source / "tokenizer.json").rename(source.parent / "blob")
+    (out / "tokenizer.json").symlink_to("../blob")
+    (source / "tokenizer.json").symlink_to("../out/tokenizer.json")
+
+
+@pytest.mark.parametrize(
+    "reach",
+    [
+        lambda source, out: (source / ".unused").symlink_to(out / "vocab.txt"),
+        lambda source, out: (source / "previous").symlink_to("../out"),
+        lambda source, out: os.link(source / "model.safetensors", out / "model.safetensors"),
+        link_through,
+    ],
+    ids=["unused link", "linked folder", "hard link", "chain of links"],
+)
+def test_what_the_source_reaches_is_not_replaced(source, out, reach):
+    reach(source, out)
+    assert_kept(source, out, "would change the source")
+
+
+def run_with_mount(target, place, *words):
+    """In a mount namespace of its own, which ends with the command."""
+    script = 'mount --bind "$1" "$2" || exit 77; shift 2; exec "$@"'
+    if not shutil.which("unshare") or subprocess.run(["unshare", "-rm", "true"]).returncode != 0:
+        pytest.skip("this system allows no private mounts")
+    line = ["unshare", "-rm", "sh", "-c", script, "sh", target, place, command(), *words]
+    result = subprocess.run(list(map(str, line)), capture_output=True, text=True)
+    if result.returncode == 77:
+        pytest.skip("this system allows no private mounts")
+    return result
+
+
+@pytest.mark.parametrize(("place", "status"), [("data", 0), ("1_Pooling", 1), (".", 1)])
+def test_a_mount_keeps_its_files(tmp_path, source, out, place, status):
+    disk = write_model(tmp_path / "disk", block())
+    before = contents(disk)
+    (out / place).mkdir(exist_ok=True)
+    result = run_with_mount(disk, out / place, *arguments(source, out, "--force"))
+    assert result.returncode == status, result.stderr
+    assert status == 0 or "mount" in result.stderr
+    assert contents(disk) == before
+
+
+def test_the_source_is_known_under_a_mount(tmp_path, out):
+    (tmp_path / "alias").mkdir()
+    (out / "hf_quant_config.json").unlink()
+    before = contents(out)
+    result = run_with_mount(out, tmp_path / "alias", *arguments(tmp_path / "alias", out, "--force"))
+    assert result.returncode == 1
+    assert "would change the source" in result.stderr
+    assert contents(out) == before
+
+
+@pytest.mark.parametrize("unfinished", ["old", "ready"])
+def test_the_next_run_settles_a_killed_replacement(tmp_path, source, out, unfinished):
+    # What a kill leaves while the old files move out, or the new ones move in.
+    add_files(out, ["notes.txt"])
+    whole = contents(out)
+    aside = tmp_path / ".out.nybble-partial" / unfinished
+    aside.mkdir(parents=True)
+    for name in ("model.safetensors.index.json", "1_Pooling", "vocab.txt"):
+        (out / name).rename(aside / name)
+    write_model(aside.parent / ("new" if unfinished == "old" else "old"), block())
+    assert_refused(arguments(source, out), "already exists")
+    assert contents(out) == whole
+    assert sorted(os.listdir(tmp_path)) == ["out", "source"]
