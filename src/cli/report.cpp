@@ -37,15 +37,14 @@ Json report_json(const Report& report) {
   Json json = {{"bytes", report.bytes}, {"layers", Json::array()}, {"unquantized", Json::array()}};
   Totals all;
   for (const Report::Quantized& layer : report.quantized) {
-    const QuantizedTensor& q = layer.outline;
-    all.add(layer.name, q.shape, checkpoint::nbytes(q), layer.deviation);
+    all.add(layer.name, layer.shape, layer.bytes, layer.deviation);
     json["layers"].push_back({{"name", layer.name},
-                              {"format", name_of(q.format)},
+                              {"format", name_of(layer.format)},
                               {"dialect", layer.dialect},
-                              {"shape", q.shape},
-                              {"block_size", {q.block_size.rows, q.block_size.cols}},
-                              {"double_quant", q.nested_scales.has_value()},
-                              {"bytes", checkpoint::nbytes(q)},
+                              {"shape", layer.shape},
+                              {"block_size", {layer.block_size.rows, layer.block_size.cols}},
+                              {"double_quant", layer.double_quant},
+                              {"bytes", layer.bytes},
                               {"relative_error", error_json(layer.deviation)}});
   }
   for (const Report::Dense& tensor : report.dense) {
@@ -66,9 +65,8 @@ std::string summary(const Report& report) {
   const Report::Quantized* worst = nullptr;
   double worst_error = -1;
   for (const Report::Quantized& layer : report.quantized) {
-    const QuantizedTensor& q = layer.outline;
-    formats[text("{} ({})", name_of(q.format), layer.dialect)].add(layer.name, q.shape, checkpoint::nbytes(q),
-                                                                   layer.deviation);
+    formats[text("{} ({})", name_of(layer.format), layer.dialect)].add(layer.name, layer.shape, layer.bytes,
+                                                                       layer.deviation);
     if (layer.deviation && layer.deviation->relative() > worst_error) {
       worst = &layer;
       worst_error = layer.deviation->relative();
@@ -122,9 +120,8 @@ Outcome describe_inspected(const Report& report) {
   std::vector<std::vector<std::string>> rows = {
       {"layer", "format", "shape", "size", has_errors ? "error" : ""}};
   for (const Report::Quantized& layer : report.quantized) {
-    const QuantizedTensor& q = layer.outline;
-    rows.push_back({printable(layer.name), std::string(name_of(q.format)),
-                    text("{}", fmt::join(q.shape, " x ")), size_text(checkpoint::nbytes(q)),
+    rows.push_back({printable(layer.name), std::string(name_of(layer.format)),
+                    text("{}", fmt::join(layer.shape, " x ")), size_text(layer.bytes),
                     layer.deviation ? percent_text(layer.deviation->relative()) : ""});
   }
   outcome.text = (rows.size() > 1 ? table("<<>>>", rows) + '\n' : "") + summary(report) + '\n';

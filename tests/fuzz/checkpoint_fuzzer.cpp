@@ -112,11 +112,15 @@ void edit(Safetensors& file, std::minstd_rand& random) {
 }
 
 std::string serialized(const Safetensors& file) {
-  const SafetensorsLayout layout = lay_out(file);
-  std::string bytes = layout.header + std::string(static_cast<size_t>(layout.data_bytes), '\0');
+  SafetensorsLayout layout(file.metadata);
+  for (const auto& [name, tensor] : file.tensors) {
+    layout.add(name, tensor, file.sub_byte.contains(name) ? &file.sub_byte.at(name) : nullptr);
+  }
+  const std::string header = layout.place();
+  std::string bytes = header + std::string(static_cast<size_t>(layout.data_bytes()), '\0');
   for (const auto& [name, tensor] : file.tensors) {
     std::copy_n(tensor.data<char>(), tensor.nbytes(),
-                bytes.begin() + std::ssize(layout.header) + layout.ranges.at(name).begin);
+                bytes.begin() + std::ssize(header) + layout.slots().at(name).begin);
   }
   return bytes;
 }

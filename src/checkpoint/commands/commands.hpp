@@ -17,7 +17,11 @@ struct Report {
   struct Quantized {
     std::string name;
     std::string_view dialect;
-    QuantizedTensor outline;  ///< Its parts have no memory.
+    Format format;
+    Shape shape;
+    BlockSize block_size;
+    bool double_quant;
+    int64_t bytes;
     std::optional<Deviation> deviation;
   };
 

@@ -118,6 +118,9 @@ Report inspect_model(const fs::path& path, const fs::path& original, const Conte
   if (model.layers.empty() && model.faults.empty() && !model.files.quantization.is_null()) {
     report.faults.push_back({kConfigFile, "has a quantization config, but no layer is quantized"});
   }
+  Watch both = model.files.watch;
+  both.add(source.files.watch);
+  both.check();
   return report;
 }
 

@@ -45,7 +45,9 @@ void stream_into(SafetensorsWriter& shard, std::string_view name, const Tensor& 
 }  // namespace
 
 void Report::add(const Layer& layer, const Dialect& dialect, std::optional<Deviation> deviation) {
-  quantized.push_back({layer.name, dialect.name, without_memory(layer.weight), deviation});
+  const QuantizedTensor& q = layer.weight;
+  quantized.push_back({layer.name, dialect.name, q.format, q.shape, q.block_size, q.nested_scales.has_value(),
+                       nbytes(q), deviation});
 }
 
 Output::Output(const Model& source, const Destination& destination)
@@ -53,42 +55,42 @@ Output::Output(const Model& source, const Destination& destination)
       shard_bytes_(destination.shard_bytes),
       staging_(destination.folder, unless_adapter(source.files), destination.overwrite),
       privacy_(staging_.destination()),
-      watch_(source.files.watch) {
-  for (const fs::path& shard : source.files.shards) audience_ &= privacy_.audience_of(shard);
+      watch_(source.files.watch),
+      metadata_(source.files.contents.metadata) {
+  metadata_["format"] = "pt";
+  if (SafetensorsLayout(metadata_).header_bound() > kMaxJsonBytes / 2) {
+    fail_in(source_.files.path,
+            "its metadata, which every shard repeats, takes more than the limit of {} bytes",
+            kMaxJsonBytes / 2);
+  }
   report_.source_bytes = total_bytes(source.files.contents.tensors);
 }
 
 void Output::start_shard() {
   if (shards_.size() == kMaxShards)
     fail("--shard-size {} gives more than the limit of {} shards; raise it", shard_bytes_, kMaxShards);
-  Shard& shard = shards_.emplace_back();
-  shard.layout.metadata = source_.files.contents.metadata;
-  shard.layout.metadata["format"] = "pt";
-  shard.header_bytes = header_bound(shard.layout.metadata);
-  if (shard.header_bytes > kMaxJsonBytes / 2) {
-    fail_in(source_.files.path,
-            "its metadata, which every shard repeats, takes more than the limit of {} bytes",
-            kMaxJsonBytes / 2);
-  }
+  shards_.push_back({.layout = SafetensorsLayout(metadata_)});
 }
 
-void Output::plan(const Tensors& layout, int64_t weights, Step step) {
+void Output::plan(const Tensors& layout, int64_t weights, Step step, const ByName<StoredType>& sub_byte) {
   const int64_t bytes = total_bytes(layout);
-  const size_t header_bytes = header_bound(layout);
-  const auto header_has_room = [&] { return shards_.back().header_bytes + header_bytes <= kMaxJsonBytes; };
-  if (shards_.empty() || shards_.back().bytes + bytes > shard_bytes_ || !header_has_room()) start_shard();
-  if (!header_has_room()) {
-    fail_in(source_.files.path, "a tensor's name is too long for a header, whose limit is {} bytes",
-            kMaxJsonBytes);
+  const auto header_has_room = [&] { return shards_.back().layout.has_room_for(layout); };
+  if (shards_.empty() || shards_.back().bytes + bytes > shard_bytes_ || !header_has_room()) {
+    start_shard();
+    if (!header_has_room()) {
+      fail_in(source_.files.path, "a tensor's name is too long for a header, whose limit is {} bytes",
+              kMaxJsonBytes);
+    }
   }
   Shard& shard = shards_.back();
   for (const auto& [name, tensor] : layout) {
-    const std::string& stored_name = shard.layout.tensors.emplace(name, without_memory(tensor)).first->first;
-    if (!shard_of_.emplace(stored_name, shards_.size() - 1).second) {
+    const auto stored_as = sub_byte.find(name);
+    const std::string& kept_name =
+        shard.layout.add(name, tensor, stored_as == sub_byte.end() ? nullptr : &stored_as->second);
+    if (!shard_of_.emplace(kept_name, shards_.size() - 1).second) {
       source_.raise({name, "would be written twice, as itself and as part of a layer; remove it"});
     }
   }
-  shard.header_bytes += header_bytes;
   shard.bytes += bytes;
   shard.steps.emplace_back(weights, std::move(step));
   weights_ += weights;
@@ -97,10 +99,10 @@ void Output::plan(const Tensors& layout, int64_t weights, Step step) {
 
 void Output::plan_copy(const std::string& name, std::string reason) {
   const Tensor& tensor = source_.dense.at(name);
-  plan({{name, tensor}}, tensor.numel(),
-       [name, &tensor](SafetensorsWriter& shard) { stream_into(shard, name, tensor); });
-  const ByName<StoredType>& sub_byte = source_.files.contents.sub_byte;
-  if (sub_byte.contains(name)) shards_.back().layout.sub_byte[name] = sub_byte.at(name);
+  plan(
+      {{name, tensor}}, tensor.numel(),
+      [name, &tensor](SafetensorsWriter& shard) { stream_into(shard, name, tensor); },
+      source_.files.contents.sub_byte);
   copied_[name] = tensor;
   report_.dense.push_back({name, tensor.dtype(), tensor.shape(), std::move(reason)});
 }
@@ -136,9 +138,7 @@ void Output::write_shards(const Progress& progress) {
   int64_t checked = 0;
   for (size_t index = 0; index < shards_.size(); ++index) {
     const fs::path file = staging_.folder() / shard_name(index);
-    SafetensorsLayout layout = lay_out(shards_[index].layout);
-    shards_[index].layout = {};
-    SafetensorsWriter writer(file, std::move(layout));
+    SafetensorsWriter writer(file, std::move(shards_[index].layout));
     os::restrict_to(audience_, file);
     for (auto& [weights, step] : shards_[index].steps) {
       std::exchange(step, {})(writer);
@@ -214,6 +214,7 @@ void Output::note_entries(std::string_view what, const std::vector<fs::path>& en
 
 Report Output::write(const Progress& progress, const Json& quantization) {
   watch_.check_after([&] {
+    for (const fs::path& shard : source_.files.shards) audience_ &= privacy_.audience_of(shard);
     os::restrict_to(privacy_.audience_of(source_.files.path), staging_.folder());
     // The weights go last, so that any other fault costs no time.
     write_index();

@@ -20,7 +20,7 @@ class Output {
   Output(const Model& source, const Destination& destination);
 
   /// Plans a step that writes the tensors that `layout` describes. `weights` is its share of the work.
-  void plan(const Tensors& layout, int64_t weights, Step step);
+  void plan(const Tensors& layout, int64_t weights, Step step, const ByName<StoredType>& sub_byte = {});
 
   /// Plans a copy of one of the source's dense tensors.
   void plan_copy(const std::string& name, std::string reason);
@@ -36,9 +36,8 @@ class Output {
 
  private:
   struct Shard {
-    Safetensors layout;
+    SafetensorsLayout layout;
     int64_t bytes = 0;
-    size_t header_bytes = 0;  // A bound.
     std::vector<std::pair<int64_t, Step>> steps;
   };
 
@@ -48,6 +47,7 @@ class Output {
   Privacy privacy_;
   os::Audience audience_;  // Of the source's weights.
   Watch watch_;
+  ByName<std::string> metadata_;
   std::deque<Shard> shards_;
   std::map<std::string_view, size_t> shard_of_;  // The names are those in the shards' layouts.
   int64_t weights_ = 0;

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <set>
+#include <utility>
 
 #include "checkpoint/commands/output.hpp"
 #include "core/shape.hpp"
@@ -32,7 +33,7 @@ class Quantizer {
     std::vector<models::Candidate> candidates;
     for (const auto& entry : model_.dense) candidates.push_back(candidate(entry.first));
     models::choose_layers(candidates, model_.architecture, recipe_.skip);
-    for (const models::Candidate& each : candidates) plan(each);
+    for (const models::Candidate& each : std::exchange(candidates, {})) plan(each);
     if (groups_.empty()) {
       std::set<std::string> reasons;
       for (const Report::Dense& tensor : output_.report().dense) reasons.insert(tensor.reason);
@@ -122,9 +123,11 @@ class Quantizer {
     if (sources.empty()) sources.push_back({name, name, values});
     for (const Source& source : sources) {
       Group& group = groups_[group_name(candidate, source)];
+      const size_t member = group.members.size();
       group.members.push_back(source);
       output_.plan_layer({.name = source.layer, .weight = outline_of(source.values), .dtype = values.dtype()},
-                         dialect_, [this, source, &group] { return quantized(source, group); });
+                         dialect_,
+                         [this, member, &group] { return quantized(group.members[member], group); });
     }
   }
 

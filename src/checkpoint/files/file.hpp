@@ -30,6 +30,7 @@ class Watch {
  public:
   /// The file need not exist.
   void add(const fs::path& path) { versions_.emplace(path, os::version_of(path)); }
+  void add(const Watch& other) { versions_.insert(other.versions_.begin(), other.versions_.end()); }
 
   /// Throws if a file was written, replaced, created or removed, or if mapped bytes could not be read.
   void check() const;

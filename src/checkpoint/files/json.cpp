@@ -196,7 +196,7 @@ const Json& member(const Json& object, const std::string& key) {
 std::string string_of(const Json& value) { return value.is_string() ? value.get<std::string>() : ""; }
 
 std::optional<std::vector<int64_t>> sizes_of(const Json& value) {
-  if (!value.is_array() || value.size() > 32) return {};
+  if (!value.is_array() || value.size() > kMaxAxes) return {};
   std::vector<int64_t> sizes;
   for (const Json& size : value) {
     if (!size.is_number_integer() || size.get<uint64_t>() > uint64_t{1} << 62) return {};

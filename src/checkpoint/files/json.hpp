@@ -15,6 +15,7 @@ using Json = nlohmann::json;
 inline constexpr size_t kMaxJsonBytes = 100'000'000;
 inline constexpr size_t kMaxJsonValues = 10'000'000;
 inline constexpr size_t kMaxJsonDepth = 64;
+inline constexpr size_t kMaxAxes = 32;
 
 enum class RepeatedKeys : uint8_t { kRefuse, kLastWins };
 
@@ -46,7 +47,7 @@ const Json& member(const Json& object, const std::string& key);
 /// Empty unless `value` is a string.
 std::string string_of(const Json& value);
 
-/// Absent unless `value` is an array of at most 32 integers from 0 to 2^62.
+/// Absent unless `value` is an array of at most `kMaxAxes` integers from 0 to 2^62.
 std::optional<std::vector<int64_t>> sizes_of(const Json& value);
 
 }  // namespace nybble::checkpoint

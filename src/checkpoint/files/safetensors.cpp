@@ -146,10 +146,12 @@ Safetensors describe(std::string_view header, const MappedFile& file, const fs::
   return result;
 }
 
-/// A tensor's member of a header.
-std::string header_member(const std::string& name, const StoredType& type, SafetensorsLayout::Range range) {
-  return text(R"({}:{{"data_offsets":[{},{}],"dtype":"{}","shape":[{}]}})", dump(name), range.begin,
-              range.end, type.dtype, fmt::join(type.shape, ","));
+/// At least the bytes of a tensor's member of a header. That is over ten for each JSON value in it, so a
+/// header within the limit on bytes is within the one on values too.
+size_t member_bound(const std::string& name, size_t axes) {
+  constexpr size_t kKeyBytes = 64;     // The fields' names, the type and the punctuation.
+  constexpr size_t kNumberBytes = 20;  // With its comma.
+  return dump(name).size() + kKeyBytes + kNumberBytes * (axes + 2);
 }
 
 }  // namespace
@@ -174,75 +176,75 @@ Safetensors read_safetensors(const fs::path& path) {
   return describe(header, mapped, path);
 }
 
-size_t header_bound(const Tensors& tensors) {
-  constexpr size_t kKeyBytes = 64;     // The fields' names, the type and the punctuation.
-  constexpr size_t kNumberBytes = 20;  // With its comma.
-  size_t bytes = 0;
-  for (const auto& [name, tensor] : tensors) {
-    // A tensor of a 4- or 6-bit type may have more axes than its bytes have.
-    const size_t axes =
-        tensor.dtype() == DType::kUInt8 && tensor.shape().size() == 1 ? 32 : tensor.shape().size();
-    bytes += dump(name).size() + kKeyBytes + kNumberBytes * (axes + 2);
-  }
-  return bytes;
+SafetensorsLayout::SafetensorsLayout(const ByName<std::string>& metadata)
+    : metadata_(&metadata),
+      header_bound_(member_bound(kMetadataKey, 0) + dump(metadata).size() +
+                    metadata.size() * (kMaxJsonBytes / kMaxJsonValues)) {}
+
+const std::string& SafetensorsLayout::add(const std::string& name, const Tensor& tensor,
+                                          const StoredType* sub_byte) {
+  const auto* type = sub_byte != nullptr
+                         ? std::ranges::find(kElementTypes, sub_byte->dtype, &ElementType::name)
+                         : std::ranges::find(kElementTypes, tensor.dtype(), &ElementType::dtype);
+  Slot slot{.type = type->name,
+            .shape = sub_byte != nullptr ? sub_byte->shape : tensor.shape(),
+            .alignment = size_of(tensor.dtype()),
+            .end = tensor.nbytes()};
+  header_bound_ += member_bound(name, slot.shape.size());
+  return slots_.emplace(name, std::move(slot)).first->first;
 }
 
-size_t header_bound(const ByName<std::string>& metadata) {
-  constexpr size_t kFrameBytes = 64;  // The header's braces, the metadata's key and the padding.
-  constexpr size_t kBytesPerValue = kMaxJsonBytes / kMaxJsonValues;
-  size_t bytes = kFrameBytes;
-  for (const auto& [key, value] : metadata) bytes += dump(key).size() + dump(value).size() + kBytesPerValue;
-  return bytes;
+bool SafetensorsLayout::has_room_for(const Tensors& tensors) const {
+  size_t bytes = header_bound_;
+  for (const auto& [name, tensor] : tensors) bytes += member_bound(name, kMaxAxes);
+  return bytes <= kMaxJsonBytes;
 }
 
-SafetensorsLayout lay_out(const Safetensors& contents) {
-  SafetensorsLayout result;
+std::string SafetensorsLayout::place() {
   // The format allows no padding, so the widest elements go first.
-  for (const int64_t width : {8, 4, 2, 1}) {
-    for (const auto& [name, tensor] : contents.tensors) {
-      if (size_of(tensor.dtype()) != width) continue;
-      result.ranges[name] = {result.data_bytes, result.data_bytes + tensor.nbytes()};
-      result.data_bytes += tensor.nbytes();
+  for (const int64_t alignment : {8, 4, 2, 1}) {
+    for (auto& [name, slot] : slots_) {
+      if (slot.alignment != alignment) continue;
+      slot.begin = data_bytes_;
+      data_bytes_ = slot.end += slot.begin;
     }
   }
   // Written as text, since a tree of JSON values would take ten times the memory.
-  std::string& header = result.header;
-  header = std::string(kLengthBytes, ' ') + '{';
-  if (!contents.metadata.empty()) header += text("{}:{}", dump(kMetadataKey), dump(contents.metadata));
-  for (const auto& [name, tensor] : contents.tensors) {
-    const auto* element = std::ranges::find(kElementTypes, tensor.dtype(), &ElementType::dtype);
-    const StoredType type = contents.sub_byte.contains(name)
-                                ? contents.sub_byte.at(name)
-                                : StoredType{std::string(element->name), tensor.shape()};
-    if (header.back() != '{') header += ',';
-    header += header_member(name, type, result.ranges.at(name));
+  std::string header = std::string(kLengthBytes, ' ') + '{';
+  header.reserve(header_bound_);
+  if (!metadata_->empty()) header += text("{}:{}", dump(kMetadataKey), dump(*metadata_));
+  for (const auto& [name, slot] : slots_) {
+    header +=
+        text(R"({}{}:{{"data_offsets":[{},{}],"dtype":"{}","shape":[{}]}})", header.back() == '{' ? "" : ",",
+             dump(name), slot.begin, slot.end, slot.type, fmt::join(slot.shape, ","));
   }
   header += '}';
   header.resize(round_up(header.size(), kLengthBytes), ' ');
   const uint64_t length = header.size() - kLengthBytes;
   std::memcpy(header.data(), &length, kLengthBytes);
-  return result;
+  return header;
 }
 
 SafetensorsWriter::SafetensorsWriter(const fs::path& path, SafetensorsLayout layout)
-    : path_(path), layout_(std::move(layout)), file_(path, os::File::Mode::kCreate) {
-  file_.reserve(std::ssize(layout_.header) + layout_.data_bytes);
-  file_.write(0, layout_.header);
+    : layout_(std::move(layout)), file_(path, os::File::Mode::kCreate) {
+  const std::string header = layout_.place();
+  header_bytes_ = std::ssize(header);
+  file_.reserve(header_bytes_ + layout_.data_bytes());
+  file_.write(0, header);
 }
 
 void SafetensorsWriter::append(std::string_view name, const Tensor& piece) {
-  const auto found = layout_.ranges.find(name);
-  if (found == layout_.ranges.end() || piece.nbytes() > found->second.end - found->second.begin) {
-    fail_in(path_, "its header has no room for {} more bytes of tensor {:?}", piece.nbytes(), name);
+  const auto found = layout_.slots().find(name);
+  if (found == layout_.slots().end() || piece.nbytes() > found->second.end - found->second.begin) {
+    fail_in(file_.path(), "its header has no room for {} more bytes of tensor {:?}", piece.nbytes(), name);
   }
-  file_.write(std::ssize(layout_.header) + found->second.begin,
-              {piece.data<char>(), static_cast<size_t>(piece.nbytes())});
+  file_.write(header_bytes_ + found->second.begin, {piece.data<char>(), static_cast<size_t>(piece.nbytes())});
   found->second.begin += piece.nbytes();
 }
 
-void SafetensorsWriter::finish() const {
-  for (const auto& [name, range] : layout_.ranges) {
-    if (range.begin != range.end) fail_in(path_, "tensor {:?} was not written to its end", name);
+void SafetensorsWriter::finish() {
+  for (const auto& [name, slot] : layout_.slots()) {
+    if (slot.begin != slot.end) fail_in(file_.path(), "tensor {:?} was not written to its end", name);
   }
   file_.sync();
 }

@@ -34,24 +34,41 @@ struct Safetensors {
 Safetensors read_safetensors(const fs::path& path);
 Safetensors parse_safetensors(const MappedFile& file, const fs::path& path);
 
-struct SafetensorsLayout {
-  struct Range {
-    int64_t begin = 0;
+/// The names, types and places of the tensors in a file that is to be written.
+class SafetensorsLayout {
+ public:
+  struct Slot {
+    std::string_view type;  ///< As the header names it.
+    Shape shape;
+    int64_t alignment = 1;
+    int64_t begin = 0;  ///< Counted from the header's end, once `place` has run.
     int64_t end = 0;
   };
 
-  std::string header;    ///< With the length before it.
-  ByName<Range> ranges;  ///< Counted from the header's end.
-  int64_t data_bytes = 0;
+  /// `metadata` must outlive it.
+  explicit SafetensorsLayout(const ByName<std::string>& metadata);
+
+  /// `tensor` needs no memory. `sub_byte`, if given, is what its bytes hold. Returns the layout's own copy of
+  /// the name.
+  const std::string& add(const std::string& name, const Tensor& tensor, const StoredType* sub_byte = nullptr);
+
+  /// The header takes no more bytes than this.
+  [[nodiscard]] size_t header_bound() const { return header_bound_; }
+  /// Whether the header would stay within all the reader's limits with these too.
+  [[nodiscard]] bool has_room_for(const Tensors& tensors) const;
+
+  /// Gives each tensor its place, aligned to its element. Returns the header, with its length before it.
+  std::string place();
+
+  [[nodiscard]] ByName<Slot>& slots() { return slots_; }
+  [[nodiscard]] int64_t data_bytes() const { return data_bytes_; }
+
+ private:
+  const ByName<std::string>* metadata_;
+  ByName<Slot> slots_;
+  size_t header_bound_;
+  int64_t data_bytes_ = 0;
 };
-
-/// At least the bytes that these take in a header. A header for which the sum is within `kMaxJsonBytes` is
-/// within the reader's other limits too.
-size_t header_bound(const Tensors& tensors);
-size_t header_bound(const ByName<std::string>& metadata);
-
-/// Aligns each tensor to its element. The tensors need no memory.
-SafetensorsLayout lay_out(const Safetensors& contents);
 
 /// Writes a file whose tensors arrive one by one, in any order.
 class SafetensorsWriter {
@@ -62,11 +79,11 @@ class SafetensorsWriter {
   void append(std::string_view name, const Tensor& piece);
 
   /// Checks that every tensor is whole, and returns once the file is on the disk.
-  void finish() const;
+  void finish();
 
  private:
-  fs::path path_;
-  SafetensorsLayout layout_;  // Its ranges shrink to what is not written yet.
+  int64_t header_bytes_ = 0;
+  SafetensorsLayout layout_;  // Its slots shrink to what is not written yet.
   os::File file_;
 };
 
