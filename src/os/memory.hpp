@@ -18,6 +18,10 @@ class Mapping {
 
   [[nodiscard]] std::string_view bytes() const { return {data_, size_}; }
 
+  /// Takes the pages that hold `part`, and their close neighbours, out of this process's memory, with any
+  /// changes made to them. Touching them reads the file again.
+  void release(std::string_view part) const;
+
  private:
   char* data_ = nullptr;
   std::size_t size_;
@@ -28,10 +32,6 @@ class Mapping {
 /// the whole process, so it is for programs to call, and never the library.
 void survive_lost_mappings();
 bool has_lost_mapping();
-
-/// Takes the pages of a Mapping that hold these bytes out of this process's memory, with any changes made to
-/// them. Touching them reads the file again.
-void release_mapped_pages(const void* data, std::size_t bytes);
 
 /// Asks for huge pages under large memory that is about to be written, whoever allocated it. Small pages
 /// cost a fault each when first written and a page walk each when streamed.

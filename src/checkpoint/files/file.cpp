@@ -79,12 +79,13 @@ MappedFile map_file(const os::File& file) {
 }
 
 void release_pages(const Tensor& view) {
-  if (view.numel() == 0 || std::get_deleter<KeepMapped>(view.owner()) == nullptr) return;
+  const auto* owner = std::get_deleter<KeepMapped>(view.owner());
+  if (view.numel() == 0 || owner == nullptr) return;
   int64_t span = 1;
   for (size_t axis = 0; axis < view.shape().size(); ++axis) {
     span += (view.shape()[axis] - 1) * view.strides()[axis];
   }
-  os::release_mapped_pages(view.data(), static_cast<size_t>(span * size_of(view.dtype())));
+  owner->mapping->release({view.data<char>(), static_cast<size_t>(span * size_of(view.dtype()))});
 }
 
 Tensor read_copy(const os::File& file, const Tensor& view) {

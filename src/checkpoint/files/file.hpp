@@ -58,8 +58,8 @@ struct MappedFile {
 /// Copy-on-write, so that nothing done to the memory reaches the file.
 MappedFile map_file(const os::File& file);
 
-/// If `view` is of a mapped file, takes its pages out of this process's memory, with any changes made to
-/// them. Touching them reads the file again.
+/// If `view` is of a mapped file, takes its pages and their neighbours out of this process's memory, with any
+/// changes made to them. Touching them reads the file again.
 void release_pages(const Tensor& view);
 
 /// The bytes of a contiguous view of `file`'s mapping, read into memory of their own.

@@ -1,7 +1,6 @@
 #include "os/memory.hpp"
 
 #include <sys/mman.h>
-#include <unistd.h>
 
 #include <atomic>
 #include <csignal>
@@ -68,6 +67,15 @@ Mapping::~Mapping() {
   munmap(data_, size_);
 }
 
+void Mapping::release(std::string_view part) const {
+  // Linux maps this much around each page that is touched, which brings released neighbours back.
+  constexpr size_t kWindow = size_t{64} << 10;
+  const auto address = [](const char* byte) { return reinterpret_cast<std::uintptr_t>(byte); };
+  const size_t first = greater(address(data_), address(part.data()) / kWindow * kWindow);
+  const size_t end = lesser(address(data_) + size_, round_up(address(part.data()) + part.size(), kWindow));
+  madvise(reinterpret_cast<void*>(first), end - first, MADV_DONTNEED);
+}
+
 bool has_lost_mapping() {
   const Watched* all = watched;
   return all != nullptr && all->has_lost_one;
@@ -80,12 +88,6 @@ void survive_lost_mappings() {
   action.sa_sigaction = on_bus_error;
   action.sa_flags = SA_SIGINFO;
   sigaction(SIGBUS, &action, nullptr);
-}
-
-void release_mapped_pages(const void* data, size_t bytes) {
-  const auto address = reinterpret_cast<std::uintptr_t>(data);
-  const size_t before = address % static_cast<size_t>(getpagesize());
-  madvise(reinterpret_cast<void*>(address - before), before + bytes, MADV_DONTNEED);
 }
 
 void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes) {
