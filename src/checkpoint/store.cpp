@@ -46,7 +46,13 @@ std::vector<Layer> layers_to_store(const Layer& layer, const Dialect& dialect,
 Json quantization_config(const Dialect& dialect, std::vector<Layer> layers, const Tensors& dense,
                          const Architecture& architecture) {
   std::set<std::string> modules;
-  for (const std::string& head : tied_heads(architecture)) modules.insert(head);
+  for (const std::string& head : tied_heads(architecture)) {
+    const std::vector<models::ModulePath> paths = {models::path_of(head)};
+    const auto is_head = [&](const Layer& layer) {
+      return models::loaded_paths(module_of(layer.name), architecture) == paths;
+    };
+    if (std::ranges::none_of(layers, is_head)) modules.insert(head);
+  }
   for (const auto& [name, tensor] : dense) {
     if (!is_layer(name, tensor.shape())) continue;
     // A stack is a parameter of the module that holds the experts.

@@ -159,6 +159,16 @@ std::vector<std::string> ignored(const Contents& contents) {
   return entries;
 }
 
+/// Only transformers reads the key `dequantize`. It has no kernels for these formats, so it decodes them in
+/// any case. Left until the first call, that gives bfloat16 whatever the model's type, and comes too late for
+/// models that touch `.weight` while they are built.
+bool is_best_decoded_on_loading(const Contents& contents) {
+  return std::ranges::none_of(contents.layers, [&](const Layer& layer) {
+    return layer.weight.format == Format::kFp8 || layer.input_scale || layer.dynamic_inputs ||
+           models::loaded_paths(module_of(layer.name), contents.architecture).size() > 1;
+  });
+}
+
 Json configure(const Contents& contents) {
   Groups targets;
   for (const Layer& layer : contents.layers) targets[scheme_of(layer)].push_back(module_of(layer.name));
@@ -172,11 +182,13 @@ Json configure(const Contents& contents) {
     const std::string key = text("group_{}", groups.size());
     groups[key] = group;
   }
-  return {{"quant_method", kCompressedTensors.method},
-          {"quantization_status", "compressed"},
-          {"format", formats.size() == 1 ? *formats.begin() : "mixed-precision"},
-          {"config_groups", groups},
-          {"ignore", ignored(contents)}};
+  Json config = {{"quant_method", kCompressedTensors.method},
+                 {"quantization_status", "compressed"},
+                 {"format", formats.size() == 1 ? *formats.begin() : "mixed-precision"},
+                 {"config_groups", groups},
+                 {"ignore", ignored(contents)}};
+  if (groups.size() == 1 && is_best_decoded_on_loading(contents)) config["dequantize"] = true;
+  return config;
 }
 
 }  // namespace
