@@ -6,6 +6,7 @@ import shutil
 import struct
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -53,6 +54,20 @@ def block(prefix="model.layers.0."):
     return {f"{prefix}{name}.weight": weight(64, 128, scale=0.02 * (i + 1)) for i, name in enumerate(names)}
 
 
+def peak_memory(*arguments):
+    """The command's largest resident size in bytes. Its own accounting would start from this process's."""
+    with subprocess.Popen([command(), *map(str, arguments)], stdout=subprocess.DEVNULL) as process:
+        peak = 0
+        while process.poll() is None:
+            with open(f"/proc/{process.pid}/status") as status:
+                peak = max(
+                    [peak] + [int(line.split()[1]) << 10 for line in status if line.startswith("VmHWM")]
+                )
+            time.sleep(0.005)
+    assert process.returncode == 0
+    return peak
+
+
 def write_model(folder, tensors, config=None, *, shards=1):
     """With several shards, neighbouring tensors go to different ones."""
     folder.mkdir(parents=True)
@@ -69,6 +84,15 @@ def write_model(folder, tensors, config=None, *, shards=1):
 
 def arguments(source, destination, *more):
     return ["quantize", source, destination, "--format", "nf4", "--device", "cpu", *more]
+
+
+def write_layers(folder, names, shape=(1, 64)):
+    size = shape[0] * shape[1] * 2
+    fields = {"dtype": "BF16", "shape": shape}
+    header = {name: fields | {"data_offsets": [i * size, (i + 1) * size]} for i, name in enumerate(names)}
+    folder.mkdir()
+    (folder / "model.safetensors").write_bytes(safetensors_bytes(header, bytes(size * len(names))))
+    return folder
 
 
 def write_zeros(folder, layers, rows):
@@ -110,8 +134,8 @@ def relative_error(values, original):
 
 
 def add_files(folder, files):
-    """`files` maps names to text or to values for JSON. A plain list of names gives each its name as text."""
-    for name, value in files.items() if isinstance(files, dict) else zip(files, files, strict=True):
+    """`files` maps names to text or to values for JSON. In a plain list, each name is its own JSON."""
+    for name, value in files.items() if isinstance(files, dict) else ((n, json.dumps(n)) for n in files):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(value if isinstance(value, str) else json.dumps(value))
 

@@ -21,8 +21,8 @@ from command_support import (
     quantize,
     report,
     run,
-    safetensors_bytes,
     weight,
+    write_layers,
     write_model,
     write_zeros,
 )
@@ -130,15 +130,6 @@ def test_the_config_may_name_the_weights(tmp_path):
     shutil.copy(write_model(tmp_path / "best", tensors) / WEIGHTS, folder / "best.safetensors")
     assert {layer["name"] for layer in quantize(folder, tmp_path / "out")["layers"]} == tensors.keys()
     assert "transformers_weights" not in config_of(tmp_path / "out")
-
-
-def write_layers(folder, names, shape=(1, 64)):
-    size = shape[0] * shape[1] * 2
-    fields = {"dtype": "BF16", "shape": shape}
-    header = {name: fields | {"data_offsets": [i * size, (i + 1) * size]} for i, name in enumerate(names)}
-    folder.mkdir()
-    (folder / WEIGHTS).write_bytes(safetensors_bytes(header, bytes(size * len(names))))
-    return folder
 
 
 def test_names_that_outgrow_a_header_are_refused_before_writing(tmp_path):

@@ -19,12 +19,14 @@ from command_support import (
     command,
     config_of,
     contents,
+    peak_memory,
     quantize,
     quantized_layers,
     report,
     run,
     safetensors_bytes,
     weight,
+    write_layers,
     write_model,
     write_zeros,
 )
@@ -103,18 +105,24 @@ def test_a_stopped_run_leaves_no_destination(tmp_path, source, stop):
 
 def test_memory_does_not_grow_with_the_model(tmp_path):
     large = write_zeros(tmp_path / "large", 64, 1024)  # 537 MB
-    with subprocess.Popen(
-        [command(), *arguments(large, tmp_path / "out", "--scale-rule", "absmax")]
-    ) as process:
-        peak = 0
-        while process.poll() is None:
-            with open(f"/proc/{process.pid}/status") as status:
-                peak = max(
-                    [peak] + [int(line.split()[1]) << 10 for line in status if line.startswith("VmHWM")]
-                )
-            time.sleep(0.01)
-    assert process.returncode == 0
-    assert 0 < peak < 200e6
+    assert 0 < peak_memory(*arguments(large, tmp_path / "out", "--scale-rule", "absmax")) < 200e6
+
+
+def test_memory_does_not_grow_with_a_side_file(tmp_path, source):
+    os.truncate(source / "tokenizer.json", 300_000_000)
+    assert 0 < peak_memory(*arguments(source, tmp_path / "out")) < 200e6
+    assert (tmp_path / "out/tokenizer.json").stat().st_size == 300_000_000
+
+
+def test_a_small_tensor_costs_little_memory(tmp_path):
+    def peak(count):
+        names = [f"model.layers.{i}.mlp.down_proj.weight" for i in range(count)]
+        source = write_layers(tmp_path / f"{count}", names, (16, 64))
+        return peak_memory(
+            "quantize", source, tmp_path / f"out{count}", "--format", "nvfp4", "--device", "cpu"
+        )
+
+    assert (peak(12_000) - peak(2_000)) / 10_000 < 5_000
 
 
 def edit_index(folder, shard):

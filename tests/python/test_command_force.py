@@ -127,7 +127,7 @@ def test_a_linked_file_is_replaced_and_its_target_is_not(tmp_path, source, out):
     (out / "tokenizer.json").symlink_to(tmp_path / "blob")
     quantize(source, out, "nf4", "--force")
     assert (tmp_path / "blob").read_text() == "shared"
-    assert (out / "tokenizer.json").read_text() == "tokenizer.json"
+    assert (out / "tokenizer.json").read_text() == (source / "tokenizer.json").read_text()
 
 
 def link_through(source, out):

@@ -77,10 +77,17 @@ def test_sentence_transformers_modules_are_copied_file_by_file(source):
     }
     plain = ["custom_st.py", "sentence_bert_config.json", "config_sentence_transformers.json"]
     plain += ["1_Pooling/config.json", "2_Dense/config.json", "2_Dense/model.safetensors"]
-    own |= dict.fromkeys([*plain, "3_Router/query_0_Dense/pytorch_model.bin"], "x")
+    own |= dict.fromkeys([*plain, "3_Router/query_0_Dense/pytorch_model.bin"], "{}")
     add_files(source.parent, ["outside/config.json"])
     others = ["1_Pooling/pairs.csv", "2_Dense/optimizer.pt"]
     assert assert_copies(source, own, [*others, "eval/config.json"]) == [*others, "eval"]
+
+
+def test_a_file_whose_references_cannot_be_read_is_named(tmp_path, source):
+    add_files(source, {"modules.json": '[{"path": "1_Pooling"},]', "1_Pooling/config.json": {}})
+    cause, left = quantize(source, tmp_path / "out")["notes"]
+    assert "modules.json: it is not JSON" in cause
+    assert left.endswith(": 1_Pooling")
 
 
 def test_an_adapter_beside_the_weights_goes_with_them(source):

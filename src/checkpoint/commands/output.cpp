@@ -184,7 +184,12 @@ void Output::copy_side_files(const Progress& progress) {
   if (!fs::is_directory(source)) return;
   std::set<fs::path> used;
   for (const fs::path& file : watch_.paths()) used.insert(file.lexically_relative(source));
-  for (const fs::path& file : side_files(source)) {
+  const SideFiles sides = side_files(source);
+  for (const std::string& fault : sides.faults) {
+    report_.notes.push_back(
+        text("{}; mend it, since any code or folder that it names was not copied", fault));
+  }
+  for (const fs::path& file : sides.files) {
     if (!used.insert(file).second) continue;
     fs::path folder;
     for (const fs::path& part : file.parent_path()) {
@@ -203,7 +208,7 @@ void Output::copy_side_files(const Progress& progress) {
   std::erase_if(left, [](const fs::path& entry) {
     return entry == ".git" || entry == ".gitattributes" || entry == ".cache";
   });
-  note_entries("not copied, as the model does not use them", left);
+  note_entries("not copied, as they are not among the model's own files", left);
 }
 
 void Output::note_entries(std::string_view what, const std::vector<fs::path>& entries) {

@@ -97,14 +97,14 @@ class SideFileSearch {
       add_class(string_of(member(module, "type")), {});
     }
     read_code();
-    for (const char* rewritten : {kConfigFile, kModelOptConfigFile}) files_.erase(rewritten);
+    for (const char* rewritten : {kConfigFile, kModelOptConfigFile}) found_.files.erase(rewritten);
   }
 
-  [[nodiscard]] const std::set<fs::path>& files() const { return files_; }
+  [[nodiscard]] const SideFiles& found() const { return found_; }
 
  private:
   const fs::path& root_;
-  std::set<fs::path> files_;
+  SideFiles found_;
   std::set<fs::path> modules_;
   std::vector<fs::path> unread_code_;
 
@@ -118,17 +118,20 @@ class SideFileSearch {
     return fs::is_directory(root_ / folder, ignored) ? entries_of(root_ / folder) : std::set<fs::path>();
   }
 
-  /// Null if the file is absent or is not JSON. No library could follow its references either.
-  [[nodiscard]] Json json_of(const fs::path& file) const {
+  /// Null if the file is absent or is not JSON.
+  Json json_of(const fs::path& file) {
     try {
       return is_file(file) ? read_json_value(root_ / file) : Json();
-    } catch (const Error&) {
+    } catch (const Error& error) {
+      found_.faults.insert(error.what());
       return {};
     }
   }
 
   /// True if the file exists and is new here.
-  bool add(const fs::path& file) { return is_file(file) && files_.insert(file.lexically_normal()).second; }
+  bool add(const fs::path& file) {
+    return is_file(file) && found_.files.insert(file.lexically_normal()).second;
+  }
 
   void add_matching(const fs::path& folder, Globs globs) {
     for (const fs::path& name : list(folder)) {
@@ -218,7 +221,7 @@ void list_others(const fs::path& root, const fs::path& folder, const std::set<fs
 
 }  // namespace
 
-std::set<fs::path> side_files(const fs::path& folder) { return SideFileSearch(folder).files(); }
+SideFiles side_files(const fs::path& folder) { return SideFileSearch(folder).found(); }
 
 bool is_document(const fs::path& file) { return is_named(kDocuments, file); }
 

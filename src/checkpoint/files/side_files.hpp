@@ -10,8 +10,12 @@
 
 namespace nybble::checkpoint {
 
-/// Relative to `folder`.
-std::set<fs::path> side_files(const fs::path& folder);
+struct SideFiles {
+  std::set<fs::path> files;      ///< Relative to the model's folder.
+  std::set<std::string> faults;  ///< The errors of the JSON files whose references could not be followed.
+};
+
+SideFiles side_files(const fs::path& folder);
 
 /// A model card or a licence, which no library reads with the weights.
 bool is_document(const fs::path& file);
