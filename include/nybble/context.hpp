@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <string>
 #include <string_view>
 
 namespace nybble {
@@ -28,6 +29,7 @@ struct Overrides {
   std::string_view kernel;  ///< A name from `DeviceInfo::kernels`, or a prefix that several share.
   int split_k = 0;
   bool serial_launches = false;
+  std::string* chosen = nullptr;  ///< Receives the name of the kernel that a multiply on a GPU runs.
 };
 
 }  // namespace detail

@@ -18,4 +18,13 @@ class NYBBLE_API ArgumentError : public Error {
   using Error::Error;
 };
 
+namespace detail {
+
+/// The kernel that a call's overrides name cannot take its problem. Not a stable interface.
+class NYBBLE_API KernelDeclined : public ArgumentError {
+ public:
+  using ArgumentError::ArgumentError;
+};
+
+}  // namespace detail
 }  // namespace nybble

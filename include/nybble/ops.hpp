@@ -35,6 +35,9 @@ struct QuantizeOptions {
   ScaleLayout scale_layout = ScaleLayout::kRowMajor;
   /// The result of an earlier call with the same shape, type and options, to be overwritten.
   std::optional<QuantizedTensor> out;
+  /// Block scales to round under, in place of choosing them: shaped and typed as the result's, which become a
+  /// copy. nvfp4 then needs its `global_scale` too.
+  std::optional<Tensor> scales;
 };
 
 /// Blocks run along the last axis of floating `x`; for nf4, fp4 and dynamic8, over all of it flattened.

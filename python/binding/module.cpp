@@ -19,16 +19,15 @@ namespace {
 /// The host half of a packed weight.
 struct Layout {
   QuantizedTensor parts;
-  std::optional<ExponentRange> tiling;
+  PackHints hints;
 };
 
-// A tiling never outlives the build that made it, so Python holds its bytes and knows nothing of them.
-static_assert(std::is_trivially_copyable_v<ExponentRange>);
+// Hints never outlive the build that made them, so Python holds their bytes and knows nothing of them.
+static_assert(std::is_trivially_copyable_v<PackHints>);
 
-Layout to_layout(nb::handle outline, const nb::bytes& tiling) {
+Layout to_layout(nb::handle outline, const nb::bytes& hints) {
   Layout layout{check_parts("pack", "q", to_quantized("q", outline, to_outline))};
-  if (tiling.size() == sizeof(ExponentRange))
-    std::memcpy(&layout.tiling.emplace(), tiling.data(), sizeof(ExponentRange));
+  if (hints.size() == sizeof(PackHints)) std::memcpy(&layout.hints, hints.data(), sizeof(PackHints));
   return layout;
 }
 
@@ -84,14 +83,14 @@ nb::object dequantize_weight(const Weight& w, Device device, nb::handle dtype, n
   return nb::borrow(out);
 }
 
-/// The storage, the outline of the parts, and the tiling.
+/// The storage, the outline of the parts, and the hints.
 nb::tuple pack_tensor(nb::handle q) {
   const QuantizedTensor parts = to_quantized("q", q);
   const PackedWeight w =
       run_on(parts.codes.device(), [&](const Context& context) { return pack(parts, context); });
   const detail::Packing& packing = w.packing();
   return nb::make_tuple(from_tensor(packing.storage), from_quantized(packing.parts, true),
-                        packing.tiling ? nb::bytes(&*packing.tiling, sizeof(ExponentRange)) : nb::bytes(""));
+                        nb::bytes(&packing.view.hints, sizeof(PackHints)));
 }
 
 template <class Activations>
@@ -155,7 +154,7 @@ void define(nb::module_& module, const char* name, Function function) {
 void define_operations(nb::module_& module) {
   const nb::class_<PackedWeight> packed(module, "Packed");
   nb::class_<Layout>(module, "Layout").def("assemble", [](const Layout& layout, nb::handle storage) {
-    return detail::assemble(layout.parts, layout.tiling, to_tensor("storage", storage));
+    return detail::assemble(layout.parts, layout.hints, to_tensor("storage", storage));
   });
   module.def("layout", to_layout);
   module.def("check", [](std::string_view operation, std::string_view argument, nb::handle q) {

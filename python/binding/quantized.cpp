@@ -61,7 +61,8 @@ nb::dict from_quantized(const QuantizedTensor& q, bool as_outline) {
   fields["format"] = name_of(q.format);
   fields["shape"] = q.shape;
   fields["global_scale_divides"] = q.global_scale_divides;
-  fields["block_size"] = q.format == Format::kFp8 ? nb::cast(std::pair(rows, cols)) : nb::cast(cols);
+  fields["block_size"] =
+      blocking_of(q.format) == Blocking::kRectangles ? nb::cast(std::pair(rows, cols)) : nb::cast(cols);
   fields["scale_layout"] = q.scale_layout == ScaleLayout::kSwizzled ? kSwizzled : kRowMajor;
   for_each_part(q, [&](std::string_view name, const Tensor& part) {
     fields[nb::cast(name)] = from_tensor(part, as_outline);

@@ -5,6 +5,7 @@
 
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "formats/operand.hpp"
@@ -20,18 +21,21 @@ struct Call {
   const Context& context;
 };
 
-/// What a back end learned of a weight's values while it reordered them.
-struct ExponentRange {
-  int top_exponent = 0;   ///< Of the largest block scale.
-  int exponent_span = 0;  ///< From that down to the least scale that matters.
+/// What a back end learned of a weight's values while it packed them. Hints steer the choice of a kernel, and
+/// no more: a multiply is right with any.
+struct PackHints {
+  /// Whether a GPU's tensor cores cannot take the weight exactly in that type.
+  bool exceeds_bfloat16 = false;
+  bool exceeds_float16 = false;
 };
 
-/// A packed weight. If `tiles` is null the back end declined to reorder it, and `quantized` is whole.
-/// Otherwise `tiles` replaces `quantized.codes` and, except for fp8, `quantized.scales`; those are null.
+/// A packed weight. If `tiles` is null the back end does not reorder such weights, and `quantized` is whole.
+/// Otherwise `tiles` replaces `quantized.codes` and, unless the format scales sums, `quantized.scales`; those
+/// are null.
 struct PackedView {
   QuantizedView quantized;
   uint8_t* tiles = nullptr;  ///< Aligned to 64 bytes.
-  ExponentRange tiling;
+  PackHints hints;
 };
 
 /// Rows of a floating type. A row's elements are adjacent, and aligned to their size.
@@ -41,22 +45,39 @@ struct Rows {
   int64_t stride = 0;  ///< Elements from one row to the next.
 };
 
-/// y[i, n] = x_scale(i) * global(n) * sum_k x[i, k] * w[n, k] + bias[n]. `y` overlaps no input.
+/// The activations of a multiply: values, or the codes and block scales of a quantized tensor.
+struct Input {
+  Rows values;  ///< With codes: no data, but the type and stride that they would decode to.
+  const QuantizedView* codes = nullptr;  ///< In host memory, and without global scales...
+  GlobalScales scale;                    ///< ...which are here.
+};
+
+/// Which tokens go to which expert. See grouped_linear.
+struct Groups {
+  const void* offsets = nullptr;  ///< Null if there is one matrix for all tokens.
+  bool are_64_bit = false;
+
+  [[nodiscard]] constexpr bool exist() const { return offsets != nullptr; }
+  [[nodiscard]] constexpr int64_t end_of(int64_t expert) const {
+    return are_64_bit ? static_cast<const int64_t*>(offsets)[expert]
+                      : static_cast<const int32_t*>(offsets)[expert];
+  }
+};
+
+/// What becomes of a sum once all of K is in it, and the global scales.
+struct Ending {
+  const void* bias = nullptr;  ///< Contiguous: one for each row of each matrix.
+  DType bias_dtype = DType::kFloat32;
+  Rows y;  ///< It overlaps no input.
+};
+
+/// y[i, n] = x.scale(i) * global(n) * sum_k x[i, k] * w[n, k] + bias[n]
 struct Linear {
   PackedView w;
   int64_t tokens = 0;
-  Rows x;
-  GlobalScales x_scale;
-  Rows y;
-  const void* bias = nullptr;  ///< Contiguous: one for each row of each matrix.
-  DType bias_dtype = DType::kFloat32;
-  const void* offsets = nullptr;  ///< Set for grouped_linear, whose comment says what they mean.
-  bool offsets_are_64_bit = false;
-
-  [[nodiscard]] constexpr int64_t offset(int64_t expert) const {
-    return offsets_are_64_bit ? static_cast<const int64_t*>(offsets)[expert]
-                              : static_cast<const int32_t*>(offsets)[expert];
-  }
+  Input x;
+  Groups groups;
+  Ending ending;
 };
 
 /// c[i, n] = a.scale(i) * b.scale(n) * sum_k a[i, k] * b[n, k]. `c` overlaps no input.
@@ -91,6 +112,8 @@ class Backend {
   virtual void choose_global_scale(const Source& x, const QuantizedView& q, const Call& call) const = 0;
   /// As reference::quantize. The padding of swizzled scales is already zero.
   virtual void quantize(const Source& x, const QuantizedView& q, ScaleRule rule, const Call& call) const = 0;
+  /// Fills `q.codes`, and a stored code book, under the scales that `q` already holds. See Rounder.
+  virtual void round_codes(const Source& x, const QuantizedView& q, const Call& call) const = 0;
   /// Writes reference::finite_mean of the scales to `q.nested_offset`.
   virtual void choose_nested_offset(const float* scales, const QuantizedView& q, const Call& call) const = 0;
   /// As reference::nest_scales.
@@ -100,23 +123,28 @@ class Backend {
 
   /// Bytes of tiles for a weight of this shape, or 0 if it is never reordered. Reads no data.
   [[nodiscard]] virtual int64_t tile_bytes(const QuantizedView& q) const = 0;
-  /// Fills `tiles`, or declines if the values need the general kernel. May synchronize.
-  virtual std::optional<ExponentRange> pack(const QuantizedView& q, uint8_t* tiles,
-                                            const Call& call) const = 0;
+  /// Fills `tiles`, whatever the values. May synchronize.
+  virtual PackHints pack(const QuantizedView& q, uint8_t* tiles, const Call& call) const = 0;
   /// The inverse: writes the parts of `q` that the tiles replaced.
   virtual void unpack(const PackedView& w, const QuantizedView& q, const Call& call) const = 0;
 
   virtual void linear(const Linear& problem, const Call& call) const = 0;
-  /// The same, with the codes and block scales of `x` in place of `problem.x`. Or it declines, doing nothing.
-  [[nodiscard]] virtual bool try_quantized_linear(const QuantizedView& /*x*/, const Linear& /*problem*/,
-                                                  const Call& /*call*/) const {
-    return false;
-  }
   virtual void gemm(const Gemm& problem, const Call& call) const = 0;
 
   /// Uninitialized memory, ordered on the call's stream.
   [[nodiscard]] std::shared_ptr<void> scratch(size_t bytes, const Call& call) const {
     return call.context.allocator ? call.context.allocator(call.device, bytes) : allocate(bytes, call);
+  }
+
+  /// For kernels that read values: if the input has codes, decodes them into the scratch that it returns.
+  [[nodiscard]] std::shared_ptr<void> decode_input(Input& x, const Call& call) const {
+    const QuantizedView* codes = std::exchange(x.codes, nullptr);
+    if (codes == nullptr || codes->numel() == 0) return {};
+    std::shared_ptr<void> memory =
+        scratch(static_cast<size_t>(codes->numel() * size_of(x.values.dtype)), call);
+    x.values.data = memory.get();
+    dequantize({.quantized = *codes}, x.values.data, x.values.dtype, call);
+    return memory;
   }
 };
 

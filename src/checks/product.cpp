@@ -38,7 +38,7 @@ double summing_tolerance(int64_t count) {
 /// The same, with the rounding of code-book weights.
 double relative_tolerance(const Product& product) {
   const double summing = summing_tolerance(product.w.shape.back());
-  if (blocking_of(product.w.format) != Blocking::kFlat) return summing;
+  if (!facts_of(product.w.format).rounds_weights()) return summing;
   const DType dtype = product.quantized_x ? DType::kBFloat16 : product.x.dtype();
   const double unit = dtype == DType::kBFloat16 ? 0x1p-8 : dtype == DType::kFloat16 ? 0x1p-11 : 0x1p-24;
   return summing + (2 + unit) * unit;
@@ -47,7 +47,7 @@ double relative_tolerance(const Product& product) {
 /// What two roundings to float16 can add to a code-book weight that is subnormal there. Small weights get
 /// less than that: only what is left once the largest scale has been moved up to 2^14.
 double subnormal_tolerance(const Product& product, const QuantizedView& w) {
-  if (blocking_of(w.format) != Blocking::kFlat || product.quantized_x || product.x.dtype() != DType::kFloat16)
+  if (!facts_of(w.format).rounds_weights() || product.quantized_x || product.x.dtype() != DType::kFloat16)
     return 0;
   double largest = 0;
   for (int64_t i = 0; i < product.w.scales.numel(); ++i)
@@ -108,13 +108,13 @@ Expected::Expected(const Product& product)
     return around(sum.value, sum.magnitude == 0 ? 0 : tolerance * sum.magnitude + underflow[token],
                   product.out_dtype);
   };
-  const Linear groups{.offsets = product.offsets ? product.offsets->data() : nullptr,
-                      .offsets_are_64_bit = product.offsets && product.offsets->dtype() == DType::kInt64};
+  const Groups groups{product.offsets ? product.offsets->data() : nullptr,
+                      product.offsets && product.offsets->dtype() == DType::kInt64};
 
   std::vector<float> weights(w.cols);
   int64_t begin = 0;
   for (int64_t expert = 0; expert < w.matrices; ++expert) {
-    const int64_t end = product.offsets ? groups.offset(expert) : tokens;
+    const int64_t end = product.offsets ? groups.end_of(expert) : tokens;
     for (int64_t col = cols_ - 1; col >= 0 && begin < end; col -= sample.col_step) {
       const int64_t row = expert * w.rows + col;
       for (int64_t k = 0; k < w.cols; ++k) weights[k] = reference::value(w, row, k);
@@ -208,7 +208,7 @@ Product with_odd_scales(Random& random, Product product) {
       return q.scales
           .data<uint8_t>()[visit_format(q.format, [&]<class F>(F) { return view.scale_index<F>(row, col); })];
     };
-    for (int i = 0; i < 8 && q.format == Format::kNvfp4; ++i) {
+    for (int i = 0; i < 8 && facts_of(q.format).scale == ScaleKind::kE4M3; ++i) {
       any_scale() ^= E4M3::kSignBit;
       any_scale() = 0;
     }

@@ -36,7 +36,7 @@ float random_scale(Random& random, ScaleRange range) {
 template <class F>
 void randomize_codes(Random& random, const QuantizedTensor& q) {
   randomize_bytes(random, q.codes);
-  if constexpr (F::kBits == 8 && F::kBlocking != Blocking::kFlat) {
+  if constexpr (F::kBits == 8 && HasMinifloatCodes<F>) {
     auto* codes = q.codes.data<uint8_t>();
     const int64_t count = q.codes.numel();
     for (int64_t i = 0; i < count; ++i) codes[i] -= (codes[i] & 0x7FU) > F::Element::kMaxCode ? 16 : 0;
@@ -46,13 +46,13 @@ void randomize_codes(Random& random, const QuantizedTensor& q) {
 template <class F>
 void randomize_scales(Random& random, const QuantizedTensor& q, ScaleRange range) {
   const auto next = [&] { return random_scale(random, range); };
-  if constexpr (F::kBlocking == Blocking::kAlongRows) {
+  if constexpr (F::facts().has_byte_scales()) {
     const QuantizedView view = view_of(q);
     for (int64_t row = 0; row < view.total_rows(); ++row) {
       for (int64_t col = 0; col < view.cols; col += F::kBlockSize) {
-        q.scales.data<uint8_t>()[view.scale_index<F>(row, col)] =
-            static_cast<uint8_t>(MxFormat<F> ? E8M0::encode(next() * power_of_two(-F::Element::kMaxExponent))
-                                             : E4M3::saturate(next() * 32));
+        q.scales.data<uint8_t>()[view.scale_index<F>(row, col)] = static_cast<uint8_t>(
+            HasExponentScales<F> ? E8M0::encode(next() * power_of_two(-F::Element::kMaxExponent))
+                                 : E4M3::saturate(next() * 32));
       }
     }
   } else if (q.nested_scales) {
@@ -60,7 +60,7 @@ void randomize_scales(Random& random, const QuantizedTensor& q, ScaleRange range
     generate(*q.nested_scales, next);
     generate(*q.nested_offset, next);
   } else {
-    generate(q.scales, [&] { return F::kFormat == Format::kFp8 ? next() / 256 : next(); });
+    generate(q.scales, [&] { return F::facts().element == ElementKind::kE4M3 ? next() / 256 : next(); });
   }
 }
 
@@ -201,7 +201,7 @@ std::vector<Encoding> all_encodings() {
   }
   for (Encoding encoding : weight_encodings()) {
     encoding.rule = ScaleRule::kSearch;
-    if (encoding.format != Format::kFp8) all.push_back(encoding);
+    if (facts_of(encoding.format).may_search) all.push_back(encoding);
   }
   for (const int64_t block : {512, 1024, 2048}) all.push_back({Format::kNf4, {1, block}});
   for (const int64_t block : {32, 256, 4096}) all.push_back({Format::kDynamic8, {1, block}});
@@ -210,15 +210,15 @@ std::vector<Encoding> all_encodings() {
 
 std::vector<Encoding> fp4_encodings() {
   std::vector<Encoding> all = weight_encodings();
-  std::erase_if(all,
-                [](const Encoding& e) { return e.format != Format::kNvfp4 && e.format != Format::kMxfp4; });
+  std::erase_if(all, [](const Encoding& e) { return facts_of(e.format).element != ElementKind::kE2M1; });
   return all;
 }
 
 QuantizedTensor random_weight(Random& random, const Encoding& encoding, const Shape& shape,
                               ScaleRange range) {
   Encoding complete = encoding;
-  if (encoding.format == Format::kNvfp4 && !encoding.global_scale) complete.global_scale = GlobalScale::kOne;
+  if (facts_of(encoding.format).has_global_scale && !encoding.global_scale)
+    complete.global_scale = GlobalScale::kOne;
   const bool fits_float16 = range.low >= -6 && range.high <= 6;
   const DType scale_dtype = kFloatingTypes.at(random.integer(0, 2) & (fits_float16 ? 3 : 2));
   QuantizedTensor q = zeroed_parts(encoding.format, shape, scale_dtype, complete.options(random, shape));
@@ -255,7 +255,7 @@ Tensor reference_dequantize(const QuantizedTensor& q, DType dtype) {
   Tensor values = Tensor::empty(dtype, q.shape);
   for (int64_t row = 0; row < view.total_rows(); ++row) {
     for (int64_t col = 0; col < view.cols; ++col) {
-      set_value(values, row * view.cols + col, reference::value(view, row, col));
+      set_value(values, row * view.cols + col, reference::value(view, row, col, dtype));
     }
   }
   return values;

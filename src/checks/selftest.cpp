@@ -16,7 +16,7 @@ namespace {
 /// The verdicts so far. One thread runs the cases while another watches the clock.
 class Record {
  public:
-  /// Runs one case, unless its subject has already failed.
+  /// Runs one case, unless its subject has already failed. A case that a kernel declines does not count.
   void check(const std::string& subject, const std::string& details, const std::function<Fault()>& attempt) {
     std::unique_lock lock(mutex_);
     auto verdict = std::ranges::find(verdicts_, subject, &Verdict::subject);
@@ -27,12 +27,16 @@ class Record {
     changed_.notify_one();
     lock.unlock();
     Fault fault;
+    bool declined = false;
     try {
       fault = attempt();
+    } catch (const detail::KernelDeclined&) {
+      declined = true;
     } catch (const Error& error) {
       fault = error.what();
     }
     lock.lock();
+    if (declined) --verdict->cases;
     if (fault) verdict->fault = text("{}: {}", details, *fault);
   }
 
@@ -56,6 +60,9 @@ class Record {
       verdict.hung = is_over_ = true;
     }
     if (exception_) std::rethrow_exception(exception_);
+    for (Verdict& verdict : verdicts_) {
+      if (verdict.cases == 0) verdict.fault = "it declined every case, so it did not run";
+    }
     return verdicts_;
   }
 

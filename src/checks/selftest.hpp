@@ -11,7 +11,7 @@ namespace nybble::checks {
 /// How one operation, or one multiply kernel, fared.
 struct Verdict {
   std::string subject;
-  int cases = 0;  ///< Those run: its first fault ends them.
+  int cases = 0;  ///< Those run. Its first fault ends them, and a kernel may decline some.
   Fault fault;
   bool hung = false;  ///< A thread is still waiting for the device, so the process may not exit normally.
 };

@@ -38,9 +38,9 @@ Expected::Expected(const Tensor& x, int64_t token, const Tensor& weight, int64_t
     magnitude += std::abs(term);
   }
   // The sum is in float32, and a code book's weight may be rounded twice to the activations' type.
-  const double of_weights = blocking_of(format) != Blocking::kFlat ? 0
-                            : x.dtype() == DType::kBFloat16        ? 0x1p-7
-                                                                   : 0x1p-10;
+  const double of_weights = !facts_of(format).rounds_weights() ? 0
+                            : x.dtype() == DType::kBFloat16    ? 0x1p-7
+                                                               : 0x1p-10;
   tolerance = magnitude * (static_cast<double>(cols + 8) * 0x1p-23 + of_weights);
 }
 

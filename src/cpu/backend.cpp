@@ -54,6 +54,10 @@ class CpuBackend final : public Backend {
     cpu::quantize(x, q, rule, call);
   }
 
+  void round_codes(const Source& x, const QuantizedView& q, const Call& call) const override {
+    cpu::round_codes(x, q, call);
+  }
+
   void choose_nested_offset(const float* scales, const QuantizedView& q,
                             const Call& /*call*/) const override {
     *q.nested_offset = reference::finite_mean(scales, ceil_div(q.numel(), q.block_cols));
@@ -69,15 +73,20 @@ class CpuBackend final : public Backend {
 
   [[nodiscard]] int64_t tile_bytes(const QuantizedView& q) const override { return cpu::tile_bytes(q); }
 
-  std::optional<ExponentRange> pack(const QuantizedView& q, uint8_t* tiles, const Call& call) const override {
-    return cpu::pack(q, tiles, call);
+  PackHints pack(const QuantizedView& q, uint8_t* tiles, const Call& call) const override {
+    cpu::pack(q, tiles, call);
+    return {};
   }
 
   void unpack(const PackedView& w, const QuantizedView& q, const Call& call) const override {
     cpu::unpack(w.tiles, q, call);
   }
 
-  void linear(const Linear& problem, const Call& call) const override { cpu::linear(problem, call); }
+  void linear(const Linear& problem, const Call& call) const override {
+    Linear decoded = problem;
+    const std::shared_ptr<void> values = decode_input(decoded.x, call);
+    cpu::linear(decoded, call);
+  }
 
   void gemm(const Gemm& problem, const Call& call) const override { cpu::gemm(problem, call); }
 };

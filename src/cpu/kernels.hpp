@@ -33,8 +33,10 @@ struct alignas(64) GemmBlock {
 struct Codec {
   void (*load)(const void* from, DType dtype, int64_t count, float* to);
   void (*store)(const float* from, int64_t count, void* to, DType dtype);
-  /// reference::value of each.
+  /// Each element times its step.
   void (*decode)(const QuantizedView& q, Run run, float* to);
+  /// In magnitude. NaN does.
+  bool (*any_exceeds)(const float* values, int count, float limit);
   /// The greatest of their magnitude_bits.
   uint32_t (*largest)(const Source& x, Run run, bool skip_non_finite);
   /// Codes and scales, from the start of a block. For flat formats the run may go on into later rows.

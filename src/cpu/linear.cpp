@@ -6,6 +6,7 @@
 #include <cstring>
 #include <vector>
 
+#include "core/fail.hpp"
 #include "cpu/instruction_sets.hpp"
 #include "cpu/operations.hpp"
 #include "cpu/threads.hpp"
@@ -26,6 +27,10 @@ constexpr int64_t kBatchTokens = 1024;
 constexpr int kLeastActivationExponent = -64;
 constexpr int kLeastScaleExponent = -32;
 
+/// Sums leave out the global scales, so they can overflow where the result would not. Below this magnitude no
+/// activation makes them.
+constexpr float kHugeActivation = 0x1p64F;
+
 /// Adjacent tokens that use one matrix.
 struct Segment {
   int64_t matrix;
@@ -40,14 +45,14 @@ int64_t most_tokens(std::span<const Segment> segments) {
 void fill_rows(const Linear& p, int64_t first, float value) {
   for (int64_t token = first; token < p.tokens; ++token) {
     for (int64_t n = 0; n < p.w.quantized.rows; ++n)
-      store_float(p.y.data, p.y.dtype, token * p.y.stride + n, value);
+      store_float(p.ending.y.data, p.ending.y.dtype, token * p.ending.y.stride + n, value);
   }
 }
 
 bool offsets_are_valid(const Linear& p) {
   int64_t previous = 0;
-  for (int64_t expert = 0; expert < p.w.quantized.matrices; previous = p.offset(expert++)) {
-    if (p.offset(expert) < previous) return false;
+  for (int64_t expert = 0; expert < p.w.quantized.matrices; previous = p.groups.end_of(expert++)) {
+    if (p.groups.end_of(expert) < previous) return false;
   }
   return previous <= p.tokens;
 }
@@ -56,7 +61,7 @@ std::vector<Segment> cut_into_segments(const Linear& p) {
   std::vector<Segment> segments;
   int64_t first = 0;
   for (int64_t matrix = 0; matrix < p.w.quantized.matrices; ++matrix) {
-    const int64_t end = p.offsets != nullptr ? p.offset(matrix) : p.tokens;
+    const int64_t end = p.groups.exist() ? p.groups.end_of(matrix) : p.tokens;
     for (int64_t left = ceil_div(end - first, kSegmentTokens); left > 0; --left) {
       const int64_t share = round_up(ceil_div(end - first, left), kTokenPadding);
       segments.push_back({matrix, first, lesser(share, end - first)});
@@ -72,6 +77,21 @@ bool holds_tiny_bfloat16(const uint16_t* values, int64_t count) {
   for (int64_t i = 0; i < count; ++i)
     found |= static_cast<uint16_t>((values[i] & 0x7FFF) - 1) < kLeast - 1 ? 1 : 0;
   return found != 0;
+}
+
+/// Whether any is finite, and at least kHugeActivation.
+bool holds_huge(const void* values, DType dtype, int64_t count) {
+  const auto scan = [count]<class Bits>(const Bits* bits) {
+    constexpr int kShift = 32 - 8 * sizeof(Bits);
+    constexpr Bits kLeast = bits_of(kHugeActivation) >> kShift;
+    constexpr Bits kRange = (kInfinityBits >> kShift) - kLeast;
+    Bits found = 0;
+    for (int64_t i = 0; i < count; ++i)
+      found |= static_cast<Bits>((bits[i] & 0x7FFFFFFFU >> kShift) - kLeast) < kRange ? 1 : 0;
+    return found != 0;
+  };
+  return dtype == DType::kBFloat16 ? scan(static_cast<const uint16_t*>(values))
+                                   : dtype == DType::kFloat32 && scan(static_cast<const uint32_t*>(values));
 }
 
 template <class Apply>
@@ -97,7 +117,8 @@ class Batch {
         token_bytes_(multiplier.split != nullptr ? multiplier.split_bytes
                                                  : kChunkCols * size_of(multiplier.operand)),
         strip_sums_(round_up(most_tokens_, kTokenPadding) * kStripRows),
-        flushed_(static_cast<size_t>(tokens_)) {}
+        flushed_(static_cast<size_t>(tokens_)),
+        huge_(static_cast<size_t>(tokens_)) {}
 
   void run() {
     const Team team(call_, tokens_ * q_.rows / 4 * q_.cols);
@@ -127,6 +148,7 @@ class Batch {
 
   /// Whether the multiplier may have taken part of this token for zero.
   [[nodiscard]] bool flushed(int64_t token) const { return flushed_[token - first_] != 0; }
+  [[nodiscard]] bool is_huge(int64_t token) const { return huge_[token - first_] != 0; }
 
  private:
   [[nodiscard]] int64_t slab_chunks(int64_t tokens) const {
@@ -134,14 +156,15 @@ class Batch {
   }
 
   void lay_out(int64_t token) {
-    const int64_t size = size_of(p_.x.dtype);
+    const int64_t size = size_of(p_.x.values.dtype);
     for (int64_t chunk = 0; chunk < chunks_; ++chunk) {
       const int64_t cols = lesser<int64_t>(kChunkCols, q_.cols - chunk * kChunkCols);
-      const void* from = static_cast<const uint8_t*>(p_.x.data) +
-                         ((first_ + token) * p_.x.stride + chunk * kChunkCols) * size;
+      const void* from = static_cast<const uint8_t*>(p_.x.values.data) +
+                         ((first_ + token) * p_.x.values.stride + chunk * kChunkCols) * size;
       void* to = x_ + (chunk * tokens_ + token) * token_bytes_;
+      if (holds_huge(from, p_.x.values.dtype, cols)) huge_[token] = 1;
       if (multiplier_.operand == DType::kFloat32) {
-        codec_.load(from, p_.x.dtype, cols, static_cast<float*>(to));
+        codec_.load(from, p_.x.values.dtype, cols, static_cast<float*>(to));
       } else if (multiplier_.split != nullptr) {
         multiplier_.split(static_cast<const uint16_t*>(from), static_cast<int>(cols), q_.format,
                           most_tokens_ == 1, to);
@@ -172,7 +195,7 @@ class Batch {
                               .tokens = static_cast<int>(segment.tokens),
                               .x = x_ + (chunk * tokens_ + segment.first - first_) * token_bytes_,
                               .x_chunk_bytes = tokens_ * token_bytes_,
-                              .x_was_bfloat16 = p_.x.dtype == DType::kBFloat16,
+                              .x_was_bfloat16 = p_.x.values.dtype == DType::kBFloat16,
                               .sums = sums_at(row),
                               .workspace = *workspace,
                               .codec = codec_});
@@ -188,21 +211,22 @@ class Batch {
     float globals[kStripRows];
     float bias[kStripRows];
     for (int64_t n = 0; n < rows; ++n) globals[n] = q_.global.at(row + n).value;
-    if (p_.bias != nullptr) {
-      codec_.load(static_cast<const uint8_t*>(p_.bias) + row * size_of(p_.bias_dtype), p_.bias_dtype, rows,
-                  bias);
+    if (p_.ending.bias != nullptr) {
+      codec_.load(static_cast<const uint8_t*>(p_.ending.bias) + row * size_of(p_.ending.bias_dtype),
+                  p_.ending.bias_dtype, rows, bias);
     }
-    const int64_t size = size_of(p_.y.dtype);
+    const int64_t size = size_of(p_.ending.y.dtype);
     for (int64_t token = segment.first; token < segment.first + segment.tokens; ++token, sums += kStripRows) {
       if (q_.global.data != nullptr)
         scale_sums(sums, rows, q_.global.divides, [&](int64_t n) { return globals[n]; });
-      if (p_.x_scale.data != nullptr) {
-        const Global scale = p_.x_scale.at(token);
+      if (p_.x.scale.data != nullptr) {
+        const Global scale = p_.x.scale.at(token);
         scale_sums(sums, rows, scale.divides, [&](int64_t) { return scale.value; });
       }
-      if (p_.bias != nullptr) std::transform(sums, sums + rows, bias, sums, std::plus());
-      codec_.store(sums, rows, static_cast<uint8_t*>(p_.y.data) + (token * p_.y.stride + first_row) * size,
-                   p_.y.dtype);
+      if (p_.ending.bias != nullptr) std::transform(sums, sums + rows, bias, sums, std::plus());
+      codec_.store(sums, rows,
+                   static_cast<uint8_t*>(p_.ending.y.data) + (token * p_.ending.y.stride + first_row) * size,
+                   p_.ending.y.dtype);
     }
   }
 
@@ -220,29 +244,67 @@ class Batch {
   int64_t strip_sums_;    ///< Room for the sums of one strip.
   uint8_t* x_ = nullptr;  ///< [chunk][token]
   std::vector<uint8_t> flushed_;
+  std::vector<uint8_t> huge_;
 };
 
-const Multiplier& multiplier_for(const Linear& p, int64_t tokens, const InstructionSet& set) {
-  const Multiplier* narrow = set.bfloat16_multiplier;
-  if (narrow == nullptr || p.x.dtype != DType::kBFloat16 || p.w.tiles == nullptr ||
-      tokens < narrow->least_tokens) {
-    return set.multiplier;
+/// Computes a token's outputs that are not finite again, from activations that are scaled down.
+void mend_overflow(const Linear& p, int64_t matrix, int64_t token, const InstructionSet& set,
+                   const Call& call) {
+  const QuantizedView& q = p.w.quantized;
+  const auto& [bias, bias_dtype, y] = p.ending;
+  std::vector<float> x(static_cast<size_t>(q.cols));
+  std::vector<float> sums(static_cast<size_t>(q.rows));
+  for (int64_t k = 0; k < q.cols; ++k)
+    x[k] = load_float(p.x.values.data, p.x.values.dtype, token * p.x.values.stride + k) / kHugeActivation;
+  const Linear small{.w = p.w, .tokens = 1, .x = {.values = {x.data()}}, .ending = {.y = {sums.data()}}};
+  const Segment alone{matrix, 0, 1};
+  Batch(small, {&alone, 1}, set.multiplier, call).run();
+  for (int64_t n = 0; n < q.rows; ++n) {
+    if (is_finite(load_float(y.data, y.dtype, token * y.stride + n))) continue;
+    const float value = p.x.scale.at(token).apply(sums[n]) * kHugeActivation;
+    store_float(y.data, y.dtype, token * y.stride + n,
+                bias != nullptr ? value + load_float(bias, bias_dtype, matrix * q.rows + n) : value);
   }
-  const bool takes_weight = narrow->split != nullptr
-                                ? code_bits(p.w.quantized.format) == 4
-                                : p.w.tiling.top_exponent - p.w.tiling.exponent_span >= kLeastScaleExponent;
-  return takes_weight ? *narrow : set.multiplier;
+}
+
+/// Why the instruction set's bfloat16 multiplier cannot take the problem, or nothing if it can.
+std::string_view obstacle_to_narrow(const Linear& p, const Multiplier& narrow) {
+  if (p.x.values.dtype != DType::kBFloat16) return "`x` is not bfloat16";
+  if (p.w.tiles == nullptr) return "the weight's rows are not whole blocks";
+  if (narrow.split != nullptr)
+    return code_bits(p.w.quantized.format) == 4 ? "" : "the weight has 8-bit codes";
+  return summary_of(p.w).least_scale_exponent >= kLeastScaleExponent ? "" : "the weight has tiny scales";
+}
+
+/// If so, a test that names the set is after its bfloat16 multiplier, and must not get the other in silence.
+bool borrows_float32_multiplier(const InstructionSet& set) {
+  return std::ranges::any_of(instruction_sets(), [&](const InstructionSet& other) {
+    return &other != &set && &other.multiplier == &set.multiplier;
+  });
+}
+
+const Multiplier& multiplier_for(const Linear& p, int64_t tokens, const InstructionSet& set,
+                                 const Call& call) {
+  const Multiplier* narrow = set.bfloat16_multiplier;
+  if (narrow == nullptr) return set.multiplier;
+  const std::string_view obstacle = obstacle_to_narrow(p, *narrow);
+  if (!call.context.overrides.kernel.empty() && borrows_float32_multiplier(set)) {
+    if (!obstacle.empty()) throw detail::KernelDeclined(text("kernel {} declines: {}", set.name, obstacle));
+    return *narrow;
+  }
+  return obstacle.empty() && tokens >= narrow->least_tokens ? *narrow : set.multiplier;
 }
 
 void multiply_batch(const Linear& p, std::span<const Segment> segments, const InstructionSet& set,
                     const Call& call) {
-  Batch batch(p, segments, multiplier_for(p, most_tokens(segments), set), call);
+  Batch batch(p, segments, multiplier_for(p, most_tokens(segments), set, call), call);
   batch.run();
   // These are rare. Each is redone alone, so that its bits do not depend on how many others there are.
   for (const Segment& segment : segments) {
     for (int64_t token = segment.first; token < segment.first + segment.tokens; ++token) {
       const Segment alone{segment.matrix, token, 1};
       if (batch.flushed(token)) Batch(p, {&alone, 1}, set.multiplier, call).run();
+      if (batch.is_huge(token)) mend_overflow(p, segment.matrix, token, set, call);
     }
   }
 }
@@ -251,9 +313,9 @@ void multiply_batch(const Linear& p, std::span<const Segment> segments, const In
 
 void linear(const Linear& problem, const Call& call) {
   const InstructionSet& set = instruction_set_for(call);
-  if (problem.offsets != nullptr) {
+  if (problem.groups.exist()) {
     if (!offsets_are_valid(problem)) return fill_rows(problem, 0, kNan);
-    fill_rows(problem, problem.offset(problem.w.quantized.matrices - 1), 0);
+    fill_rows(problem, problem.groups.end_of(problem.w.quantized.matrices - 1), 0);
   }
   const std::vector<Segment> segments = cut_into_segments(problem);
   for (auto begin = segments.begin(); begin != segments.end();) {

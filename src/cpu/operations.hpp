@@ -9,6 +9,7 @@ namespace nybble::cpu {
 void copy(const Tensor& from, const Tensor& to, const Call& call);
 float finite_absmax(const Source& x, const QuantizedView& q, const Call& call);
 void quantize(const Source& x, const QuantizedView& q, ScaleRule rule, const Call& call);
+void round_codes(const Source& x, const QuantizedView& q, const Call& call);
 void nest_scales(const float* scales, const QuantizedView& q, const Call& call);
 void dequantize(const PackedView& w, void* out, DType dtype, const Call& call);
 void linear(const Linear& problem, const Call& call);

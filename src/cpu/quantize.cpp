@@ -1,11 +1,14 @@
 // quantize and dequantize: cuts a tensor into runs for the codec.
 
 #include <algorithm>
+#include <cmath>
 #include <vector>
 
 #include "cpu/instruction_sets.hpp"
 #include "cpu/operations.hpp"
 #include "cpu/threads.hpp"
+#include "formats/reference.hpp"
+#include "formats/rounding.hpp"
 #include "os/memory.hpp"
 
 namespace nybble::cpu {
@@ -58,6 +61,22 @@ void quantize_rectangles(const Team& team, const Codec& codec, const Source& x, 
   });
 }
 
+void store_code_book(const QuantizedView& q) {
+  visit_format(q.format, [&]<class F>(F) {
+    if constexpr (F::facts().element == ElementKind::kStoredBook)
+      std::ranges::copy(F::book().values, q.code_book);
+  });
+}
+
+/// Redoes the decoded values of a run that `dtype` may not hold.
+void keep_finite(const Codec& codec, const QuantizedView& q, Run run, DType dtype, float* values) {
+  const float largest = largest_of(dtype);
+  if (!codec.any_exceeds(values, run.count, largest)) return;
+  for (int i = 0; i < run.count; ++i) {
+    if (std::abs(values[i]) > largest) values[i] = reference::value(q, run.row, run.col + i, dtype);
+  }
+}
+
 void quantize_flat(const Team& team, const Codec& codec, const Source& x, const QuantizedView& q,
                    ScaleRule rule) {
   const int64_t length = greater(kRun, q.block_cols);
@@ -66,7 +85,7 @@ void quantize_flat(const Team& team, const Codec& codec, const Source& x, const 
     codec.encode_blocks(
         x, q, rule, {first / q.cols, first % q.cols, static_cast<int>(lesser(length, q.numel() - first))});
   });
-  if (q.format == Format::kDynamic8) std::ranges::copy(kDynamic8Book.values, q.code_book);
+  store_code_book(q);
 }
 
 }  // namespace
@@ -86,6 +105,21 @@ void quantize(const Source& x, const QuantizedView& q, ScaleRule rule, const Cal
     case Blocking::kRectangles:
       return quantize_rectangles(team, codec, x, q);
   }
+}
+
+void round_codes(const Source& x, const QuantizedView& q, const Call& call) {
+  const Team team(call, q.numel() * 16);
+  visit_format(q.format, [&]<class F>(F) {
+    const Rounder<F> rounder{x, q};
+    const auto for_each_byte = [&](auto visit) {
+      for_each_run(team, {0, 1, 0, rounder.bytes()}, [&](Run run, int /*worker*/) {
+        for (int64_t byte = run.col; byte < run.col + run.count; ++byte) visit(byte);
+      });
+    };
+    for_each_byte([&](int64_t byte) { rounder.spoil_scales(byte); });
+    for_each_byte([&](int64_t byte) { rounder.round_byte(byte); });
+  });
+  store_code_book(q);
 }
 
 void nest_scales(const float* scales, const QuantizedView& q, const Call& call) {
@@ -127,10 +161,11 @@ void dequantize(const PackedView& w, void* out, DType dtype, const Call& call) {
   os::prefer_huge_pages(out, static_cast<size_t>(q.numel() * size));
   for_each_run(Team(call, q.numel()), whole(q), [&](Run run, int /*worker*/) {
     void* target = static_cast<uint8_t*>(out) + (run.row * q.cols + run.col) * size;
-    if (dtype == DType::kFloat32) return codec.decode(q, run, static_cast<float*>(target));
-    alignas(64) float values[kRun];
+    alignas(64) float buffer[kRun];
+    float* values = dtype == DType::kFloat32 ? static_cast<float*>(target) : buffer;
     codec.decode(q, run, values);
-    codec.store(values, run.count, target, dtype);
+    keep_finite(codec, q, run, dtype, values);
+    if (values != target) codec.store(values, run.count, target, dtype);
   });
 }
 

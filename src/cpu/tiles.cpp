@@ -74,7 +74,7 @@ struct StripMover {
 
   void move_codes(TileByte* tiled) const {
     if (code_bits(q.format) == 8) return transpose<uint8_t>(q.codes, tiled, q.cols, row_major(q.cols));
-    const bool high_first = blocking_of(q.format) == Blocking::kFlat;
+    const bool high_first = facts_of(q.format).high_nibble_first;
     const int64_t words = q.cols / kGroupCols;
     transpose<uint32_t>(q.codes, tiled, words, row_major(words), [high_first](uint32_t word) {
       return kDirection == Direction::kPack ? to_tile_order(word, high_first)
@@ -105,14 +105,10 @@ void move_strips(const QuantizedView& q, typename StripMover<kDirection>::TileBy
   });
 }
 
-/// The range of the scales that are finite and not zero. MX gives a block of zeros its least scale, so such
-/// blocks do not count either.
+/// Over the scales that are not zero, or 0 if that is less. A power of two cannot be zero, so a block of
+/// zeros gets the least one: such blocks do not count either.
 template <class F>
-ExponentRange scale_range(const QuantizedView& q, const Call& call) {
-  struct Range {
-    uint32_t least = kInfinityBits;
-    uint32_t most = 0;
-  };
+int least_scale_exponent(const QuantizedView& q, const Call& call) {
   const int64_t blocks = q.blocks_per_row();
   const auto holds_only_zeros = [&](int64_t block) {
     constexpr int64_t kBytes = F::kBlockSize * F::kBits / 8;
@@ -120,48 +116,48 @@ ExponentRange scale_range(const QuantizedView& q, const Call& call) {
                        [](uint8_t codes) { return (codes & (F::kBits == 4 ? 0x77 : 0x7F)) == 0; });
   };
   const Team team(call, q.total_rows() * blocks * 8);
-  std::vector<Range> ranges(static_cast<size_t>(team.size()));
+  std::vector<uint32_t> least(static_cast<size_t>(team.size()), bits_of(1.0F));
   team.for_each(q.total_rows(), [&](int64_t row, int worker) {
-    Range range = ranges[worker];
+    uint32_t record = least[worker];
     for (int64_t block = 0; block < blocks; ++block) {
       const int64_t index = q.swizzled ? swizzled_index(row, block, blocks) : row * blocks + block;
       const uint32_t scale = magnitude_bits(q.scale<F>(index));
-      if (scale == 0 || scale >= kInfinityBits || (scale >= range.least && scale <= range.most)) continue;
-      if (MxFormat<F> && holds_only_zeros(row * blocks + block)) continue;
-      ranges[worker] = range = {lesser(range.least, scale), greater(range.most, scale)};
+      if (scale == 0 || scale >= record) continue;
+      if (HasExponentScales<F> && holds_only_zeros(row * blocks + block)) continue;
+      least[worker] = record = scale;
     }
   });
-  Range all;
-  for (const Range& range : ranges) all = {lesser(all.least, range.least), greater(all.most, range.most)};
-  if (all.most == 0) return {};
-  const auto top = static_cast<int>(all.most >> 23);
-  return {.top_exponent = top - 127, .exponent_span = top - static_cast<int>(all.least >> 23)};
+  return static_cast<int>(std::ranges::min(least) >> 23) - 127;
 }
+
+int64_t summary_offset(const QuantizedView& q) { return TileLayout(q).scales_at(q.matrices, 0); }
 
 }  // namespace
 
 TileLayout::TileLayout(const QuantizedView& q)
     : strips(ceil_div(q.rows, kStripRows)),
-      scale_size(q.format == Format::kFp8 ? 0 : size_of(q.scale_dtype)),
+      scale_size(facts_of(q.format).scales_sums ? 0 : size_of(q.scale_dtype)),
       scale_bytes(q.blocks_per_row() * scale_size * kStripRows),
       code_bytes(q.cols * code_bits(q.format) / 8 * kStripRows) {}
 
 int64_t tile_bytes(const QuantizedView& q) {
-  const bool whole_blocks = q.format == Format::kFp8 || q.cols % q.block_cols == 0;
+  const bool whole_blocks = facts_of(q.format).scales_sums || q.cols % q.block_cols == 0;
   if (!whole_blocks || q.cols % kLeastSpan != 0 || q.block_cols % kLeastSpan != 0) return 0;
-  return TileLayout(q).scales_at(q.matrices, 0);
+  return summary_offset(q) + int64_t{sizeof(TileSummary)};
 }
 
-ExponentRange pack(const QuantizedView& q, uint8_t* tiles, const Call& call) {
+void pack(const QuantizedView& q, uint8_t* tiles, const Call& call) {
   move_strips<Direction::kPack>(q, tiles, call);
-  return visit_format(q.format, [&]<class F>(F) {
-    // nvfp4's scales have a narrow range, and fp8's multiply sums rather than weights.
-    if constexpr (MxFormat<F> || F::kBlocking == Blocking::kFlat) {
-      return scale_range<F>(q, call);
-    } else {
-      return ExponentRange{};
-    }
+  visit_format(q.format, [&]<class F>(F) {
+    // No E4M3 is small enough to matter, and scales that multiply sums never meet a narrow type.
+    if constexpr (!HasE4M3Scales<F> && !F::facts().scales_sums)
+      reinterpret_cast<TileSummary*>(tiles + summary_offset(q))->least_scale_exponent =
+          least_scale_exponent<F>(q, call);
   });
+}
+
+TileSummary summary_of(const PackedView& w) {
+  return *reinterpret_cast<const TileSummary*>(w.tiles + summary_offset(w.quantized));
 }
 
 void unpack(const uint8_t* tiles, const QuantizedView& q, const Call& call) {

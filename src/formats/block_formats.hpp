@@ -4,20 +4,12 @@
 // order of operations. `absmax` is a maximum over magnitude_bits(), so it is not finite if any value is not;
 // such a block gets a NaN scale and the codes of zero.
 
-#include <string_view>
-
 #include "formats/code_books.hpp"
 #include "formats/elements.hpp"
+#include "formats/facts.hpp"
 #include "nybble/ops.hpp"
 
 namespace nybble {
-
-/// Where a format's blocks lie, and so how its codes and scales are indexed.
-enum class Blocking : uint8_t {
-  kAlongRows,   ///< A fixed length within a row, which is padded to whole blocks. Low nibble first.
-  kFlat,        ///< Over the flattened tensor; the last block may be short. High nibble first.
-  kRectangles,  ///< Rows by columns of each matrix; blocks at the edges may be short.
-};
 
 /// One global scale, in either convention. The stored number is never inverted, since that would round it.
 struct Global {
@@ -31,10 +23,24 @@ struct Global {
 struct Nvfp4 {
   using Element = E2M1;
   using Scale = E4M3;
-  static constexpr Format kFormat = Format::kNvfp4;
   static constexpr Blocking kBlocking = Blocking::kAlongRows;
   static constexpr int kBits = 4;
   static constexpr int kBlockSize = 16;
+
+  static consteval FormatFacts facts() {
+    return {.name = "nvfp4",
+            .element = ElementKind::kE2M1,
+            .code_bits = kBits,
+            .code_dtype = DType::kUInt8,
+            .blocking = kBlocking,
+            .block_lengths = {kBlockSize, kBlockSize, kBlockSize},
+            .scale = ScaleKind::kE4M3,
+            .has_global_scale = true,
+            .may_swizzle_scales = true,
+            .may_search = true,
+            .is_tiled = true,
+            .exact_in_bfloat16 = true};
+  }
 
   /// From the tensor's largest finite magnitude. The floor keeps every block's step above zero.
   static constexpr float global_for(float absmax, bool divides) {
@@ -61,14 +67,28 @@ struct Nvfp4 {
 };
 
 /// OCP microscaling: value = element * 2^(scale - 127). Encodes as torchao does.
-template <class ElementType, Format kName>
+template <class ElementType>
 struct Mx {
   using Element = ElementType;
   using Scale = E8M0;
-  static constexpr Format kFormat = kName;
   static constexpr Blocking kBlocking = Blocking::kAlongRows;
   static constexpr int kBits = Element::kBits;
   static constexpr int kBlockSize = 32;
+
+  static consteval FormatFacts facts_with(std::string_view name, ElementKind element, DType code_dtype) {
+    return {.name = name,
+            .element = element,
+            .code_bits = kBits,
+            .code_dtype = code_dtype,
+            .blocking = kBlocking,
+            .block_lengths = {kBlockSize, kBlockSize, kBlockSize},
+            .scale = ScaleKind::kE8M0,
+            .may_swizzle_scales = true,
+            .may_search = true,
+            .has_exponent_rules = true,
+            .is_tiled = true,
+            .exact_in_bfloat16 = true};
+  }
 
   static constexpr uint32_t scale_for(float absmax, ScaleRule rule) {
     constexpr uint32_t kMantissa = (1U << 23) - 1;
@@ -91,30 +111,29 @@ struct Mx {
   static constexpr uint32_t encode(float quotient) { return Element::saturate(quotient); }
 };
 
-using Mxfp4 = Mx<E2M1, Format::kMxfp4>;
-using Mxfp8 = Mx<E4M3, Format::kMxfp8>;
-using Mxfp8E5M2 = Mx<E5M2, Format::kMxfp8E5M2>;
+struct Mxfp4 : Mx<E2M1> {
+  static consteval FormatFacts facts() { return facts_with("mxfp4", ElementKind::kE2M1, DType::kUInt8); }
+};
+
+struct Mxfp8 : Mx<E4M3> {
+  static consteval FormatFacts facts() { return facts_with("mxfp8", ElementKind::kE4M3, DType::kFloat8E4M3); }
+};
+
+struct Mxfp8E5M2 : Mx<E5M2> {
+  static consteval FormatFacts facts() {
+    return facts_with("mxfp8_e5m2", ElementKind::kE5M2, DType::kFloat8E5M2);
+  }
+};
 
 /// value = code book entry * the block's largest magnitude. Encodes as bitsandbytes' PyTorch back end does.
-template <Format kName, int kCodeBits, int kDefaultBlockSize>
+/// Each such format has a `book()`, which is for the host: kernels take a copy as an argument.
+template <int kCodeBits>
 struct CodeBookFormat {
-  static constexpr Format kFormat = kName;
   static constexpr Blocking kBlocking = Blocking::kFlat;
   static constexpr int kBits = kCodeBits;
-  static constexpr int kBlockSize = kDefaultBlockSize;
   static constexpr int kMinBlockSize = 32;
   static constexpr int kMaxBlockSize = 4096;
   static constexpr float kLeastDivisor = 1e-38F;
-
-  /// For the host. Kernels take a copy as an argument.
-  static constexpr const CodeBook<1 << kBits>& book() {
-    if constexpr (kName == Format::kNf4)
-      return kNf4Book;
-    else if constexpr (kName == Format::kFp4)
-      return kFp4Book;
-    else
-      return kDynamic8Book;
-  }
 
   static constexpr float scale_for(float absmax, bool is_short) {
     if (!is_finite(absmax)) return kNan;
@@ -129,9 +148,49 @@ struct CodeBookFormat {
   }
 };
 
-using Nf4 = CodeBookFormat<Format::kNf4, 4, 64>;
-using Fp4 = CodeBookFormat<Format::kFp4, 4, 64>;
-using Dynamic8 = CodeBookFormat<Format::kDynamic8, 8, 4096>;
+struct NibbleBookFormat : CodeBookFormat<4> {
+  static constexpr int kBlockSize = 64;
+
+  static consteval FormatFacts facts_with(std::string_view name) {
+    return {.name = name,
+            .element = ElementKind::kFixedBook,
+            .code_bits = kBits,
+            .code_dtype = DType::kUInt8,
+            .high_nibble_first = true,
+            .blocking = kBlocking,
+            .block_lengths = {kMinBlockSize, kBlockSize, kMaxBlockSize},
+            .scale = ScaleKind::kFloat32,
+            .may_nest_scales = true,
+            .may_search = true,
+            .is_tiled = true};
+  }
+};
+
+struct Nf4 : NibbleBookFormat {
+  static consteval FormatFacts facts() { return facts_with("nf4"); }
+  static constexpr const CodeBook<16>& book() { return kNf4Book; }
+};
+
+struct Fp4 : NibbleBookFormat {
+  static consteval FormatFacts facts() { return facts_with("fp4"); }
+  static constexpr const CodeBook<16>& book() { return kFp4Book; }
+};
+
+struct Dynamic8 : CodeBookFormat<8> {
+  static constexpr int kBlockSize = kMaxBlockSize;
+
+  static consteval FormatFacts facts() {
+    return {.name = "dynamic8",
+            .element = ElementKind::kStoredBook,
+            .code_bits = kBits,
+            .code_dtype = DType::kUInt8,
+            .blocking = kBlocking,
+            .block_lengths = {kMinBlockSize, kBlockSize, kMaxBlockSize},
+            .scale = ScaleKind::kFloat32,
+            .multiplies = false};
+  }
+  static constexpr const CodeBook<256>& book() { return kDynamic8Book; }
+};
 
 /// Double quantization: block scales, less their mean, are stored as dynamic8.
 struct NestedScales {
@@ -153,9 +212,19 @@ struct NestedScales {
 /// value = element * scale. Encodes as compressed-tensors does, which computes in the weight's own type.
 struct Fp8 {
   using Element = E4M3;
-  static constexpr Format kFormat = Format::kFp8;
   static constexpr Blocking kBlocking = Blocking::kRectangles;
   static constexpr int kBits = 8;
+
+  static consteval FormatFacts facts() {
+    return {.name = "fp8",
+            .element = ElementKind::kE4M3,
+            .code_bits = kBits,
+            .code_dtype = DType::kFloat8E4M3,
+            .blocking = kBlocking,
+            .scale = ScaleKind::kFloating,
+            .is_tiled = true,
+            .scales_sums = true};
+  }
 
   /// A block that is a whole matrix of several rows skips NaN and infinity in `absmax`, so that they spoil
   /// only their own elements.
@@ -196,19 +265,37 @@ constexpr decltype(auto) visit_format(Format format, Visitor&& visitor) {
   return visitor(Dynamic8{});
 }
 
+inline constexpr int kFormatCount = static_cast<int>(Format::kDynamic8) + 1;
+
+constexpr FormatFacts facts_of(Format format) {
+  return visit_format(format, []<class F>(F) { return F::facts(); });
+}
+
+constexpr Blocking blocking_of(Format format) { return facts_of(format).blocking; }
+constexpr int code_bits(Format format) { return facts_of(format).code_bits; }
+
 template <class F>
-concept MxFormat = std::is_same_v<typename F::Scale, E8M0>;
+concept HasExponentScales = F::facts().scale == ScaleKind::kE8M0;
+template <class F>
+concept HasE4M3Scales = F::facts().scale == ScaleKind::kE4M3;
+template <class F>
+concept HasCodeBook = F::facts().has_code_book();
+template <class F>
+concept HasMinifloatCodes = requires { F::Element::kMaxCode; };
 
-constexpr Blocking blocking_of(Format format) {
-  return visit_format(format, [](auto traits) { return decltype(traits)::kBlocking; });
-}
-
-constexpr int code_bits(Format format) {
-  return visit_format(format, [](auto traits) { return decltype(traits)::kBits; });
-}
-
-constexpr bool is_mx(Format format) {
-  return visit_format(format, [](auto traits) { return MxFormat<decltype(traits)>; });
+/// What each code of a 4-bit format stands for, before any scale.
+template <class F>
+constexpr std::array<float, 16> nibble_values() {
+  std::array<float, 16> values{};
+  for (uint32_t code = 0; code < 16; ++code) {
+    if constexpr (HasCodeBook<F>)
+      values[code] = F::book().values[code];
+    else if constexpr (HasMinifloatCodes<F>)
+      values[code] = F::Element::decode(code);
+    else
+      static_assert(kIsHandled<F>);
+  }
+  return values;
 }
 
 }  // namespace nybble

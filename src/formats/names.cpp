@@ -2,14 +2,18 @@
 #include <array>
 
 #include "core/fail.hpp"
-#include "nybble/ops.hpp"
+#include "formats/block_formats.hpp"
 
 namespace nybble {
 namespace {
 
-// In the order of their enums.
-constexpr std::array<std::string_view, 8> kFormats = {"nvfp4", "mxfp4", "mxfp8", "mxfp8_e5m2",
-                                                      "nf4",   "fp4",   "fp8",   "dynamic8"};
+constexpr auto kFormats = [] {
+  std::array<std::string_view, kFormatCount> names;
+  for (int i = 0; i < kFormatCount; ++i) names.at(i) = facts_of(static_cast<Format>(i)).name;
+  return names;
+}();
+
+// In the order of the enum.
 constexpr std::array<std::string_view, 6> kScaleRules = {"absmax", "search", "floor",
                                                          "ceil",   "even",   "rceil"};
 

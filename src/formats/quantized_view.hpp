@@ -56,7 +56,7 @@ struct QuantizedView {
   template <class F>
   [[nodiscard]] constexpr uint32_t code(int64_t index) const {
     if constexpr (F::kBits == 8) return codes[index];
-    const bool high = (index % 2 == 0) == (F::kBlocking == Blocking::kFlat);
+    const bool high = (index % 2 == 0) == F::facts().high_nibble_first;
     return codes[index / 2] >> (high ? 4 : 0) & 15U;
   }
 
@@ -84,11 +84,10 @@ struct QuantizedView {
   template <class F>
   [[nodiscard]] constexpr float scale(int64_t index) const {
     const auto* bytes = static_cast<const uint8_t*>(scales);
-    if constexpr (F::kBlocking == Blocking::kAlongRows) {
+    if constexpr (F::facts().has_byte_scales()) {
       return F::Scale::decode(bytes[index]);
     } else {
-      if (F::kBlocking == Blocking::kFlat && nested_scales != nullptr)
-        return nested_scale(bytes[index], index);
+      if (F::facts().may_nest_scales && nested_scales != nullptr) return nested_scale(bytes[index], index);
       return load_float(scales, scale_dtype, index);
     }
   }
@@ -97,7 +96,7 @@ struct QuantizedView {
   template <class F>
   [[nodiscard]] constexpr float step(int64_t row, int64_t col) const {
     const float block_scale = scale<F>(scale_index<F>(row, col));
-    if constexpr (F::kFormat == Format::kNvfp4) return global.at(row).apply(block_scale);
+    if constexpr (F::facts().has_global_scale) return global.at(row).apply(block_scale);
     return block_scale;
   }
 
@@ -117,5 +116,20 @@ struct QuantizedView {
     return rows > 1 && block_rows == rows && block_cols == cols;
   }
 };
+
+/// The largest finite number of a floating type.
+constexpr float largest_of(DType dtype) {
+  return dtype == DType::kFloat16 ? Float16::kMax
+                                  : float_of(dtype == DType::kBFloat16 ? 0x7F7F0000 : 0x7F7FFFFF);
+}
+
+/// A weight, for a type whose largest number is `largest`. Quantizing can round a value up by a quarter, so
+/// one that overshoots `largest` by no more than that is taken to have been finite, and stays so.
+constexpr float decoded_value(float element, float step, float largest) {
+  const float value = element * step;
+  const bool overshoots = magnitude_bits(value) > bits_of(largest) &&
+                          magnitude_bits(element * (step * 0.5F)) <= bits_of(largest * 0.625F);
+  return overshoots ? float_of((bits_of(value) & 0x80000000) | bits_of(largest)) : value;
+}
 
 }  // namespace nybble

@@ -28,7 +28,7 @@ void put_code(const QuantizedView& q, int64_t index, uint32_t code) {
     q.codes[index] = static_cast<uint8_t>(code);
   } else {
     const bool first = index % 2 == 0;
-    const uint32_t placed = first == (F::kBlocking == Blocking::kFlat) ? code << 4 : code;
+    const uint32_t placed = first == F::facts().high_nibble_first ? code << 4 : code;
     q.codes[index / 2] = static_cast<uint8_t>(first ? placed : q.codes[index / 2] | placed);
   }
 }
@@ -47,7 +47,7 @@ search::Scale<F> searched_scale(search::Scale<F> first, Global global, float mos
     return tree_sum(0, block, [&](int64_t i) {
       const float quotient = search::quotient<F>(at(i), step);
       float element = 0;
-      if constexpr (F::kBlocking == Blocking::kFlat)
+      if constexpr (HasCodeBook<F>)
         element = F::book().values[F::book().nearest(quotient)];
       else
         element = F::Element::decode(F::encode(quotient));
@@ -63,7 +63,7 @@ void quantize_along_rows(const Source& x, const QuantizedView& q, ScaleRule rule
       const int64_t length = lesser<int64_t>(F::kBlockSize, q.cols - start);
       const float most = absmax(x, {row, 1, start, length}, false);
       uint32_t scale = 0;
-      if constexpr (MxFormat<F>)
+      if constexpr (HasExponentScales<F>)
         scale = F::scale_for(most, rule);
       else
         scale = F::scale_for(most, q.global.at(row));
@@ -77,7 +77,7 @@ void quantize_along_rows(const Source& x, const QuantizedView& q, ScaleRule rule
         uint32_t code = 0;
         if (i < length && scale != F::Scale::kNanCode) {
           const float value = x.at(row, start + i);
-          if constexpr (MxFormat<F>)
+          if constexpr (HasExponentScales<F>)
             code = F::encode(value * F::inverse(scale));
           else if (most != 0)
             code = F::encode(value / F::step(scale, q.global.at(row)));
@@ -108,7 +108,8 @@ void quantize_flat(const Source& x, const QuantizedView& q, ScaleRule rule) {
     }
   }
   if (F::kBits == 4 && q.numel() % 2 == 1) put_code<F>(q, q.numel(), F::book().nearest(0));
-  if constexpr (F::kBits == 8) std::ranges::copy(F::book().values, q.code_book);
+  if constexpr (F::facts().element == ElementKind::kStoredBook)
+    std::ranges::copy(F::book().values, q.code_book);
 }
 
 void quantize_rectangle(const Source& x, const QuantizedView& q, Rectangle block) {
@@ -145,8 +146,10 @@ void quantize(const Source& x, const QuantizedView& q, ScaleRule rule) {
       quantize_along_rows<F>(x, q, rule);
     else if constexpr (F::kBlocking == Blocking::kFlat)
       quantize_flat<F>(x, q, rule);
-    else
+    else if constexpr (std::is_same_v<F, Fp8>)
       quantize_rectangles(x, q);
+    else
+      static_assert(kIsHandled<F>);
   });
 }
 
@@ -186,17 +189,18 @@ void nest_scales(const float* scales, const QuantizedView& q) {
 float element(const QuantizedView& q, int64_t row, int64_t col) {
   return visit_format(q.format, [&]<class F>(F) {
     const uint32_t code = q.code<F>(row * q.code_cols<F>() + col);
-    if constexpr (F::kFormat == Format::kDynamic8)
+    if constexpr (F::facts().element == ElementKind::kStoredBook)
       return q.code_book[code];
-    else if constexpr (F::kBlocking == Blocking::kFlat)
+    else if constexpr (HasCodeBook<F>)
       return F::book().values[code];
     else
       return F::Element::decode(code);
   });
 }
 
-float value(const QuantizedView& q, int64_t row, int64_t col) {
-  return element(q, row, col) * visit_format(q.format, [&]<class F>(F) { return q.step<F>(row, col); });
+float value(const QuantizedView& q, int64_t row, int64_t col, DType dtype) {
+  const float step = visit_format(q.format, [&]<class F>(F) { return q.step<F>(row, col); });
+  return decoded_value(element(q, row, col), step, largest_of(dtype));
 }
 
 }  // namespace nybble::reference

@@ -22,7 +22,7 @@ void nest_scales(const float* scales, const QuantizedView& q);
 /// One element before any scale.
 float element(const QuantizedView& q, int64_t row, int64_t col);
 
-/// One value, as `dequantize` gives it in float32.
-float value(const QuantizedView& q, int64_t row, int64_t col);
+/// One value, as `dequantize` has it just before rounding to `dtype`.
+float value(const QuantizedView& q, int64_t row, int64_t col, DType dtype = DType::kFloat32);
 
 }  // namespace nybble::reference

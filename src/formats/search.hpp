@@ -16,49 +16,49 @@
 namespace nybble::search {
 
 template <class F>
-concept Searchable =
-    F::kBlocking == Blocking::kAlongRows || (F::kBlocking == Blocking::kFlat && F::kBits == 4);
+concept Searchable = F::facts().may_search;
 
-/// A block's scale as it is stored: a float for the code books, otherwise a code.
+/// A block's scale as it is stored: a code or a float.
 template <class F>
-using Scale = std::conditional_t<F::kBlocking == Blocking::kFlat, float, uint32_t>;
+using Scale = std::conditional_t<F::facts().has_byte_scales(), uint32_t, float>;
 
 /// How many scales are tried beside the absmax choice.
 template <Searchable F>
-inline constexpr int kRivals = F::kBlocking == Blocking::kFlat ? 13
-                               : MxFormat<F>                   ? 1
-                                                               : 8;
+inline constexpr int kRivals = HasExponentScales<F> ? 1
+                               : HasE4M3Scales<F>   ? 8
+                                                    : 13;
 
-/// For MX, the next exponent. For nvfp4, the codes from 2 below to 6 above, which reach from clipping the
-/// largest value to mapping it to 4. For the code books, 0.84 to 1.10 times the largest magnitude.
+/// For a power of two, the next one. For E4M3, the codes from 2 below to 6 above, which reach from clipping
+/// the largest value to mapping it to 4. For a float, 0.84 to 1.10 times the first choice.
 template <Searchable F>
 constexpr Scale<F> rival(Scale<F> first, int index) {
-  if constexpr (F::kBlocking == Blocking::kFlat) {
-    return first * (static_cast<float>(42 + index + (index >= 8 ? 1 : 0)) / 50);
-  } else if constexpr (MxFormat<F>) {
+  if constexpr (HasExponentScales<F>) {
     return first + 1;
-  } else {
+  } else if constexpr (HasE4M3Scales<F>) {
     const int code = static_cast<int>(first) + index - (index < 2 ? 2 : 1);
     return static_cast<uint32_t>(lesser<int>(greater(code, 1), E4M3::kMaxCode));
+  } else {
+    static_assert(F::facts().scale == ScaleKind::kFloat32, "other types need their rivals rounded");
+    return first * (static_cast<float>(42 + index + (index >= 8 ? 1 : 0)) / 50);
   }
 }
 
 /// What one unit of an element is worth.
 template <Searchable F>
 constexpr float step(Scale<F> scale, Global global) {
-  if constexpr (F::kBlocking == Blocking::kFlat) {
-    return scale;
-  } else if constexpr (MxFormat<F>) {
-    return E8M0::decode(scale);
-  } else {
+  if constexpr (F::facts().has_global_scale) {
     return F::step(scale, global);
+  } else if constexpr (F::facts().has_byte_scales()) {
+    return F::Scale::decode(scale);
+  } else {
+    return scale;
   }
 }
 
 /// What the encoder rounds to an element. For MX, multiplying by `F::inverse` gives the same bits.
 template <Searchable F>
 constexpr float quotient(float x, float step) {
-  if constexpr (F::kBlocking == Blocking::kFlat) return F::normalize(x, step, false);
+  if constexpr (HasCodeBook<F>) return F::normalize(x, step, false);
   return x / step;
 }
 

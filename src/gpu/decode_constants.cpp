@@ -98,7 +98,7 @@ std::optional<DecodeConstants> decode_constants(const PackedView& w, DType activ
   return visit_format(w.quantized.format, [&]<class F>(F) -> std::optional<DecodeConstants> {
     if constexpr (F::kFormat == Format::kNvfp4)
       return DecodeConstants{.decoding = Decoding::kNvfp4, .restore = 128};
-    else if constexpr (MxFormat<F>)
+    else if constexpr (HasExponentScales<F>)
       return for_mx<F>(w.tiling, target);
     else if constexpr (F::kFormat == Format::kFp8)
       return for_fp8(w, target);

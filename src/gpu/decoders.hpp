@@ -124,7 +124,7 @@ struct ByteScaledDecoder : DecoderBase<F::kBits, kTileCols / F::kBlockSize> {
   /// Each half of `bytes` holds one block's scales for both rows. Two blocks cost no more than one.
   [[nodiscard]] NYBBLE_DEVICE RowMultipliers multipliers(uint32_t bytes, Half block) const {
     const auto of_row = [&](int side) -> uint32_t {
-      if constexpr (MxFormat<F>) {
+      if constexpr (HasExponentScales<F>) {
         uint32_t exponents = bytes >> (side * 8) & 0x00FF00FF;
         // Only blocks of zeros lie below the floor, but their exponent must not wrap to infinity's.
         if constexpr (!kIsBf16<T> || F::kBits == 8)

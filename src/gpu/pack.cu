@@ -81,7 +81,7 @@ struct Pack {
     if constexpr (F::kBlocking == Blocking::kAlongRows) {
       const uint32_t code = at<uint8_t>(q.scales, index);
       if (code >= F::Scale::kNanCode) seen.irregular = 1;  // NaN, or a negative E4M3
-      *to = static_cast<uint8_t>(MxFormat<F> ? code : NormalScale::from_e4m3(code));
+      *to = static_cast<uint8_t>(HasExponentScales<F> ? code : NormalScale::from_e4m3(code));
     } else if (q.nested_scales == nullptr) {
       at<uint32_t>(to) = at<uint32_t>(q.scales, index * 4);
     } else {

@@ -128,15 +128,17 @@ struct QuantizeAlongRows {
   ScaleRule rule;
 
   NYBBLE_DEVICE void operator()() const {
-    const Global shared_global = kPlain && !MxFormat<F> ? Global{*q.global.data, q.global.divides} : Global{};
-    reader.for_own_spans<kPlain>(
-        [&](Span& span) { encode(span, kPlain || MxFormat<F> ? shared_global : q.global.at(span.row)); });
+    const Global shared_global =
+        kPlain && !HasExponentScales<F> ? Global{*q.global.data, q.global.divides} : Global{};
+    reader.for_own_spans<kPlain>([&](Span& span) {
+      encode(span, kPlain || HasExponentScales<F> ? shared_global : q.global.at(span.row));
+    });
   }
 
   NYBBLE_DEVICE void encode(Span& span, Global global) const {
     const float absmax = float_of(wave_max(span.max_magnitude(), F::kBlockSize / kSpan));
     uint32_t scale = 0;
-    if constexpr (MxFormat<F>)
+    if constexpr (HasExponentScales<F>)
       scale = F::scale_for(absmax, rule);
     else
       scale = F::scale_for(absmax, global);
@@ -152,8 +154,8 @@ struct QuantizeAlongRows {
       if (absmax != 0 && scale != F::Scale::kNanCode) scale = best;
     }
     if (!span.exists) return;
-    const bool all_zero = !MxFormat<F> && absmax == 0;
-    if constexpr (MxFormat<F>) {
+    const bool all_zero = !HasExponentScales<F> && absmax == 0;
+    if constexpr (HasExponentScales<F>) {
       const float inverse = F::inverse(scale);
       NYBBLE_UNROLL
       for (float& x : span.values) x *= inverse;

@@ -171,7 +171,7 @@ struct TileReader {
     if constexpr (F::kBlocking == Blocking::kFlat) {
       return q.nested_scales == nullptr ? at<float>(scale)
                                         : q.nested_scale(*scale, q.scale_index<F>(row, col));
-    } else if constexpr (MxFormat<F>) {
+    } else if constexpr (HasExponentScales<F>) {
       return E8M0::decode(*scale);
     } else if constexpr (F::kBlocking == Blocking::kAlongRows) {
       return q.global.at(row).apply(NormalScale::value(*scale));

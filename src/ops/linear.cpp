@@ -70,41 +70,36 @@ void multiply(const Operation& op, const Operands& operands, const Tensor& out, 
   std::optional<Tensor> offsets;
   if (operands.bias) {
     bias = op.dense(*operands.bias);
-    problem.bias = bias->data();
-    problem.bias_dtype = bias->dtype();
+    problem.ending = {.bias = bias->data(), .bias_dtype = bias->dtype()};
     overlaps |= may_overlap(out, *bias);
   }
   if (operands.offsets != nullptr) {
     offsets = op.dense(*operands.offsets);
-    problem.offsets = offsets->data();
-    problem.offsets_are_64_bit = offsets->dtype() == DType::kInt64;
+    problem.groups = {offsets->data(), offsets->dtype() == DType::kInt64};
   }
   if (const std::optional<Rows> y = as_rows(out); y && !overlaps) {
-    problem.y = *y;
+    problem.ending.y = *y;
     return launch(problem);
   }
   const Tensor y = op.empty(out.dtype(), out.shape());
-  problem.y = {y.data(), y.dtype(), y.shape().back()};
+  problem.ending.y = {y.data(), y.dtype(), y.shape().back()};
   launch(problem);
   op.copy(y, out);
 }
 
 void multiply_values(const Operation& op, const Tensor& x, Linear problem) {
   const RowTensor rows = op.rows(x);
-  problem.x = rows.rows;
+  problem.x.values = rows.rows;
   op.backend.linear(problem, op.call);
 }
 
 void multiply_codes(const Operation& op, const QuantizedTensor& x, Linear problem) {
-  QuantizedView encoded = view_of(x);
-  problem.x_scale = std::exchange(encoded.global, {});
-  if (encoded.cols > 0 && op.backend.try_quantized_linear(encoded, problem, op.call)) return;
-  // Element times block scale is exact in bfloat16 for nvfp4 and MX.
-  const bool narrow = blocking_of(x.format) == Blocking::kAlongRows;
-  const Tensor values = op.empty(narrow ? DType::kBFloat16 : DType::kFloat32, x.shape);
-  if (values.numel() > 0)
-    op.backend.dequantize({.quantized = encoded}, values.data(), values.dtype(), op.call);
-  multiply_values(op, values, problem);
+  QuantizedView codes = view_of(x);
+  problem.x = {.values = {.dtype = facts_of(x.format).exact_in_bfloat16 ? DType::kBFloat16 : DType::kFloat32,
+                          .stride = codes.cols},
+               .codes = &codes,
+               .scale = std::exchange(codes.global, {})};
+  op.backend.linear(problem, op.call);
 }
 
 Tensor run(const Tensor& x, const Operands& operands, const Context& context) {

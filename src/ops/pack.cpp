@@ -8,12 +8,12 @@ namespace {
 constexpr int64_t kPartAlignment = 64;
 
 bool tiles_replace(std::string_view part, Format format) {
-  return part == "codes" || (part == "scales" && format != Format::kFp8);
+  return part == "codes" || (part == "scales" && !facts_of(format).scales_sums);
 }
 
 int64_t tile_bytes(const QuantizedTensor& q, Device device) {
   const QuantizedView view = view_of(q);
-  return view.numel() == 0 ? 0 : backend_for(device).tile_bytes(view);
+  return view.numel() == 0 || !facts_of(q.format).is_tiled ? 0 : backend_for(device).tile_bytes(view);
 }
 
 /// Points the parts into the memory at `base`, after `tiles` bytes. Returns the bytes used in all.
@@ -48,18 +48,17 @@ Tensor allocate_storage(const Operation& op, QuantizedTensor parts, int64_t tile
 
 }  // namespace
 
-PackedWeight detail::assemble(QuantizedTensor parts, std::optional<ExponentRange> tiling,
-                              const Tensor& storage) {
+PackedWeight detail::assemble(QuantizedTensor parts, PackHints hints, const Tensor& storage) {
   auto* base = storage.data<uint8_t>();
-  const int64_t bytes =
-      place_parts(parts, tiling ? tile_bytes(parts, storage.device()) : 0, base, storage.device());
+  const int64_t tiles = tile_bytes(parts, storage.device());
+  const int64_t bytes = place_parts(parts, tiles, base, storage.device());
   if (storage.nbytes() != bytes || !storage.is_contiguous() ||
       reinterpret_cast<std::uintptr_t>(base) % kPartAlignment != 0) {
     fail("a packed weight needs {} contiguous bytes aligned to {}, but has {} at {}; pack it again", bytes,
          kPartAlignment, storage.nbytes(), storage.data());
   }
-  const PackedView view{view_of(parts), tiling ? base : nullptr, tiling.value_or(ExponentRange{})};
-  return PackedWeight(std::make_shared<const Packing>(Packing{storage, std::move(parts), tiling, view}));
+  const PackedView view{view_of(parts), tiles > 0 ? base : nullptr, hints};
+  return PackedWeight(std::make_shared<const Packing>(Packing{storage, std::move(parts), view}));
 }
 
 Format PackedWeight::format() const { return packing_->parts.format; }
@@ -70,22 +69,16 @@ int64_t PackedWeight::nbytes() const { return packing_->storage.nbytes(); }
 PackedWeight pack(const QuantizedTensor& q, const Context& context) {
   const Operation op("pack", q.codes.device(), context);
   const QuantizedTensor parts = dense_parts(op, "q", q);
-  if (q.format == Format::kDynamic8)
-    fail("pack: `q` is dynamic8, which cannot be multiplied; use fp8 or mxfp8");
+  if (!facts_of(q.format).multiplies)
+    fail("pack: `q` is {}, which cannot be multiplied; use fp8 or mxfp8", name_of(q.format));
   if (q.shape.size() != 2 && q.shape.size() != 3) {
     fail("pack: `q` has shape {}; pass a weight [out, in], or experts [experts, out, in]", q.shape);
   }
-  Tensor storage;
-  std::optional<ExponentRange> tiling;
-  if (const int64_t tiles = tile_bytes(parts, op.call.device); tiles > 0) {
-    storage = allocate_storage(op, parts, tiles);
-    tiling = op.backend.pack(view_of(parts), storage.data<uint8_t>(), op.call);
-  }
-  if (!tiling) {
-    storage = {};
-    storage = allocate_storage(op, parts, 0);
-  }
-  PackedWeight w = detail::assemble(parts, tiling, storage);
+  const int64_t tiles = tile_bytes(parts, op.call.device);
+  const Tensor storage = allocate_storage(op, parts, tiles);
+  const PackHints hints =
+      tiles > 0 ? op.backend.pack(view_of(parts), storage.data<uint8_t>(), op.call) : PackHints{};
+  PackedWeight w = detail::assemble(parts, hints, storage);
   copy_parts(op, parts, w.packing().parts);
   return w;
 }
@@ -96,7 +89,7 @@ QuantizedTensor unpack(const PackedWeight& w, const Context& context) {
   QuantizedTensor q = packing.parts;
   for_each_part(q, [&](std::string_view, Tensor& part) { part = op.empty(part.dtype(), part.shape()); });
   copy_parts(op, packing.parts, q);
-  if (packing.tiling) {
+  if (packing.view.tiles != nullptr) {
     if (q.scale_layout == ScaleLayout::kSwizzled) {
       op.backend.zero(q.scales.data(), static_cast<size_t>(q.scales.nbytes()), op.call);
     }

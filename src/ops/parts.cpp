@@ -17,61 +17,95 @@ int64_t cut_to(int64_t extent, int64_t length) {
   return greater<int64_t>(1, extent == BlockSize::kWhole ? length : lesser(extent, length));
 }
 
-template <class F>
-BlockSize resolve_block_size(std::string_view operation, BlockSize block) {
+BlockSize resolve_block_size(std::string_view operation, const FormatFacts& facts, BlockSize block) {
   const auto refuse = [&](std::string_view remedy) {
-    fail("{}: `block_size` is {} x {}, but {} takes {}", operation, block.rows, block.cols,
-         name_of(F::kFormat), remedy);
+    fail("{}: `block_size` is {} x {}, but {} takes {}", operation, block.rows, block.cols, facts.name,
+         remedy);
   };
-  if constexpr (F::kBlocking == Blocking::kRectangles) {
+  if (facts.blocking == Blocking::kRectangles) {
     if (block == BlockSize{}) return {1, BlockSize::kWhole};
     for (const int64_t extent : {block.rows, block.cols}) {
       if (extent < 1 && extent != BlockSize::kWhole)
         refuse("positive rows and columns, or -1 for a whole axis");
     }
-  } else if (block == BlockSize{}) {
-    return {1, F::kBlockSize};
-  } else if constexpr (F::kBlocking == Blocking::kAlongRows) {
-    if (block != BlockSize{1, F::kBlockSize}) refuse(text("only blocks of {}", F::kBlockSize));
-  } else if (block.rows != 1 || block.cols < F::kMinBlockSize || block.cols > F::kMaxBlockSize ||
-             !std::has_single_bit(static_cast<uint64_t>(block.cols))) {
-    refuse(text("one row of a power of two from {} to {}", F::kMinBlockSize, F::kMaxBlockSize));
+    return block;
+  }
+  const auto [least, usual, most] = facts.block_lengths;
+  if (block == BlockSize{}) return {1, usual};
+  if (block.rows != 1 || block.cols < least || block.cols > most ||
+      !std::has_single_bit(static_cast<uint64_t>(block.cols))) {
+    refuse(least == most ? text("only blocks of {}", usual)
+                         : text("one row of a power of two from {} to {}", least, most));
   }
   return block;
 }
 
-template <class F>
-void outline_parts(QuantizedTensor& q, DType dtype, bool double_quant) {
-  const int64_t cols = q.shape.back();
-  if constexpr (F::kBlocking == Blocking::kAlongRows) {
-    const Shape rows = leading(q.shape, 1);
-    const int64_t blocks = ceil_div(cols, F::kBlockSize);
-    const DType code_dtype = F::kBits == 4                               ? DType::kUInt8
-                             : std::is_same_v<typename F::Element, E4M3> ? DType::kFloat8E4M3
-                                                                         : DType::kFloat8E5M2;
-    q.codes = spec(code_dtype, appended(rows, blocks * F::kBlockSize * F::kBits / 8));
-    q.scales = spec(MxFormat<F> ? DType::kUInt8 : DType::kFloat8E4M3,
-                    q.scale_layout == ScaleLayout::kSwizzled
-                        ? Shape{round_up(checked_numel(rows), 128), round_up(blocks, 4)}
-                        : appended(rows, blocks));
-    if (!MxFormat<F>) q.global_scale = spec(DType::kFloat32, {});
-  } else if constexpr (F::kBlocking == Blocking::kFlat) {
-    const int64_t numel = checked_numel(q.shape);
-    const int64_t blocks = ceil_div(numel, q.block_size.cols);
-    q.codes = spec(DType::kUInt8, F::kBits == 8 ? q.shape : Shape{ceil_div(numel, 2)});
-    q.scales = spec(double_quant ? DType::kUInt8 : DType::kFloat32, {blocks});
-    if (double_quant) {
-      q.nested_scales = spec(DType::kFloat32, {ceil_div(blocks, NestedScales::kBlockSize)});
-      q.nested_offset = spec(DType::kFloat32, {});
-    }
-    if (double_quant || F::kBits == 8) q.code_book = spec(DType::kFloat32, {256});
-  } else {
-    const int64_t rows = matrix_rows(q.shape);
-    Shape shape = leading(q.shape, 2);
-    if (q.shape.size() > 1) shape.push_back(ceil_div(rows, cut_to(q.block_size.rows, rows)));
-    q.codes = spec(DType::kFloat8E4M3, q.shape);
-    q.scales = spec(dtype, appended(shape, ceil_div(cols, cut_to(q.block_size.cols, cols))));
+/// `values` is the type of what was quantized.
+DType scale_dtype(ScaleKind kind, DType values) {
+  switch (kind) {
+    case ScaleKind::kE4M3:
+      return DType::kFloat8E4M3;
+    case ScaleKind::kE8M0:
+      return DType::kUInt8;
+    case ScaleKind::kFloat32:
+      return DType::kFloat32;
+    case ScaleKind::kFloating:
+      break;
   }
+  return values;
+}
+
+struct PartShapes {
+  Shape codes;
+  Shape scales;
+};
+
+PartShapes part_shapes(const QuantizedTensor& q, const FormatFacts& facts) {
+  const int64_t cols = q.shape.back();
+  const int64_t blocks_per_row = ceil_div(cols, cut_to(q.block_size.cols, cols));
+  switch (facts.blocking) {
+    case Blocking::kAlongRows: {
+      const Shape rows = leading(q.shape, 1);
+      return {appended(rows, blocks_per_row * q.block_size.cols * facts.code_bits / 8),
+              q.scale_layout == ScaleLayout::kSwizzled
+                  ? Shape{round_up(checked_numel(rows), 128), round_up(blocks_per_row, 4)}
+                  : appended(rows, blocks_per_row)};
+    }
+    case Blocking::kFlat: {
+      const int64_t numel = checked_numel(q.shape);
+      return {facts.code_bits == 8 ? q.shape : Shape{ceil_div(numel, 2)},
+              {ceil_div(numel, q.block_size.cols)}};
+    }
+    case Blocking::kRectangles:
+      break;
+  }
+  const int64_t rows = matrix_rows(q.shape);
+  Shape block_rows = leading(q.shape, 2);
+  if (q.shape.size() > 1) block_rows.push_back(ceil_div(rows, cut_to(q.block_size.rows, rows)));
+  return {q.shape, appended(block_rows, blocks_per_row)};
+}
+
+void outline_parts(QuantizedTensor& q, const FormatFacts& facts, DType dtype, bool double_quant) {
+  const auto [codes, scales] = part_shapes(q, facts);
+  q.codes = spec(facts.code_dtype, codes);
+  q.scales = spec(double_quant ? DType::kUInt8 : scale_dtype(facts.scale, dtype), scales);
+  if (facts.has_global_scale) q.global_scale = spec(DType::kFloat32, {});
+  if (double_quant) {
+    q.nested_scales = spec(DType::kFloat32, {ceil_div(q.scales.numel(), NestedScales::kBlockSize)});
+    q.nested_offset = spec(DType::kFloat32, {});
+  }
+  if (double_quant || facts.element == ElementKind::kStoredBook) q.code_book = spec(DType::kFloat32, {256});
+}
+
+/// Throws if an option `is_set` for a format of which `fact` is false.
+void check_option(std::string_view operation, Format format, bool is_set, std::string_view option,
+                  bool FormatFacts::* fact) {
+  if (!is_set || facts_of(format).*fact) return;
+  std::vector<std::string_view> takers;
+  for (int i = 0; i < kFormatCount; ++i) {
+    if (const FormatFacts other = facts_of(static_cast<Format>(i)); other.*fact) takers.push_back(other.name);
+  }
+  fail("{}: {} is for {}, but `format` is {}", operation, option, fmt::join(takers, ", "), name_of(format));
 }
 
 void check_global_scale(std::string_view operation, const Tensor& scale, const Shape& shape) {
@@ -106,7 +140,8 @@ struct PartCheck {
     }
     const DType dtype = found->dtype();
     const bool raw_bytes = dtype == DType::kUInt8 && size_of(wanted->dtype()) == 1;
-    const bool exponents = dtype == DType::kFloat8E8M0 && is_mx(q.format) && part == "scales";
+    const bool exponents =
+        dtype == DType::kFloat8E8M0 && facts_of(q.format).scale == ScaleKind::kE8M0 && part == "scales";
     const bool dtype_fits = dtype == wanted->dtype() || raw_bytes || exponents;
     const bool shape_fits = same_but_for_ones(found->shape(), wanted->shape()) ||
                             (may_be_flat && same_but_for_ones(found->shape(), {wanted->numel()}));
@@ -122,33 +157,26 @@ struct PartCheck {
 
 QuantizedTensor outline(std::string_view operation, Format format, const Shape& shape, DType dtype,
                         const QuantizeOptions& options) {
-  const auto only_for = [&](bool refused, std::string_view option, std::string_view formats) {
-    if (refused) fail("{}: {} is for {}, but `format` is {}", operation, option, formats, name_of(format));
-  };
   const ScaleRule rule = options.scale_rule;
-  const Blocking blocking = blocking_of(format);
+  const FormatFacts facts = facts_of(format);
   if (shape.empty()) fail("{}: `shape` is []; give it at least one axis", operation);
   checked_numel(shape);
-  if (rule != ScaleRule::kAbsmax && rule != ScaleRule::kSearch) {
-    only_for(!is_mx(format), text("`scale_rule` {}", name_of(rule)), "the MX formats");
+  if (rule != ScaleRule::kAbsmax) {
+    check_option(operation, format, true, text("`scale_rule` {}", name_of(rule)),
+                 rule == ScaleRule::kSearch ? &FormatFacts::may_search : &FormatFacts::has_exponent_rules);
   }
-  only_for(rule == ScaleRule::kSearch && (format == Format::kFp8 || format == Format::kDynamic8),
-           "`scale_rule` search", "nvfp4, nf4, fp4 and the MX formats");
-  only_for((options.global_scale || options.global_scale_divides) && format != Format::kNvfp4,
-           "`global_scale`", "nvfp4");
-  only_for(options.double_quant && (blocking != Blocking::kFlat || code_bits(format) != 4), "`double_quant`",
-           "nf4 and fp4");
-  only_for(options.scale_layout == ScaleLayout::kSwizzled && blocking != Blocking::kAlongRows,
-           "a swizzled `scale_layout`", "nvfp4 and the MX formats");
+  check_option(operation, format, options.global_scale || options.global_scale_divides, "`global_scale`",
+               &FormatFacts::has_global_scale);
+  check_option(operation, format, options.double_quant, "`double_quant`", &FormatFacts::may_nest_scales);
+  check_option(operation, format, options.scale_layout == ScaleLayout::kSwizzled, "a swizzled `scale_layout`",
+               &FormatFacts::may_swizzle_scales);
 
   QuantizedTensor q{.format = format,
                     .shape = shape,
                     .global_scale_divides = options.global_scale_divides,
                     .scale_layout = options.scale_layout};
-  visit_format(format, [&]<class F>(F) {
-    q.block_size = resolve_block_size<F>(operation, options.block_size);
-    outline_parts<F>(q, dtype, options.double_quant);
-  });
+  q.block_size = resolve_block_size(operation, facts, options.block_size);
+  outline_parts(q, facts, dtype, options.double_quant);
   if (options.global_scale) {
     check_global_scale(operation, *options.global_scale, shape);
     q.global_scale = spec(DType::kFloat32, options.global_scale->shape());
@@ -157,8 +185,8 @@ QuantizedTensor outline(std::string_view operation, Format format, const Shape& 
 }
 
 QuantizedTensor check_parts(std::string_view operation, std::string_view argument, QuantizedTensor q) {
-  if (q.format == Format::kFp8 && q.block_size == BlockSize{} && matrix_rows(q.shape) > 1 &&
-      same_but_for_ones(q.scales.shape(), leading(q.shape, 2))) {
+  if (blocking_of(q.format) == Blocking::kRectangles && q.block_size == BlockSize{} &&
+      matrix_rows(q.shape) > 1 && same_but_for_ones(q.scales.shape(), leading(q.shape, 2))) {
     q.block_size = {BlockSize::kWhole, BlockSize::kWhole};
   }
   const QuantizedTensor wanted = outline(operation, q.format, q.shape,
@@ -172,10 +200,7 @@ QuantizedTensor check_parts(std::string_view operation, std::string_view argumen
   const PartCheck check{operation, argument, q};
   check("codes", q.codes, wanted.codes, blocking_of(q.format) == Blocking::kFlat);
   check("scales", q.scales, wanted.scales, q.scale_layout == ScaleLayout::kSwizzled);
-  check("global_scale", q.global_scale, wanted.global_scale);
-  check("nested_scales", q.nested_scales, wanted.nested_scales);
-  check("nested_offset", q.nested_offset, wanted.nested_offset);
-  check("code_book", q.code_book, wanted.code_book);
+  for (const auto& [name, member] : kOptionalParts) check(name, q.*member, wanted.*member);
   return q;
 }
 

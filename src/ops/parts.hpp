@@ -6,15 +6,25 @@
 
 namespace nybble {
 
+/// A part that only some tensors have.
+struct OptionalPart {
+  std::string_view name;
+  std::optional<Tensor> QuantizedTensor::* member;
+};
+
+inline constexpr std::array kOptionalParts = {OptionalPart{"global_scale", &QuantizedTensor::global_scale},
+                                              OptionalPart{"nested_scales", &QuantizedTensor::nested_scales},
+                                              OptionalPart{"nested_offset", &QuantizedTensor::nested_offset},
+                                              OptionalPart{"code_book", &QuantizedTensor::code_book}};
+
 /// Calls `visit(name, tensor)` on each part that is present, in a fixed order.
 template <class Quantized, class Visitor>
 void for_each_part(Quantized& q, Visitor&& visit) {
   visit("codes", q.codes);
   visit("scales", q.scales);
-  if (q.global_scale) visit("global_scale", *q.global_scale);
-  if (q.nested_scales) visit("nested_scales", *q.nested_scales);
-  if (q.nested_offset) visit("nested_offset", *q.nested_offset);
-  if (q.code_book) visit("code_book", *q.code_book);
+  for (const auto& [name, member] : kOptionalParts) {
+    if (auto& part = q.*member) visit(name, *part);
+  }
 }
 
 /// What `quantize` returns for an input of this shape and type, with no memory behind the parts.
@@ -29,7 +39,7 @@ QuantizedTensor check_parts(std::string_view operation, std::string_view argumen
 /// `check_parts`, then that all are on the call's device, then dense copies of those that need them.
 QuantizedTensor dense_parts(const Operation& op, std::string_view argument, const QuantizedTensor& q);
 
-/// Of checked, dense parts.
+/// A view of `q`, whose parts the caller has checked and made contiguous.
 QuantizedView view_of(const QuantizedTensor& q);
 
 }  // namespace nybble

@@ -32,8 +32,25 @@ QuantizedTensor checked_out(const Operation& op, const QuantizedTensor& given, c
   return out;
 }
 
+/// Checks `options.scales`, and gives `q` their type where the format allows several.
+void adopt_scales(const Operation& op, const QuantizeOptions& options, QuantizedTensor& q) {
+  const Tensor& scales = *options.scales;
+  op.check_present("scales", scales);
+  if (options.scale_rule != ScaleRule::kAbsmax || options.double_quant) {
+    fail("{}: `scales` are given, so `{}` has none to choose; leave one of them out", op.name,
+         options.double_quant ? "double_quant" : "scale_rule");
+  }
+  if (q.global_scale && !options.global_scale)
+    fail("{}: `scales` are given without the `global_scale` that they go with; pass that too", op.name);
+  QuantizedTensor given = q;
+  given.scales = scales;
+  check_parts(op.name, "options", given);
+  if (is_floating(scales.dtype())) q.scales = Tensor(nullptr, scales.dtype(), q.scales.shape());
+}
+
 void encode(const Operation& op, const Source& x, const QuantizedTensor& q, const QuantizeOptions& options) {
   const QuantizedView view = view_of(q);
+  if (options.scales) return op.backend.round_codes(x, view, op.call);
   if (q.global_scale && !options.global_scale) op.backend.choose_global_scale(x, view, op.call);
   if (!options.double_quant) return op.backend.quantize(x, view, options.scale_rule, op.call);
 
@@ -51,6 +68,7 @@ QuantizedTensor quantize_checked(const Operation& op, const Tensor& x, const Ten
                                  const QuantizeOptions& options) {
   QuantizedTensor q = outline(op.name, format, x.shape(), x.dtype(), options);
   if (options.global_scale) op.check_present("global_scale", *options.global_scale);
+  if (options.scales) adopt_scales(op, options, q);
   if (options.out) {
     q = checked_out(op, *options.out, q, {&x, up != nullptr ? up : &x});
   } else {
@@ -74,7 +92,10 @@ QuantizedTensor quantize_checked(const Operation& op, const Tensor& x, const Ten
     }
     return q;
   }
-  if (q.scale_layout == ScaleLayout::kSwizzled) {
+  if (options.scales) {
+    const Tensor given = op.dense(*options.scales);
+    op.copy(given, Tensor(q.scales.data(), given.dtype(), given.shape(), op.call.device));
+  } else if (q.scale_layout == ScaleLayout::kSwizzled) {
     op.backend.zero(q.scales.data(), static_cast<size_t>(q.scales.nbytes()), op.call);
   }
   const RowTensor values = op.rows(x);

@@ -15,7 +15,9 @@ add_library(nybble_device_tests OBJECT
   arguments_test.cpp
   experts_test.cpp
   fp4_test.cpp
+  finite_test.cpp
   gemm_test.cpp
+  given_scales_test.cpp
   linear_test.cpp
   numerics_test.cpp
   pack_test.cpp

@@ -71,6 +71,28 @@ TEST_P(Pack, GivesEqualBytesForEqualWeights) {
   }
 }
 
+// This is what keeps a captured graph right: it holds the first weight's address, hints and choice of kernel.
+TEST_P(Pack, StorageTakesAnyOtherValues) {
+  for (const Encoding& encoding : plain_encodings()) {
+    for (const ScaleRange range : {ScaleRange{1, 6}, {-12, 12}, {-100, -95}, {-60, 60}}) {
+      const DType dtype = random.one_in(2) ? DType::kBFloat16 : DType::kFloat16;
+      Product product = random_product(encoding, dtype, random.integer(1, 20), {20, 256});
+      product.out_dtype = DType::kFloat32;
+      product.w = random_weight(random, encoding, {20, 256}, range);
+      if (facts_of(encoding.format).has_byte_scales() && random.one_in(2)) {
+        for (const uint8_t odd : {0x00, 0xFF, 0x83})
+          product.w.scales.data<uint8_t>()[random.integer(0, product.w.scales.numel() - 1)] = odd;
+      }
+      const DType scales = is_floating(product.w.scales.dtype()) ? product.w.scales.dtype() : dtype;
+      const PackedWeight w =
+          packed(reference_quantize(random_tensor(random, scales, {20, 256}), encoding.format, {}));
+      backend_for(device()).copy(packed(product.w).packing().storage, w.packing().storage,
+                                 {device(), context});
+      verify_with(w, product);
+    }
+  }
+}
+
 TEST_P(Pack, KeepsNoViewOfItsArgument) {
   for (const Encoding& encoding : weight_encodings()) {
     const QuantizedTensor q = random_weight(random, encoding, {16, 128});

@@ -125,16 +125,16 @@ class Layout(NamedTuple):
     native: _native.Layout
 
 
-def write_layout(outline: QuantizedTensor, tiling: bytes) -> str:
+def write_layout(outline: QuantizedTensor, hints: bytes) -> str:
     parts = {
         name: [str(part.dtype).removeprefix("torch."), part.shape] for name, part in parts_of(outline).items()
     }
-    return json.dumps([settings_of(outline), parts, tiling.hex()], separators=(",", ":"))
+    return json.dumps([settings_of(outline), parts, hints.hex()], separators=(",", ":"))
 
 
 @functools.lru_cache(maxsize=4096)
 def read_layout(text: str) -> Layout:
-    settings, specs, tiling = json.loads(text)
+    settings, specs, hints = json.loads(text)
     # The result is cached, so it must not belong to whatever tracing mode is active now.
     with without_dispatch_modes():
         parts = {
@@ -142,7 +142,7 @@ def read_layout(text: str) -> Layout:
             for name, (dtype, shape) in specs.items()
         }
         outline = from_settings(settings, parts)
-        return Layout(outline, _native.layout(outline, bytes.fromhex(tiling)))
+        return Layout(outline, _native.layout(outline, bytes.fromhex(hints)))
 
 
 class PackedWeight:
@@ -262,7 +262,7 @@ def hold(layer: torch.nn.Module, w: PackedWeight) -> PackedWeight:
 def _meaning_of_bytes(w: PackedWeight) -> tuple[Any, ...]:
     """Leaves out what checkpoints vary without changing a byte: axes of length 1, and the type of a byte."""
     parts = {name: (as_bytes(part).dtype, part.numel()) for name, part in parts_of(w._outline).items()}
-    return w.device, w.nbytes, settings_of(w._outline), parts, json.loads(w._layout)[2]
+    return w.device, w.nbytes, settings_of(w._outline), parts
 
 
 def overwrite(old: PackedWeight, new: PackedWeight) -> PackedWeight:
@@ -307,8 +307,8 @@ def pack(q: QuantizedTensor) -> PackedWeight:
     check_type("pack", "q", q, QuantizedTensor, "pass a QuantizedTensor, such as nybble.quantize returns")
     if isinstance(q.codes, Tensor) and q.codes.is_meta:
         return PackedWeight(torch.empty(q.nbytes, dtype=torch.uint8, device="meta"), write_layout(q, b""))
-    storage, outline, tiling = _native.pack(q)
-    return PackedWeight(storage, write_layout(QuantizedTensor(**outline), tiling))
+    storage, outline, hints = _native.pack(q)
+    return PackedWeight(storage, write_layout(QuantizedTensor(**outline), hints))
 
 
 def unpack(w: PackedWeight) -> QuantizedTensor:

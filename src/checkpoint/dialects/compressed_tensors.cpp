@@ -89,11 +89,12 @@ Json scheme_of(const Layer& layer) {
   std::string format = "float-quantized";
   if (q.format != Format::kFp8) {
     format = text("{}-{}quantized", name_of(q.format), code_bits(q.format) == 4 ? "pack-" : "");
-    weights["strategy"] = is_mx(q.format) ? "group" : "tensor_group";
+    weights["strategy"] = facts_of(q.format).scale == ScaleKind::kE8M0 ? "group" : "tensor_group";
     weights["group_size"] = q.block_size.cols;
-    weights["scale_dtype"] = is_mx(q.format) ? "torch.uint8" : "torch.float8_e4m3fn";
+    weights["scale_dtype"] =
+        facts_of(q.format).scale == ScaleKind::kE8M0 ? "torch.uint8" : "torch.float8_e4m3fn";
     inputs = weights;
-    inputs["dynamic"] = is_mx(q.format) ? Json(true) : Json("local");
+    inputs["dynamic"] = facts_of(q.format).scale == ScaleKind::kE8M0 ? Json(true) : Json("local");
   } else {
     const Fp8Blocks blocks = fp8_blocks(q);
     weights["strategy"] = blocks == Fp8Blocks::kTensor ? "tensor"

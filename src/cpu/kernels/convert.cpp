@@ -30,10 +30,10 @@ struct Elements {
   static constexpr int kPerByte = 8 / F::kBits;
 
   const QuantizedView q;
-  const float* table = F::kBits == 4 ? nibble_values(F::kFormat) : q.code_book;
+  const float* table = F::kBits == 4 ? nibble_values_of(q.format) : q.code_book;
 
   [[nodiscard]] float one(int64_t index) const {
-    if constexpr (F::kBits == 4 || F::kBlocking == Blocking::kFlat) {
+    if constexpr (F::kBits == 4 || HasCodeBook<F>) {
       return table[q.code<F>(index)];
     } else {
       return F::Element::decode(q.code<F>(index));
@@ -43,8 +43,8 @@ struct Elements {
   /// From the start of a byte.
   [[nodiscard]] NYBBLE_INLINE Floats vector(int64_t index) const {
     if constexpr (F::kBits == 4) {
-      return lookup(table, spread_nibbles<F::kBlocking == Blocking::kFlat>(q.codes + (index >> 1)));
-    } else if constexpr (F::kBlocking == Blocking::kFlat) {
+      return lookup(table, spread_nibbles<F::facts().high_nibble_first>(q.codes + (index >> 1)));
+    } else if constexpr (HasCodeBook<F>) {
       Floats values{};
       for (int i = 0; i < kLanes; ++i) values[i] = one(index + i);
       return values;
@@ -66,10 +66,11 @@ template <class F>
 void decode_along_rows(const QuantizedView& encoded, Run run, float* to) {
   const Elements<F> elements{encoded};
   const QuantizedView& q = elements.q;
+  static_assert(HasExponentScales<F> || HasE4M3Scales<F>);
   const Global global = q.global.at(run.row);
   const auto step = [&](int i) NYBBLE_INLINE {
     const uint8_t scale = static_cast<const uint8_t*>(q.scales)[q.scale_index<F>(run.row, run.col + i)];
-    return MxFormat<F> ? E8M0::decode(scale) : global.apply(kE4M3Values[scale]);
+    return HasExponentScales<F> ? E8M0::decode(scale) : global.apply(kE4M3Values[scale]);
   };
   const int64_t first = run.row * q.code_cols<F>() + run.col;
   int i = 0;

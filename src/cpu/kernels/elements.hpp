@@ -9,17 +9,15 @@
 
 namespace nybble::cpu {
 
-inline constexpr std::array<float, 16> kE2M1Values = [] {
-  std::array<float, 16> values{};
-  for (uint32_t code = 0; code < 16; ++code) values[code] = E2M1::decode(code);
-  return values;
-}();
+template <class F>
+inline constexpr std::array<float, 16> kNibbleValues = nibble_values<F>();
 
-/// What the 16 codes of a 4-bit format stand for.
-constexpr const float* nibble_values(Format format) {
-  return format == Format::kNf4   ? kNf4Book.values.data()
-         : format == Format::kFp4 ? kFp4Book.values.data()
-                                  : kE2M1Values.data();
+/// What the 16 codes of a 4-bit format stand for. Null for a wider one.
+constexpr const float* nibble_values_of(Format format) {
+  return visit_format(format, []<class F>(F) -> const float* {
+    if constexpr (F::kBits == 4) return kNibbleValues<F>.data();
+    return nullptr;
+  });
 }
 
 }  // namespace nybble::cpu

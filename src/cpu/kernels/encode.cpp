@@ -130,6 +130,8 @@ class BlockEncoder {
 
  private:
   static constexpr bool kFlat = F::kBlocking == Blocking::kFlat;
+  static_assert(kFlat ? HasCodeBook<F> : HasMinifloatCodes<F> && F::facts().has_byte_scales(),
+                "other formats need their own way to scales and codes");
   using Scale = search::Scale<F>;
 
   /// Whether all of a block's codes are those of zero, whatever its values.
@@ -137,7 +139,7 @@ class BlockEncoder {
     if constexpr (kFlat) {
       return !is_finite(scales_[b]);
     } else {
-      return scales_[b] == F::Scale::kNanCode || (!MxFormat<F> && absmax_[b] == 0);
+      return scales_[b] == F::Scale::kNanCode || (!HasExponentScales<F> && absmax_[b] == 0);
     }
   }
 
@@ -163,7 +165,7 @@ class BlockEncoder {
     generate(scales_.data(), blocks_, [=, this](int b) {
       if constexpr (kFlat) {
         return F::scale_for(absmax_[b], b == short_block);
-      } else if constexpr (MxFormat<F>) {
+      } else if constexpr (HasExponentScales<F>) {
         return F::scale_for(absmax_[b], rule);
       } else {
         return F::scale_for(absmax_[b], global);
@@ -245,7 +247,7 @@ class BlockEncoder {
         generate(codes, padded_, [&](int i) { return F::book().nearest(normalized[i]); });
       }
     } else {
-      if constexpr (MxFormat<F>) {
+      if constexpr (HasExponentScales<F>) {
         spread(steps_, [this](int b) { return F::inverse(scales_[b]); });
         generate(codes, padded_, [this](int i) { return F::encode(values_[i] * steps_[i]); });
       } else {
@@ -268,7 +270,8 @@ class BlockEncoder {
       std::memcpy(to, codes.data(), static_cast<size_t>(count));
     } else {
       generate(to, ceil_div(count, 2), [&](int i) {
-        return kFlat ? codes[2 * i] << 4 | codes[2 * i + 1] : codes[2 * i] | codes[2 * i + 1] << 4;
+        return F::facts().high_nibble_first ? codes[2 * i] << 4 | codes[2 * i + 1]
+                                            : codes[2 * i] | codes[2 * i + 1] << 4;
       });
     }
   }
@@ -316,9 +319,16 @@ uint32_t largest(const Source& x, Run run, bool skip_non_finite) {
   return most;
 }
 
+bool any_exceeds(const float* values, int count, float limit) {
+  uint32_t signs = 0;
+  for (int i = 0; i < count; ++i) signs |= bits_of(limit) - magnitude_bits(values[i]);
+  return signs >> 31 != 0;
+}
+
 }  // namespace
 
-extern const Codec kCodec = {load_floats, store_floats, decode, largest, encode_blocks, encode_fp8};
+extern const Codec kCodec = {load_floats, store_floats,  decode,    any_exceeds,
+                             largest,     encode_blocks, encode_fp8};
 
 }  // namespace nybble::cpu::NYBBLE_ISA
 NYBBLE_END_ISA

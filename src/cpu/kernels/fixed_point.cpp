@@ -21,11 +21,11 @@ namespace {
 /// The low and the high bytes of the integers that a format's codes stand for.
 using IntegerBytes = std::array<std::array<uint8_t, 16>, 2>;
 
-template <Format kFormat>
+template <class F>
 constexpr IntegerBytes kIntegerBytes = [] {
   IntegerBytes planes{};
   for (int code = 0; code < 16; ++code) {
-    const float value = nibble_values(kFormat)[code] * denominator(kFormat);
+    const float value = kNibbleValues<F>[code] * fixed_point<F>().denominator;
     const auto integer = static_cast<int>(value < 0 ? value - 0.5F : value + 0.5F);
     planes[0][code] = static_cast<uint8_t>(integer);
     planes[1][code] = static_cast<uint8_t>(integer >> 8);
@@ -144,7 +144,7 @@ void stream_digits(Chunk chunk) {
   constexpr int kVectors = 4;
   constexpr int kPartBytes = 16 * kVectors * kLanes / 2;
   static constexpr auto kBiased = [] {
-    std::array<uint8_t, 16> table = kIntegerBytes<Format::kMxfp4>[0];
+    std::array<uint8_t, 16> table = kIntegerBytes<Mxfp4>[0];
     for (uint8_t& integer : table) integer += kE2M1Bias;
     return table;
   }();
@@ -254,7 +254,7 @@ NYBBLE_INLINE inline Floats e2m1_values(Words codes) {
   // The magnitude's bits come along with the sign, so the table holds them flipped in advance.
   static constexpr auto kFlipped = [] {
     std::array<uint32_t, 8> table{};
-    for (uint32_t code = 0; code < 8; ++code) table[code] = bits_of(kE2M1Values[code]) ^ code << 28;
+    for (uint32_t code = 0; code < 8; ++code) table[code] = bits_of(E2M1::decode(code)) ^ code << 28;
     return table;
   }();
   return as_floats(lookup_of_8(kFlipped.data(), codes) ^ codes << 28);
@@ -299,14 +299,14 @@ void multiply_tiles(const IntegerBytes& integers, const StripProduct& p) {
     } else {
       panel_chunk<kCodeBook, kBlock>(decoder, chunk, p);
     }
-    add_leftovers<kCodeBook>(nibble_values(p.w.quantized.format), chunk, p.tokens);
+    add_leftovers<kCodeBook>(nibble_values_of(p.w.quantized.format), chunk, p.tokens);
   });
 }
 
 void multiply(const StripProduct& p) {
   visit_format(p.w.quantized.format, [&]<class F>(F) {
-    if constexpr (F::kBits == 4) {
-      multiply_tiles<F::kBlocking == Blocking::kFlat, block_cols(F::kFormat)>(kIntegerBytes<F::kFormat>, p);
+    if constexpr (F::kBits == 4 && F::facts().is_tiled) {
+      multiply_tiles<!fixed_point<F>().fits_bytes, fixed_point<F>().block_cols>(kIntegerBytes<F>, p);
     }
   });
 }

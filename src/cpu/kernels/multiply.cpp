@@ -93,11 +93,11 @@ void fill_panel(const Decoder& decoder, Chunk chunk, int row, bool scaled, uint3
 
 template <class Decoder>
 void panel_chunk(const Decoder& decoder, Chunk chunk, const StripProduct& p) {
-  // An element times one of fp8's scales is not exact in an operand, so those scale the sums instead.
-  const bool scaled = p.w.quantized.format != Format::kFp8;
+  const FormatFacts facts = facts_of(p.w.quantized.format);
+  const bool scaled = !facts.scales_sums;
   uint32_t* panel = p.workspace.panel;
   for (int row = 0; row < kStripRows && p.first_row + row < p.w.quantized.rows; row += kPanelRows) {
-    if (kStepCols == 2 && blocking_of(p.w.quantized.format) != Blocking::kFlat) {
+    if (kStepCols == 2 && !facts.rounds_weights()) {
       fill_panel<true>(decoder, chunk, row, scaled, panel);
     } else {
       fill_panel<false>(decoder, chunk, row, scaled, panel);
@@ -132,12 +132,19 @@ void multiply(const StripProduct& p) {
   if constexpr (kStepCols == 1) {
     if (p.w.tiles == nullptr) return multiply_untiled(p);
   }
-  if (format == Format::kMxfp8E5M2) return multiply_tiles(ByteDecoder<E5M2>(), p);
-  if (code_bits(format) == 8) return multiply_tiles(ByteDecoder<E4M3>(), p);
-  if (blocking_of(format) == Blocking::kFlat && !p.x_was_bfloat16) {
-    return multiply_tiles(NibbleDecoder(nibble_values(format)), p);
+  switch (facts_of(format).element) {
+    case ElementKind::kE5M2:
+      return multiply_tiles(ByteDecoder<E5M2>(), p);
+    case ElementKind::kE4M3:
+      return multiply_tiles(ByteDecoder<E4M3>(), p);
+    case ElementKind::kFixedBook:
+      if (!p.x_was_bfloat16) return multiply_tiles(NibbleDecoder(nibble_values_of(format)), p);
+      [[fallthrough]];
+    case ElementKind::kE2M1:
+      return multiply_tiles(NarrowNibbleDecoder(nibble_values_of(format)), p);
+    case ElementKind::kStoredBook:  // never multiplied
+      break;
   }
-  multiply_tiles(NarrowNibbleDecoder(nibble_values(format)), p);
 }
 
 }  // namespace

@@ -13,16 +13,29 @@
 NYBBLE_BEGIN_ISA
 namespace nybble::cpu::NYBBLE_ISA {
 
-/// What makes a format's values whole. nf4's are then rounded, each no further than to bfloat16.
-constexpr int denominator(Format format) {
-  return format == Format::kNf4 ? 2048 : format == Format::kFp4 ? 192 : 2;
+/// How a 4-bit format's weights are multiplied in fixed point.
+struct FixedPoint {
+  int denominator = 1;  ///< Makes its values whole. nf4's are then rounded, no further than to bfloat16.
+  int block_cols = 0;   ///< Activations that share a power of two. They lie within one block of the weight.
+  bool fits_bytes = false;
+};
+
+template <class F>
+constexpr FixedPoint fixed_point() {
+  constexpr int kBlockCols = lesser(F::facts().block_lengths.least, 32);
+  if constexpr (F::facts().element == ElementKind::kE2M1)
+    return {2, kBlockCols, true};
+  else if constexpr (std::is_same_v<F, Nf4>)
+    return {2048, kBlockCols};
+  else if constexpr (std::is_same_v<F, Fp4>)
+    return {192, kBlockCols};
+  else
+    static_assert(F::kBits != 4 || !F::facts().is_tiled);
+  return {};
 }
 
-/// Activations that share a power of two. They lie within one block of the weight.
-constexpr int block_cols(Format format) { return format == Format::kNvfp4 ? 16 : 32; }
-
 inline constexpr int kHeadroom = 7;  ///< Bits below a block's largest significand.
-static_assert(int64_t{denominator(Format::kNf4)} * (255 << kHeadroom) * 32 <= INT32_MAX);
+static_assert(int64_t{fixed_point<Nf4>().denominator} * (255 << kHeadroom) * 32 <= INT32_MAX);
 
 /// Makes E2M1's integers unsigned, as the product of bytes wants one of its operands.
 inline constexpr int kE2M1Bias = 12;
@@ -87,10 +100,11 @@ inline void to_digits(int cols, int block, Token& token) {
 inline void split(const uint16_t* from, int cols, Format format, bool alone, void* to) {
   Token& token = *new (to) Token;
   token.leftover_count = 0;
-  const float weight_unit = 1.0F / static_cast<float>(denominator(format));
-  (block_cols(format) == 16 ? split_blocks<16> : split_blocks<32>)(from, cols, weight_unit, token);
-  token.in_digits = alone && blocking_of(format) == Blocking::kAlongRows;
-  if (token.in_digits) to_digits(cols, block_cols(format), token);
+  const FixedPoint weights = visit_format(format, []<class F>(F) { return fixed_point<F>(); });
+  const float weight_unit = 1.0F / static_cast<float>(weights.denominator);
+  (weights.block_cols == 16 ? split_blocks<16> : split_blocks<32>)(from, cols, weight_unit, token);
+  token.in_digits = alone && weights.fits_bytes;
+  if (token.in_digits) to_digits(cols, weights.block_cols, token);
 }
 
 }  // namespace nybble::cpu::NYBBLE_ISA

@@ -13,15 +13,16 @@ class StripScales {
  public:
   StripScales(const StripProduct& p, const TileLayout& layout)
       : q_(p.w.quantized),
+        kind_(facts_of(q_.format).scale),
+        are_tiled_(layout.scale_size > 0),
         codec_(p.codec),
         stored_(p.w.tiles + layout.scales_at(p.matrix, p.first_row)),
         block_bytes_(layout.scale_size * kStripRows),
         span_(q_.block_cols >= q_.cols ? kChunkCols : static_cast<int>(std::gcd(q_.block_cols, kChunkCols))) {
-    if (q_.format != Format::kFp8 && q_.nested_scales == nullptr) return;
+    if (are_tiled_ && q_.nested_scales == nullptr) return;
     for (int lane = 0; lane < kStripRows; ++lane) {
       const int64_t row = p.matrix * q_.rows + lesser(p.first_row + lane, q_.rows - 1);
-      first_index_[lane] =
-          q_.format == Format::kFp8 ? q_.scale_index<Fp8>(row, 0) : row * q_.blocks_per_row();
+      first_index_[lane] = are_tiled_ ? row * q_.blocks_per_row() : q_.scale_index<Fp8>(row, 0);
     }
   }
 
@@ -30,7 +31,7 @@ class StripScales {
 
   /// Writes [span][row] for the chunk at `col`. Chunks must come in order.
   void decode(int64_t col, int cols, float* to) {
-    if (q_.format == Format::kFp8) {
+    if (!are_tiled_) {
       for (int k = 0; k < cols; k += span_, to += kStripRows) gather((col + k) / q_.block_cols, to);
       return;
     }
@@ -40,9 +41,9 @@ class StripScales {
     const int64_t bytes = count / kStripRows * block_bytes_;
     prefetch(from + 2 * bytes, bytes);
 
-    if (q_.format == Format::kNvfp4) {
+    if (kind_ == ScaleKind::kE4M3) {
       decode_e4m3(from, count, to);
-    } else if (is_mx(q_.format)) {
+    } else if (kind_ == ScaleKind::kE8M0) {
       decode_exponents(from, count, to);
     } else if (q_.nested_scales != nullptr) {
       for (int i = 0; i < count; i += kStripRows) decode_nested(block + i / kStripRows, from + i, to + i);
@@ -110,6 +111,8 @@ class StripScales {
   }
 
   const QuantizedView& q_;
+  ScaleKind kind_;
+  bool are_tiled_;
   const Codec& codec_;
   const uint8_t* stored_;
   int64_t block_bytes_;

@@ -70,7 +70,7 @@ struct Arrange {
     run.scale =
         matrix.tiles[layout.scale_offset(panel, k_tile) +
                      scale_place(row % kPanelRows, col % kTileCols / F::kBlockSize, Tile::kStepBlocks)];
-    if constexpr (!MxFormat<F>) run.scale = E4M3::saturate(NormalScale::value(run.scale));
+    if constexpr (!HasExponentScales<F>) run.scale = E4M3::saturate(NormalScale::value(run.scale));
     return run;
   }
 
@@ -85,7 +85,7 @@ struct Arrange {
       for (int byte = 0; byte < 8; ++byte) run.codes |= uint64_t{codes[byte]} << byte * 8;
     }
     // The tensor cores ignore a scale's sign, so it moves to the codes.
-    if (!MxFormat<F> && (run.scale & E4M3::kSignBit) != 0)
+    if (!HasExponentScales<F> && (run.scale & E4M3::kSignBit) != 0)
       return {run.codes ^ 0x8888888888888888, run.scale ^ E4M3::kSignBit};
     return run;
   }

@@ -10,12 +10,13 @@ namespace nybble::gpu::blackwell {
 namespace tcgen05 = experimental::tcgen05;
 
 template <class F>
-inline constexpr tcgen05::Mma kTileMma{.kind = MxFormat<F> ? tcgen05::Kind::kMxf4 : tcgen05::Kind::kMxf4Nvf4,
-                                       .m = kLines,
-                                       .n = kLines,
-                                       .a = tcgen05::Type::kE2M1,
-                                       .scale = MxFormat<F> ? tcgen05::Type::kUe8M0 : tcgen05::Type::kUe4M3,
-                                       .block = F::kBlockSize};
+inline constexpr tcgen05::Mma kTileMma{
+    .kind = HasExponentScales<F> ? tcgen05::Kind::kMxf4 : tcgen05::Kind::kMxf4Nvf4,
+    .m = kLines,
+    .n = kLines,
+    .a = tcgen05::Type::kE2M1,
+    .scale = HasExponentScales<F> ? tcgen05::Type::kUe8M0 : tcgen05::Type::kUe4M3,
+    .block = F::kBlockSize};
 
 /// As many as 227 KiB holds.
 inline constexpr int kTcgen05Stages = 6;

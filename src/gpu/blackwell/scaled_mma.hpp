@@ -20,7 +20,7 @@ NYBBLE_DEVICE void scaled_mma_16x8x64(float* d, const Chunk& a, uint32_t b0, uin
       : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                                   \
       : "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3]), "r"(b0), "r"(b1), "r"(a_scales), \
         "r"(b_scales))
-  if constexpr (MxFormat<F>) {
+  if constexpr (HasExponentScales<F>) {
     NYBBLE_SCALED_MMA("2X", "ue8m0");
   } else {
     NYBBLE_SCALED_MMA("4X", "ue4m3");

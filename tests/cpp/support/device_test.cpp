@@ -141,6 +141,8 @@ void DeviceTest::TearDown() {
     lost_devices.insert(GetParam());
     FAIL() << error.what();
   }
+  if (declined_ > 0 && accepted_ == 0 && !HasFailure())
+    GTEST_SKIP() << "the chosen kernels declined every problem";
 }
 
 const DeviceInfo& DeviceTest::info() { return *find_device(device()); }
@@ -156,6 +158,7 @@ QuantizedTensor DeviceTest::upload(QuantizedTensor q, Layout layout) const {
 
 QuantizeOptions DeviceTest::upload(QuantizeOptions options) const {
   options.global_scale = upload(options.global_scale);
+  options.scales = upload(options.scales);
   return options;
 }
 
@@ -219,7 +222,17 @@ void DeviceTest::for_each_kernel(const std::string& details, Splits splits,
       if (!is_sampled()) continue;
       Context forced = context;
       forced.overrides = {.kernel = name, .split_k = split_k};
-      check_once("kernel " + label, text("split_k {}, {}", split_k, details), [&] { return check(forced); });
+      check_once("kernel " + label, text("split_k {}, {}", split_k, details), [&] {
+        try {
+          testing::AssertionResult result = check(forced);
+          ++accepted_;
+          return result;
+        } catch (const detail::KernelDeclined&) {
+          if (name.empty()) throw;
+          ++declined_;
+          return testing::AssertionSuccess();
+        }
+      });
     }
   }
 }

@@ -79,7 +79,8 @@ class DeviceTest : public testing::TestWithParam<DeviceType> {
   /// Whether the next multiply is one that NYBBLE_TEST_ONE_IN keeps.
   bool is_sampled();
 
-  /// `check_once` for automatic selection and for each kernel of the device, forced.
+  /// `check_once` for automatic selection and for each kernel of the device, forced. A forced kernel may
+  /// decline. selection_test.cpp says which must not.
   void for_each_kernel(const std::string& details, Splits splits,
                        const std::function<testing::AssertionResult(const Context&)>& check);
 
@@ -91,6 +92,8 @@ class DeviceTest : public testing::TestWithParam<DeviceType> {
   std::set<std::string> failed_;
   size_t turn_ = 0;
   size_t multiplies_ = 0;
+  size_t accepted_ = 0;
+  size_t declined_ = 0;
 };
 
 /// Poisoned memory. Without guard bands, it is a sanitizer that notices a stray access.

@@ -4,9 +4,8 @@
 
 namespace nybble::test {
 
-void ProductTest::verify(const Product& product, Splits splits, Layouts layouts) {
+void ProductTest::verify_with(const PackedWeight& w, const Product& product, Splits splits, Layouts layouts) {
   const Expected expected(product);
-  const PackedWeight w = packed(product.w);
   const auto placed = [&](const std::optional<Tensor>& tensor) {
     return tensor ? std::optional(place(*tensor, layouts.x).view) : std::nullopt;
   };

@@ -19,7 +19,12 @@ struct Layouts {
 class ProductTest : public DeviceTest {
  protected:
   /// Packs the weight, and runs every kernel into poisoned memory.
-  void verify(const Product& product, Splits splits = Splits::kOneInTurn, Layouts layouts = {});
+  void verify(const Product& product, Splits splits = Splits::kOneInTurn, Layouts layouts = {}) {
+    verify_with(packed(product.w), product, splits, layouts);
+  }
+  /// The same, with `w` in place of the product's weight.
+  void verify_with(const PackedWeight& w, const Product& product, Splits splits = Splits::kOneInTurn,
+                   Layouts layouts = {});
   void verify(const Product& product, Layouts layouts) { verify(product, Splits::kOneInTurn, layouts); }
 
   Product random_product(const Encoding& encoding, DType dtype, int64_t tokens, const Shape& w_shape) {

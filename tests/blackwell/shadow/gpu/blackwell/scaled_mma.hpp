@@ -15,7 +15,7 @@ NYBBLE_DEVICE_COLD float scaled_dot(uint32_t a_near, uint32_t a_far, uint32_t b0
   a_scales = shuffle(a_scales, quad + half);
   b_scales = shuffle(b_scales, col * 4);
   const auto scale = [](uint32_t scales, int k) {
-    return F::Scale::decode(scales >> k / F::kBlockSize * 8 & (MxFormat<F> ? 0xFF : 0x7F));
+    return F::Scale::decode(scales >> k / F::kBlockSize * 8 & (HasExponentScales<F> ? 0xFF : 0x7F));
   };
   float sum = 0;
   NYBBLE_NO_UNROLL

@@ -42,7 +42,7 @@ namespace nybble::gpu::blackwell {
 template <class F>
 void scaled_mma_16x8x64(float* d, const Chunk& a, uint32_t b0, uint32_t b1, uint32_t a_scales,
                         uint32_t b_scales) {
-  sim::scaled_mma({d, a, {b0, b1}, a_scales, b_scales, MxFormat<F>});
+  sim::scaled_mma({d, a, {b0, b1}, a_scales, b_scales, HasExponentScales<F>});
 }
 
 }  // namespace nybble::gpu::blackwell

@@ -1,0 +1,77 @@
+// Finite values stay finite, at the top of each type's range.
+
+#include <algorithm>
+
+#include "formats/quantized_view.hpp"
+#include "support/product.hpp"
+
+namespace nybble::test {
+namespace {
+
+class Finite : public ProductTest {
+ protected:
+  /// Activations near the top of `dtype`'s range in every other token, against small weights.
+  Product with_huge_tokens(const Encoding& encoding, DType dtype, int64_t tokens, const Shape& w_shape) {
+    Product product = random_product(encoding, dtype, tokens, w_shape);
+    product.w =
+        reference_quantize(random_tensor(random, DType::kFloat32, w_shape, 1e-4F), encoding.format,
+                           {.block_size = encoding.block_size, .double_quant = encoding.double_quant});
+    product.out_dtype = dtype;
+    const std::vector<float> x = values_of(product.x);
+    for (int64_t i = 0; i < product.x.numel(); ++i) {
+      if (i / w_shape.back() % 2 == 0) set_value(product.x, i, std::clamp(x[i], -2.0F, 2.0F) * 0x1p126F);
+    }
+    return product;
+  }
+};
+NYBBLE_ON_EVERY_DEVICE(Finite);
+
+TEST_P(Finite, SurvivesQuantizingAndDecoding) {
+  for (const Encoding& encoding : all_encodings()) {
+    for (const DType dtype : kFloatingTypes) {
+      const Tensor x = Tensor::empty(dtype, {4, 128});
+      for (int64_t i = 0; i < x.numel(); ++i)
+        set_value(
+            x, i,
+            largest_of(dtype) * (i % 32 == 0 ? 1 : random.uniform(-1, 1) / static_cast<float>(1 + i / 256)));
+      const QuantizedTensor q = quantize(upload(x), encoding.format,
+                                         {.block_size = encoding.block_size,
+                                          .scale_rule = encoding.rule,
+                                          .double_quant = encoding.double_quant},
+                                         context);
+      const auto is_all_finite = [&](const auto& weight) {
+        return std::ranges::all_of(values_of(dequantize(weight, dtype, context).to({})), is_finite);
+      };
+      EXPECT_TRUE(is_all_finite(q)) << describe(q) << ' ' << describe(x) << ' ' << name_of(encoding.rule);
+      if (facts_of(q.format).multiplies) {
+        EXPECT_TRUE(is_all_finite(pack(q, context))) << describe(q) << ' ' << describe(x);
+      }
+    }
+  }
+}
+
+TEST_P(Finite, IsNotFakedForValuesFarBeyondTheType) {
+  for (const Encoding& encoding : plain_encodings()) {
+    const QuantizedTensor q =
+        quantize(upload(filled(-1e6F, DType::kFloat32, {1, 64})), encoding.format, {}, context);
+    EXPECT_EQ(values_of(dequantize(q, DType::kFloat16, context).to({})), std::vector<float>(64, -kInfinity));
+  }
+}
+
+TEST_P(Finite, SmokeSumsOverflowOnlyIfTheResultDoes) {
+  for (const Encoding& encoding : plain_encodings())
+    verify(with_huge_tokens(encoding, DType::kBFloat16, 3, {18, 256}));
+}
+
+TEST_P(Finite, SoDoTheyInEveryShape) {
+  for (const Encoding& encoding : weight_encodings()) {
+    verify(with_huge_tokens(encoding, DType::kBFloat16, random.integer(17, 70), {35, 320}));
+    verify(with_huge_tokens(encoding, DType::kFloat32, 2, {9, 75}));
+    Product experts = with_huge_tokens(encoding, DType::kBFloat16, 9, {3, 20, 128});
+    experts.offsets = integers_of({2, 2, 8}, DType::kInt32);
+    verify(experts);
+  }
+}
+
+}  // namespace
+}  // namespace nybble::test
