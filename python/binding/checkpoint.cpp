@@ -49,6 +49,22 @@ models::Architecture architecture_of(std::string_view config) {
   return models::Architecture(checkpoint::parse_python_object(config, "config.json"));
 }
 
+/// Patterns of the layers that the model's code cannot take packed.
+std::vector<std::string_view> read_directly(std::string_view config) {
+  std::vector<std::string_view> patterns;
+  for (const models::DenseLayers& layers : architecture_of(config).dense) {
+    if (layers.reason == models::kReadDirectly) patterns.push_back(layers.pattern);
+  }
+  return patterns;
+}
+
+/// Why the usual dialect for a model of this type could not store such a weight. Empty if it could.
+std::string objection(nb::handle q, std::string_view model_type) {
+  const QuantizedTensor weight = to_quantized("q", q, to_outline);
+  const std::string reason = models::partial_blocks(weight);
+  return reason.empty() ? checkpoint::usual_dialect(weight.format, model_type).objection(weight) : reason;
+}
+
 /// For each parameter's name, shape and obstacle: why it stays dense, and its fused group.
 nb::list choose_layers(const std::vector<std::tuple<std::string, Shape, std::string>>& parameters,
                        std::string_view config, const std::vector<std::string>& skip) {
@@ -76,12 +92,10 @@ std::vector<float> shared_scales(const std::vector<std::vector<float>>& largest,
 void define_checkpoints(nb::module_& module) {
   module.def("load", load_checkpoint);
   module.def("store", store_layers);
-  module.def("matches", checkpoint::matches);
-  module.def("fused_group", checkpoint::fused_group);
+  module.def("matches", models::matches);
   module.def("choose_layers", choose_layers);
-  module.def("partial_blocks",
-             [](nb::handle q) { return models::partial_blocks(to_quantized("q", q, to_outline)); });
-  module.def("read_directly", [](std::string_view config) { return architecture_of(config).read_directly; });
+  module.def("objection", objection);
+  module.def("read_directly", read_directly);
   module.def("shared_scales", shared_scales);
   module.def("default_scale_rule", [](std::string_view format) {
     return name_of(models::default_scale_rule(parse_format(format)));
@@ -95,7 +109,7 @@ void define_checkpoints(nb::module_& module) {
         {.name = std::move(name), .weight = to_quantized("q", q, to_outline)});
   });
   module.def("reason_to_keep", [](std::string_view name, const Shape& shape) {
-    return checkpoint::reason_to_keep(name, shape, {});
+    return models::reason_to_keep(name, shape, {});
   });
 }
 

@@ -14,10 +14,9 @@ struct Family {
   bool stacks_dense_experts = false;
   bool transposes_experts = false;
   bool has_conv1d = false;
-  std::string_view embeddings{};
-  std::string_view heads{};
-  std::string_view read_directly{};
-  std::string_view float32{};
+  /// Patterns of the layers that stay dense, under the names in checkpoints and under those in the model.
+  std::string_view dense{};
+  std::string_view reason{};
   bool unstacks_experts = false;
   std::string_view linear_subclasses{};
   std::string_view misread{};
@@ -27,6 +26,9 @@ struct Family {
 
 constexpr ExpertLayers kNamedExperts = {"gate_proj", "up_proj", "down_proj"};
 constexpr ExpertLayers kNumberedExperts = {"w1", "w3", "w2"};
+
+constexpr std::string_view kShared = "several modules share it";
+constexpr std::string_view kReshaped = "transformers reshapes it while loading";
 
 // A type may be in several rows, and one that needs nothing special is in none. The sweep in
 // tests/python/sweep compares this table with transformers' code, and names the layers that lack a row.
@@ -45,8 +47,81 @@ constexpr Family kFamilies[] = {
     {.types = "gpt_oss* openai_privacy_filter* aria* ergo*", .transposes_experts = true},
     {.types = "gpt2 openai-gpt imagegpt decision_transformer clvp", .has_conv1d = true},
 
-    // Layers whose weights the model's code reads.
-    {.types = "mamba falcon_mamba jamba", .read_directly = "dt_proj"},
+    // Layers whose code does more with the weight than multiply by it.
+    {.types = "mamba falcon_mamba jamba", .dense = "dt_proj", .reason = kReadDirectly},
+    {.types = "deberta", .dense = "self.in_proj", .reason = kReadDirectly},
+    {.types = "deepseek_v4*", .dense = "wo_a o_a_proj", .reason = kReadDirectly},
+    {.types = "detr conditional_detr maskformer", .dense = "bbox_attention", .reason = kReadDirectly},
+    {.types = "gemma3n*", .dense = "altup.*_coefs", .reason = kReadDirectly},
+    {.types = "ibert", .dense = "encoder", .reason = kReadDirectly},
+    {.types = "layoutlmv2 layoutlmv3 pp_doclayout_v2", .dense = "rel_pos*_bias", .reason = kReadDirectly},
+    {.types = "mask2former", .dense = "cross_attn.out_proj", .reason = kReadDirectly},
+    {.types = "oneformer",
+     .dense = "multihead_attn.out_proj query_transformer.*.self_attn.out_proj",
+     .reason = kReadDirectly},
+    {.types = "reformer", .dense = "self_attention.query_key self_attention.value", .reason = kReadDirectly},
+    {.types = "rwkv", .dense = "attention.output feed_forward.value", .reason = kReadDirectly},
+    {.types = "siglip* phi4_multimodal", .dense = "head.attention.out_proj", .reason = kReadDirectly},
+    {.types = "wavlm", .dense = "attention.[qkv]_proj attention.out_proj", .reason = kReadDirectly},
+
+    // Embeddings under other names.
+    {.types = "bark", .dense = "input_embeds_layers", .reason = kEmbedding},
+    {.types = "canine", .dense = "HashBucket*", .reason = kEmbedding},
+    {.types = "dab-detr", .dense = "patterns", .reason = kEmbedding},
+    {.types = "deepseek_ocr2*", .dense = "query_768* query_1024*", .reason = kEmbedding},
+    {.types = "eomt* videomt", .dense = "query", .reason = kEmbedding},
+    {.types = "grounding-dino mm-grounding-dino", .dense = "reference_points", .reason = kEmbedding},
+    {.types = "lw_detr rf_detr", .dense = "query_feat", .reason = kEmbedding},
+    {.types = "mask2former", .dense = "queries_features", .reason = kEmbedding},
+    {.types = "oneformer", .dense = "prompt_ctx", .reason = kEmbedding},
+    {.types = "phi4_multimodal", .dense = "bias_values", .reason = kEmbedding},
+    {.types = "sam* edgetam*",
+     .dense = "*_token mask_tokens point_embed detr_decoder.reference_points",
+     .reason = kEmbedding},
+    {.types = "speecht5", .dense = "pe_k", .reason = kEmbedding},
+    {.types = "wavtokenizer", .dense = "norm.scale norm.shift", .reason = kEmbedding},
+
+    // Encoders whose checkpoints have other names than their modules.
+    {.types = "cohere_asr_v2", .dense = "encoder_bridge", .reason = kEncoder},
+    {.types = "cosmos3_omni", .dense = "blocks merger deepstack_merger_list", .reason = kEncoder},
+    {.types = "dots3_note", .dense = "audio_encoder vision_encoder", .reason = kEncoder},
+    {.types = "hy_v4_vl", .dense = "vit", .reason = kEncoder},
+    {.types = "inkling_mm_model", .dense = "audio.encoder", .reason = kEncoder},
+    {.types = "minimax_m3_vl", .dense = "patch_merge_mlp", .reason = kEncoder},
+    {.types = "mistral_large4",
+     .dense = "patch_merger vision_encoder vision_language_adapter",
+     .reason = kEncoder},
+    {.types = "molmo2 molmo3", .dense = "vision_backbone connector vit", .reason = kEncoder},
+    {.types = "nemo_speechlm", .dense = "perception", .reason = kEncoder},
+    {.types = "nemotron_h_omni qianfan_ocr", .dense = "mlp1", .reason = kEncoder},
+    {.types = "ovis2_5", .dense = "visual_tokenizer vte", .reason = kEncoder},
+    {.types = "step3p7", .dense = "vit_large_projector", .reason = kEncoder},
+    {.types = "tipsv2", .dense = "vision_encoder", .reason = kEncoder},
+    {.types = "unlimited_ocr", .dense = "projector sam_model", .reason = kEncoder},
+
+    // What transformers keeps in float32.
+    {.types = "blip-2", .dense = "qformer", .reason = kFloat32},
+    {.types = "cohere_asr_v2", .dense = "alignment_head boundary_head", .reason = kFloat32},
+    {.types = "deepseek_v4*",
+     .dense = "compressor.wkv compressor.wgate compressor.*kv_proj compressor.*gate_proj weights_proj",
+     .reason = kFloat32},
+    {.types = "kyutai_speech_to_text", .dense = "codec_model", .reason = kFloat32},
+    {.types = "slanext", .dense = "structure_attention_cell structure_generator", .reason = kFloat32},
+
+    // Other reasons.
+    {.types = "bark", .dense = "lm_heads", .reason = kHead},
+    {.types = "luke", .dense = "entity_predictions.decoder", .reason = kHead},
+    {.types = "ergo*", .dense = "gate.linear", .reason = kRouter},
+    {.types = "lfm3_vl*", .dense = "patchifier", .reason = kEmbedding},
+    {.types = "d_fine deimv2 pp_doclayout_v3 rt_detr_v2",
+     .dense = "bbox_embed class_embed",
+     .reason = kShared},
+    {.types = "pp_doclayout_v3", .dense = "enc_bbox_head enc_score_head", .reason = kShared},
+    {.types = "zamba zamba2", .dense = "shared_transf*", .reason = kShared},
+    {.types = "ergo*", .dense = "shared_experts", .reason = kReshaped},
+    {.types = "nemo_speechlm", .dense = "mixer.experts", .reason = kReshaped},
+    {.types = "radio", .dense = "patch_projection", .reason = kReshaped},
+    {.types = "rf_detr tipsv2_text_model", .dense = "self_attn.[qkv]_proj", .reason = kReshaped},
 
     // Layers that plain transformers reads in some dialects, or in none.
     {.types = "falcon", .linear_subclasses = "self_attention.* mlp.*"},
@@ -316,10 +391,7 @@ void add(const Family& family, Architecture& to) {
   to.stacks_dense_experts |= family.stacks_dense_experts;
   to.transposes_experts |= family.transposes_experts;
   to.has_conv1d |= family.has_conv1d;
-  std::ranges::copy(words_of(family.embeddings), std::back_inserter(to.embeddings));
-  std::ranges::copy(words_of(family.heads), std::back_inserter(to.heads));
-  std::ranges::copy(words_of(family.read_directly), std::back_inserter(to.read_directly));
-  std::ranges::copy(words_of(family.float32), std::back_inserter(to.float32));
+  for (const std::string_view pattern : words_of(family.dense)) to.dense.push_back({pattern, family.reason});
   to.unstacks_experts |= family.unstacks_experts;
   std::ranges::copy(words_of(family.linear_subclasses), std::back_inserter(to.linear_subclasses));
   std::ranges::copy(words_of(family.misread), std::back_inserter(to.misread));

@@ -15,6 +15,21 @@ namespace nybble::models {
 /// What a model calls one expert's gate, up and down layers.
 using ExpertLayers = std::array<std::string_view, 3>;
 
+// The reasons to leave a matrix dense that both the general rules and the table give.
+inline constexpr std::string_view kEmbedding = "embedding";
+inline constexpr std::string_view kEncoder = "image or audio encoder";
+inline constexpr std::string_view kFloat32 = "transformers keeps it in float32";
+inline constexpr std::string_view kHead = "output head";
+inline constexpr std::string_view kRouter = "router";
+/// A layer with this reason is decoded on loading, if a checkpoint has it quantized all the same.
+inline constexpr std::string_view kReadDirectly = "the model's code needs its values";
+
+/// Matrices that stay dense although the general rules on names do not show why.
+struct DenseLayers {
+  std::string_view pattern;  ///< For `matches`.
+  std::string_view reason;
+};
+
 /// The facts about one model, from every family that its config names. A vision-language model has several.
 struct Architecture {
   std::string model_type;
@@ -26,11 +41,7 @@ struct Architecture {
   bool transposes_experts = false;    ///< Whether its stacks are [experts, in, out].
   bool has_conv1d = false;            ///< Whether c_attn and its kin are [in, out], as in GPT-2.
 
-  // Patterns for `matches`, of the matrices that stay dense although their names do not show why.
-  std::vector<std::string_view> embeddings;
-  std::vector<std::string_view> heads;
-  std::vector<std::string_view> read_directly;  ///< Its code needs their values, not just their product.
-  std::vector<std::string_view> float32;        ///< transformers keeps them in float32.
+  std::vector<DenseLayers> dense;
 
   // How plain transformers loads it.
   bool unstacks_experts = false;  ///< Whether each quantized expert keeps layers of its own.

@@ -11,8 +11,7 @@ namespace {
 
 using Patterns = std::initializer_list<std::string_view>;
 
-template <class Range = Patterns>
-bool matches_any(const Range& patterns, std::string_view name) {
+bool matches_any(Patterns patterns, std::string_view name) {
   return std::ranges::any_of(patterns, [&](std::string_view pattern) { return matches(pattern, name); });
 }
 
@@ -22,6 +21,11 @@ bool is_one_of(Patterns words, std::string_view word) { return std::ranges::coun
 
 bool is_gated_stack(std::string_view name) {
   return matches_any({"experts.gate_up_proj", "experts.down_proj"}, name);
+}
+
+/// Ergo's checkpoints hold stacks of experts in the block itself, with no module for them.
+bool is_bare_stack(std::string_view name) {
+  return name.ends_with(".feed_forward.up_proj") || name.ends_with(".feed_forward.down_proj");
 }
 
 /// Whether the gated stacks under `parent` are transposed, if their shapes say. [E, H, 2I] and [E, I, H]
@@ -54,6 +58,7 @@ bool matches(std::string_view pattern, std::string_view name) {
 }
 
 bool is_layer(std::string_view name, const Shape& shape) {
+  if (shape.size() == 3 && is_bare_stack(name)) return true;
   if (shape.size() == 3) return is_expert(name) && !matches_any({"*bias", "*scale*", "*_packed"}, name);
   return shape.size() == 2 && (name == "weight" || name.ends_with(".weight"));
 }
@@ -64,27 +69,26 @@ bool is_expert(std::string_view name) {
 
 std::string_view reason_to_keep(std::string_view name, const Shape& shape, const Architecture& architecture) {
   if (!is_layer(name, shape)) return "not a linear layer";
+  for (const DenseLayers& layers : architecture.dense) {
+    if (matches(layers.pattern, name)) return layers.reason;
+  }
   const std::string leaf = leaf_of(name);
   if (matches_any({"*lm_head", "cls.predictions", "shared_head.head"}, name) ||
-      matches_any(architecture.heads, name) ||
       is_one_of({"embed_out", "classifier", "score", "qa_outputs"}, leaf)) {
-    return "output head";
+    return kHead;
   }
   if (leaf.find("emb") != std::string::npos || leaf.ends_with("relative_attention_bias") ||
       is_one_of({"wte", "wpe", "shared", "position_encoding", "codebook"}, leaf) ||
-      matches_any({"embed_tokens", "*embeddings.[0-9]*"}, name) ||
-      matches_any(architecture.embeddings, name)) {
-    return "embedding";
+      matches_any({"embed_tokens", "*embeddings.[0-9]*"}, name)) {
+    return kEmbedding;
   }
   if (shape[0] == architecture.vocabulary && !matches("[0-9]*", name)) return "embedding or output head";
   if (leaf.ends_with("norm")) return "normalization";
-  if (is_one_of({"gate", "shared_expert_gate", "wg"}, leaf) || matches("router", name)) return "router";
+  if (is_one_of({"gate", "shared_expert_gate", "wg"}, leaf) || matches("router", name)) return kRouter;
   if (matches_any({"visual", "vision_tower", "vision_model", "audio_tower", "multi_modal_projector"}, name)) {
-    return "image or audio encoder";
+    return kEncoder;
   }
-  if (matches_any(architecture.read_directly, name)) return "the model's code reads its values";
-  if (matches("DenseReluDense.wo", name) || matches_any(architecture.float32, name))
-    return "transformers keeps it in float32";
+  if (matches("DenseReluDense.wo", name)) return kFloat32;
   if (matches_any({"indexer.weights_proj", "eh_proj"}, name)) return "engines take it only unquantized";
   return {};
 }
@@ -100,7 +104,8 @@ bool is_transposed(std::string_view name, const Architecture& architecture, cons
   const auto [parent, leaf] = parent_and_leaf(name);
   if (is_one_of({"c_attn", "q_attn", "c_proj", "c_fc"}, leaf)) return architecture.has_conv1d;
   if (architecture.transposes_experts)
-    return is_gated_stack(name) || matches_any({"experts.up_proj", "experts.fc[12]"}, name);
+    return is_gated_stack(name) || is_bare_stack(name) ||
+           matches_any({"experts.up_proj", "experts.fc[12]"}, name);
   return is_gated_stack(name) && transposed_by_shape(parent, dense).value_or(false);
 }
 

@@ -35,16 +35,20 @@ def choose_groups(
     layout = {name: value for name, value in options.items() if name != "global_scale"}
 
     @functools.cache
-    def partial_blocks(shape: tuple[int, ...]) -> str:
+    def objection(shape: tuple[int, ...]) -> str:
         sample = torch.empty(shape, dtype=torch.bfloat16, device="meta")
-        return _native.partial_blocks(quantize(sample, format, **layout))
+        return _native.objection(quantize(sample, format, **layout), facts.model_type if facts else "")
+
+    # A model that could go into a checkpoint keeps dense what the checkpoint could not hold. Any other model,
+    # or one in a format that no checkpoint has, is saved as a state dict, which holds any weight.
+    suits_checkpoints = facts is not None and not objection((2, 4096, 4096))
 
     def obstacle(name: str) -> str:
         if name not in slots:
             return _NO_SLOT
-        if facts is None:  # Its weights go into no checkpoint, and a state dict holds any shape.
-            return ""
-        return "its library needs it dense" if name in facts.dense else partial_blocks(slots[name].shape)
+        if facts is not None and name in facts.dense:
+            return "its library needs it dense"
+        return objection(slots[name].shape) if suits_checkpoints else ""
 
     shapes = {name: tuple(value.shape) for name, value in model.named_parameters()}
     shapes |= {name: slot.shape for name, slot in slots.items()}

@@ -12,10 +12,12 @@ class Facts:
     """What a library knows about one of its models.
 
     Attributes:
+        model_type: Such as "llama".
         config: The text of its config.json.
         dense: The names of the parameters that the library needs dense.
     """
 
+    model_type: str
     config: str
     dense: Collection[str]
 

@@ -68,6 +68,9 @@ class Case:
         self.load(folder / "float32").save_pretrained(folder / "dense")
         self.dense = self.load(folder / "dense")
         self.state = {name: value.clone() for name, value in self.dense.state_dict().items()}
+        # transformers cannot load every model that it saves, and draws what it misses at random.
+        for name, value in model.state_dict().items():
+            assert torch.equal(self.state[name], value.to(self.state[name].dtype)), f"it loses {name}"
         self.expected = tiny.outputs(self.dense, inputs, self.dtype)
         # Sums in another order may differ by as much as rounding itself moves the dense model.
         rounding = error(self.expected, tiny.outputs(model, inputs, torch.float32))
@@ -128,17 +131,26 @@ class Case:
 
     def transformers(self):
         """Right, unless nybble said that it would not be."""
-        said = {name: any("from_pretrained" in each for each in notes) for name, notes in self.notes.items()}
+        said = {
+            name: any("nybble.from_pretrained" in each for each in notes)
+            for name, notes in self.notes.items()
+        }
         assert len(set(said.values())) < 2, f"only one writer has a note: {self.notes}"
         if any(said.values()):
             return "noted"
-        for name in said:
-            model, info = self.load(self.folder / name, device_map="cpu", output_loading_info=True)
+        for name, notes in self.notes.items():
+            dtype = torch.bfloat16 if any("dtype=torch.bfloat16" in each for each in notes) else self.dtype
+            model, info = self.model_class.from_pretrained(
+                self.folder / name, dtype=dtype, device_map="cpu", output_loading_info=True
+            )
             assert not info["missing_keys"], f"{name} lacks {sorted(info['missing_keys'])[:3]}"
             for module in model.modules():
                 # In evaluation mode, bitsandbytes swaps in a CPU kernel that takes few shapes.
                 module.training |= type(module).__name__ == "Linear4bit"
-            self.check_outputs(model, 0.03)  # It may decode to bfloat16, or round activations.
+            dense = self.model_class.from_pretrained(self.folder / "dense", dtype=dtype)
+            found = error(tiny.outputs(model, self.inputs, dtype), tiny.outputs(dense, self.inputs, dtype))
+            # It may decode to bfloat16, or round activations.
+            assert found <= max(0.03, self.tolerance), f"outputs of {name} differ by {found:.3g}"
         return "right"
 
     def convert(self):

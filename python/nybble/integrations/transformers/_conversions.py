@@ -6,6 +6,7 @@ that to save. Given a StandIn, the same code does it to a quantized weight, loss
 
 import dataclasses
 import itertools
+import math
 import types
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -50,6 +51,16 @@ class StandIn:
         """Of a stack of one matrix."""
         return StandIn(dataclasses.replace(self.weight, shape=self.shape[-2:]))
 
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def reshape(self, *shape: Any) -> Any:
+        rows = torch.arange(math.prod(self.shape[:-1]), device="cpu")
+        return _Rows(self.weight, rows).reshape(*shape)
+
+    view = reshape
+
     def _split(self, sizes: Sequence[int], dim: int) -> list["StandIn"]:
         if sum(sizes) != self.size(dim):
             raise ValueError(f"cannot cut {self.weight} into pieces of {list(sizes)} along axis {dim}")
@@ -77,6 +88,35 @@ class StandIn:
         return StandIn(slicing.stack(pieces) if function is torch.stack else slicing.concatenate(pieces, dim))
 
 
+@dataclasses.dataclass
+class _Rows:
+    """A weight whose rows are being reordered by reshaping and transposing, as for rotary embeddings.
+
+    `order` holds the rows' numbers, and has every axis but the last.
+    """
+
+    weight: QuantizedTensor
+    order: torch.Tensor
+
+    def transpose(self, first: int, second: int) -> "_Rows":
+        if not (0 <= first < self.order.ndim and 0 <= second < self.order.ndim):
+            raise ValueError("this model transposes a weight, which cannot be done to a quantized one")
+        return _Rows(self.weight, self.order.transpose(first, second))
+
+    def reshape(self, *shape: Any) -> "_Rows | StandIn":
+        *leading, columns = shape[0] if isinstance(shape[0], Sequence) else shape
+        if columns != self.weight.shape[-1]:
+            raise ValueError("this model reshapes a weight's rows, which cannot be done to a quantized one")
+        order = self.order.reshape(leading)
+        if order.shape != tuple(self.weight.shape[:-1]):
+            return _Rows(self.weight, order)
+        order = order.reshape(-1, leading[-1])
+        if not torch.equal(order, order[0] + leading[-1] * torch.arange(len(order), device="cpu")[:, None]):
+            raise ValueError("this model moves rows between experts, which cannot be done to quantized ones")
+        rows = [slicing.slice(self.weight, -2, row, row + 1) for row in order[0].tolist()]
+        return StandIn(slicing.concatenate(rows, -2))
+
+
 def _has_step(conversion: Any, kind: type) -> bool:
     return any(isinstance(step, kind) for step in getattr(conversion, "operations", ()))
 
@@ -100,11 +140,12 @@ def expert_stackers(conversions: list[Any], slots: Iterable[str]) -> list[Any]:
     return stackers
 
 
-def as_stored(model: Any, conversions: list[Any] | None, state: dict[str, Any]) -> dict[str, Any]:
-    """`state`, in the names and pieces of the model's checkpoints. `conversions` are those that loaded it."""
+def as_stored(model: Any, state: dict[str, Any]) -> dict[str, Any]:
+    """`state`, in the names and pieces of the model's checkpoints."""
+    conversions = getattr(model, "_weight_conversions", None)  # Those that loaded it.
 
     def revert(values: dict[str, Any], chosen: list[Any]) -> dict[str, Any]:
-        kept = model.__dict__.get("_weight_conversions")
+        kept = getattr(model, "_weight_conversions", None)
         model._weight_conversions = chosen
         try:
             return loading.revert_weight_conversion(model, values)

@@ -21,4 +21,4 @@ def describe(model: torch.nn.Module) -> Facts | None:
         for name, value in model.named_parameters()
         if value is head or any(re.search(rf"(^|\.){pattern}(\.|$)", name) for pattern in in_float32)
     }
-    return Facts(inner.config.to_json_string(use_diff=False), dense)
+    return Facts(inner.config.model_type, inner.config.to_json_string(use_diff=False), dense)

@@ -2,8 +2,8 @@
 
 import contextvars
 import functools
+import inspect
 import logging
-import os
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -136,11 +136,7 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor] | None, dict[str, str]]:
         if getattr(model, "_hf_peft_config_loaded", False):  # `save_pretrained` saves only the adapter.
             return None, {}
-        # The conversions are undone on whole weights. transformers must not repeat that on their parts.
-        if not hasattr(self, "_conversions"):
-            self._conversions = getattr(model, "_weight_conversions", None)
-        model._weight_conversions = []
-        return _saving.stored_tensors(model, self._conversions), {}
+        return _saving.stored_tensors(model), {}
 
 
 def _mark_quantized(model: Any, config: NybbleConfig) -> None:
@@ -177,22 +173,17 @@ def _load_pretrained_model(
     return quantizer._loader.run(load, model, state_dict, checkpoint_files, load_config)
 
 
-def _save_pretrained(
-    original: Callable[..., Any],
-    model: Any,
-    save_directory: str | os.PathLike[str],
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
+def _save_pretrained(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
     weights = list(packed_weights(model).values())
     if not weights:
-        return original(model, save_directory, *args, **kwargs)
+        return original(model, *args, **kwargs)
     if not isinstance(getattr(model, "hf_quantizer", None), Quantizer):  # Only a part of it was quantized.
         _mark_quantized(model, AsStoredConfig(weights[0].format))
-    before = _saving.layout_files(save_directory, kwargs.get("variant"))
-    result = original(model, save_directory, *args, **kwargs)
-    _saving.remove_stale_layout(before, _saving.layout_files(save_directory, kwargs.get("variant")))
-    return result
+    call = inspect.signature(original).bind(model, *args, **kwargs)
+    # The quantizer restores the original names on whole weights. transformers must not repeat that on parts.
+    call.arguments["save_original_format"] = False
+    with _saving.removing_stale_layout(call.arguments["save_directory"], call.arguments.get("variant")):
+        return original(*call.args, **call.kwargs)
 
 
 def _num_parameters(

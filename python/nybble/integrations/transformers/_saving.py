@@ -1,7 +1,9 @@
 """Turns a model with packed layers into the tensors and the config of its format's usual dialect."""
 
+import contextlib
 import json
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +17,8 @@ from ._files import weight_file_names
 from ._internals import remove_tied_weights_from_state_dict
 
 
-def stored_tensors(model: Any, conversions: list[Any] | None) -> dict[str, Tensor]:
-    """Also puts the dialect's config into the model's. `conversions` are those that loaded the model."""
+def stored_tensors(model: Any) -> dict[str, Tensor]:
+    """Also puts the dialect's config into the model's."""
     state = model.state_dict()
     packed = {
         path if len(weight.shape) == 3 else f"{path}.weight": _pop_weight(f"{path}.weight", state)
@@ -25,7 +27,7 @@ def stored_tensors(model: Any, conversions: list[Any] | None) -> dict[str, Tenso
     # transformers takes these two steps later, when the names that they go by are gone.
     for name in model._keys_to_ignore_on_save or ():
         state.pop(name, None)
-    state = as_stored(model, conversions, remove_tied_weights_from_state_dict(state, model) | packed)
+    state = as_stored(model, remove_tied_weights_from_state_dict(state, model) | packed)
     dense = {name: value for name, value in state.items() if isinstance(value, Tensor)}
     quantized = {name: value for name, value in state.items() if name not in dense}
     # `save_pretrained` names the class later too, and the dialect's config may depend on it.
@@ -35,14 +37,20 @@ def stored_tensors(model: Any, conversions: list[Any] | None) -> dict[str, Tenso
     return dense | tensors
 
 
-def layout_files(folder: str | os.PathLike[str], variant: str | None) -> dict[Path, tuple[int, int]]:
-    """Those of the single file and the index that `folder` has, each with what changes when it is written."""
-    paths = [Path(folder, name) for name in weight_file_names(variant)]
+def _versions(paths: list[Path]) -> dict[Path, tuple[int, int]]:
     return {path: (path.stat().st_ino, path.stat().st_mtime_ns) for path in paths if path.is_file()}
 
 
-def remove_stale_layout(before: dict[Path, tuple[int, int]], after: dict[Path, tuple[int, int]]) -> None:
-    """transformers leaves an older single file beside new shards, and would load it in their place."""
+@contextlib.contextmanager
+def removing_stale_layout(folder: str | os.PathLike[str], variant: str | None) -> Iterator[None]:
+    """transformers leaves an older single file beside new shards, and would load it in their place.
+
+    Likewise it leaves an older index, without its shards, beside a new single file.
+    """
+    paths = [Path(folder, name) for name in weight_file_names(variant)]
+    before = _versions(paths)
+    yield
+    after = _versions(paths)
     stale = [path for path in after if after[path] == before.get(path)]
     if len(after) == 2 and len(stale) == 1:
         stale[0].unlink()
