@@ -98,6 +98,10 @@ class _Rows:
     weight: QuantizedTensor
     order: torch.Tensor
 
+    @property
+    def shape(self) -> Sequence[int]:
+        return (*self.order.shape, self.weight.shape[-1])
+
     def transpose(self, first: int, second: int) -> "_Rows":
         if not (0 <= first < self.order.ndim and 0 <= second < self.order.ndim):
             raise ValueError("this model transposes a weight, which cannot be done to a quantized one")

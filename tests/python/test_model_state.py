@@ -1,0 +1,108 @@
+"""What a model keeps when it is quantized, and what saving it leaves in a folder."""
+
+import pytest
+import torch
+
+import nybble
+from support import assert_near, logits, tiny_experts, tiny_llama
+
+transformers = pytest.importorskip("transformers")
+
+
+def test_hooks_survive_and_their_handles_still_remove_them():
+    model, x, calls = torch.nn.Sequential(torch.nn.Linear(64, 64)), torch.randn(3, 64, requires_grad=True), []
+    handles = [
+        model[0].register_forward_pre_hook(
+            lambda _, args, kwargs: ((args[0] * 4,), kwargs), with_kwargs=True
+        ),
+        model[0].register_forward_hook(lambda module, args, y: y + 1),
+        model[0].register_full_backward_hook(lambda module, *_: calls.append(module)),
+    ]
+    layer = nybble.quantize_model(model, "fp8")[0]
+    assert torch.equal(model(x), nybble.linear(x * 4, layer.weight, layer.bias) + 1)
+    model(x).sum().backward()
+    assert calls == [layer]
+    for handle in handles:
+        handle.remove()
+    assert torch.equal(model(x), nybble.linear(x, layer.weight, layer.bias))
+
+
+def test_accelerates_hooks_survive():
+    hooks = pytest.importorskip("accelerate.hooks")
+
+    class Doubling(hooks.ModelHook):
+        def post_forward(self, module, output):
+            return 2 * output
+
+    model = tiny_experts("mixtral")
+    layer = model.model.layers[0]
+    for module in (layer.self_attn.o_proj, layer.mlp.experts):
+        hooks.add_hook_to_module(module, Doubling())
+    nybble.quantize_model(model, "fp8")
+    x = torch.randn(3, 128)
+    routed = (x, torch.tensor([[0, 1]] * 3), torch.ones(3, 2))
+    doubled = layer.self_attn.o_proj(x), layer.mlp.experts(*routed)
+    assert torch.equal(doubled[0], 2 * nybble.linear(x, layer.self_attn.o_proj.weight))
+    assert torch.equal(doubled[1], 2 * nybble.experts.run_routed(layer.mlp.experts, *routed))
+
+
+def test_transformers_still_records_hidden_states_and_attentions():
+    model, ids = tiny_llama(attn_implementation="eager"), torch.arange(6)[None]
+    model(ids, output_hidden_states=True)
+    result = nybble.quantize_model(model, "fp8")(ids, output_hidden_states=True, output_attentions=True)
+    assert (len(result.hidden_states), len(result.attentions)) == (3, 2)
+
+
+@pytest.mark.parametrize("build", [tiny_llama, lambda: tiny_experts("mixtral")], ids=["dense", "experts"])
+def test_packed_weights_are_counted(build):
+    model = build()
+
+    def counts():
+        return model.num_parameters(), model.num_parameters(False, True), model.model.num_parameters()
+
+    expected = counts()
+    nybble.quantize_model(model, "nvfp4")
+    assert counts() == expected
+    assert model.num_parameters(only_trainable=True) == sum(each.numel() for each in model.parameters())
+    assert model.get_memory_footprint(return_buffers=False) == nybble.footprint(model).nbytes
+
+
+@pytest.mark.parametrize("part", ["model", "model.layers.1", "model.layers.0.mlp"])
+def test_a_model_with_a_quantized_part_is_saved_in_a_dialect(part, tmp_path):
+    model = tiny_llama()
+    nybble.quantize_model(model.get_submodule(part), "nvfp4")
+    model.save_pretrained(tmp_path)
+    loaded = nybble.from_pretrained(tmp_path)
+    assert nybble.footprint(loaded).packed == nybble.footprint(model).packed
+    assert torch.equal(logits(loaded), logits(model))
+
+
+def test_a_part_of_a_quantized_model_is_saved_in_a_dialect(tmp_path):
+    inner, ids = nybble.quantize_model(tiny_llama(), "nf4").model, torch.arange(6)[None]
+    inner.save_pretrained(tmp_path)
+    assert torch.equal(nybble.from_pretrained(tmp_path)(ids).last_hidden_state, inner(ids).last_hidden_state)
+
+
+@pytest.mark.parametrize("variant", [None, "small"])
+def test_what_was_saved_last_is_what_loads(variant, tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    for shard_size in ("1GB", "100KB", "1GB"):
+        model = nybble.quantize_model(tiny_llama(), "fp8")
+        model.save_pretrained(tmp_path, max_shard_size=shard_size, variant=variant)
+        assert torch.equal(logits(nybble.from_pretrained(tmp_path, variant=variant)), logits(model))
+    assert len(list(tmp_path.glob("model*"))) == 1
+    assert (tmp_path / "notes.txt").read_text() == "mine"
+
+
+def test_a_model_that_no_dialect_holds_is_refused_before_anything_is_written(tmp_path):
+    with pytest.raises(ValueError, match="mxfp8_e5m2"):
+        nybble.quantize_model(tiny_llama(), "mxfp8_e5m2").save_pretrained(tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+def test_saving_twice_gives_the_same_names(tmp_path):
+    model = nybble.quantize_model(tiny_experts("mixtral"), "mxfp4")
+    for name in "ab":
+        model.save_pretrained(tmp_path / name)
+    assert nybble.load(tmp_path / "a").keys() == nybble.load(tmp_path / "b").keys()
+    assert_near(logits(nybble.from_pretrained(tmp_path / "b")), logits(model))
