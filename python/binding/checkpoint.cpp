@@ -26,7 +26,7 @@ nb::dict load_checkpoint(const std::filesystem::path& path, bool mmap) {
   return values;
 }
 
-/// The tensors that stand for the `quantized` layers, and the quantization config.
+/// The tensors that stand for the `quantized` layers, the quantization config, and notes for the user.
 nb::tuple store_layers(const nb::dict& quantized, const nb::dict& dense, std::string_view config) {
   Checkpoint model;
   for (const auto& [key, q] : quantized) {
@@ -42,7 +42,7 @@ nb::tuple store_layers(const nb::dict& quantized, const nb::dict& dense, std::st
   for (const auto& [name, tensor] : stored.tensors) {
     if (!dense.contains(name)) tensors[nb::cast(name)] = from_tensor(tensor);
   }
-  return nb::make_tuple(tensors, stored.quantization_config);
+  return nb::make_tuple(tensors, stored.quantization_config, stored.notes);
 }
 
 models::Architecture architecture_of(std::string_view config) {

@@ -13,6 +13,7 @@ from ._core.slicing import slice as slice
 from ._core.tensors import PackedWeight, QuantizedTensor, load, pack
 from ._lora import merge_lora
 from ._models.footprint import Footprint, footprint
+from ._quantize_model import pack_like_state_dict as pack_like_state_dict  # Pickles of a model name it.
 from ._quantize_model import quantize_model
 
 __version__ = _native.version()

@@ -11,10 +11,27 @@ from ._models import hosts
 from ._models.choice import choose_groups
 from ._models.footprint import footprint
 from ._models.quantize import install, largest_magnitudes, quantize_group
-from ._models.slots import find_slots
+from ._models.slots import find_slots, slot_of
 from .integrations._optional import prepare_for_adapters, register_hosts
+from .nn import _pop_weight
 
 Model = TypeVar("Model", bound=torch.nn.Module)
+
+
+def pack_like_state_dict(model: torch.nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """A hook for `load_state_dict`: packs the layers that are dense in `model`, but packed in `state`.
+
+    So a state dict loads even if it was made with another `skip`, or by a release that chose other layers.
+    """
+    for name in [name for name, _ in model.named_parameters()]:
+        key = prefix + (name if name.endswith(".weight") else f"{name}.weight")
+        slot = slot_of(model, name) if f"{key}.settings" in state else None
+        if slot is not None:
+            weight: Any = _pop_weight(key, dict(state))
+            install(model, name, slot, weight.to(model.get_parameter(name).device))
+
+
+pack_like_state_dict.__module__ = "nybble"  # Pickles name the function where it will stay.
 
 
 def quantize_model(model: Model, format: str, *, skip: str | Iterable[str] = (), **options: Any) -> Model:
@@ -51,6 +68,7 @@ def quantize_model(model: Model, format: str, *, skip: str | Iterable[str] = (),
         dense = {name: slots[name].orient(model.get_parameter(name)) for name in group}
         for name, weight in quantize_group(dense, format, options).items():
             install(model, name, slots[name], weight)
+    model.register_load_state_dict_pre_hook(pack_like_state_dict)
     prepare_for_adapters()
     hosts.announce(model, format, patterns, options)
     logging.getLogger("nybble").info("%s", footprint(model))

@@ -34,7 +34,7 @@ constexpr std::string_view kReshaped = "transformers reshapes it while loading";
 // tests/python/sweep compares this table with transformers' code, and names the layers that lack a row.
 constexpr Family kFamilies[] = {
     // How experts and transposed layers are stored.
-    {.types = "mixtral* minimax* phimoe*", .expert_layers = kNumberedExperts},
+    {.types = "mixtral* minimax minimax_m2 minimax_m3_vl phimoe*", .expert_layers = kNumberedExperts},
     {.types =
          "qwen2_moe* qwen3_moe* qwen3_next* qwen3_5_moe* qwen3_omni_moe* deepseek_v* glm4_moe* glm4v_moe* "
          "olmoe* ernie4_5_moe* hunyuan_v1_moe* dots1*",

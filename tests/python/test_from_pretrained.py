@@ -1,4 +1,4 @@
-"""Every argument of transformers' from_pretrained is honoured or refused, and a model is what its files say."""
+"""Each argument of transformers' from_pretrained is honoured or refused."""
 
 import codecs
 import inspect
@@ -12,6 +12,7 @@ import torch
 
 import nybble
 from support import assert_near, logits, tiny_llama
+from test_private_names import private_members_used
 
 transformers = pytest.importorskip("transformers")
 safetensors = pytest.importorskip("safetensors.torch")
@@ -72,6 +73,11 @@ def test_the_manual_lists_every_argument():
 def test_what_cannot_be_honoured_is_refused_by_name(folder, arguments):
     with pytest.raises(ValueError, match=f"`{next(iter(arguments))}`"):
         nybble.from_pretrained(folder, **arguments)
+
+
+def test_a_proxy_is_not_ignored():
+    with pytest.raises(ValueError, match="`proxies`"):
+        nybble.from_pretrained("someone/tiny", proxies={"https": "localhost:1"}, local_files_only=True)
 
 
 def test_an_unknown_argument_is_refused_by_name(folder):
@@ -261,7 +267,6 @@ def test_private_names_of_transformers_are_listed_and_exist(folder):
     }
     for names, owner in owners.items():
         assert [name for name in names if not hasattr(owner, name)] == []
-    source = "".join(path.read_text() for path in Path(integration.__file__).parent.glob("*.py"))
-    used = set(re.findall(r"""(?<![\s.])\.(_[a-z]\w*)|attr\(\w+, "(_[a-z]\w*)\"""", source))
-    ours = set(re.findall(r"(?:def |self\.)(_[a-z]\w*)", source)) | {"_core", "_models", "_optional"}
-    assert {"".join(name) for name in used} - ours == {name for names in owners for name in names}
+    theirs = {name for owner in owners.values() for name in dir(owner)} - {*dir(torch.nn.Linear(1, 1))}
+    theirs -= {*dir(torch.nn.Parameter())}
+    assert private_members_used() & theirs == {name for names in owners for name in names}

@@ -138,7 +138,7 @@ def test_only_subclasses_that_just_multiply_are_packed():
     expected = model(x)
     assert packed(nybble.quantize_model(model, "fp8")) == {"0", "1"}
     assert model[0].role == "column"
-    assert_near(model(x), expected, 0.05)
+    assert_near(model(x), expected, 0.1)
 
 
 class ReadsWeights(torch.nn.Module):

@@ -1,8 +1,12 @@
 """What a model keeps when it is quantized, and what saving it leaves in a folder."""
 
+import pickle
+import re
+
 import pytest
 import torch
 
+import command_support
 import nybble
 from support import assert_near, logits, tiny_experts, tiny_llama
 
@@ -98,6 +102,23 @@ def test_a_model_that_no_dialect_holds_is_refused_before_anything_is_written(tmp
     with pytest.raises(ValueError, match="mxfp8_e5m2"):
         nybble.quantize_model(tiny_llama(), "mxfp8_e5m2").save_pretrained(tmp_path)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_state_dict_may_have_more_layers_packed_than_the_model():
+    saved = nybble.quantize_model(tiny_experts("mixtral"), "nvfp4")
+    model = nybble.quantize_model(tiny_experts("mixtral"), "nvfp4", skip=["experts", "q_proj"])
+    model = pickle.loads(pickle.dumps(model))
+    model.load_state_dict(saved.state_dict())
+    assert torch.equal(logits(model), logits(saved))
+
+
+def test_saving_says_when_transformers_could_not_read_the_result(tmp_path):
+    model = tiny_experts("qwen3_moe")
+    model.save_pretrained(tmp_path / "dense")
+    (note,) = command_support.quantize(tmp_path / "dense", tmp_path / "written", "nvfp4")["notes"]
+    with pytest.warns(UserWarning, match=re.escape(note)) as caught:
+        nybble.quantize_model(model, "nvfp4").save_pretrained(tmp_path / "saved")
+    assert [each.filename for each in caught] == [__file__]
 
 
 def test_saving_twice_gives_the_same_names(tmp_path):

@@ -45,17 +45,26 @@ def _needed_dense(model: torch.nn.Module) -> set[str]:
     return names
 
 
+def slot_of(model: torch.nn.Module, name: str) -> Slot | None:
+    """Whether the parameter's own module can run it packed."""
+    path, _, key = name.rpartition(".")
+    value = model.get_parameter(name)
+    if not path or value.ndim != (2 if key == "weight" else 3):
+        return None
+    transposed = _transposed_by_name(model.get_submodule(path)).get(key)
+    if transposed is None:
+        return None
+    return Slot(transposed, tuple((value.mT if transposed else value).shape), value.dtype)
+
+
 def find_slots(model: torch.nn.Module, facts: Facts | None) -> dict[str, Slot]:
-    """By parameter name."""
+    """By name, the parameters that the whole model can run packed."""
     dense = _needed_dense(model)
     patterns = _native.read_directly(facts.config) if facts else []
-    slots = {}
-    for path, module in model.named_modules():
-        parameters = dict(module.named_parameters(recurse=False))
-        for key, transposed in _transposed_by_name(module).items():
-            name, value = f"{path}.{key}", parameters.get(key)
-            if not path or value is None or value.ndim != (2 if key == "weight" else 3):
-                continue
-            if name not in dense and not any(_native.matches(pattern, name) for pattern in patterns):
-                slots[name] = Slot(transposed, tuple((value.mT if transposed else value).shape), value.dtype)
-    return slots
+    return {
+        name: slot
+        for name, _ in model.named_parameters()
+        if (slot := slot_of(model, name)) is not None
+        and name not in dense
+        and not any(_native.matches(pattern, name) for pattern in patterns)
+    }

@@ -32,6 +32,13 @@ def read_json(path: Path) -> dict[str, Any]:
     return fields
 
 
+def declares_quantization(folder: Path) -> bool:
+    config = read_json(folder / "config.json")
+    parts = (config, config.get("text_config"))
+    in_config = any(isinstance(part, dict) and part.get("quantization_config") for part in parts)
+    return in_config or (folder / "hf_quant_config.json").is_file()
+
+
 @dataclasses.dataclass
 class Source:
     """A folder, or a model on the Hub. `hub` holds the options for downloading."""
@@ -46,6 +53,10 @@ class Source:
         if not folder.is_dir():
             if folder.exists() or folder.is_absolute() or self.name.startswith("."):
                 raise FileNotFoundError(f"from_pretrained: {self.name} is not a folder")
+            if self.hub.get("proxies"):
+                raise ValueError(
+                    "from_pretrained: the Hub's client ignores `proxies`; set HTTPS_PROXY instead"
+                )
             wanted = [os.path.join(self.subfolder, pattern) for pattern in patterns]
             folder = Path(huggingface_hub.snapshot_download(self.name, allow_patterns=wanted, **self.hub))
         return folder / self.subfolder

@@ -17,7 +17,7 @@ from ... import _native
 from ..._core.tensors import QuantizedTensor, load
 from . import _quantizer
 from ._conversions import StandIn
-from ._files import Source, read_json, usual_layout
+from ._files import Source, declares_quantization, read_json, usual_layout
 
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "force_download", "local_files_only", "proxies")
 
@@ -52,15 +52,14 @@ def _read_config(where: str, model_class: Any, hub: dict[str, Any], kwargs: dict
     if isinstance(given, transformers.PreTrainedConfig):
         return copy.deepcopy(given)
     reader = getattr(model_class, "config_class", None) or transformers.AutoConfig
-    # A config would take these for its own fields.
-    kept = {"dtype", "torch_dtype", "quantization_config", "generation_config"}
-    offered = {name: kwargs.pop(name) for name in kwargs.keys() - kept}
-    if reader is transformers.AutoConfig:  # It needs these, and so does the model.
-        kwargs |= {name: offered[name] for name in offered.keys() & {"trust_remote_code", "code_revision"}}
-    else:
-        kwargs |= {
-            name: offered.pop(name) for name in offered.keys() & {"trust_remote_code", "code_revision"}
-        }
+    # A config would take the first four for its own fields. The model needs the rest as well as the config.
+    withheld = {"dtype", "torch_dtype", "quantization_config", "generation_config"}
+    shared = {"gguf_file", "trust_remote_code", "code_revision"}
+    if reader is not transformers.AutoConfig:
+        withheld |= shared - {"gguf_file"}
+    offered = {
+        name: kwargs[name] if name in shared else kwargs.pop(name) for name in kwargs.keys() - withheld
+    }
     config, unused = reader.from_pretrained(given or where, return_unused_kwargs=True, **hub, **offered)
     kwargs |= {name: value for name, value in unused.items() if name in offered}
     return config
@@ -116,40 +115,55 @@ def _detach_from_files(model: Any) -> None:
             tensor.data = tensor.data.clone()
 
 
-def _load(source: Source, folder: Path, model_class: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
-    other_format = [name for name in ("gguf_file",) if kwargs.get(name)]
-    other_format += [name for name in ("use_safetensors",) if kwargs.get(name) is False]
-    weights = None if other_format else source.find_weights(folder, kwargs.get("variant"))
+def _find_weights(source: Source, folder: Path, kwargs: dict[str, Any]) -> Path | None:
+    """None for a dense model in a kind of file that only transformers reads."""
+    asks_for_another_kind = {
+        "gguf_file": bool(kwargs.get("gguf_file")),
+        "use_safetensors": kwargs.get("use_safetensors") is False,
+    }
+    causes = [name for name, asks in asks_for_another_kind.items() if asks]
+    weights = None if causes else source.find_weights(folder, kwargs.get("variant"))
+    if weights is None and declares_quantization(folder):
+        causes += ["variant"] if kwargs.get("variant") else []
+        raise ValueError(
+            f"from_pretrained: {source.name} is quantized, and nybble reads that only from safetensors; "
+            + (f"`{causes[0]}` names no such file" if causes else "it has no such file")
+        )
+    return weights
+
+
+def _read_tensors(source: Source, folder: Path, config: Any) -> dict[str, Tensor | QuantizedTensor]:
+    extra = [source.fetch(name) / name for name in getattr(type(config), "extra_files", ())]
+    paths = [folder, *filter(Path.is_file, extra)]
+    return {name: value for path in paths for name, value in load(path).items()}
+
+
+def _load(source: Source, folder: Path, model_class: Any, model_args: Any, kwargs: dict[str, Any]) -> Any:
+    weights = _find_weights(source, folder, kwargs)
     with usual_layout(folder, weights) as usual:
         where, hub = source.name, source.hub | {"subfolder": source.subfolder}
+        hub.pop("tqdm_class", None)
+        if weights is not None:  # Already fresh.
+            hub.pop("force_download", None)
         if usual != folder:
             where, hub = str(usual), {}
             kwargs |= {"variant": None} if weights else {}
-        hub.pop("tqdm_class", None)
         config = _read_config(where, model_class, hub, kwargs)
+        for part in (config, config.get_text_config(decoder=True)):
+            vars(part).pop("quantization_config", None)
         model_class = model_class or _default_class(config, kwargs.get("trust_remote_code"))
         _check_class(model_class, config)
         if not hasattr(model_class, "_model_mapping"):  # Only an auto class fetches code.
             kwargs.pop("code_revision", None)
 
-        checkpoint = load(usual) if weights else {}
-        for name in getattr(type(config), "extra_files", ()):
-            checkpoint |= load(path) if weights and (path := source.fetch(name) / name).is_file() else {}
-        parts = (config, config.get_text_config(decoder=True))
-        declared = [vars(part).pop("quantization_config", None) for part in parts]
-        if any(declared) and not weights:
-            cause = next(iter(other_format), "variant" if kwargs.get("variant") else None)
-            raise ValueError(
-                f"from_pretrained: {source.name} is quantized, and nybble reads that only from safetensors; "
-                + (f"`{cause}` names no such file" if cause else "it has no such file")
-            )
+        checkpoint = _read_tensors(source, usual, config) if weights else {}
         layer = next((value for value in checkpoint.values() if isinstance(value, QuantizedTensor)), None)
         if layer is not None:
             _prepare_packed(source.name, checkpoint, layer.format, config, kwargs)
         token = _quantizer.checkpoint.set(_as_state_dict(checkpoint, source.name))
         try:
             model, info = model_class.from_pretrained(
-                where, *kwargs.pop("model_args"), config=config, output_loading_info=True, **hub, **kwargs
+                where, *model_args, config=config, output_loading_info=True, **hub, **kwargs
             )
         finally:
             _quantizer.checkpoint.reset(token)
@@ -181,5 +195,5 @@ def from_pretrained(
         # The revision and the subfolder are the adapter's.
         source = Source(base, "", {name: value for name, value in hub.items() if name != "revision"})
         folder = source.fetch("*.json", "*.py")
-    model, info = _load(source, folder, model_class, kwargs | {"model_args": model_args})
+    model, info = _load(source, folder, model_class, model_args, kwargs)
     return (model, info) if wants_info else model

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -32,8 +33,10 @@ def stored_tensors(model: Any) -> dict[str, Tensor]:
     quantized = {name: value for name, value in state.items() if name not in dense}
     # `save_pretrained` names the class later too, and the dialect's config may depend on it.
     model.config.architectures = [type(model).__name__]
-    tensors, config = _native.store(quantized, dense, model.config.to_json_string(use_diff=False))
+    tensors, config, notes = _native.store(quantized, dense, model.config.to_json_string(use_diff=False))
     model.config.quantization_config = json.loads(config)
+    for note in notes:
+        warnings.warn(note, stacklevel=6)
     return dense | tensors
 
 
