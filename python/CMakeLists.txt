@@ -12,6 +12,7 @@ endif()
 
 nanobind_add_module(nybble_python STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
   binding/checkpoint.cpp
+  binding/formats.cpp
   binding/module.cpp
   binding/quantized.cpp
   binding/slicing.cpp

@@ -8,6 +8,7 @@
 
 #include "checkpoint.hpp"
 #include "core/shape.hpp"
+#include "formats.hpp"
 #include "nybble/nybble.hpp"
 #include "ops/packing.hpp"
 #include "quantized.hpp"
@@ -42,15 +43,16 @@ QuantizeOptions to_options(nb::handle block_size, std::string_view scale_rule, s
 }
 
 /// Of `x`, or of silu(x) * up. With `out`, returns nothing.
-nb::object quantize_tensor(nb::handle x, nb::handle up, nb::handle global_scale, std::string_view format_name,
-                           nb::handle block_size, std::string_view scale_rule, bool scale_divides,
-                           bool double_quant, nb::handle scale_layout, nb::handle out) {
+nb::object quantize_tensor(nb::handle x, nb::handle up, nb::handle scales, nb::handle global_scale,
+                           std::string_view format_name, nb::handle block_size, std::string_view scale_rule,
+                           bool scale_divides, bool double_quant, nb::handle scale_layout, nb::handle out) {
   const Tensor values = to_tensor(up.is_none() ? "x" : "gate", x);
   const std::optional<Tensor> factors = to_optional_tensor("up", up);
   const Format format = parse_format(format_name);
   QuantizeOptions options =
       to_options(block_size, scale_rule, to_optional_tensor("global_scale", global_scale), scale_divides,
                  double_quant, scale_layout);
+  options.scales = to_optional_tensor("scales", scales);
   if (!out.is_none()) options.out = to_quantized("out", out);
   const QuantizedTensor q = run_on(values.device(), [&](const Context& context) {
     return factors ? silu_mul_quantize(values, *factors, format, options, context)
@@ -164,7 +166,7 @@ void define_operations(nb::module_& module) {
   module.def("unpack", [](const PackedWeight& w) {
     return from_quantized(run_on(w.device(), [&](const Context& context) { return unpack(w, context); }));
   });
-  define<10>(module, "quantize", quantize_tensor);
+  define<11>(module, "quantize", quantize_tensor);
   define<9>(module, "outline", outline_of);
   define<3>(module, "dequantize", [](nb::handle q, nb::handle dtype, nb::handle out) {
     const QuantizedTensor parts = to_quantized("q", q);
@@ -200,6 +202,7 @@ NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);
   nb::register_exception_translator(translate_error);
   import_torch();
+  define_formats(module);
   define_operations(module);
   define_slicing(module);
   define_checkpoints(module);

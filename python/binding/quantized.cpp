@@ -38,21 +38,21 @@ ScaleLayout to_scale_layout(nb::handle name) {
 }
 
 QuantizedTensor to_quantized(std::string_view argument, nb::handle q, decltype(to_tensor)* read) {
-  const auto part = [&](const char* name) { return read(text("{}.{}", argument, name), q.attr(name)); };
-  const auto optional_part = [&](const char* name) {
-    return q.attr(name).is_none() ? std::nullopt : std::optional(part(name));
+  const auto part = [&](std::string_view name) {
+    return read(text("{}.{}", argument, name), q.attr(nb::cast(name)));
   };
-  return {.format = parse_format(field<std::string_view>(argument, q, "format", "a format's name")),
-          .shape = field<Shape>(argument, q, "shape", "a sequence of lengths"),
-          .codes = part("codes"),
-          .scales = part("scales"),
-          .global_scale = optional_part("global_scale"),
-          .global_scale_divides = field<bool>(argument, q, "global_scale_divides", "True or False"),
-          .block_size = to_block_size(q.attr("block_size")),
-          .scale_layout = to_scale_layout(q.attr("scale_layout")),
-          .nested_scales = optional_part("nested_scales"),
-          .nested_offset = optional_part("nested_offset"),
-          .code_book = optional_part("code_book")};
+  QuantizedTensor result{
+      .format = parse_format(field<std::string_view>(argument, q, "format", "a format's name")),
+      .shape = field<Shape>(argument, q, "shape", "a sequence of lengths"),
+      .codes = part("codes"),
+      .scales = part("scales"),
+      .global_scale_divides = field<bool>(argument, q, "global_scale_divides", "True or False"),
+      .block_size = to_block_size(q.attr("block_size")),
+      .scale_layout = to_scale_layout(q.attr("scale_layout"))};
+  for (const auto& [name, member] : kOptionalParts) {
+    if (!q.attr(nb::cast(name)).is_none()) result.*member = part(name);
+  }
+  return result;
 }
 
 nb::dict from_quantized(const QuantizedTensor& q, bool as_outline) {

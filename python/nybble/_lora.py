@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from ._core.ops import dequantize
+from ._core.requantize import requantize as requantize_weight
 from ._core.tensors import unpack
+from ._core.torch_internals import carry_hooks
 from ._models.footprint import packed_weights
-from .nn import Linear, _quantize_like
+from .nn import Linear
 
 
 def dense_layer(weight: Tensor, bias: torch.nn.Parameter | None) -> torch.nn.Linear:
@@ -37,8 +39,9 @@ def merge_lora(model: Any, *, requantize: bool = False) -> torch.nn.Module:
     Each adapted layer becomes a dense one: its dequantized weight plus the update.
 
     Args:
-        requantize: Pack the sums again. That rounds away most of an update that is small beside the format's
-            steps, so a warning says how much of it is left and how much error came in.
+        requantize: Pack the sums again. Each block keeps its scale unless a new one has less error. Packing
+            rounds away most of an update that is small beside the format's steps, so a warning says how much
+            of it is left and how much error came in.
     """
     if not hasattr(model, "merge_and_unload"):
         raise TypeError(f"merge_lora: `model` is a {type(model).__name__}; pass a peft model")
@@ -49,8 +52,7 @@ def merge_lora(model: Any, *, requantize: bool = False) -> torch.nn.Module:
         merged = _merged_weight(model.get_submodule(path), base)
         if requantize:
             like = unpack(base.weight)
-            # With the old global scale, fused layers still share one, and untouched blocks keep their codes.
-            q = _quantize_like(merged, like, like.global_scale)
+            q = requantize_weight(merged, like)
             layer: torch.nn.Module = Linear.from_weight(q, base.bias, dtype=base.weight.dtype)
             before, after = dequantize(like, torch.float32), dequantize(q, torch.float32)
             update_squared += float((merged - before).square().sum())
@@ -58,6 +60,7 @@ def merge_lora(model: Any, *, requantize: bool = False) -> torch.nn.Module:
             error_squared += float((after - merged).square().sum())
         else:
             layer = dense_layer(merged.to(base.weight.dtype), base.bias)
+        carry_hooks(base, layer)
         model.set_submodule(path, layer.train(base.training))
     if update_squared:
         kept, error = kept_product / update_squared, math.sqrt(error_squared / update_squared)

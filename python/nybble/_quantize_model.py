@@ -12,7 +12,8 @@ from ._models.choice import choose_groups
 from ._models.footprint import footprint
 from ._models.quantize import install, largest_magnitudes, quantize_group
 from ._models.slots import find_slots, slot_of
-from .integrations._optional import prepare_for_adapters, register_hosts
+from .integrations._hosts import register_hosts
+from .integrations._optional import prepare_for_adapters
 from .nn import _pop_weight
 
 Model = TypeVar("Model", bound=torch.nn.Module)

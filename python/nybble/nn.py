@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from . import _native
+from ._core.formats import PARTS
 from ._core.ops import grouped_linear, linear, quantize
+from ._core.requantize import quantize_like
 from ._core.tensors import (
-    PARTS,
     Device,
     PackedWeight,
     QuantizedTensor,
@@ -72,7 +73,7 @@ class _PackedModule(torch.nn.Module):
         dense, bias = _initial_values(
             like.shape, self.bias is not None, self.weight.device, self.weight.dtype
         )
-        self._replace_weight(pack(_quantize_like(dense, like)))
+        self._replace_weight(pack(quantize_like(dense, like)))
         if bias is not None:
             with torch.no_grad():
                 self.bias.copy_(bias)
@@ -176,22 +177,6 @@ def _pop_weight(name: str, state: dict[str, Any]) -> QuantizedTensor | None:
         return from_settings(json.loads(bytes(found.pop("settings").tolist())), found)
     except (ValueError, TypeError, KeyError) as error:
         raise ValueError(f"`{name}.settings` is not what state_dict writes: {error}") from None
-
-
-def _quantize_like(
-    dense: Tensor, like: QuantizedTensor, global_scale: Tensor | None = None
-) -> QuantizedTensor:
-    return quantize(
-        dense,
-        like.format,
-        block_size=like.block_size,
-        # Under `floor`, a largest value just below a power of two would be clipped.
-        scale_rule="even" if like.format.startswith("mx") else "absmax",
-        global_scale=global_scale,
-        global_scale_divides=like.global_scale_divides,
-        double_quant=like.nested_scales is not None,
-        scale_layout=like.scale_layout,
-    )
 
 
 def _initial_values(

@@ -80,3 +80,12 @@ def test_a_signature_holds(signature):
     assert list(parameters)[: len(positional)] == positional
     assert all(parameters[each].kind == inspect.Parameter.POSITIONAL_OR_KEYWORD for each in positional)
     assert set(keywords) <= parameters.keys()
+
+
+def test_the_python_pages_first_examples_run():
+    """Those before LoRA, which needs a model."""
+    page = (ROOT / "docs/python.md").read_text().partition("## LoRA")[0]
+    names = {}
+    exec("".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
+    assert names["left"].shape == (512, 512)
+    assert names["other"](names["x"]).equal(names["y"])

@@ -40,11 +40,12 @@ def operator_calls(device):
     x, grad = floats(5, 128).detach(), floats(5, 64).detach()
     ops = torch.ops.nybble
     return {
-        "quantize": (ops.quantize, x, None, None, "nf4", [1, 64], "absmax", False, True, "row_major"),
+        "quantize": (ops.quantize, x, None, None, None, "nf4", [1, 64], "absmax", False, True, "row_major"),
         "silu_mul_quantize": (
             ops.quantize,
             x,
             x + 1,
+            None,
             None,
             "mxfp4",
             [1, 32],

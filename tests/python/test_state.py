@@ -12,7 +12,7 @@ from nybble import _testing
 from nybble._core.tensors import as_bytes, map_parts
 from nybble.compat.bitsandbytes import Linear4bit
 from nybble.nn import GroupedLinear, Linear
-from support import assert_same_weight, every_recipe, exact, random_weight
+from support import assert_is_product, assert_same_weight, every_recipe, exact, random_weight, weight_dtype
 
 # Of the weights. The scales of the first and the last lie outside the range of float16.
 MAGNITUDES = [1e-12, 0.02, 1.0, 300.0, 1e9]
@@ -154,11 +154,13 @@ def capture(layer, x):
 def test_a_captured_graph_follows_any_load(cuda, recipe, dtype, tokens, captured):
     layer = layer_of(captured, (256, 512), cuda, **recipe)
     x = torch.randn(tokens, 512, device=cuda, dtype=dtype)
-    replay = capture(layer, x)
+    replay = capture(lambda x: nybble.linear(x, layer.weight, layer.bias, out_dtype=torch.float32), x)
+    rounding = weight_dtype(recipe["format"], dtype)
     for magnitude in MAGNITUDES:
         source = layer_of(magnitude, (256, 512), cuda, **recipe)
         layer.load_state_dict(source.state_dict())
-        torch.testing.assert_close(replay(), source(x), rtol=0, atol=0, equal_nan=True)
+        # The graph keeps the kernel that suited the first values, so its sums may be in another order.
+        assert_is_product(replay(), x, exact(source.weight), source.bias, weight_dtype=rounding)
 
 
 @every_relative

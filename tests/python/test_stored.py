@@ -119,7 +119,7 @@ def test_new_pickles_name_only_public_objects(tmp_path):
     others = [random_weight(1, 16), random_packed(1, 16), nybble.compat.bitsandbytes.Linear4bit(64, 1).cpu()]
     named = names_in_pickle([models, others, nybble.footprint(models[0])])
     assert {name.removeprefix("nybble.") for name in named} == {
-        *("Footprint", "NybbleConfig", "PackedWeight", "QuantizedTensor"),
+        *("Footprint", "NybbleConfig", "PackedWeight", "QuantizedTensor", "pack_like_state_dict"),
         *("nn.Linear", "nn.GroupedLinear", "compat.bitsandbytes.Linear4bit"),
         *("experts.run_routed", "experts.run_llama4"),
         *("integrations.peft.LoraA", "integrations.peft.LoraLinear"),

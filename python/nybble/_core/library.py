@@ -13,7 +13,8 @@ from torch import Tensor
 from torch.library import custom_op
 
 from .. import _native
-from .tensors import PARTS, BlockSize, PackedWeight, QuantizedTensor, as_bytes, parts_of, read_layout
+from .formats import PARTS
+from .tensors import BlockSize, PackedWeight, QuantizedTensor, as_bytes, parts_of, read_layout
 
 Flat = tuple[list[Tensor | None], str, list[int], list[int], bool, str]
 
@@ -64,6 +65,7 @@ ABSENT = torch.bool
 def quantize(
     x: Tensor,
     up: Tensor | None,
+    scales: Tensor | None,
     global_scale: Tensor | None,
     format: str,
     block_size: Sequence[int],
@@ -73,16 +75,20 @@ def quantize(
     scale_layout: str,
 ) -> list[Tensor]:
     fields = _native.quantize(
-        x, up, global_scale, format, block_size, scale_rule, divides, double_quant, scale_layout, None
+        x, up, scales, global_scale, format, block_size, scale_rule, divides, double_quant, scale_layout, None
     )
     return [fields[name] if name in fields else x.new_empty(0, dtype=ABSENT) for name in PARTS]
 
 
 @quantize.register_fake
-def _(x: Tensor, up: Tensor | None, global_scale: Tensor | None, *options: Any) -> list[Tensor]:
+def _(
+    x: Tensor, up: Tensor | None, scales: Tensor | None, global_scale: Tensor | None, *options: Any
+) -> list[Tensor]:
+    # Scales that would take the type of `x` keep their own if they are given.
+    dtype = scales.dtype if scales is not None and as_bytes(scales).is_floating_point() else x.dtype
     if global_scale is not None:
         global_scale = global_scale.new_empty([int(length) for length in global_scale.shape])
-    fields = _native.outline([int(length) for length in x.shape], x.dtype, global_scale, *options)
+    fields = _native.outline([int(length) for length in x.shape], dtype, global_scale, *options)
     return [
         x.new_empty(fields[name].shape, dtype=fields[name].dtype)
         if name in fields

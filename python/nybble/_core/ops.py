@@ -8,8 +8,8 @@ from torch.autograd import forward_ad
 
 from .. import _native
 from . import library
+from .formats import FORMATS, PARTS
 from .tensors import (
-    PARTS,
     TORCH_FUNCTIONS,
     BlockSize,
     PackedWeight,
@@ -22,13 +22,6 @@ from .tensors import unpack as unpack_eagerly
 from .torch_internals import count_dispatch_modes, is_any_autocast_enabled, is_in_forward_mode, is_jit_tracing
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-
-_DEFAULT_BLOCK_SIZES = {
-    format: _native.outline([1], torch.float32, None, format, None, "absmax", False, False, "row_major")[
-        "block_size"
-    ]
-    for format in ("nvfp4", "mxfp4", "mxfp8", "mxfp8_e5m2", "nf4", "fp4", "fp8", "dynamic8")
-}
 
 
 def _refuse_tangents(*tensors: Tensor | None) -> None:
@@ -90,13 +83,16 @@ def _quantize(
     double_quant: bool,
     scale_layout: str,
     out: QuantizedTensor | None,
+    scales: Tensor | None = None,
 ) -> QuantizedTensor:
     check_type(operation, "x" if up is None else "gate", x, Tensor, "pass a tensor")
     check_type(operation, "format", format, str, 'pass a name, such as "nvfp4"')
     if out is not None:
         check_type(operation, "out", out, QuantizedTensor, "pass the result of an earlier call")
     global_scale = _as_scale(global_scale, x)
-    inputs = [x, up, global_scale]
+    if scales is not None:
+        check_type(operation, "scales", scales, Tensor, "pass the `scales` of a QuantizedTensor")
+    inputs = [x, up, scales, global_scale]
     if is_in_forward_mode():  # Detaching would drop a tangent too.
         _refuse_tangents(*inputs)
     tracked = torch.is_grad_enabled() and (x.requires_grad or (up is not None and up.requires_grad))
@@ -105,18 +101,21 @@ def _quantize(
     options = (scale_rule, divides, double_quant, scale_layout)
 
     if _is_direct(*inputs):
-        fields = _native.quantize(x, up, global_scale, format, block_size, *options, out)
+        fields = _native.quantize(x, up, scales, global_scale, format, block_size, *options, out)
         q = QuantizedTensor(**fields) if out is None else out
         if out is not None:
             torch.autograd.graph.increment_version(parts_of(out).values())
     else:
-        block = library.rows_and_columns(block_size or _DEFAULT_BLOCK_SIZES.get(format))
+        if format not in FORMATS:
+            raise ValueError(f"{operation}: `format` is {format!r}; use one of {', '.join(FORMATS)}")
+        facts = FORMATS[format]
+        block = library.rows_and_columns(block_size or facts.default_block_size)
         results = library.quantize(*inputs, format, block, *options)
         parts = {name: t for name, t in zip(PARTS, results, strict=True) if t.dtype != library.ABSENT}
         q = QuantizedTensor(
             format=format,
             shape=x.shape,
-            block_size=(block[0], block[1]) if format == "fp8" else block[1],
+            block_size=(block[0], block[1]) if facts.blocking == "rectangles" else block[1],
             global_scale_divides=divides,
             scale_layout=scale_layout,
             **parts,
@@ -141,6 +140,7 @@ def quantize(
     global_scale_divides: bool = False,
     double_quant: bool = False,
     scale_layout: str = "row_major",
+    scales: Tensor | None = None,
     out: QuantizedTensor | None = None,
 ) -> QuantizedTensor:
     """Quantizes `x` in blocks along its last axis; for nf4, fp4 and dynamic8, over all of it flattened.
@@ -158,10 +158,12 @@ def quantize(
         global_scale_divides: Whether values are divided by the global scale, not multiplied.
         double_quant: For nf4 and fp4: store the scales in 8 bits.
         scale_layout: "row_major", or "swizzled" for the 128 x 4 tiles that Blackwell reads.
+        scales: Block scales to round under, in place of choosing them, laid out as the result's. Values that
+            they cannot reach are clipped. nvfp4 then needs its `global_scale` too.
         out: The result of an earlier call with the same shape, type and options, to be overwritten.
     """
     options = (block_size, scale_rule, global_scale, global_scale_divides, double_quant, scale_layout)
-    return _quantize("quantize", x, None, format, *options, out)
+    return _quantize("quantize", x, None, format, *options, out, scales)
 
 
 def silu_mul_quantize(

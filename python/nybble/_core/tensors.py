@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from .. import _native
+from .formats import PARTS
 from .torch_internals import is_recording_graph, without_dispatch_modes
 
 BlockSize: TypeAlias = int | tuple[int, int]
@@ -23,7 +24,6 @@ Device: TypeAlias = torch.device | str | int
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
-PARTS = ("codes", "scales", "global_scale", "nested_scales", "nested_offset", "code_book")
 SETTINGS = ("format", "shape", "block_size", "global_scale_divides", "scale_layout")
 
 # The functions of torch that take a PackedWeight, and what runs in their place. The operations fill it.

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import _native
+from .._core.formats import FORMATS
 from .._core.ops import quantize
 from .._core.tensors import QuantizedTensor
 from .._core.torch_internals import carry_hooks
@@ -33,7 +34,7 @@ def quantize_group(
     largest = [largest_magnitudes(name, weight) for name, weight in weights.items()]
     options = {"scale_rule": _native.default_scale_rule(format)} | options
     scale = options.pop("global_scale", None)
-    if format == "nvfp4" and scale is None:
+    if FORMATS[format].has_global_scale and scale is None:
         divides = options.setdefault("global_scale_divides", _native.usual_scale_divides(format))
         scale = torch.tensor(_native.shared_scales(largest, divides), dtype=torch.float32, device="cpu")
         scale = scale.reshape(next(iter(weights.values())).shape[:-2])

@@ -1,7 +1,6 @@
-"""Installs the integrations whose libraries are present, whether or not the program has imported them yet."""
+"""Installs the integration with peft if that is present, whether or not the program has imported it yet."""
 
 import importlib.util
-import sys
 
 
 def prepare_for_adapters() -> None:
@@ -10,11 +9,3 @@ def prepare_for_adapters() -> None:
         from . import peft
 
         peft.install()
-
-
-def register_hosts() -> None:
-    """Call this before looking at a model. A library that has built one is already imported."""
-    if sys.modules.get("transformers.modeling_utils") is not None:
-        from . import transformers
-
-        transformers.install()

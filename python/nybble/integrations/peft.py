@@ -17,6 +17,7 @@ from packaging.version import Version
 from torch import Tensor
 
 from .._core.ops import dequantize
+from .._core.torch_internals import carry_hooks
 from .._lora import dense_layer
 from .._models.experts import STACKS
 from ..nn import GroupedLinear, Linear
@@ -141,6 +142,7 @@ def _thaw_copies(model: torch.nn.Module, adapter_name: str, trains: bool) -> Non
             if isinstance(layer, Linear):
                 dense = dense_layer(dequantize(layer.weight, layer.weight.dtype), layer.bias)
                 dense.weight.requires_grad_(trains and adapter_name in wrapper.active_adapters)
+                carry_hooks(layer, dense)
                 copies.set_submodule(path, dense.train(layer.training))
 
 

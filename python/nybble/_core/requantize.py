@@ -1,0 +1,104 @@
+"""Quantizes new values into the form of an existing weight."""
+
+import dataclasses
+import math
+
+import torch
+from torch import Tensor
+
+from . import slicing
+from .formats import FORMATS
+from .library import rows_and_columns
+from .ops import dequantize, quantize
+from .tensors import QuantizedTensor, as_bytes
+
+_SCALES_PER_NESTED_SCALE = 256
+
+
+def quantize_like(
+    values: Tensor, like: QuantizedTensor, global_scale: Tensor | None = None
+) -> QuantizedTensor:
+    """With new scales, and parts of the same types and sizes as those of `like`, which may be an outline."""
+    facts = FORMATS[like.format]
+    q = quantize(
+        values.to(like.scales.dtype) if facts.has_scales_of_input_type else values,
+        like.format,
+        block_size=like.block_size,
+        scale_rule="search" if facts.may_search else "absmax",
+        global_scale=global_scale,
+        global_scale_divides=like.global_scale_divides,
+        double_quant=like.nested_scales is not None,
+        scale_layout=like.scale_layout,
+    )
+    if q.global_scale is not None and like.global_scale is not None:
+        q.global_scale = q.global_scale.expand(like.global_scale.shape).contiguous()
+    return q
+
+
+def requantize(values: Tensor, old: QuantizedTensor) -> QuantizedTensor:
+    """Float32 `values` in the form of `old`. Each block keeps its scale unless a new one has less error.
+
+    The global scale stays, because layers that engines fuse must go on sharing one.
+    """
+    if torch.equal(values, dequantize(old, torch.float32)):
+        return old
+    fresh = quantize_like(values, old, old.global_scale)
+    old_scales, new_scales = as_bytes(old.scales), _scales_to_try(fresh, old)
+    old_errors = _block_errors(values, _round_under(values, old, old_scales))
+    new_errors = _block_errors(values, _round_under(values, old, new_scales))
+    # Old nested scales bound what a block's scale can be. Values that have outgrown them get new ones.
+    if (
+        old.nested_scales is not None
+        and _block_errors(values, fresh).sum() < old_errors.minimum(new_errors).sum()
+    ):
+        return fresh
+    return _round_under(values, old, torch.where(new_errors < old_errors, new_scales, old_scales))
+
+
+def _plain_scales(q: QuantizedTensor) -> Tensor:
+    """Nested scales as the float32 numbers that they stand for, which is how any slice has them."""
+    return q.scales if q.nested_scales is None else slicing.slice(q, 0, 0, q.shape[0]).scales
+
+
+def _scales_to_try(fresh: QuantizedTensor, old: QuantizedTensor) -> Tensor:
+    """The scales of `fresh`, as `old` would store them."""
+    scales = _plain_scales(fresh)
+    if old.nested_offset is not None:
+        centred = scales - old.nested_offset.reshape(())
+        scales = quantize(
+            centred, "dynamic8", block_size=_SCALES_PER_NESTED_SCALE, scales=old.nested_scales
+        ).codes
+    return as_bytes(scales).reshape(old.scales.shape)
+
+
+def _round_under(values: Tensor, old: QuantizedTensor, scales: Tensor) -> QuantizedTensor:
+    q = dataclasses.replace(old, scales=scales.view(old.scales.dtype))
+    rounded = quantize(
+        values,
+        q.format,
+        block_size=q.block_size,
+        scales=_plain_scales(q),
+        global_scale=q.global_scale,
+        global_scale_divides=q.global_scale_divides,
+        scale_layout=q.scale_layout,
+    )
+    return dataclasses.replace(q, codes=rounded.codes.view(q.codes.dtype).reshape(q.codes.shape))
+
+
+def _in_tiles(matrices: Tensor, rows: int, cols: int) -> Tensor:
+    """Pads with zeros, to [..., tiles down, rows, tiles across, cols]."""
+    padded = torch.nn.functional.pad(matrices, (0, -matrices.shape[-1] % cols, 0, -matrices.shape[-2] % rows))
+    return padded.unflatten(-1, (-1, cols)).unflatten(-3, (-1, rows))
+
+
+def _block_errors(values: Tensor, q: QuantizedTensor) -> Tensor:
+    """Each block's squared error, laid out as its scale is."""
+    squares = (dequantize(q, torch.float32) - values).square_()
+    if FORMATS[q.format].blocking == "flat":
+        squares = squares.reshape(1, math.prod(q.shape))
+    extents = zip(rows_and_columns(q.block_size), squares.shape[-2:], strict=True)
+    rows, cols = (length if extent == -1 else min(extent, length) for extent, length in extents)
+    errors = _in_tiles(squares, rows, cols).sum((-3, -1))
+    if q.scale_layout == "swizzled":  # As docs/formats.md lays them out.
+        errors = _in_tiles(errors.flatten(0, -2), 128, 4).unflatten(1, (4, 32)).permute(0, 3, 2, 1, 4)
+    return errors.reshape(q.scales.shape)
