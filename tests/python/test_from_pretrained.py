@@ -58,7 +58,6 @@ def test_the_manual_lists_every_argument():
     "arguments",
     [
         {"device_mesh": object()},
-        {"disable_mmap": True},
         {"distributed_config": object()},
         {"gguf_file": "model.gguf"},
         {"quantization_config": {"quant_method": "nybble"}},
@@ -87,6 +86,7 @@ def test_an_unknown_argument_is_refused_by_name(folder):
 
 def test_arguments_that_change_nothing_are_accepted(model, folder):
     options = {"low_cpu_mem_usage": True, "weights_only": True, "use_safetensors": True, "tp_plan": None}
+    options |= {"disable_mmap": True, "max_memory": None}
     options |= {"revision": "main", "local_files_only": True, "trust_remote_code": False, "dtype": "auto"}
     assert torch.equal(logits(nybble.from_pretrained(folder, **options)), logits(model))
 

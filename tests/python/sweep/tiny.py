@@ -8,7 +8,7 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 VOCABULARY = 160
-MOST_WEIGHTS = 12_000_000
+MOST_WEIGHTS = 20_000_000
 TOKENS = 8
 
 # The first of these that has the model type gives its class.
@@ -41,15 +41,42 @@ SIZES = {
 }
 DEPTH = r"(.*_)?(num_hidden_layers|num_layers|n_layers?)|(num_)?(en|de)coder_layers|depth"
 
+
+def rope(sections, **more):
+    return {"rope_type": "default", "rope_theta": 1e4, "mrope_section": sections, **more}
+
+
 # Where the general rules give a config that its own model cannot run.
 OWN_SIZES = {
     "bamba": {"mamba_n_heads": 4, "mamba_d_head": 32, "attn_layer_indices": [1]},
     "codegen": {"n_head": 4},
     "falcon_h1": {"mamba_n_heads": 4, "mamba_d_head": 32},
+    "dbrx": {
+        "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8},
+        "ffn_config": {"ffn_hidden_size": 64},
+    },
+    "dots1": {"n_routed_experts": 4, "n_shared_experts": 1},
+    "esm": {"vocab_size": VOCABULARY, "pad_token_id": 1},
+    "gemma3n_text": {"intermediate_size": 128, "activation_sparsity_pattern": None},
+    "glm4v_moe_text": {"rope_parameters": rope([2, 2, 4], partial_rotary_factor=0.5)},
+    "glm4v_text": {"rope_parameters": rope([4, 4, 8])},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
-    "granitemoehybrid": {"mamba_n_heads": 4, "mamba_d_head": 32},
+    "granitemoehybrid": {
+        "mamba_n_heads": 4,
+        "mamba_d_head": 32,
+        "layer_types": ["linear_attention", "full_attention"],
+    },
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "mamba2": {"num_heads": 4},
+    "mimo_v2_flash": {"num_attention_heads": 4},
+    "qwen2_5_vl_text": {"rope_parameters": rope([4, 4, 8])},
+    "qwen2_vl_text": {"rope_parameters": rope([4, 4, 8])},
+    "qwen4_moe_text": {"indexer_kv_heads": 1},
+    "qwen4_text": {"indexer_kv_heads": 1},
+    "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
+    "zamba": {"num_hidden_layers": 4, "layers_block_type": ["linear_attention", "hybrid"] * 2},
+    "zaya": {"num_experts_per_tok": 1},
     "reformer": {"axial_pos_embds": False},
 }
 
@@ -86,7 +113,11 @@ def shrunk(fields, keep):
             layers = one_of_each_kind(fields, value)
             result[name] = len(layers)
             for key, each in fields.items():
-                if isinstance(each, list) and len(each) == value and re.search("layer|type|pattern", key):
+                if (
+                    isinstance(each, list)
+                    and len(each) == value
+                    and re.search("layer|type|pattern|size|limit", key)
+                ):
                     result[key] = [each[layer] for layer in layers]
         elif re.search(r"token_(id|index)$|_index$", name) and value >= VOCABULARY:
             result[name] = VOCABULARY - 1 - value % 50
@@ -97,6 +128,11 @@ def shrunk(fields, keep):
         result["depths"] = [1] * len(fields["depths"])
     if "mrope_section" in fields and not keep:
         result["mrope_section"] = [4, 4, 8]
+    for name in ("per_layer_config", "out_features", "out_indices", "stage_names"):  # They follow the depth.
+        if isinstance(fields.get(name), list | dict) and ("num_hidden_layers" in fields):
+            del result[name]
+    if "head_dim" in fields and fields["head_dim"] is None:
+        result["head_dim"] = 32
     if fields.get("qk_rope_head_dim") and fields.get("head_dim") == fields["qk_rope_head_dim"]:
         result["head_dim"] = result["qk_rope_head_dim"]
     for name in ("num_key_value_heads", "num_experts", "num_local_experts", "num_experts_per_tok"):

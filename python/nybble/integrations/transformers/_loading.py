@@ -25,7 +25,6 @@ _UNSHARDED = "transformers cannot shard packed weights; use the layers of nybble
 # The arguments that a quantized checkpoint cannot honour, unless they are None or False.
 _REFUSED = {
     "device_mesh": _UNSHARDED,
-    "disable_mmap": "nybble maps the files while it loads, though the model keeps no part of them mapped",
     "distributed_config": _UNSHARDED,
     "quantization_config": "its layers stay in the format that they have",
     "state_dict": "load the model without it, then call `load_state_dict`",
@@ -132,10 +131,11 @@ def _find_weights(source: Source, folder: Path, kwargs: dict[str, Any]) -> Path 
     return weights
 
 
-def _read_tensors(source: Source, folder: Path, config: Any) -> dict[str, Tensor | QuantizedTensor]:
+def _read_tensors(source: Source, folder: Path, config: Any, mmap: bool) -> dict[str, Any]:
+    """Mapped files let a model that is larger than memory go to a GPU."""
     extra = [source.fetch(name) / name for name in getattr(type(config), "extra_files", ())]
     paths = [folder, *filter(Path.is_file, extra)]
-    return {name: value for path in paths for name, value in load(path).items()}
+    return {name: value for path in paths for name, value in load(path, mmap=mmap).items()}
 
 
 def _load(source: Source, folder: Path, model_class: Any, model_args: Any, kwargs: dict[str, Any]) -> Any:
@@ -156,7 +156,7 @@ def _load(source: Source, folder: Path, model_class: Any, model_args: Any, kwarg
         if not hasattr(model_class, "_model_mapping"):  # Only an auto class fetches code.
             kwargs.pop("code_revision", None)
 
-        checkpoint = _read_tensors(source, usual, config) if weights else {}
+        checkpoint = _read_tensors(source, usual, config, not kwargs.get("disable_mmap")) if weights else {}
         layer = next((value for value in checkpoint.values() if isinstance(value, QuantizedTensor)), None)
         if layer is not None:
             _prepare_packed(source.name, checkpoint, layer.format, config, kwargs)
