@@ -200,9 +200,16 @@ def test_layers_that_checkpoints_rename_transpose_or_fuse_are_saved_and_loaded(f
     assert_near(logits(nybble.from_pretrained(saved(model, tmp_path / "packed"))), logits(model))
 
 
+def tiny_stacked_experts(family):
+    model = tiny_experts(family)
+    if not hasattr(model.model.layers[1].mlp.experts, "down_proj"):
+        pytest.skip(f"in this transformers, the experts of {family} lack the common interface")
+    return model
+
+
 @pytest.mark.parametrize("family", ["aria_text", "ergo"])
 def test_the_command_decodes_saved_experts_as_the_model_holds_them(family, tmp_path):
-    model = nybble.quantize_model(tiny_experts(family), "mxfp8")
+    model = nybble.quantize_model(tiny_stacked_experts(family), "mxfp8")
     command_support.run("convert", saved(model, tmp_path / "packed"), tmp_path / "dense", "--to", "bfloat16")
     decoded, name = nybble.from_pretrained(tmp_path / "dense"), "model.layers.1.mlp.experts.down_proj"
     expected = nybble.dequantize(model.get_submodule(name).weight)
@@ -210,7 +217,7 @@ def test_the_command_decodes_saved_experts_as_the_model_holds_them(family, tmp_p
 
 
 def test_the_command_quantizes_arias_experts_along_their_inputs(tmp_path):
-    original = tiny_experts("aria_text")
+    original = tiny_stacked_experts("aria_text")
     command_support.quantize(saved(original, tmp_path / "dense"), tmp_path / "packed", "mxfp8")
     model = nybble.from_pretrained(tmp_path / "packed")
     assert sum(".experts." in name for name in nybble.footprint(model).packed) == 4
@@ -218,22 +225,34 @@ def test_the_command_quantizes_arias_experts_along_their_inputs(tmp_path):
         assert command_support.relative_error(values, original.get_parameter(name)) < 0.05
 
 
-def test_experts_that_cannot_run_are_refused_with_a_way_out(tmp_path):
-    class OwnExperts(transformers.MixtralForCausalLM):
+def with_a_new_step(model_class):
+    class OwnExperts(model_class):
         def __init__(self, config):
             super().__init__(config)
-            self.model.layers[0].mlp.experts.has_new_step = True
+            self.model.layers[1].mlp.experts.has_new_step = True
 
-    packed = saved(nybble.quantize_model(tiny_experts("mixtral"), "mxfp4"), tmp_path / "packed")
-    transformers.conversion_mapping.register_checkpoint_conversion_mapping(
-        "OwnExperts",
-        transformers.conversion_mapping.get_checkpoint_conversion_mapping("mixtral"),
-        overwrite=True,
-    )
-    with pytest.raises(ValueError, match=r"cannot run MixtralExperts.*convert --to bfloat16"):
-        nybble.from_pretrained(packed, model_class=OwnExperts)
+    mappings = transformers.conversion_mapping
+    usual = mappings.get_checkpoint_conversion_mapping(model_class.config_class.model_type) or []
+    mappings.register_checkpoint_conversion_mapping("OwnExperts", usual, overwrite=True)
+    return OwnExperts
+
+
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
+def test_experts_that_cannot_run_packed_are_decoded(family, tmp_path):
+    model = nybble.quantize_model(tiny_experts(family), "mxfp4")
+    with pytest.warns(UserWarning, match="layers.1.mlp.experts.* is dequantized"):
+        loaded = nybble.from_pretrained(saved(model, tmp_path), model_class=with_a_new_step(type(model)))
+    loaded.set_experts_implementation("eager")
+    assert_near(logits(loaded), logits(model))
+
+
+def test_square_experts_that_cannot_run_are_refused_with_a_way_out(tmp_path):
+    model = nybble.quantize_model(tiny_experts("ergo"), "mxfp4")
+    packed, model_class = saved(model, tmp_path / "packed"), with_a_new_step(type(model))
+    with pytest.raises(ValueError, match=r"cannot run ErgoExperts.*convert --to bfloat16"):
+        nybble.from_pretrained(packed, model_class=model_class)
     command_support.run("convert", packed, tmp_path / "decoded", "--to", "bfloat16")
-    assert logits(nybble.from_pretrained(tmp_path / "decoded", model_class=OwnExperts)).isfinite().all()
+    assert logits(nybble.from_pretrained(tmp_path / "decoded", model_class=model_class)).isfinite().all()
 
 
 def test_experts_stored_apart_keep_their_own_global_scales(tmp_path):

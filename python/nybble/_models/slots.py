@@ -40,8 +40,9 @@ def _needed_dense(model: torch.nn.Module) -> set[str]:
     tied = getattr(model, "all_tied_weights_keys", {})  # While a model is loading, they are still apart.
     names = {*tied, *tied.values(), *(name for name, value in parameters if uses[id(value)] > 1)}
     for path, module in model.named_modules():
+        kind: type = type(module)
         if any(True for _ in module.children()):
-            names.update(f"{path}.{name}".lstrip(".") for name in code.weights_read_by(type(module)))
+            names.update(f"{path}.{name}".lstrip(".") for name in code.weights_read_by(kind))
     return names
 
 

@@ -80,7 +80,7 @@ def summarize(results):
             if outcome == "FAILED":
                 print(*case, route, result)
     for (route, outcome), count in sorted(counts.items()):
-        print(f"{route:16}{outcome:10}{count:5} cases")
+        print(f"{route:20}{outcome:10}{count:5} cases")
     print("Refused:", *sorted(outcomes["refused"]))
     print("With a note that transformers cannot read some output:", *sorted(outcomes["noted"]))
     passed = outcomes["right"] - outcomes["FAILED"] - outcomes["refused"]

@@ -11,6 +11,7 @@ import warnings
 import zlib
 
 import torch
+import transformers
 
 import nybble
 from sweep import tiny
@@ -79,7 +80,9 @@ class Case:
         self.notes = {}  # By output: what nybble said as it wrote it.
 
     def load(self, folder, **options):
-        return self.model_class.from_pretrained(folder, dtype=self.dtype, **options)
+        # Some types borrow another's class, which would take the config for its own.
+        config = transformers.AutoConfig.from_pretrained(folder)
+        return self.model_class.from_pretrained(folder, config=config, dtype=self.dtype, **options)
 
     def check_outputs(self, model, tolerance=0.0):
         actual = tiny.outputs(model, self.inputs, self.dtype)
@@ -129,7 +132,7 @@ class Case:
     def config(self):
         self.check(self.load(self.folder / "dense", quantization_config=nybble.NybbleConfig(self.format)))
 
-    def transformers(self):
+    def plain_transformers(self):
         """Right, unless nybble said that it would not be."""
         said = {
             name: any("nybble.from_pretrained" in each for each in notes)
@@ -138,19 +141,13 @@ class Case:
         assert len(set(said.values())) < 2, f"only one writer has a note: {self.notes}"
         if any(said.values()):
             return "noted"
-        for name, notes in self.notes.items():
-            dtype = torch.bfloat16 if any("dtype=torch.bfloat16" in each for each in notes) else self.dtype
-            model, info = self.model_class.from_pretrained(
-                self.folder / name, dtype=dtype, device_map="cpu", output_loading_info=True
-            )
+        for name in said:
+            model, info = self.load(self.folder / name, device_map="cpu", output_loading_info=True)
             assert not info["missing_keys"], f"{name} lacks {sorted(info['missing_keys'])[:3]}"
             for module in model.modules():
                 # In evaluation mode, bitsandbytes swaps in a CPU kernel that takes few shapes.
                 module.training |= type(module).__name__ == "Linear4bit"
-            dense = self.model_class.from_pretrained(self.folder / "dense", dtype=dtype)
-            found = error(tiny.outputs(model, self.inputs, dtype), tiny.outputs(dense, self.inputs, dtype))
-            # It may decode to bfloat16, or round activations.
-            assert found <= max(0.03, self.tolerance), f"outputs of {name} differ by {found:.3g}"
+            self.check_outputs(model, 0.03)  # It may decode to bfloat16, or round activations.
         return "right"
 
     def convert(self):
@@ -163,7 +160,7 @@ class Case:
             self.check_outputs(model, 0.03)
 
 
-ROUTES = ("quantize_model", "command", "config", "transformers", "convert")
+ROUTES = ("quantize_model", "command", "config", "plain_transformers", "convert")
 
 
 def describe(failure):

@@ -70,12 +70,17 @@ OWN_SIZES = {
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "mamba2": {"num_heads": 4},
     "mimo_v2_flash": {"num_attention_heads": 4},
+    "pixtral": {"image_size": 64},
     "qwen2_5_vl_text": {"rope_parameters": rope([4, 4, 8])},
     "qwen2_vl_text": {"rope_parameters": rope([4, 4, 8])},
     "qwen4_moe_text": {"indexer_kv_heads": 1},
     "qwen4_text": {"indexer_kv_heads": 1},
     "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
-    "zamba": {"num_hidden_layers": 4, "layers_block_type": ["linear_attention", "hybrid"] * 2},
+    "zamba": {
+        "num_hidden_layers": 4,
+        "layers_block_type": ["linear_attention", "hybrid"] * 2,
+        "attention_hidden_size": 128,
+    },
     "zaya": {"num_experts_per_tok": 1},
     "reformer": {"axial_pos_embds": False},
 }

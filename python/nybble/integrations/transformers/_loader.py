@@ -129,19 +129,24 @@ class Loader(core_model_loading.ConversionOps):  # type: ignore[misc]
 
     def _take_quantized(self, model: Any, name: str, value: StandIn) -> dict[str, Tensor]:
         if name not in self.slots:
-            module = model.get_submodule(name.rpartition(".")[0])
-            kind = type(module).__name__
-            if len(value.shape) == 3:  # Nothing says whether its module holds it transposed.
-                raise ValueError(f"{name} is quantized, but nybble cannot run {kind}; {LEAVE_DENSE}")
-            warnings.warn(f"{name} is dequantized: nybble cannot run its module packed", stacklevel=1)
-            dense = dequantize(value.weight, self.expected[name].dtype)
-            return self._take_dense(model, name, dense.mT.contiguous() if kind == "Conv1D" else dense)
+            return self._take_dense(model, name, self._decoded(model, name, value.weight))
         *experts, rows, cols = self.slots[name].shape
         if experts and rows != cols and list(value.shape) == [*experts, cols, rows]:
             raise ValueError(f"{name} was quantized along its outputs, not its inputs; {LEAVE_DENSE}")
         if self._fits(name, value.shape, self.slots[name].shape):
             self._install(model, name, value.weight)
         return {}
+
+    def _decoded(self, model: Any, name: str, weight: QuantizedTensor) -> Tensor:
+        """As the parameter `name` holds it, for a module that cannot run it packed."""
+        kind, expected = type(model.get_submodule(name.rpartition(".")[0])).__name__, self.expected[name]
+        is_stack = len(weight.shape) == 3
+        if is_stack and weight.shape[1] == weight.shape[2]:  # Nothing says whether it is held transposed.
+            raise ValueError(f"{name} is quantized, but nybble cannot run {kind}; {LEAVE_DENSE}")
+        warnings.warn(f"{name} is dequantized: nybble cannot run its module packed", stacklevel=1)
+        dense = dequantize(weight, expected.dtype)
+        is_transposed = dense.mT.shape == expected.shape if is_stack else kind == "Conv1D"
+        return dense.mT.contiguous() if is_transposed else dense
 
     def _quantize(self, model: Any, names: list[str]) -> None:
         dense = {name: self.waiting.pop(name) for name in names}

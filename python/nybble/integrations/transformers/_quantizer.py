@@ -83,7 +83,7 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
         prepare_for_adapters()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        self.__dict__.update(state)
         install()
         prepare_for_adapters()
 
