@@ -92,7 +92,7 @@ def under_old_scales(values, old):
 
 
 @every_form
-@pytest.mark.parametrize("size", [0.01, 0.2])
+@pytest.mark.parametrize("size", [0.01, 0.2, 0.5])
 def test_a_scale_changes_only_for_less_error(device, recipe, size):
     old = nybble.quantize(torch.randn(200, 192, device=device).bfloat16(), **recipe)
     values = nybble.dequantize(old, torch.float32)

@@ -14,6 +14,10 @@ from .tensors import QuantizedTensor, as_bytes
 
 _SCALES_PER_NESTED_SCALE = 256
 
+# Nested scales bound what a block's scale can be, so values may outgrow them. New ones move every block's
+# scale, some for the worse, so they are taken only if they leave less than this share of the squared error.
+_WORTH_NESTING_AGAIN = 0.9
+
 
 def quantize_like(
     values: Tensor, like: QuantizedTensor, global_scale: Tensor | None = None
@@ -46,12 +50,10 @@ def requantize(values: Tensor, old: QuantizedTensor) -> QuantizedTensor:
     old_scales, new_scales = as_bytes(old.scales), _scales_to_try(fresh, old)
     old_errors = _block_errors(values, _round_under(values, old, old_scales))
     new_errors = _block_errors(values, _round_under(values, old, new_scales))
-    # Old nested scales bound what a block's scale can be. Values that have outgrown them get new ones.
-    if (
-        old.nested_scales is not None
-        and _block_errors(values, fresh).sum() < old_errors.minimum(new_errors).sum()
-    ):
-        return fresh
+    if old.nested_scales is not None:
+        kept_error = old_errors.minimum(new_errors).sum()
+        if _block_errors(values, fresh).sum() < _WORTH_NESTING_AGAIN * kept_error:
+            return fresh
     return _round_under(values, old, torch.where(new_errors < old_errors, new_scales, old_scales))
 
 
