@@ -54,11 +54,14 @@ const Dialect& parse_dialect(std::string_view name) {
 }
 
 const Dialect& usual_dialect(Format format, std::string_view model_type) {
-  if (format == Format::kNf4 || format == Format::kFp4) return kBitsandbytes;
+  if (facts_of(format).element == ElementKind::kFixedBook) return kBitsandbytes;
   return format == Format::kMxfp4 && model_type == "gpt_oss" ? kGptOss : kCompressedTensors;
 }
 
-bool takes_input_scale(Format format) { return format == Format::kNvfp4 || format == Format::kFp8; }
+bool takes_input_scale(Format format) {
+  // In the other formats, activations find all their scales block by block, as they arrive.
+  return facts_of(format).has_global_scale || facts_of(format).blocking == Blocking::kRectangles;
+}
 
 std::string input_scale_name(const Layer& layer) {
   const std::string module = module_of(layer.name);

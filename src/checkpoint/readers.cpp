@@ -9,24 +9,18 @@
 namespace nybble::checkpoint {
 namespace {
 
-bool matches_one_of(const std::vector<std::string_view>& patterns, const Layer& layer) {
-  return std::ranges::any_of(patterns,
-                             [&](std::string_view pattern) { return matches(pattern, layer.name); });
-}
-
 /// Whether any run of the weight's rows, with the same run of each other part, is a weight too.
 bool has_only_row_parts(const QuantizedTensor& q) {
   return !q.global_scale && q.block_size.rows == 1 && blocking_of(q.format) != Blocking::kFlat;
 }
 
 /// transformers decodes the experts of most families into one stack, with code of its own.
-std::string_view trouble_with_expert(const Layer& layer, const Dialect& dialect, bool some_are_dense) {
-  const QuantizedTensor& q = layer.weight;
+std::string_view trouble_with_expert(const QuantizedTensor& q, const Dialect& dialect) {
   if (&dialect == &kBitsandbytes || q.global_scale) return "misreads experts in this format and dialect";
-  if (&dialect != &kCompressedTensors) return {};
-  if (q.format != Format::kFp8 ? code_bits(q.format) == 8 : fp8_blocks(q) == Fp8Blocks::kRectangle)
-    return "misreads experts in blocks of this size and dialect";
-  if (some_are_dense && code_bits(q.format) == 4) return "drops unquantized experts when others have 4 bits";
+  // For codes of 8 bits, that code multiplies by the stored scales as they lie.
+  const bool has_blocks = q.block_size.cols != BlockSize::kWhole;
+  if (&dialect == &kCompressedTensors && code_bits(q.format) == 8 && has_blocks)
+    return "misreads experts in this dialect if they have 8 bits and are in blocks";
   return {};
 }
 
@@ -39,16 +33,22 @@ std::string_view trouble_with(const Layer& layer, const Dialect& dialect, const 
   }
   if (&dialect != &kBitsandbytes && is_transposed(layer.name, architecture, {}))
     return "reads quantized Conv1D layers only as nf4 or fp4";
-  if (&dialect != &kCompressedTensors && matches_one_of(architecture.linear_subclasses, layer))
-    return "reads this model's subclass of Linear only in the compressed-tensors dialect";
-  if (matches_one_of(architecture.misread, layer))
-    return "cannot load or run some of this model's layers quantized";
+  const Format format = layer.weight.format;
+  if (std::ranges::count(architecture.misread_in, dialect.name) > 0)
+    return "cannot load this family in this dialect";
+  if (std::ranges::count(architecture.misread_in, name_of(format)) > 0)
+    return "cannot load this family in this format";
   const std::string module = module_of(layer.name);
-  if (!has_only_row_parts(layer.weight) && models::loaded_paths(module, architecture).size() > 1)
-    return "cuts some of this model's layers apart, and not their scales";
-  const bool stays_apart = architecture.unstacks_experts && &dialect == &kCompressedTensors;
-  if (experts_holding(module).empty() || stays_apart) return {};
-  return trouble_with_expert(layer, dialect, has_dense_experts);
+  if (models::loaded_paths(module, architecture).size() > 1) {
+    if (!has_only_row_parts(layer.weight))
+      return "cuts some of this model's layers apart, and not their scales";
+    if (facts_of(format).has_byte_scales() && layer.dtype != DType::kBFloat16)
+      return "decodes this model only to bfloat16";
+  }
+  if (architecture.unstacks_experts && &dialect == &kCompressedTensors) return {};
+  if (has_dense_experts && &dialect == &kCompressedTensors && code_bits(format) == 4)
+    return "drops unquantized experts from a model with layers of 4 bits";
+  return experts_holding(module).empty() ? "" : trouble_with_expert(layer.weight, dialect);
 }
 
 }  // namespace

@@ -54,6 +54,8 @@ Json quantization_config(const Dialect& dialect, std::vector<Layer> layers, cons
     if (std::ranges::none_of(layers, is_head)) modules.insert(head);
   }
   for (const auto& [name, tensor] : dense) {
+    // PyTorch's attention stores its q, k and v so, and some models make linear layers of them.
+    if (name.ends_with(".in_proj_weight")) modules.insert(without_suffix(name, "_weight").value());
     if (!is_layer(name, tensor.shape())) continue;
     // A stack is a parameter of the module that holds the experts.
     modules.insert(name.ends_with(".weight") ? module_of(name) : name.substr(0, name.rfind('.')));

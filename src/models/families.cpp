@@ -18,8 +18,7 @@ struct Family {
   std::string_view dense{};
   std::string_view reason{};
   bool unstacks_experts = false;
-  std::string_view linear_subclasses{};
-  std::string_view misread{};
+  std::string_view misread_in{};
   std::string_view tied_heads{};
   std::string_view renames{};
 };
@@ -123,10 +122,16 @@ constexpr Family kFamilies[] = {
     {.types = "radio", .dense = "patch_projection", .reason = kReshaped},
     {.types = "rf_detr tipsv2_text_model", .dense = "self_attn.[qkv]_proj", .reason = kReshaped},
 
-    // Layers that plain transformers reads in some dialects, or in none.
-    {.types = "falcon", .linear_subclasses = "self_attention.* mlp.*"},
+    // Where plain transformers fails. Its readers pass over Falcon's subclass of Linear, find no place for
+    // Qwen3-VL's experts, and, beside 4-bit layers, lose the dense tensors that they must join or transpose.
     {.types = "llama4*", .unstacks_experts = true},
-    {.types = "zamba zamba2", .misread = "shared_transf shared_transformer"},
+    {.types = "falcon", .misread_in = "bitsandbytes deepseek"},
+    {.types = "qwen3_vl_moe*", .misread_in = "bitsandbytes compressed-tensors deepseek"},
+    {.types = "qianfan_ocr", .misread_in = "compressed-tensors"},
+    {.types = "bailing_hybrid ernie4_5_vl_moe glm5_next* kimi_linear minimax_m3_vl nemo_speechlm olmo_hybrid "
+              "ovis2_5 "
+              "qwen4_exp* qwen4_moe* radio step3p7",
+     .misread_in = "nvfp4 mxfp4"},
 
     // Heads that can be tied to the embedding.
     {.types = "albert", .tied_heads = "predictions.decoder"},
@@ -174,13 +179,17 @@ constexpr Family kFamilies[] = {
                 "to_q>q_proj to_out>o_proj to_k>k_proj merger>visual.merger"},
     {.types = "d_fine",
      .renames = "fc2>mlp.layers.1 fc1>mlp.layers.0 encoder.encoder>encoder.aifi out_proj>o_proj"},
+    {.types = "deepseek_ocr2",
+     .renames = "sam_model.blocks>vision_tower.sam_encoder.layers qwen2_model>vision_tower.vision_encoder "
+                "projector.layers>multi_modal_projector"},
     {.types = "deepseek_v4",
      .renames = "attn>self_attn ffn>mlp wkv>kv_proj indexer>compressor.indexer wq_b>q_b_proj wgate>gate_proj "
                 "indexer.compressor>indexer wq_a>q_a_proj wo_b>o_b_proj wo_a>o_a_proj w3>up_proj w2>down_proj"
                 " w1>gate_proj weights_proj>scorer.weights_proj head>lm_head"},
     {.types = "dinov2 dinov2_with_registers",
      .renames = "attention.attention.query>attention.q_proj attention.attention.key>attention.k_proj "
-                "attention.attention.value>attention.v_proj attention.output.dense>attention.o_proj"},
+                "attention.attention.value>attention.v_proj attention.output.dense>attention.o_proj "
+                "weights_in>gate_proj|up_proj weights_out>down_proj"},
     {.types = "dory", .renames = "backbone> g_proj>gate_proj"},
     {.types = "dots3_note",
      .renames = "audio_encoder.dots_encoder.speech_encoder>audio_tower vision_encoder>vision_tower "
@@ -205,6 +214,8 @@ constexpr Family kFamilies[] = {
                 "up_gate_proj>up_proj|gate_proj"},
     {.types = "hrm_text",
      .renames = "attn>self_attn gqkv_proj>gate_proj|q_proj|k_proj|v_proj gate_up_proj>gate_proj|up_proj"},
+    {.types = "hunyuan_vl",
+     .renames = "vit>vision_tower perceive>patch_merger dense_h_to_4h>fc1 dense_4h_to_h>fc2"},
     {.types = "hy_v3", .renames = "shared_mlp>shared_experts"},
     {.types = "hy_v4*", .renames = "linear_gate>gate_proj"},
     {.types = "hy_v4_vl", .renames = "vit>vision_tower dense_h_to_4h>fc1 dense_4h_to_h>fc2"},
@@ -238,7 +249,7 @@ constexpr Family kFamilies[] = {
     {.types = "llava_onevision1_5 llava_onevision1_5_vision", .renames = "mlp.2>linear_fc2 mlp.0>linear_fc1"},
     {.types = "lw_detr",
      .renames = "attention.value>v_proj attention.query>q_proj attention.key>k_proj output>o_proj"},
-    {.types = "maskformer", .renames = "out_proj>o_proj fc2>mlp.fc2 fc1>mlp.fc1"},
+    {.types = "deformable_detr maskformer", .renames = "out_proj>o_proj fc2>mlp.fc2 fc1>mlp.fc1"},
     {.types = "mimi",
      .renames = "encoder_transformer>encoder.encoder_transformer "
                 "decoder_transformer>decoder.decoder_transformer"},
@@ -303,7 +314,7 @@ constexpr Family kFamilies[] = {
     {.types = "phimoe", .renames = "block_sparse_moe.gate>mlp.router block_sparse_moe>mlp"},
     {.types = "pi0 pi05",
      .renames = "paligemma_with_expert.paligemma>vlm paligemma_with_expert.gemma_expert>dit"},
-    {.types = "pp_doclayout_v3 pp_doclayout_v4 rt_detr rt_detr_v2",
+    {.types = "pp_doclayout_v2 pp_doclayout_v3 pp_doclayout_v4 rt_detr rt_detr_v2",
      .renames = "encoder.encoder>encoder.aifi out_proj>o_proj fc2>mlp.fc2 fc1>mlp.fc1"},
     {.types = "pp_doclayout_v4",
      .renames = "decoder_roor_order_head>decoder.successor_order_head.proj "
@@ -321,17 +332,20 @@ constexpr Family kFamilies[] = {
                 "qkv>q_proj|k_proj|v_proj"},
     {.types = "rf_detr",
      .renames = "0.encoder.encoder>backbone transformer> linear2>mlp.fc2 linear1>mlp.fc1 output.dense>o_proj "
-                "attention.value>v_proj attention.query>q_proj attention.key>k_proj out_proj>o_proj"},
+                "attention.value>v_proj attention.query>q_proj attention.key>k_proj out_proj>o_proj "
+                "in_proj>q_proj|k_proj|v_proj"},
     {.types = "sam3_video sam3_tracker*", .renames = "tracker_model> ^detector_model>"},
     {.types = "sapiens2",
      .renames = "blocks>layer attn>attention ffn.w3>mlp.down_proj wv>v_proj wq>q_proj wk>k_proj proj>o_proj "
                 "ffn.w12>mlp.gate_proj|mlp.up_proj"},
+    {.types = "sarvam_moe param2moe",
+     .renames = "attention>self_attn dense>o_proj query_key_value>q_proj|k_proj|v_proj"},
     {.types = "segformer",
      .renames = "encoder.block.#>stages.#.blocks self.query>q_proj self.key>k_proj self.value>v_proj "
                 "output.dense>o_proj dense1>fc1 dense2>fc2"},
     {.types = "step3p7",
      .renames = "share_expert>mlp.shared_experts transformer.resblocks>layers c_proj>fc2 c_fc>fc1 "
-                "attn>self_attn vit_large_projector>multi_modal_projector"},
+                "attn>self_attn vit_large_projector>multi_modal_projector in_proj>q_proj|k_proj|v_proj"},
     {.types = "swin",
      .renames = "blocks.#.attention.self>blocks.#.attention attention.query>attention.q_proj "
                 "attention.key>attention.k_proj attention.value>attention.v_proj "
@@ -393,8 +407,7 @@ void add(const Family& family, Architecture& to) {
   to.has_conv1d |= family.has_conv1d;
   for (const std::string_view pattern : words_of(family.dense)) to.dense.push_back({pattern, family.reason});
   to.unstacks_experts |= family.unstacks_experts;
-  std::ranges::copy(words_of(family.linear_subclasses), std::back_inserter(to.linear_subclasses));
-  std::ranges::copy(words_of(family.misread), std::back_inserter(to.misread));
+  std::ranges::copy(words_of(family.misread_in), std::back_inserter(to.misread_in));
   std::ranges::copy(words_of(family.tied_heads), std::back_inserter(to.tied_heads));
   std::ranges::copy(words_of(family.renames), std::back_inserter(to.renames));
 }

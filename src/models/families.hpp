@@ -44,9 +44,8 @@ struct Architecture {
   std::vector<DenseLayers> dense;
 
   // How plain transformers loads it.
-  bool unstacks_experts = false;  ///< Whether each quantized expert keeps layers of its own.
-  std::vector<std::string_view> linear_subclasses;  ///< Patterns, of the layers that are not exactly Linear.
-  std::vector<std::string_view> misread;     ///< Patterns, of the layers that it cannot take quantized.
+  bool unstacks_experts = false;             ///< Whether each quantized expert keeps layers of its own.
+  std::vector<std::string_view> misread_in;  ///< The formats and dialects in which loading fails.
   std::vector<std::string_view> tied_heads;  ///< Other than lm_head.
   /// Applied in order to a `ModulePath`. "a.b>c" puts c in place of the first run of the parts a and b.
   /// "^a>b" matches only at the start, "#" stands for a layer's number, and "a>b|c" makes two layers of one.

@@ -26,14 +26,8 @@ int64_t blocks_along(int64_t length, int64_t extent) {
 
 /// The shortest block, along the last axis, that the format has.
 int64_t least_block(Format format) {
-  return visit_format(format, []<class F>(F) -> int64_t {
-    if constexpr (F::kBlocking == Blocking::kAlongRows)
-      return F::kBlockSize;
-    else if constexpr (F::kBlocking == Blocking::kFlat)
-      return F::kMinBlockSize;
-    else
-      return 1;
-  });
+  const FormatFacts facts = facts_of(format);
+  return facts.blocking == Blocking::kRectangles ? 1 : facts.block_lengths.least;
 }
 
 /// How a weight is laid out, for work along one of its axes. It has the weight's own axes, unless blocks run

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from command_support import quantize, run
+import nybble
+from command_support import quantize, quantized_layers, run
 from support import tiny_llama
 
 transformers = pytest.importorskip("transformers")
@@ -100,3 +101,38 @@ def test_the_command_warns_of_experts_that_transformers_misreads(tmp_path, forma
     tiny_model("qwen3_moe").save_pretrained(tmp_path / "source")
     (note,) = quantize(tmp_path / "source", tmp_path / "out", format)["notes"]
     assert "misreads experts" in note
+
+
+@pytest.mark.parametrize(
+    ("model_type", "recipe", "words"),
+    [
+        ("qwen3_moe", "mxfp8", "misreads experts"),
+        ("qwen3_moe", "fp8 --block-size 32x32", "misreads experts"),
+        ("qwen3_moe", "mxfp4 --skip experts", "drops unquantized experts"),
+        ("falcon", "nf4", "this dialect"),
+        ("llama", "nvfp4 --dialect modelopt", "modelopt"),
+    ],
+)
+def test_the_command_says_what_transformers_cannot_read(tmp_path, model_type, recipe, words):
+    tiny_model(model_type).save_pretrained(tmp_path / "source")
+    (note,) = quantize(tmp_path / "source", tmp_path / "out", *recipe.split())["notes"]
+    assert words in note
+    assert "nybble.from_pretrained" in note
+
+
+@pytest.mark.parametrize("recipe", ["fp8 --block-size tensor", "fp8 --skip experts", "mxfp8 --skip experts"])
+def test_experts_beside_other_layers(tmp_path, recipe):
+    assert_peer_reads(tmp_path, tiny_model("mixtral"), *recipe.split())
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "mxfp8"])
+def test_weights_are_decoded_in_time_and_to_the_models_type(tmp_path, format):
+    """GPT-BigCode touches a layer's `.weight` while it is built."""
+    pytest.importorskip("compressed_tensors")
+    pytest.importorskip("transformers", minversion="5.27")
+    tiny_model("gpt_bigcode").float().save_pretrained(tmp_path / "source")
+    assert quantize(tmp_path / "source", tmp_path / "out", format)["notes"] == []
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out").state_dict()
+    for name, q in quantized_layers(tmp_path / "out").items():
+        # The peer rounds a scale and a product to bfloat16 on the way.
+        torch.testing.assert_close(loaded[name], nybble.dequantize(q, torch.float32), rtol=2**-7, atol=0)

@@ -87,7 +87,7 @@ Json scheme_of(const Layer& layer) {
       {"type", "float"}, {"num_bits", code_bits(q.format)}, {"symmetric", true}, {"dynamic", false}};
   Json inputs = weights;
   std::string format = "float-quantized";
-  if (q.format != Format::kFp8) {
+  if (blocking_of(q.format) == Blocking::kAlongRows) {
     format = text("{}-{}quantized", name_of(q.format), code_bits(q.format) == 4 ? "pack-" : "");
     weights["strategy"] = facts_of(q.format).scale == ScaleKind::kE8M0 ? "group" : "tensor_group";
     weights["group_size"] = q.block_size.cols;
@@ -106,8 +106,8 @@ Json scheme_of(const Layer& layer) {
     if (blocks == Fp8Blocks::kRectangle) weights["block_structure"] = {q.block_size.rows, q.block_size.cols};
     if (inputs["strategy"] == "group") inputs["group_size"] = q.block_size.cols;
   }
-  const bool quantizes_inputs =
-      layer.input_scale || is_fp8_expert(layer) || (layer.dynamic_inputs && q.format != Format::kNvfp4);
+  const bool quantizes_inputs = layer.input_scale || is_fp8_expert(layer) ||
+                                (layer.dynamic_inputs && !facts_of(q.format).has_global_scale);
   return {
       {"format", format}, {"weights", weights}, {"input_activations", quantizes_inputs ? inputs : Json()}};
 }
