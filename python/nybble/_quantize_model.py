@@ -64,6 +64,11 @@ def quantize_model(model: Model, format: str, *, skip: str | Iterable[str] = (),
     for name in itertools.chain(*groups):
         if (dtype := slots[name].dtype) not in (torch.float32, torch.float16, torch.bfloat16):
             raise ValueError(f"quantize_model: {name} is {dtype}; use float32, float16 or bfloat16")
+        owner = model.get_submodule(name.rpartition(".")[0])
+        if model.get_parameter(name).is_meta and hasattr(owner, "_hf_hook"):
+            raise ValueError(
+                f"quantize_model: {name} is offloaded; load the model with a NybbleConfig instead"
+            )
         largest_magnitudes(name, model.get_parameter(name))  # Refuses NaN before anything has changed.
     for group in groups:
         dense = {name: slots[name].orient(model.get_parameter(name)) for name in group}

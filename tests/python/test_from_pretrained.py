@@ -246,6 +246,13 @@ def test_a_loaded_model_does_not_change_with_its_file(model, is_quantized, tmp_p
     assert torch.equal(logits(loaded), logits(model))
 
 
+def test_layers_that_were_saved_as_state_dicts_open(model, folder):
+    """As transformers writes them if nybble was never told of the model."""
+    safetensors.save_file(model.state_dict(), folder / "model.safetensors")
+    edit_config(folder, quantization_config=nybble.NybbleConfig("fp8").to_dict())
+    assert torch.equal(logits(nybble.from_pretrained(folder)), logits(model))
+
+
 def test_a_model_opens_from_the_hubs_cache(model, folder, tmp_path):
     repository, commit = tmp_path / "cache/models--someone--tiny", "a" * 40
     shutil.copytree(folder, repository / "snapshots" / commit / "packed")

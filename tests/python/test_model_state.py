@@ -31,6 +31,30 @@ def test_hooks_survive_and_their_handles_still_remove_them():
     assert torch.equal(model(x), nybble.linear(x, layer.weight, layer.bias))
 
 
+def test_what_a_hook_keeps_on_its_layer_survives():
+    model, x = torch.nn.Sequential(torch.nn.Linear(64, 64)), torch.randn(3, 64)
+    model[0].gain, model[0].after = torch.nn.Parameter(torch.tensor(3.0)), torch.nn.ReLU()
+    model[0].register_buffer("shift", torch.tensor(1.0))
+    model[0].register_buffer("cache", torch.tensor(2.0), persistent=False)
+    model[0].register_forward_hook(lambda m, _, y: m.after(y) * m.gain + m.shift + m.cache)
+    layer = nybble.quantize_model(model, "fp8")[0]
+    assert torch.equal(model(x), nybble.linear(x, layer.weight, layer.bias).relu() * 3 + 1 + 2)
+    assert {name for name in layer.state_dict() if "weight" not in name} == {"bias", "gain", "shift"}
+
+
+def test_a_layer_whose_forward_was_replaced_stays_dense():
+    model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.Linear(64, 64))
+    usual = model[0].forward
+    model[0].forward = lambda x: 2 * usual(x)
+    assert list(nybble.footprint(nybble.quantize_model(model, "fp8")).packed) == ["1"]
+
+
+def test_an_offloaded_model_is_refused():
+    model = pytest.importorskip("accelerate").cpu_offload(tiny_llama(), torch.device("cpu"))
+    with pytest.raises(ValueError, match="is offloaded"):
+        nybble.quantize_model(model, "fp8")
+
+
 def test_accelerates_hooks_survive():
     hooks = pytest.importorskip("accelerate.hooks")
 
@@ -119,6 +143,12 @@ def test_saving_says_when_transformers_could_not_read_the_result(tmp_path):
     with pytest.warns(UserWarning, match=re.escape(note)) as caught:
         nybble.quantize_model(model, "nvfp4").save_pretrained(tmp_path / "saved")
     assert [each.filename for each in caught] == [__file__]
+
+
+def test_a_state_dict_that_is_given_is_what_is_saved(tmp_path):
+    model, other = (nybble.quantize_model(tiny_llama(), "nf4") for _ in range(2))
+    model.save_pretrained(tmp_path, state_dict=other.state_dict())
+    assert torch.equal(logits(nybble.from_pretrained(tmp_path)), logits(other))
 
 
 def test_saving_twice_gives_the_same_names(tmp_path):

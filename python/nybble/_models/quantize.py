@@ -48,6 +48,11 @@ def quantize_group(
 def _take_over(old: Any, new: Any) -> None:
     """Gives a layer whatever other code attached to the one that it replaces."""
     carry_hooks(old, new)
+    for name, value in (*old.named_parameters(recurse=False), *old.named_children()):
+        if name not in ("weight", "bias"):
+            setattr(new, name, value)
+    for name, value in old.named_buffers(recurse=False):
+        new.register_buffer(name, value, persistent=name in old.state_dict())
     for name, value in vars(old).items():
         # A bound method, such as the `forward` that accelerate wraps, would go on calling the old layer.
         if name not in vars(new) and not callable(value):

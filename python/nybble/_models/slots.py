@@ -25,6 +25,8 @@ class Slot:
 
 
 def _transposed_by_name(module: Any) -> dict[str, bool]:
+    if hasattr(module, "weight") and "forward" in vars(module) and not hasattr(module, "_hf_hook"):
+        return {}  # Other code than accelerate has replaced its `forward`, which may now do anything.
     if isinstance(module, torch.nn.Linear):
         is_plain = type(module) is torch.nn.Linear or code.only_multiplies(module)
         return {"weight": False} if is_plain else {}

@@ -11,6 +11,9 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+import safetensors
+
+from ...nn import _pop_weight
 
 _CONFIGS = ("config.json", "generation_config.json")
 
@@ -30,6 +33,13 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(fields, dict):
         raise ValueError(f"from_pretrained: {path} does not hold a JSON object")
     return fields
+
+
+def _shards(index: Path) -> set[str]:
+    """Only plain names. `load` refuses an index that has anything else."""
+    files = read_json(index).get("weight_map")
+    names = files.values() if isinstance(files, dict) else ()
+    return {name for name in names if isinstance(name, str) and Path(name).name == name}
 
 
 def declares_quantization(folder: Path) -> bool:
@@ -69,13 +79,33 @@ class Source:
         for name in [named] if named else weight_file_names(variant):
             if name.endswith(".json"):
                 if (folder / name).is_file():
-                    shards = set(read_json(folder / name).get("weight_map", {}).values())
-                    return self.fetch(name, *shards) / name
+                    return self.fetch(name, *_shards(folder / name)) / name
             elif name.endswith(".safetensors") and (path := self.fetch(name) / name).is_file():
                 return path
         others = [path for path in folder.glob("*.safetensors") if not path.name.startswith("adapter_")]
         has_other_format = any(folder.glob("pytorch_model*"))
         return others[0] if len(others) == 1 and not (named or variant or has_other_format) else None
+
+
+def read_state_dict(weights: Path) -> dict[str, Any] | None:
+    """The tensors of a model that transformers saved unaware of its packed layers, or None for any other.
+
+    Such files hold no dialect, but the entries of the layers' state dicts.
+    """
+    paths = [weights.parent / name for name in _shards(weights)] if weights.suffix == ".json" else [weights]
+    try:
+        files = [safetensors.safe_open(path, "pt") for path in paths]
+    except (OSError, safetensors.SafetensorError):  # `load` says what is wrong.
+        return None
+    file_of = {name: file for file in files for name in file.keys()}  # noqa: SIM118
+    layers = [name.removesuffix(".settings") for name in file_of if name.endswith(".weight.settings")]
+    if not layers:
+        return None
+    state = {name: file.get_tensor(name) for name, file in file_of.items()}
+    for name in layers:
+        weight: Any = _pop_weight(name, state)
+        state[name.removesuffix(".weight") if len(weight.shape) == 3 else name] = weight
+    return state
 
 
 def _has_mark(path: Path) -> bool:

@@ -17,7 +17,7 @@ from ... import _native
 from ..._core.tensors import QuantizedTensor, load
 from . import _quantizer
 from ._conversions import StandIn
-from ._files import Source, declares_quantization, read_json, usual_layout
+from ._files import Source, declares_quantization, read_json, read_state_dict, usual_layout
 
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "force_download", "local_files_only", "proxies")
 
@@ -156,7 +156,10 @@ def _load(source: Source, folder: Path, model_class: Any, model_args: Any, kwarg
         if not hasattr(model_class, "_model_mapping"):  # Only an auto class fetches code.
             kwargs.pop("code_revision", None)
 
-        checkpoint = _read_tensors(source, usual, config, not kwargs.get("disable_mmap")) if weights else {}
+        checkpoint: dict[str, Any] = {}
+        if weights is not None:
+            mmap = not kwargs.get("disable_mmap")
+            checkpoint = read_state_dict(weights) or _read_tensors(source, usual, config, mmap)
         layer = next((value for value in checkpoint.values() if isinstance(value, QuantizedTensor)), None)
         if layer is not None:
             _prepare_packed(source.name, checkpoint, layer.format, config, kwargs)

@@ -26,6 +26,8 @@ _METHOD = "nybble"
 
 # What `from_pretrained` has read, while transformers builds the model for it.
 checkpoint: contextvars.ContextVar[dict[str, Any]] = contextvars.ContextVar("checkpoint")
+# The `state_dict` argument of `save_pretrained`, which transformers does not pass to a quantizer.
+_state_to_save: contextvars.ContextVar[dict[str, Any] | None] = contextvars.ContextVar("state", default=None)
 
 
 @register_quantization_config(_METHOD)
@@ -136,7 +138,7 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor] | None, dict[str, str]]:
         if getattr(model, "_hf_peft_config_loaded", False):  # `save_pretrained` saves only the adapter.
             return None, {}
-        return _saving.stored_tensors(model), {}
+        return _saving.stored_tensors(model, _state_to_save.get()), {}
 
 
 def _mark_quantized(model: Any, config: NybbleConfig) -> None:
@@ -182,8 +184,12 @@ def _save_pretrained(original: Callable[..., Any], model: Any, *args: Any, **kwa
     call = inspect.signature(original).bind(model, *args, **kwargs)
     # The quantizer restores the original names on whole weights. transformers must not repeat that on parts.
     call.arguments["save_original_format"] = False
-    with _saving.removing_stale_layout(call.arguments["save_directory"], call.arguments.get("variant")):
-        return original(*call.args, **call.kwargs)
+    token = _state_to_save.set(call.arguments.get("state_dict"))
+    try:
+        with _saving.removing_stale_layout(call.arguments["save_directory"], call.arguments.get("variant")):
+            return original(*call.args, **call.kwargs)
+    finally:
+        _state_to_save.reset(token)
 
 
 def _num_parameters(

@@ -18,13 +18,14 @@ from ._files import weight_file_names
 from ._internals import remove_tied_weights_from_state_dict
 
 
-def stored_tensors(model: Any) -> dict[str, Tensor]:
-    """Also puts the dialect's config into the model's."""
-    state = model.state_dict()
+def stored_tensors(model: Any, given: dict[str, Any] | None) -> dict[str, Tensor]:
+    """Also puts the dialect's config into the model's. `given` takes the place of the model's state dict."""
+    state = model.state_dict() if given is None else dict(given)
     packed = {
         path if len(weight.shape) == 3 else f"{path}.weight": _pop_weight(f"{path}.weight", state)
         for path, weight in packed_weights(model).items()
     }
+    packed = {name: weight for name, weight in packed.items() if weight is not None}
     # transformers takes these two steps later, when the names that they go by are gone.
     for name in model._keys_to_ignore_on_save or ():
         state.pop(name, None)
