@@ -31,7 +31,7 @@ std::optional<std::string> parameter_scaled_by(const Parts& parts, const std::st
   for (const std::string_view ending : {"weight", "_proj"}) {
     const size_t at = name.rfind(ending);
     if (at == std::string::npos) continue;
-    const std::string stem = name.substr(0, at + ending.size());
+    std::string stem = name.substr(0, at + ending.size());
     const std::string rest = name.substr(stem.size());
     const bool is_weight = stem == "weight" || stem.ends_with(".weight");
     const bool is_suffix = rest.starts_with('_') ? rest.find('.') == std::string::npos

@@ -172,6 +172,13 @@ constexpr Family kFamilies[] = {
                 "ffn>mlp linear_v>v_proj linear_q>q_proj linear_out>o_proj linear_k>k_proj "
                 "aux_ctc.boundary_head.enc_proj>alignment_head.projector.encoder_projection "
                 "pre_encode.out>subsampler.linear decoder.encoder_bridge>multi_modal_projector.linear"},
+    {.types = "conditional_detr",
+     .renames = "sa_qcontent_proj>self_attn.q_content_proj sa_qpos_proj>self_attn.q_pos_proj "
+                "sa_kcontent_proj>self_attn.k_content_proj sa_kpos_proj>self_attn.k_pos_proj "
+                "sa_v_proj>self_attn.v_proj ca_qcontent_proj>encoder_attn.q_content_proj "
+                "ca_qpos_proj>encoder_attn.q_pos_proj ca_kcontent_proj>encoder_attn.k_content_proj "
+                "ca_kpos_proj>encoder_attn.k_pos_proj ca_v_proj>encoder_attn.v_proj "
+                "ca_qpos_sine_proj>encoder_attn.q_pos_sine_proj"},
     {.types = "cosmos3_edge",
      .renames = "up_proj>fc1 to_v>v_proj to_q>q_proj to_k>k_proj down_proj>fc2 to_out>o_proj"},
     {.types = "cosmos3_omni",
@@ -186,6 +193,7 @@ constexpr Family kFamilies[] = {
      .renames = "attn>self_attn ffn>mlp wkv>kv_proj indexer>compressor.indexer wq_b>q_b_proj wgate>gate_proj "
                 "indexer.compressor>indexer wq_a>q_a_proj wo_b>o_b_proj wo_a>o_a_proj w3>up_proj w2>down_proj"
                 " w1>gate_proj weights_proj>scorer.weights_proj head>lm_head"},
+    {.types = "conditional_detr detr", .renames = "q_linear>q_proj k_linear>k_proj"},
     {.types = "dinov2 dinov2_with_registers",
      .renames = "attention.attention.query>attention.q_proj attention.attention.key>attention.k_proj "
                 "attention.attention.value>attention.v_proj attention.output.dense>attention.o_proj "
@@ -249,7 +257,8 @@ constexpr Family kFamilies[] = {
     {.types = "llava_onevision1_5 llava_onevision1_5_vision", .renames = "mlp.2>linear_fc2 mlp.0>linear_fc1"},
     {.types = "lw_detr",
      .renames = "attention.value>v_proj attention.query>q_proj attention.key>k_proj output>o_proj"},
-    {.types = "deformable_detr maskformer", .renames = "out_proj>o_proj fc2>mlp.fc2 fc1>mlp.fc1"},
+    {.types = "conditional_detr deformable_detr detr maskformer",
+     .renames = "out_proj>o_proj fc2>mlp.fc2 fc1>mlp.fc1"},
     {.types = "mimi",
      .renames = "encoder_transformer>encoder.encoder_transformer "
                 "decoder_transformer>decoder.decoder_transformer"},

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import nybble
-from command_support import quantize, quantized_layers, run
+from command_support import config_of, quantize, quantized_layers, run, stored, write_model
 from support import tiny_llama
 
 transformers = pytest.importorskip("transformers")
@@ -136,3 +136,28 @@ def test_weights_are_decoded_in_time_and_to_the_models_type(tmp_path, format):
     for name, q in quantized_layers(tmp_path / "out").items():
         # The peer rounds a scale and a product to bfloat16 on the way.
         torch.testing.assert_close(loaded[name], nybble.dequantize(q, torch.float32), rtol=2**-7, atol=0)
+
+
+def test_layers_in_several_formats_that_transformers_renames(tmp_path):
+    pytest.importorskip("compressed_tensors")
+    config = transformers.ViTConfig(
+        hidden_size=64, intermediate_size=96, num_hidden_layers=1, num_attention_heads=2, image_size=32
+    )
+    transformers.ViTModel(config).bfloat16().save_pretrained(tmp_path / "source")
+    tensors = {}
+    for format in ("mxfp4", "fp8"):
+        quantize(tmp_path / "source", tmp_path / format, format, "--skip", "pooler")
+        tensors |= {
+            name: t
+            for name, t in stored(tmp_path / format).items()
+            if ("attention" in name) == (format == "fp8")
+        }
+    write_model(tmp_path / "mixed", tensors, config_of(tmp_path / "source"))
+    loaded = []
+    for target in ("compressed-tensors", "bfloat16"):
+        run("convert", tmp_path / "mixed", tmp_path / target, "--to", target)
+        loaded.append(transformers.ViTModel.from_pretrained(tmp_path / target))
+    pixels = torch.randn(1, 3, 32, 32).bfloat16()
+    with torch.no_grad():
+        theirs, ours = (model(pixels).pooler_output for model in loaded)
+    assert torch.equal(theirs, ours)
