@@ -45,7 +45,7 @@ std::string_view trouble_with(const Layer& layer, const Dialect& dialect, const 
     if (facts_of(format).has_byte_scales() && layer.dtype != DType::kBFloat16)
       return "decodes this model only to bfloat16";
   }
-  if (architecture.unstacks_experts && &dialect == &kCompressedTensors) return {};
+  if (architecture.unstacks_experts && &dialect != &kDeepSeek) return {};
   if (has_dense_experts && &dialect == &kCompressedTensors && code_bits(format) == 4)
     return "drops unquantized experts from a model with layers of 4 bits";
   return experts_holding(module).empty() ? "" : trouble_with_expert(layer.weight, dialect);
