@@ -127,7 +127,8 @@ constexpr Family kFamilies[] = {
     {.types = "llama4*", .unstacks_experts = true},
     {.types = "falcon", .misread_in = "bitsandbytes deepseek"},
     {.types = "qwen3_vl_moe*", .misread_in = "bitsandbytes compressed-tensors deepseek"},
-    {.types = "dinov2 dinov2_with_registers qianfan_ocr", .misread_in = "compressed-tensors"},
+    {.types = "dinov2 dinov2_with_registers qianfan_ocr tipsv2_vision_model unlimited_ocr",
+     .misread_in = "compressed-tensors"},
     {.types = "bailing_hybrid ernie4_5_vl_moe glm5_next* kimi_linear minimax_m3_vl nemo_speechlm olmo_hybrid "
               "ovis2_5 "
               "qwen4_exp* qwen4_moe* radio step3p7",
