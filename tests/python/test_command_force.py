@@ -1,5 +1,6 @@
 """--force replaces a model's files and nothing else."""
 
+import itertools
 import os
 import shutil
 import subprocess
@@ -184,16 +185,24 @@ def test_the_source_is_known_under_a_mount(tmp_path, out):
     assert contents(out) == before
 
 
-@pytest.mark.parametrize("unfinished", ["old", "ready"])
-def test_the_next_run_settles_a_killed_replacement(tmp_path, source, out, unfinished):
-    # What a kill leaves while the old files move out, or the new ones move in.
-    add_files(out, ["notes.txt"])
-    whole = contents(out)
-    aside = tmp_path / ".out.nybble-partial" / unfinished
-    aside.mkdir(parents=True)
-    for name in ("model.safetensors.index.json", "1_Pooling", "vocab.txt"):
-        (out / name).rename(aside / name)
-    write_model(aside.parent / ("new" if unfinished == "old" else "old"), block())
-    assert_refused(arguments(source, out), "already exists")
-    assert contents(out) == whole
-    assert sorted(os.listdir(tmp_path)) == ["out", "source"]
+@pytest.mark.parametrize("mine", [[], ["notes.txt"]], ids=["swapped", "file by file"])
+def test_a_kill_at_any_rename_leaves_one_whole_model(tmp_path, source, out, mine):
+    if not shutil.which("strace") or subprocess.run(["strace", "true"], capture_output=True).returncode != 0:
+        pytest.skip("strace cannot run here")
+    add_files(out, mine)
+    pristine = shutil.copytree(out, tmp_path / "pristine")
+    run(*arguments(source, out, "--force"))
+    old, new = contents(pristine), contents(out)
+    for count in itertools.count(1):
+        shutil.rmtree(out)
+        shutil.copytree(pristine, out)
+        kill = ["strace", "-o", os.devnull, "-e", f"inject=/^rename:signal=KILL:when={count}", command()]
+        if subprocess.run([*kill, *arguments(source, out, "--force")], capture_output=True).returncode == 0:
+            break
+        opens = any((out / name).exists() for name in ("model.safetensors", "model.safetensors.index.json"))
+        assert not opens or contents(out) in (old, new)
+        assert all((out / name).exists() for name in mine)
+        assert_refused(arguments(source, out), "already exists")
+        assert contents(out) in (old, new)
+        assert sorted(os.listdir(tmp_path)) == ["out", "pristine", "source"]
+    assert count > (len(old) if mine else 1)

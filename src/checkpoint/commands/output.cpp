@@ -16,12 +16,11 @@ namespace {
 constexpr size_t kMaxShards = 50'000;
 
 /// An adapter's matrices look like layers, but no loader could use them quantized.
-const ModelFiles& unless_adapter(const ModelFiles& source) {
+void refuse_adapter(const ModelFiles& source) {
   if (source.shards.size() == 1 && source.shards.front().filename() == kAdapterFile) {
     fail_in(source.path,
             "it is an adapter, not a model; give the base model, or merge the adapter into it first");
   }
-  return source;
 }
 
 Tensor without_memory(const Tensor& tensor) { return {nullptr, tensor.dtype(), tensor.shape()}; }
@@ -53,10 +52,11 @@ void Report::add(const Layer& layer, const Dialect& dialect, std::optional<Devia
 Output::Output(const Model& source, const Destination& destination)
     : source_(source),
       shard_bytes_(destination.shard_bytes),
-      staging_(destination.folder, unless_adapter(source.files), destination.overwrite),
+      staging_(destination.folder, source.files, destination.overwrite),
       privacy_(staging_.destination()),
       watch_(source.files.watch),
       metadata_(source.files.contents.metadata) {
+  refuse_adapter(source.files);
   metadata_["format"] = "pt";
   if (SafetensorsLayout(metadata_).header_bound() > kMaxJsonBytes / 2) {
     fail_in(source_.files.path,

@@ -25,7 +25,7 @@ void sync_folder(const fs::path& folder) { os::File(folder, os::File::Mode::kFol
 void move_contents(const fs::path& from, const fs::path& to) {
   const std::set<fs::path> entries = entries_of(from);
   std::vector<fs::path> names(entries.begin(), entries.end());
-  std::ranges::stable_partition(names, std::not_fn(opens_weights));
+  std::ranges::partition(names, std::not_fn(opens_weights));
   for (const fs::path& name : names) {
     if (!is_present(to / name)) {
       fs::rename(from / name, to / name);
@@ -78,8 +78,8 @@ Staging::~Staging() {
   try {
     tidy();
     fs::remove(root_);
-  } catch (
-      const std::exception&) {  // NOLINT(bugprone-empty-catch): the next run tries again, and says why not.
+    // NOLINTNEXTLINE(bugprone-empty-catch): the next run tries again, and reports what stops it.
+  } catch (const std::exception&) {
   }
 }
 
@@ -104,7 +104,7 @@ void Staging::tidy() const {
 
 void Staging::move_files(const Replacement& replacement) const {
   std::vector<fs::path> files(replacement.replaced.begin(), replacement.replaced.end());
-  std::ranges::stable_partition(files, opens_weights);
+  std::ranges::partition(files, opens_weights);
   for (const fs::path& file : files) {
     fs::create_directories((root_ / "old" / file).parent_path());
     fs::rename(destination_ / file, root_ / "old" / file);
