@@ -19,7 +19,7 @@ struct LoadOptions {
 };
 
 /// Reads a model's folder, single-file or sharded, or one safetensors file, in any dialect that
-/// docs/command.md lists. A quantized layer appears once, as [out, in] or [experts, out, in], under the name
+/// docs/dialects.md lists. A quantized layer appears once, as [out, in] or [experts, out, in], under the name
 /// of the parameter that it replaces: `<module>.weight`. Every other tensor keeps its name and type.
 ///
 /// Each tensor owns its memory, so nothing that happens to the files afterwards changes it. Throws Error,

@@ -7,6 +7,7 @@
 #include <functional>
 #include <nlohmann/json_fwd.hpp>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "checkpoint/files/safetensors.hpp"
@@ -78,7 +79,7 @@ class Parts {
 
 /// What a quantization config is made from.
 struct Contents {
-  std::vector<Layer> layers;               ///< At least one. Their parts need no memory.
+  std::span<const Layer> layers;           ///< At least one. Their parts need no memory.
   std::vector<std::string> dense_modules;  ///< Those that a reader might expect to be quantized, but are not.
   const models::Architecture& architecture;
 };

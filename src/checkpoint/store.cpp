@@ -43,7 +43,7 @@ std::vector<Layer> layers_to_store(const Layer& layer, const Dialect& dialect,
   return layers;
 }
 
-Json quantization_config(const Dialect& dialect, std::vector<Layer> layers, const Tensors& dense,
+Json quantization_config(const Dialect& dialect, std::span<const Layer> layers, const Tensors& dense,
                          const Architecture& architecture) {
   std::set<std::string> modules;
   for (const std::string& head : tied_heads(architecture)) {
@@ -61,7 +61,7 @@ Json quantization_config(const Dialect& dialect, std::vector<Layer> layers, cons
     modules.insert(name.ends_with(".weight") ? module_of(name) : name.substr(0, name.rfind('.')));
   }
   for (const Layer& layer : layers) modules.erase(module_of(layer.name));
-  return dialect.configure({std::move(layers), {modules.begin(), modules.end()}, architecture});
+  return dialect.configure({layers, {modules.begin(), modules.end()}, architecture});
 }
 
 StoredModel store_model(const Checkpoint& model, std::string_view config, std::string_view dialect) {
@@ -108,7 +108,7 @@ StoredModel store_model(const Checkpoint& model, std::string_view config, std::s
     }
   }
   stored.notes = reader_notes(layers, dense, chosen, architecture);
-  stored.quantization_config = dump(quantization_config(chosen, std::move(layers), dense, architecture));
+  stored.quantization_config = dump(quantization_config(chosen, layers, dense, architecture));
   stored.tensors.merge(dense);
   return stored;
 }

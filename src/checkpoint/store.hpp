@@ -13,8 +13,8 @@ std::vector<Layer> layers_to_store(const Layer& layer, const Dialect& dialect,
                                    const Architecture& architecture);
 
 /// The quantization config of a model with these layers and these other tensors.
-nlohmann::json quantization_config(const Dialect& dialect, std::vector<Layer> layers, const Tensors& dense,
-                                   const Architecture& architecture);
+nlohmann::json quantization_config(const Dialect& dialect, std::span<const Layer> layers,
+                                   const Tensors& dense, const Architecture& architecture);
 
 struct StoredModel {
   Tensors tensors;

@@ -72,7 +72,8 @@ void Output::start_shard() {
   shards_.push_back({.layout = SafetensorsLayout(metadata_)});
 }
 
-void Output::plan(const Tensors& layout, int64_t weights, Step step, const ByName<StoredType>& sub_byte) {
+void Output::add_to_shard(const Tensors& layout) {
+  const ByName<StoredType>& sub_byte = source_.files.contents.sub_byte;
   const int64_t bytes = total_bytes(layout);
   const auto header_has_room = [&] { return shards_.back().layout.has_room_for(layout); };
   if (shards_.empty() || shards_.back().bytes + bytes > shard_bytes_ || !header_has_room()) {
@@ -84,7 +85,7 @@ void Output::plan(const Tensors& layout, int64_t weights, Step step, const ByNam
   }
   Shard& shard = shards_.back();
   for (const auto& [name, tensor] : layout) {
-    const auto stored_as = sub_byte.find(name);
+    const auto stored_as = copied_.contains(name) ? sub_byte.find(name) : sub_byte.end();
     const std::string& kept_name =
         shard.layout.add(name, tensor, stored_as == sub_byte.end() ? nullptr : &stored_as->second);
     if (!shard_of_.emplace(kept_name, shards_.size() - 1).second) {
@@ -92,17 +93,19 @@ void Output::plan(const Tensors& layout, int64_t weights, Step step, const ByNam
     }
   }
   shard.bytes += bytes;
-  shard.steps.emplace_back(weights, std::move(step));
-  weights_ += weights;
+  ++shard.steps;
   report_.bytes += bytes;
 }
 
+void Output::plan(const Tensors& layout, int64_t weights, Step step) {
+  planned_.push_back({[layout] { return layout; }, weights, std::move(step)});
+}
+
 void Output::plan_copy(const std::string& name, std::string reason) {
-  const Tensor& tensor = source_.dense.at(name);
-  plan(
-      {{name, tensor}}, tensor.numel(),
-      [name, &tensor](SafetensorsWriter& shard) { stream_into(shard, name, tensor); },
-      source_.files.contents.sub_byte);
+  const auto& entry = *source_.dense.find(name);
+  const Tensor& tensor = entry.second;
+  planned_.push_back({[&entry] { return Tensors{entry}; }, tensor.numel(),
+                      [&entry](SafetensorsWriter& shard) { stream_into(shard, entry.first, entry.second); }});
   copied_[name] = tensor;
   report_.dense.push_back({name, tensor.dtype(), tensor.shape(), std::move(reason)});
 }
@@ -111,10 +114,22 @@ void Output::plan_layer(const Layer& layer, const Dialect& dialect, std::functio
   dialect_ = &dialect;
   layers_.push_back(layer);
   layers_.back().weight = without_memory(layer.weight);
-  plan(dialect.store(layers_.back()), checked_numel(layer.weight.shape),
-       [&dialect, compute = std::move(compute)](SafetensorsWriter& shard) {
-         for (const auto& [name, tensor] : dialect.store(compute())) stream_into(shard, name, tensor);
-       });
+  planned_.push_back({[this, index = layers_.size() - 1] { return dialect_->store(layers_[index]); },
+                      checked_numel(layer.weight.shape),
+                      [&dialect, compute = std::move(compute)](SafetensorsWriter& shard) {
+                        for (const auto& [name, tensor] : dialect.store(compute()))
+                          stream_into(shard, name, tensor);
+                      }});
+}
+
+void Output::divide_into_shards() {
+  for (Planned& each : planned_) {
+    add_to_shard(std::exchange(each.layout, {})());
+    weights_ += each.weights;
+  }
+  // Their memory is better spent on the report.
+  layers_ = std::vector<Layer>();
+  copied_.clear();
 }
 
 std::string Output::shard_name(size_t shard) const {
@@ -140,9 +155,9 @@ void Output::write_shards(const Progress& progress) {
     const fs::path file = staging_.folder() / shard_name(index);
     SafetensorsWriter writer(file, std::move(shards_[index].layout));
     os::restrict_to(audience_, file);
-    for (auto& [weights, step] : shards_[index].steps) {
-      std::exchange(step, {})(writer);
-      done += weights;
+    for (size_t step = 0; step < shards_[index].steps; ++step, planned_.pop_front()) {
+      planned_.front().step(writer);
+      done += planned_.front().weights;
       if (done - checked >= kWeightsBetweenChecks) {
         watch_.check();
         checked = done;
@@ -159,8 +174,7 @@ void Output::write_configs(Json quantization) {
     std::ranges::move(reader_notes(layers_, copied_, *dialect_, source_.architecture),
                       std::back_inserter(report_.notes));
     if (quantization.is_null())
-      quantization =
-          quantization_config(*dialect_, std::exchange(layers_, {}), copied_, source_.architecture);
+      quantization = quantization_config(*dialect_, layers_, copied_, source_.architecture);
     if (const Json cache = modelopt_cache_algorithm(source_.files.quantization);
         dialect_ == &kModelOpt && !cache.is_null()) {
       quantization["kv_cache_quant_algo"] = cache;
@@ -171,8 +185,6 @@ void Output::write_configs(Json quantization) {
       os::restrict_to(audience_, staging_.folder() / kModelOptConfigFile);
     }
   }
-  layers_ = std::vector<Layer>();
-  copied_.clear();
   write_json(staging_.folder() / kConfigFile, config);
   const fs::path& original = source_.files.config_file;
   os::restrict_to(original.empty() ? audience_ : privacy_.audience_of(original),
@@ -222,8 +234,9 @@ Report Output::write(const Progress& progress, const Json& quantization) {
     for (const fs::path& shard : source_.files.shards) audience_ &= privacy_.audience_of(shard);
     os::restrict_to(privacy_.audience_of(source_.files.path), staging_.folder());
     // The weights go last, so that any other fault costs no time.
-    write_index();
     write_configs(quantization);
+    divide_into_shards();
+    write_index();
     copy_side_files(progress);
     staging_.check();
     write_shards(progress);

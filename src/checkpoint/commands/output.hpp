@@ -20,7 +20,7 @@ class Output {
   Output(const Model& source, const Destination& destination);
 
   /// Plans a step that writes the tensors that `layout` describes. `weights` is its share of the work.
-  void plan(const Tensors& layout, int64_t weights, Step step, const ByName<StoredType>& sub_byte = {});
+  void plan(const Tensors& layout, int64_t weights, Step step);
 
   /// Plans a copy of one of the source's dense tensors.
   void plan_copy(const std::string& name, std::string reason);
@@ -35,10 +35,16 @@ class Output {
   Report write(const Progress& progress, const Json& quantization = {});
 
  private:
+  struct Planned {
+    std::function<Tensors()> layout;  // Made when needed, since it is the larger part of a plan.
+    int64_t weights;
+    Step step;
+  };
+
   struct Shard {
     SafetensorsLayout layout;
     int64_t bytes = 0;
-    std::vector<std::pair<int64_t, Step>> steps;
+    size_t steps = 0;
   };
 
   const Model& source_;
@@ -48,6 +54,7 @@ class Output {
   os::Audience audience_;  // Of the source's weights.
   Watch watch_;
   ByName<std::string> metadata_;
+  std::deque<Planned> planned_;
   std::deque<Shard> shards_;
   std::map<std::string_view, size_t> shard_of_;  // The names are those in the shards' layouts.
   int64_t weights_ = 0;
@@ -57,6 +64,8 @@ class Output {
   Report report_;
 
   void start_shard();
+  void add_to_shard(const Tensors& layout);
+  void divide_into_shards();
   [[nodiscard]] std::string shard_name(size_t shard) const;
   void write_index();
   void write_shards(const Progress& progress);
