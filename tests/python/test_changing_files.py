@@ -132,6 +132,14 @@ def test_the_config_may_name_the_weights(tmp_path):
     assert "transformers_weights" not in config_of(tmp_path / "out")
 
 
+def test_a_lone_shard_is_read_with_the_config_beside_it(tmp_path):
+    folder = write_model(
+        tmp_path / "model", block(), {"quantization_config": {"quant_method": "hqq"}}, shards=2
+    )
+    with pytest.raises(RuntimeError, match="hqq"):
+        nybble.load(folder / "model-00001-of-00002.safetensors")
+
+
 def test_names_that_outgrow_a_header_are_refused_before_writing(tmp_path):
     # The source's header has 26 MB. nf4 has four tensors a layer, so no header or index can list them.
     source = write_layers(tmp_path / "source", [f"{i}{'x' * 260_000}.weight" for i in range(100)])

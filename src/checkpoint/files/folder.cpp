@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <set>
 
+#include "os/glob.hpp"
+
 namespace nybble::checkpoint {
 namespace {
 
@@ -130,6 +132,11 @@ void check_no_other_save(const ModelFiles& single) {
 
 }  // namespace
 
+bool is_weights_name(const fs::path& name) {
+  return name == kWeightsFile ||
+         os::matches_glob(text("model-{0}-of-{0}.safetensors", "[0-9][0-9][0-9][0-9][0-9]"), name.string());
+}
+
 const fs::path& ModelFiles::file_of(std::string_view tensor) const {
   const auto found = shard_of.find(tensor);
   return found == shard_of.end() ? path : shards[found->second];
@@ -155,7 +162,7 @@ ModelFiles open_model(const fs::path& path) {
   }
   if (std::error_code ignored; !fs::is_directory(path, ignored)) {
     add_shard(model, path);
-    if (path.filename() == kWeightsFile) read_configs(model, path.parent_path());
+    if (is_weights_name(path.filename())) read_configs(model, path.parent_path());
     return model;
   }
   read_configs(model, path);

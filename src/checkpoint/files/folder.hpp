@@ -14,6 +14,9 @@ inline constexpr const char* kWeightsFile = "model.safetensors";
 inline constexpr const char* kAdapterFile = "adapter_model.safetensors";
 inline constexpr const char* kIndexFile = "model.safetensors.index.json";
 
+/// Whether a file has a name that transformers gives weights: `kWeightsFile`, or that of a numbered shard.
+bool is_weights_name(const fs::path& name);
+
 struct ModelFiles {
   fs::path path;                 ///< The folder, or a lone safetensors file.
   fs::path config_file;          ///< Empty if there is none.

@@ -40,11 +40,7 @@ std::set<os::FileId> reach_of(const ModelFiles& source) {
 std::set<fs::path> old_weights(const fs::path& folder) {
   std::set<fs::path> files;
   for (const fs::path& name : entries_of(folder)) {
-    if (name == kWeightsFile || name == kIndexFile ||
-        os::matches_glob("model-[0-9][0-9][0-9][0-9][0-9]-of-[0-9][0-9][0-9][0-9][0-9].safetensors",
-                         name.string())) {
-      files.insert(name);
-    }
+    if (is_weights_name(name) || name == kIndexFile) files.insert(name);
   }
   for (const fs::path& shard : shards_in_index(folder)) {
     if (shard.extension() == ".safetensors" && is_present(folder / shard)) files.insert(shard);
