@@ -62,7 +62,7 @@ if(NYBBLE_CUDA)
 endif()
 include(cmake/hip.cmake)
 if(NYBBLE_HIP)
-  add_subdirectory(src/gpu/hip)
+  add_subdirectory(src/gpu/platform/hip)
 endif()
 
 include(cmake/install.cmake)

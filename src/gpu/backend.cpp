@@ -1,4 +1,4 @@
-#include "gpu/blackwell/native.hpp"
+#include "gpu/blackwell/opt_in.hpp"
 #include "gpu/operations.hpp"
 
 namespace nybble {

@@ -23,11 +23,11 @@ enum class Half : uint8_t { kLow, kHigh };
 }  // namespace nybble::gpu
 
 #if defined(NYBBLE_PLATFORM_HIP)
-#include "gpu/hip/primitives.hpp"  // IWYU pragma: export
+#include "gpu/platform/hip/primitives.hpp"  // IWYU pragma: export
 #elif defined(NYBBLE_PRIMITIVES)
 #include NYBBLE_PRIMITIVES  // IWYU pragma: export
 #else
-#include "gpu/cuda/primitives.hpp"  // IWYU pragma: export
+#include "gpu/platform/cuda/primitives.hpp"  // IWYU pragma: export
 #endif
 
 namespace nybble::gpu {

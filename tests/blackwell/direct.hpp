@@ -3,7 +3,7 @@
 // Runs a launcher that is not in the library's table.
 
 #include "checks/product.hpp"
-#include "gpu/blackwell/operands.hpp"
+#include "gpu/linear/fp4/operands.hpp"
 #include "ops/packing.hpp"
 
 namespace nybble::test {

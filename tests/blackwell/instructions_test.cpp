@@ -7,7 +7,7 @@
 #include <nlohmann/json.hpp>
 
 #include "gpu/blackwell/cvt.hpp"
-#include "gpu/blackwell/operands.hpp"
+#include "gpu/linear/fp4/operands.hpp"
 #include "gpu/blackwell/scaled_mma.hpp"
 #include "support/compare.hpp"
 

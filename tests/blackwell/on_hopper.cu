@@ -2,9 +2,9 @@
 // tcgen05 one up to its stages. wgmma reads those back through the kernel's own descriptors, which differ
 // from Hopper's in one bit.
 
-#include "gpu/blackwell/arrange.cu"
-#include "gpu/blackwell/descriptors.hpp"
-#include "gpu/blackwell/linear_scaled_mma.cu"
+#include "gpu/linear/fp4/arrange.cu"
+#include "gpu/linear/fp4/descriptors.hpp"
+#include "gpu/linear/kernels/scaled_mma.cu"
 #include "on_hopper.hpp"
 
 namespace nybble::gpu::blackwell {

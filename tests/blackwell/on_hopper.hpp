@@ -1,6 +1,6 @@
 #pragma once
 
-#include "gpu/blackwell/operands.hpp"
+#include "gpu/linear/fp4/operands.hpp"
 
 namespace nybble::gpu::blackwell {
 

@@ -129,7 +129,7 @@ def test_mistakes_are_named(tmp_path, arguments, declared, cause):
     [
         ("docs/python.md", set()),
         ("python/nybble/nn.py", {"wheel", "sdist"}),
-        ("src/gpu/hip/runtime.cpp", {"hip", "wheel"}),
+        ("src/gpu/platform/hip/runtime.cpp", {"hip", "wheel"}),
         ("src/formats/elements.hpp", None),
         ("anything/new", None),
     ],

@@ -1,6 +1,6 @@
 #pragma once
 
-// CUDA's primitives in the simulator. gpu/cuda/primitives.hpp says what each does.
+// CUDA's primitives in the simulator. gpu/platform/cuda/primitives.hpp says what each does.
 
 #include <cmath>
 #include <cstring>

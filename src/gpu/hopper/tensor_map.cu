@@ -1,4 +1,4 @@
-#include "gpu/cuda/check.hpp"
+#include "gpu/platform/cuda/check.hpp"
 #include "gpu/hopper/async.hpp"
 
 namespace nybble::gpu {

@@ -1,0 +1,107 @@
+// gemm's plan, and its general kernel: any types, widened to float32 in shared memory and summed by FMAs.
+
+#include "core/shape.hpp"
+#include "gpu/gemm/gemm.hpp"
+#include "gpu/gemm/gemm_matrix.hpp"
+#include "gpu/linear/problem.hpp"
+#include "gpu/operations.hpp"
+
+namespace nybble::gpu {
+namespace {
+
+constexpr int kFmaLines = 64;
+constexpr int kFmaDepth = 32;
+constexpr GemmShape kFmaShape{.rows = kFmaLines, .cols = kFmaLines, .depth = kFmaDepth, .resident = 4};
+
+struct FmaGemm {
+  static constexpr int kThreads = 256;
+  static constexpr int kBlocksPerMultiprocessor = kFmaShape.resident;
+  static constexpr int kEach = 4;  // rows, and columns, for a thread
+  static_assert(kThreads * kEach * kEach == kFmaLines * kFmaLines);
+
+  /// [k][line], padded to spread a line over the banks.
+  using Widened = float[kFmaDepth][kFmaLines + 4];
+  struct Shared {
+    Widened a, b;
+  };
+
+  GemmGrid p;
+
+  NYBBLE_DEVICE void operator()() const {
+    auto& shared = at<Shared>(shared_memory());
+    const GemmTile tile = p.tile({kFmaLines, kFmaLines});
+    const int row = static_cast<int>(thread_index()) / (kFmaLines / kEach) * kEach;
+    const int col = static_cast<int>(thread_index()) % (kFmaLines / kEach) * kEach;
+    float sums[kEach][kEach] = {};
+    for (int64_t first_k = tile.first_k; first_k < tile.end_k; first_k += kFmaDepth) {
+      sync_block();
+      widen_tile(p.a, tile.first_row, first_k, shared.a);
+      widen_tile(p.b, tile.first_col, first_k, shared.b);
+      sync_block();
+      for (int k = 0; k < kFmaDepth && tile.first_row + row < p.a.lines; ++k) {
+        const Chunk a = at<Chunk>(&shared.a[k][row]);
+        const Chunk b = at<Chunk>(&shared.b[k][col]);
+        NYBBLE_UNROLL
+        for (int i = 0; i < kEach * kEach; ++i) {
+          float& sum = sums[i / kEach][i % kEach];
+          sum = fused_multiply_add(float_of(a.word[i / kEach]), float_of(b.word[i % kEach]), sum);
+        }
+      }
+    }
+    NYBBLE_UNROLL
+    for (int i = 0; i < kEach * kEach; i += 2) {
+      const float* two = &sums[i / kEach][i % kEach];
+      p.store(tile.part, tile.first_row + row + i / kEach, tile.first_col + col + i % kEach, two[0], two[1]);
+    }
+  }
+
+  /// Neighbouring threads read neighbouring elements.
+  NYBBLE_DEVICE void widen_tile(const Operand& operand, int64_t first_line, int64_t first_k,
+                                Widened& to) const {
+    for (int i = static_cast<int>(thread_index()); i < kFmaLines * kFmaDepth; i += kThreads) {
+      const int line = operand.k_is_adjacent ? i / kFmaDepth : i % kFmaLines;
+      const int k = operand.k_is_adjacent ? i % kFmaDepth : i / kFmaLines;
+      const bool inside = first_line + line < operand.lines && first_k + k < p.depth;
+      to[k][line] = inside ? operand.value(operand.index(first_line + line, first_k + k)) : 0;
+    }
+  }
+};
+
+}  // namespace
+
+void run_gemm(const Gemm& problem, GemmShape shape, const Stream& stream,
+              const std::function<void(const GemmGrid&, int64_t)>& launch_blocks) {
+  // Any shorter, and a part's sums cost more to move than its operands.
+  constexpr int64_t kLeastPartDepth = 512;
+  const int64_t row_tiles = ceil_div(problem.a.lines, shape.rows);
+  const int64_t col_tiles = ceil_div(problem.b.lines, shape.cols);
+  const int64_t to_fill_the_gpu =
+      int64_t{stream.gpu().multiprocessors} * shape.resident / (row_tiles * col_tiles);
+  const int64_t wanted =
+      problem.split_k > 0 ? problem.split_k : lesser(to_fill_the_gpu, problem.depth / kLeastPartDepth);
+  const int64_t depth = greater<int64_t>(problem.depth, 1);
+  const int64_t part_depth = round_up(ceil_div(depth, greater<int64_t>(wanted, 1)), shape.depth);
+  const int64_t parts = ceil_div(depth, part_depth);
+
+  GemmGrid grid{problem, static_cast<uint32_t>(row_tiles), static_cast<uint32_t>(col_tiles), part_depth};
+  if (parts == 1) return launch_blocks(grid, row_tiles * col_tiles);
+  const std::shared_ptr<void> sums =
+      stream.scratch(checked_numel({parts, problem.a.lines, problem.b.lines}) * size_of(DType::kFloat32));
+  grid.c = {sums.get(), DType::kFloat32, problem.b.lines};
+  launch_blocks(grid, row_tiles * col_tiles * parts);
+  sum_splits({.w = {.quantized = {.rows = problem.b.lines}}, .tokens = problem.a.lines, .y = problem.c},
+             static_cast<const float*>(sums.get()), static_cast<int>(parts), stream);
+}
+
+void gemm(const Gemm& problem, const Stream& stream) {
+#ifdef NYBBLE_WITH_MMA
+  if (stream.context().overrides.kernel != "fma" && gemm_mma(problem, stream)) return;
+#elif defined(NYBBLE_PLATFORM_HIP)
+  if (stream.context().overrides.kernel != "fma" && gemm_matrix(problem, stream)) return;
+#endif
+  run_gemm(problem, kFmaShape, stream, [&](const GemmGrid& grid, int64_t blocks) {
+    launch(FmaGemm{grid}, {blocks, sizeof(FmaGemm::Shared)}, stream);
+  });
+}
+
+}  // namespace nybble::gpu

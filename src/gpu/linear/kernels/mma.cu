@@ -1,0 +1,224 @@
+// y[M, N] = x[M, K] * w[N, K]^T on mma.sync, for every tensor-core GPU. It is computed transposed, so that
+// the weights, decoded in registers, are the left operand and M grows in steps of 8.
+//
+// Tile     kShape.rows() weight rows x kShape.tokens tokens. A wave decodes 32 rows, as two strips of 16.
+// Teams    kShape.row_waves waves share a ring of stages. A block's teams take turns along K, which lets a
+//          few rows keep a whole multiprocessor busy.
+// Stage    One tile of K: activations [token][64], their chunks swizzled by token, then each wave's codes,
+//          then scales.
+// Needs    Activations padded with zeros to whole tiles.
+// Keeps    Sums are float32, and teams are added in order, so reruns match bit for bit.
+
+#include "gpu/linear/decoders/decoders.hpp"
+#include "gpu/linear/ending.hpp"
+
+namespace nybble::gpu {
+namespace {
+
+template <Decoding kDecoding, class T, MmaShape kShape>
+struct MmaLinear {
+  using Decode = Decoder<kDecoding, T>;
+
+  static constexpr int kTeamThreads = kShape.row_waves * kWaveSize;
+  static constexpr int kThreads = kShape.max_teams * kTeamThreads;
+  static constexpr int kBlocksPerMultiprocessor = kThreads <= 128 ? 2 : 1;
+  static constexpr int kStrips = MmaShape::kWaveRows / kStripRows;
+  static constexpr int kGroups = kShape.tokens / 8;
+  static constexpr int kTokenBytes = kTileCols * 2;
+  static constexpr int kWaveCodeBytes = kStrips * Decode::kChunks * kStripBytes;
+  static constexpr int kCodesAt = kShape.tokens * kTokenBytes;
+  static constexpr int kScalesAt = kCodesAt + kShape.row_waves * kWaveCodeBytes;
+
+  using Sums = float[kStrips][kGroups * 4];
+
+  Problem p;
+
+  /// Where a thread stands in its block, and its wave in the weight.
+  struct Place {
+    int lane, member, row_wave, team, teams;
+    int row;               ///< The wave's first.
+    const uint8_t* codes;  ///< The thread's part of tile 0, as are the next two.
+    const uint8_t* scales;
+    const uint8_t* x;
+  };
+
+  NYBBLE_DEVICE void operator()() const {
+    const Decode decoder{{p, shared_memory()}};
+    const OwnWork own = find_own_work(p);
+    const Work& work = own.work;
+    const int part = own.part;
+    if (work.tokens == 0) return;
+    const Place place = place_in(work);
+    const auto tiles = TileRange<int>::of(work, p.layout.k_tiles, part, p.schedule.split);
+
+    const int stage_bytes = kShape.stage_bytes(p.layout);
+    uint8_t* rings = shared_memory() + table_bytes(kDecoding);
+    uint8_t* ring = rings + place.team * kShape.stages * stage_bytes;
+    const auto fetch = [&](int stage, int k_tile) {
+      if (k_tile < tiles.end) copy_tile(ring + stage * stage_bytes, place, work, k_tile);
+      commit_copies();
+    };
+    int k_tile = tiles.begin + place.team;
+    NYBBLE_NO_UNROLL
+    for (int stage = 0; stage < kShape.stages - 1; ++stage) fetch(stage, k_tile + stage * place.teams);
+    decoder.prepare(static_cast<int>(block_threads()));
+
+    const auto row_of = [&](int strip) { return place.row + strip * kStripRows + place.lane / 4 * 2; };
+    const auto terms_of = [&](int strip, int side) {
+      return RowTerms::of(p, work, row_of(strip) + side, part == 0);
+    };
+    const RowTerms terms[kStrips][2] = {{terms_of(0, 0), terms_of(0, 1)}, {terms_of(1, 0), terms_of(1, 1)}};
+    typename Decode::Rows rows[kStrips] = {decoder.rows(work, row_of(0), k_tile),
+                                           decoder.rows(work, row_of(1), k_tile)};
+    Sums sums = {};
+    for (int stage = 0; k_tile - place.team < tiles.end; k_tile += place.teams) {
+      wait_for_copies<kShape.stages - 2>();
+      sync_block();
+      fetch((stage + kShape.stages - 1) % kShape.stages, k_tile + (kShape.stages - 1) * place.teams);
+      if (k_tile < tiles.end) multiply_tile(decoder, rows, ring + stage * stage_bytes, place, k_tile, sums);
+      stage = (stage + 1) % kShape.stages;
+    }
+    if constexpr (Decode::kScalesSums) {
+      NYBBLE_UNROLL
+      for (int strip = 0; strip < kStrips; ++strip) scale_sums<kGroups * 4>(sums[strip], rows[strip].scale);
+    }
+    const auto epilogue_of = [&](int strip) {
+      return Epilogue<T>(p, work, row_of(strip), terms[strip][0], terms[strip][1], part);
+    };
+    write({epilogue_of(0), epilogue_of(1)}, rings, place, sums);
+  }
+
+  [[nodiscard]] NYBBLE_DEVICE Place place_in(const Work& work) const {
+    const int thread = static_cast<int>(thread_index());
+    const int row_wave = thread / kWaveSize % kShape.row_waves;
+    const int row = work.first_row + row_wave * MmaShape::kWaveRows;
+    // A wave past the last panel multiplies that one again, and stores nothing.
+    const int panel = work.matrix * p.layout.panels + lesser(row / kPanelRows, p.layout.panels - 1);
+    const int member = thread % kTeamThreads;
+    return {
+        lane_index(),
+        member,
+        row_wave,
+        thread / kTeamThreads,
+        static_cast<int>(block_threads()) / kTeamThreads,
+        row,
+        p.w.tiles + p.layout.code_offset(panel, 0) + chunk_offset(row % kPanelRows, 0) + lane_index() * 16,
+        p.w.tiles + p.layout.scale_offset(panel, 0) + Decode::scale_offset(p, row % kPanelRows, 0) +
+            lane_index() * 16,
+        static_cast<const uint8_t*>(p.x.data) + (work.first_token + member / 8) * p.x.stride * 2 +
+            member % 8 * 16};
+  }
+
+  /// A wave copies its own codes and scales; the team shares the copying of activations.
+  NYBBLE_DEVICE void copy_tile(uint8_t* stage, const Place& place, const Work& work, int k_tile) const {
+    const uint8_t* codes = place.codes + int64_t{k_tile} * (Decode::kChunks * kChunkPlaneBytes);
+    uint8_t* staged_codes = stage + kCodesAt + place.row_wave * kWaveCodeBytes + place.lane * 16;
+    NYBBLE_UNROLL
+    for (int i = 0; i < kStrips * Decode::kChunks; ++i) {
+      copy_async(staged_codes + i * kStripBytes,
+                 codes + i / Decode::kChunks * kStripBytes + i % Decode::kChunks * kChunkPlaneBytes);
+    }
+    const int scale_bytes = Decode::scale_offset(p, MmaShape::kWaveRows, 0);
+    if (place.lane * 16 < scale_bytes) {
+      copy_async(stage + kScalesAt + place.row_wave * scale_bytes + place.lane * 16,
+                 place.scales + int64_t{Decode::scale_tile(p, k_tile)} * Decode::scale_tile_bytes(p));
+    }
+
+    // Tokens past the item's last are left as they are: they reach only their own sums, which go nowhere.
+    constexpr int kTokensPerPass = kTeamThreads / 8;
+    const int token = place.member / 8;
+    const uint8_t* x = place.x + int64_t{k_tile} * kTokenBytes;
+    uint8_t* staged_x = stage + token * kTokenBytes + (place.member % 8 ^ token % 8) * 16;
+    NYBBLE_UNROLL
+    for (int ahead = 0; ahead < kShape.tokens; ahead += kTokensPerPass) {
+      if (token + ahead < work.tokens)
+        copy_async(staged_x + ahead * kTokenBytes, x + int64_t{static_cast<int>(p.x.stride)} * (ahead * 2));
+    }
+  }
+
+  NYBBLE_DEVICE void multiply_tile(const Decode& decoder, typename Decode::Rows (&rows)[kStrips],
+                                   const uint8_t* stage, const Place& place, int k_tile, Sums& sums) const {
+    Chunk a[kStrips][kTileSteps];
+    NYBBLE_UNROLL
+    for (int strip = 0; strip < kStrips; ++strip) {
+      const StagedStrip<Decode> staged(
+          decoder, stage + kCodesAt + place.row_wave * kWaveCodeBytes + strip * Decode::kChunks * kStripBytes,
+          kStripBytes, stage + kScalesAt,
+          place.row_wave * MmaShape::kWaveRows + strip * kStripRows + place.lane / 4 * 2, rows[strip],
+          k_tile);
+      NYBBLE_UNROLL
+      for (int step = 0; step < kTileSteps; ++step) a[strip][step] = staged.operand(decoder, step);
+      if constexpr (Decode::kScalesSums) {
+        if (float ratio[2]; decoder.enter(rows[strip], k_tile, ratio))
+          scale_sums<kGroups * 4>(sums[strip], ratio);
+      }
+    }
+    const int token = place.lane / 16 * 8 + place.lane % 8;
+    NYBBLE_UNROLL
+    for (int step = 0; step < kTileSteps; ++step) {
+      const uint8_t* x = stage + token * kTokenBytes + ((step * 2 + place.lane / 8 % 2) ^ token % 8) * 16;
+      NYBBLE_UNROLL
+      for (int group = 0; group < kGroups; group += 2) {
+        const Chunk b = load_matrices(x + group * 8 * kTokenBytes);
+        NYBBLE_UNROLL
+        for (int strip = 0; strip < kStrips; ++strip) {
+          mma_16x8x16<T>(sums[strip] + group * 4, a[strip][step], b.word[0], b.word[1]);
+          mma_16x8x16<T>(sums[strip] + group * 4 + 4, a[strip][step], b.word[2], b.word[3]);
+        }
+      }
+    }
+  }
+
+  /// Teams exchange their sums through the stages' memory, and each finishes a share of them.
+  NYBBLE_DEVICE void write(const Epilogue<T> (&epilogues)[kStrips], uint8_t* memory, const Place& place,
+                           Sums& sums) const {
+    const int token = place.lane % 4 * 2;
+    if (kShape.max_teams == 1 && p.stores_pairs) {
+      NYBBLE_UNROLL
+      for (int strip = 0; strip < kStrips; ++strip)
+        epilogues[strip].template store_pairs<kGroups>(token, sums[strip]);
+      return;
+    }
+    const auto slot = [&](int team, int group) -> FourSums& {
+      return at<FourSums>(memory, ((team * kGroups + group) * kTeamThreads + place.member) * 16);
+    };
+    // Both strips go at once where the stages have room for them.
+    constexpr int kStripsAtOnce = kShape.max_teams == 1 ? 1 : kStrips;
+    NYBBLE_UNROLL
+    for (int first = 0; first < kStrips; first += kStripsAtOnce) {
+      sync_block();
+      NYBBLE_UNROLL
+      for (int i = 0; i < kStripsAtOnce * kGroups; ++i) {
+        slot(i / kGroups * place.teams + place.team, i % kGroups) =
+            FourSums::of(sums[first + i / kGroups] + i % kGroups * 4);
+      }
+      sync_block();
+      NYBBLE_NO_UNROLL
+      for (int i = place.team; i < kStripsAtOnce * kGroups; i += place.teams) {
+        FourSums total = slot(i / kGroups * place.teams, i % kGroups);
+        for (int team = 1; team < place.teams; ++team)
+          total += slot(i / kGroups * place.teams + team, i % kGroups);
+        if (first + i / kGroups == 0)
+          epilogues[0].store(token + i % kGroups * 8, total);
+        else
+          epilogues[1].store(token + i % kGroups * 8, total);
+      }
+    }
+  }
+};
+
+}  // namespace
+
+template <Decoding kDecoding, MmaShape kShape>
+void launch_mma(const Problem& problem, const Launch& plan, const Stream& stream) {
+  const Grid grid{.blocks = plan.blocks,
+                  .shared_bytes = plan.shared_bytes,
+                  .threads = plan.teams * kShape.row_waves * kWaveSize};
+  with_activation_type(problem,
+                       [&]<class T>(T) { launch(MmaLinear<kDecoding, T, kShape>{problem}, grid, stream); });
+}
+
+template void launch_mma<Decoding::NYBBLE_DECODING, kMma64>(const Problem&, const Launch&, const Stream&);
+template void launch_mma<Decoding::NYBBLE_DECODING, kMma128>(const Problem&, const Launch&, const Stream&);
+
+}  // namespace nybble::gpu

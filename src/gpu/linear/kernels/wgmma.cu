@@ -1,0 +1,379 @@
+// y[M, N] = x[M, K] * w[N, K]^T on sm_90a. It is computed transposed: wgmma takes only its left operand from
+// registers, and the weights are decoded there.
+//
+// Tile     kShape.rows() weight rows x kShape.tokens tokens.
+// Roles    One warp copies. One plans: it finds each item and loads its scales and biases, which keeps that
+//          latency and state out of the main loop. kShape.groups warpgroups each decode and multiply a panel.
+// Memory   Barriers and plans, the decoder's tables, then the stages. A stage holds each panel's codes, each
+//          panel's scales, and from the next 1024-byte boundary each tile's activations.
+// Cluster  Its blocks split K, and each finishes a share of the sums. Without a split, blocks loop over
+//          items.
+// Keeps    A stage is released only after the last wgmma that reads it has finished. Sums are float32 and
+//          added in rank order, so reruns match bit for bit. No global memory is touched before the
+//          previous kernel ends.
+// Avoids   Anything that compiles to a call, such as exact or 64-bit division: it would serialize the wgmmas.
+
+#include "gpu/linear/decoders/decoders.hpp"
+#include "gpu/linear/ending.hpp"
+#include "gpu/hopper/async.hpp"
+#include "gpu/hopper/ring.hpp"
+#include "gpu/hopper/wgmma.hpp"
+
+namespace nybble::gpu {
+namespace {
+
+template <Decoding kDecoding, class T, WgmmaShape kShape>
+struct WgmmaLinear {
+  using Decode = Decoder<kDecoding, T>;
+
+  static constexpr int kWarps = kShape.groups * 4;  // that multiply
+  static constexpr int kCopyWarp = kWarps;
+  static constexpr int kPlanWarp = kWarps + 1;
+  // Registers move only between whole warpgroups, so a kernel that needs more pads the other warps to one.
+  static constexpr bool kIsWide = kShape.tokens > 160;
+  static constexpr int kThreads = (kWarps + (kIsWide ? 4 : 2)) * kWaveSize;
+  static constexpr int kBlocksPerMultiprocessor = kShape.most_resident();
+
+  static constexpr int kTokenBytes = kTileCols * 2;
+  static constexpr int kXTileBytes = kShape.tokens * kTokenBytes;
+  static constexpr int kUnits = kShape.tokens / 8;
+  static constexpr int kCodeTileBytes = Decode::kChunks * kChunkPlaneBytes;
+  static constexpr int kPanelCodeBytes = kShape.stage_tiles * kCodeTileBytes;
+  static constexpr int kScalesAt = kShape.groups * kPanelCodeBytes;
+  static constexpr int kStagesAt = kShape.header_bytes() + table_bytes(kDecoding);
+  static constexpr int kPlans = 2;
+
+  /// This block's share of an item.
+  struct Share {
+    Work work;
+    TileRange<int> tiles;
+  };
+
+  struct Plan {
+    Share share;
+    RowTerms terms[kShape.rows()];
+  };
+
+  struct Header {
+    Barrier full[kMaxWgmmaStages];
+    Barrier empty[kMaxWgmmaStages];
+    Barrier planned[kPlans];
+    Barrier plan_read[kPlans];
+    Barrier sums_arrived;
+    Plan plans[kPlans];
+  };
+  static_assert(sizeof(Header) <= kShape.header_bytes());
+
+  CUtensorMap x_map;
+  Problem p;
+  int stages;
+  int stage_bytes;
+  int x_at;        ///< Within a stage.
+  int box_tokens;  ///< Fewer than the tile's if the problem has fewer.
+
+  static NYBBLE_DEVICE Header& header() { return at<Header>(shared_memory()); }
+
+  /// The first of a multiplying thread's two, in the tile.
+  static NYBBLE_DEVICE int own_row() { return static_cast<int>(thread_index() / 4 * 2); }
+
+  [[nodiscard]] NYBBLE_DEVICE Share share_of(WorkFinder& finder, uint32_t item) const {
+    Work work = finder.find(item);
+    if (p.offsets == nullptr && work.tokens > 0) {
+      // The copy engine is slow to fill rows past the end, so the last tile steps back to end on the last
+      // token. What it then shares with the tile before, both write, with the same bits.
+      work.first_token += work.tokens - box_tokens;
+      work.tokens = box_tokens;
+    }
+    return {work, TileRange<int>::of(work, p.layout.k_tiles, cluster_rank(), p.schedule.split)};
+  }
+
+  NYBBLE_DEVICE void operator()() const {
+    const int warp = shuffle(static_cast<int>(thread_index()) / kWaveSize, 0);
+    const Decode decoder{{p, shared_memory() + kShape.header_bytes()}};
+    release_successor();
+    if (warp == 0) init_barriers();
+    if (warp == kCopyWarp && elect_one()) prefetch_tensor_map(x_map);
+    sync_block();
+
+    if (warp < kWarps) {
+      if constexpr (kIsWide) grow_registers<224>();
+      wait_for_predecessor();
+      decoder.prepare(kWarps * kWaveSize);
+      compute(decoder, warp);
+      return;
+    }
+    if constexpr (kIsWide) shrink_registers<56>();
+    if (warp > kPlanWarp) return;
+
+    WorkFinder finder(p);
+    if (p.offsets != nullptr) {
+      wait_for_predecessor();
+      finder.start();
+    }
+    Ring ring;
+    for (uint32_t item = cluster_index();; item += grid_clusters()) {
+      const Share share = share_of(finder, item);
+      if (warp == kPlanWarp) plan(share, ring);
+      if (share.work.tokens == 0) return;
+      if (warp == kCopyWarp) copy(share, ring);
+    }
+  }
+
+  NYBBLE_DEVICE void init_barriers() const {
+    const int lane = lane_index();
+    if (lane < stages) {
+      header().full[lane].init(1);
+      header().empty[lane].init(kWarps * kWaveSize);
+    }
+    if (lane < kPlans) {
+      header().planned[lane].init(kWaveSize);
+      header().plan_read[lane].init(kWarps * kWaveSize);
+    }
+    if (lane == 0) header().sums_arrived.init(kWarps);
+    Barrier::publish();
+  }
+
+  /// A group past the last panel multiplies that one again, and stores nothing.
+  [[nodiscard]] NYBBLE_DEVICE int panel_of(const Work& work, int group) const {
+    return work.matrix * p.layout.panels + lesser(work.first_row / kPanelRows + group, p.layout.panels - 1);
+  }
+
+  /// Of the scale tiles that serve `count` code tiles from `k_tile` on.
+  [[nodiscard]] NYBBLE_DEVICE int scale_bytes(int k_tile, int count) const {
+    return (Decode::scale_tile(p, k_tile + count - 1) - Decode::scale_tile(p, k_tile) + 1) *
+           Decode::scale_tile_bytes(p);
+  }
+
+  NYBBLE_DEVICE void plan(const Share& share, Ring& ring) const {
+    constexpr int kEach = kShape.rows() / kWaveSize;
+    RowTerms terms[kEach] = {};
+    wait_for_predecessor();
+    NYBBLE_UNROLL
+    for (int i = 0; i < kEach; ++i) {
+      if (share.work.tokens > 0)
+        terms[i] = RowTerms::of(p, share.work, share.work.first_row + i * kWaveSize + lane_index());
+    }
+    Plan& next = header().plans[ring.index];
+    header().plan_read[ring.index].wait(ring.parity ^ 1);
+    if (lane_index() == 0) next.share = share;
+    NYBBLE_UNROLL
+    for (int i = 0; i < kEach; ++i) next.terms[i * kWaveSize + lane_index()] = terms[i];
+    header().planned[ring.index].arrive();
+    ring.advance(kPlans);
+  }
+
+  NYBBLE_DEVICE void copy(const Share& share, Ring& ring) const {
+    if (!elect_one()) return;  // the same lane every time, and the only one whose ring is used
+    const uint64_t policy = cache_policy(p.weights_read_once);
+    const int x_bytes = box_tokens * kTokenBytes;
+    const uint8_t* codes[kShape.groups];
+    const uint8_t* scales[kShape.groups];
+    NYBBLE_UNROLL
+    for (int group = 0; group < kShape.groups; ++group) {
+      codes[group] = p.w.tiles + p.layout.code_offset(panel_of(share.work, group), 0);
+      scales[group] = p.w.tiles + p.layout.scale_offset(panel_of(share.work, group), 0);
+    }
+    wait_for_predecessor();
+    NYBBLE_NO_UNROLL
+    for (int k_tile = share.tiles.begin; k_tile < share.tiles.end; k_tile += kShape.stage_tiles) {
+      const int count = lesser(kShape.stage_tiles, share.tiles.end - k_tile);
+      const int scale_run = scale_bytes(k_tile, count);
+      uint8_t* stage = shared_memory() + kStagesAt + ring.index * stage_bytes;
+      Barrier& landed = header().full[ring.index];
+      header().empty[ring.index].wait(ring.parity ^ 1);
+      landed.arrive_expecting(count * (x_bytes + kShape.groups * kCodeTileBytes) + kShape.groups * scale_run);
+      NYBBLE_UNROLL
+      for (int group = 0; group < kShape.groups; ++group) {
+        bulk_copy(stage + group * kPanelCodeBytes, codes[group] + int64_t{k_tile} * kCodeTileBytes,
+                  count * kCodeTileBytes, landed, policy);
+        if (Decode::kScalesSums) continue;
+        bulk_copy(stage + scales_at(group),
+                  scales[group] + int64_t{Decode::scale_tile(p, k_tile)} * Decode::scale_tile_bytes(p),
+                  scale_run, landed, policy);
+      }
+      NYBBLE_UNROLL
+      for (int tile = 0; tile < kShape.stage_tiles; ++tile) {
+        if (tile > 0 && tile >= count) break;
+        copy_box(stage + x_at + tile * kXTileBytes, x_map, share.work.first_token,
+                 (k_tile + tile) * kTileCols, landed);
+      }
+      ring.advance(stages);
+    }
+  }
+
+  [[nodiscard]] NYBBLE_DEVICE int scales_at(int group) const {
+    return kScalesAt + group * kShape.stage_tiles * Decode::scale_tile_bytes(p);
+  }
+
+  NYBBLE_DEVICE void compute(const Decode& decoder, int warp) const {
+    const int row = own_row();
+    const int token = lane_index() % 4 * 2;
+    Ring ring;
+    for (Ring plans;; plans.advance(kPlans)) {
+      const Plan& current = header().plans[plans.index];
+      header().planned[plans.index].wait(plans.parity);
+      const Work& work = current.share.work;
+      const int tokens = shuffle(work.tokens, 0);  // shuffled values are known to be uniform
+      if (tokens == 0) return;
+      const TileRange<int> tiles{shuffle(current.share.tiles.begin, 0), shuffle(current.share.tiles.end, 0)};
+      float sums[kUnits * 4] = {};
+      multiply(decoder, decoder.rows(work, work.first_row + row, tiles.begin), tiles, warp, ring, sums);
+      const Epilogue<T> epilogue(p, work, work.first_row + row, current.terms[row], current.terms[row + 1]);
+      if (p.schedule.split > 1) return finish_split(epilogue, warp, sums);
+      if (p.stores_pairs) {
+        epilogue.template store_pairs<kUnits>(token, sums);
+      } else {
+        FourSums spilled[kUnits];
+        NYBBLE_UNROLL
+        for (int unit = 0; unit < kUnits; ++unit) spilled[unit] = FourSums::of(sums + unit * 4);
+        NYBBLE_NO_UNROLL
+        for (int unit = 0; unit * 8 < tokens; ++unit) epilogue.store_any(unit * 8 + token, spilled[unit]);
+      }
+      header().plan_read[plans.index].arrive();
+    }
+  }
+
+  /// Each thread arrives for its own reads, which costs no more than one lane doing so. -1 is no stage.
+  NYBBLE_DEVICE void release(int stage) const {
+    if (stage >= 0) header().empty[stage].arrive();
+  }
+
+  /// The main loop. One batch of steps is decoded while the one before is multiplied.
+  NYBBLE_DEVICE void multiply(const Decode& decoder, typename Decode::Rows rows, TileRange<int> tiles,
+                              int warp, Ring& ring, float* sums) const {
+    constexpr int kBatch = 2;
+    const int codes_at = warp / 4 * kPanelCodeBytes + warp % 4 * kStripBytes;
+    int previous_stage = -1;
+    pin<kUnits * 4>(sums);
+    NYBBLE_NO_UNROLL
+    for (int first = tiles.begin; first < tiles.end; first += kShape.stage_tiles) {
+      const uint8_t* stage = shared_memory() + kStagesAt + ring.index * stage_bytes;
+      header().full[ring.index].wait(ring.parity);
+      NYBBLE_UNROLL
+      for (int tile = 0; tile < kShape.stage_tiles; ++tile) {
+        const int k_tile = first + tile;
+        if (tile > 0 && k_tile >= tiles.end) break;
+        const int scale_tile = Decode::scale_tile(p, k_tile) - Decode::scale_tile(p, k_tile - tile);
+        const StagedStrip<Decode> strip(
+            decoder, stage + codes_at + tile * kCodeTileBytes, kChunkPlaneBytes,
+            stage + scales_at(warp / 4) + scale_tile * Decode::scale_tile_bytes(p), own_row() % kPanelRows,
+            rows, k_tile);
+        if constexpr (Decode::kScalesSums) {
+          if (float ratio[2]; decoder.enter(rows, k_tile, ratio)) {
+            finish_wgmmas<kUnits * 4>(sums);
+            scale_sums<kUnits * 4>(sums, ratio);
+            pin<kUnits * 4>(sums);
+          }
+        }
+        const uint32_t x = wgmma_start(stage + x_at) + tile * kXTileBytes / kWgmmaStartUnit;
+        NYBBLE_UNROLL
+        for (int step = 0; step < kTileSteps; step += kBatch) {
+          Chunk a[kBatch];
+          NYBBLE_UNROLL
+          for (int j = 0; j < kBatch; ++j) a[j] = strip.operand(decoder, step + j);
+          wgmma_fence();
+          NYBBLE_UNROLL
+          for (int j = 0; j < kBatch; ++j) wgmma<T, kShape.tokens>(sums, a[j], x + (step + j) * kWgmmaStep);
+          wgmma_commit();
+          wgmma_wait<1>();
+          if (tile == 0 && step == 0) release(previous_stage);
+        }
+      }
+      previous_stage = ring.index;
+      ring.advance(stages);
+    }
+    finish_wgmmas<kUnits * 4>(sums);
+    release(previous_stage);
+    if constexpr (Decode::kScalesSums) scale_sums<kUnits * 4>(sums, rows.scale);
+  }
+
+  // A warp's sums for eight tokens are a unit, and units are dealt to the cluster's blocks in rounds. Each is
+  // sent to its owner, into what were the stages, where the same warp adds them up.
+
+  [[nodiscard]] NYBBLE_DEVICE FourSums& received(int round, int sender) const {
+    return at<FourSums>(shared_memory(),
+                        kStagesAt + ((round * p.schedule.split + sender) * kWaveSize + lane_index()) * 16);
+  }
+
+  NYBBLE_DEVICE void finish_split(const Epilogue<T>& epilogue, int warp, const float* sums) const {
+    const int split = p.schedule.split;
+    const auto rounds_before = [&](int unit) {
+      return p.schedule.divide_by_split(unit + split - 1 - cluster_rank());
+    };
+    const int first = rounds_before(warp * kUnits);
+    const int end = rounds_before((warp + 1) * kUnits);
+    if (lane_index() == 0)
+      header().sums_arrived.arrive_expecting((end - first) * (split - 1) * kWaveSize * 16);
+    sync_cluster();  // no block reads its stages any more
+    NYBBLE_UNROLL
+    for (int unit = 0; unit < kUnits; ++unit) {
+      const int round = p.schedule.divide_by_split(warp * kUnits + unit);
+      const int owner = warp * kUnits + unit - round * split;
+      FourSums& place = received(round, cluster_rank());
+      if (owner == cluster_rank())
+        place = FourSums::of(sums + unit * 4);
+      else
+        send(&place, sums + unit * 4, header().sums_arrived, owner);
+    }
+    header().sums_arrived.wait(0);
+    // A few rounds at once hide the latency of shared memory.
+    constexpr int kAtOnce = lesser(kUnits / 2, 4);
+    NYBBLE_NO_UNROLL
+    for (int round = first; round < end; round += kAtOnce) {
+      FourSums totals[kAtOnce] = {};
+      NYBBLE_NO_UNROLL
+      for (int sender = 0; sender < split; ++sender) {
+        NYBBLE_UNROLL
+        for (int i = 0; i < kAtOnce; ++i) totals[i] += received(lesser(round + i, end - 1), sender);
+      }
+      NYBBLE_UNROLL
+      for (int i = 0; i < kAtOnce; ++i) {
+        if (round + i < end)
+          epilogue.store(((round + i) * split + cluster_rank() - warp * kUnits) * 8 + lane_index() % 4 * 2,
+                         totals[i]);
+      }
+    }
+  }
+};
+
+}  // namespace
+
+template <Decoding kDecoding, WgmmaShape kShape>
+void launch_wgmma(const Problem& problem, const Launch& plan, const Stream& stream) {
+  const auto box_tokens = static_cast<int>(lesser<int64_t>(kShape.tokens, problem.tokens));
+  const Grid grid{.blocks = plan.blocks,
+                  .shared_bytes = plan.shared_bytes,
+                  .cluster = problem.schedule.split,
+                  .overlaps = true};
+  const auto run = [&]<class T>(T) {
+    launch(
+        WgmmaLinear<kDecoding, T, kShape>{
+            .x_map = swizzled_tensor_map(problem.x, problem.tokens, problem.w.quantized.cols, box_tokens),
+            .p = problem,
+            .stages = plan.stages,
+            .stage_bytes = kShape.stage_bytes(problem.layout),
+            .x_at = kShape.panels_bytes(problem.layout),
+            .box_tokens = box_tokens},
+        grid, stream);
+  };
+  with_activation_type(problem, run);
+}
+
+template void launch_wgmma<Decoding::NYBBLE_DECODING, WgmmaShape::of(16)>(const Problem&, const Launch&,
+                                                                          const Stream&);
+template void launch_wgmma<Decoding::NYBBLE_DECODING, WgmmaShape::of(32)>(const Problem&, const Launch&,
+                                                                          const Stream&);
+template void launch_wgmma<Decoding::NYBBLE_DECODING, WgmmaShape::of(64)>(const Problem&, const Launch&,
+                                                                          const Stream&);
+template void launch_wgmma<Decoding::NYBBLE_DECODING, WgmmaShape::of(96)>(const Problem&, const Launch&,
+                                                                          const Stream&);
+template void launch_wgmma<Decoding::NYBBLE_DECODING, WgmmaShape::of(128)>(const Problem&, const Launch&,
+                                                                           const Stream&);
+template void launch_wgmma<Decoding::NYBBLE_DECODING, WgmmaShape::of(160)>(const Problem&, const Launch&,
+                                                                           const Stream&);
+template void launch_wgmma<Decoding::NYBBLE_DECODING, WgmmaShape::of(192)>(const Problem&, const Launch&,
+                                                                           const Stream&);
+template void launch_wgmma<Decoding::NYBBLE_DECODING, WgmmaShape::of(256)>(const Problem&, const Launch&,
+                                                                           const Stream&);
+
+}  // namespace nybble::gpu

@@ -1,0 +1,165 @@
+#include "gpu/operations.hpp"
+#include "gpu/packed/tiles.hpp"
+
+namespace nybble::gpu {
+namespace {
+
+/// What packing learns of the values. Each field is a maximum, and starts at zero.
+struct Survey {
+  uint32_t top_exponent;  ///< The biased float32 exponent of the largest finite scale.
+  uint32_t depth;         ///< 255 less that of the least scale that matters.
+  uint32_t irregular;     ///< Whether anything would be lost or misread by the tensor-core kernels.
+
+  NYBBLE_DEVICE void add_scale(float scale, bool matters) {
+    if (!is_finite(scale)) return;
+    const uint32_t exponent = magnitude_bits(scale) >> 23;
+    top_exponent = greater(top_exponent, exponent);
+    if (matters) depth = greater(depth, 255 - exponent);
+  }
+};
+
+/// Whether a run at `col` is the one that moves its block's scale.
+template <class F>
+NYBBLE_DEVICE bool starts_block(const QuantizedView& q, int64_t col) {
+  return F::kBlocking != Blocking::kRectangles && (col & (q.block_cols - 1)) == 0;
+}
+
+template <class F>
+struct Pack {
+  static constexpr int kThreads = kTileRuns;
+  static constexpr int kBlocksPerMultiprocessor = 1;
+
+  QuantizedView q;
+  TileLayout layout;
+  uint8_t* tiles;
+  int64_t tile_count;
+  Survey* survey;
+
+  NYBBLE_DEVICE void operator()() const {
+    const RunPair run = RunPair::of(static_cast<int>(thread_index()));
+    Survey seen{};
+    for (int64_t index = block_index(); index < tile_count; index += grid_blocks()) {
+      const TileIndex tile = TileIndex::of(static_cast<uint32_t>(index), q);
+      Chunk codes{};
+      tile.for_each_row(q, run, q.code_cols<F>(), [&](int side, int64_t row, int64_t col) {
+        const int64_t scale_index = q.scale_index<F>(row, col);
+        const bool has_values = read_codes(row, col, side, codes, seen);
+        const float scale = q.scale<F>(scale_index);
+        // The scale of a block of zeros, which encoders set far below the rest, does not matter.
+        seen.add_scale(
+            scale, F::kBlocking == Blocking::kFlat ? scale != 0 : has_values || F::kFormat == Format::kFp8);
+        if (F::kFormat == Format::kNvfp4 && has_values && scale == 0) seen.irregular = 1;
+        if (starts_block<F>(q, col))
+          pack_scale(scale_index, tiles + tile.scale_offset(layout, run.row + side, run.step()), seen);
+      });
+      store_run<F>(tiles + tile.code_offset(layout), run, codes);
+    }
+    seen = {wave_max(seen.top_exponent), wave_max(seen.depth), wave_max(seen.irregular)};
+    if (lane_index() == 0) {
+      atomic_max(&survey->top_exponent, seen.top_exponent);
+      atomic_max(&survey->depth, seen.depth);
+      atomic_max(&survey->irregular, seen.irregular);
+    }
+  }
+
+  /// Returns whether any is a float other than zero.
+  NYBBLE_DEVICE bool read_codes(int64_t row, int64_t col, int side, Chunk& codes, Survey& seen) const {
+    uint32_t most = 0;
+    NYBBLE_UNROLL
+    for (int i = 0; i < RunPair::kCols; ++i) {
+      const uint32_t code = col + i < q.code_cols<F>() ? q.code<F>(row * q.code_cols<F>() + col + i) : 0;
+      codes.word[i / 2] |= code << code_shift<F>(side, i);
+      most = greater(most, code & ((1U << (F::kBits - 1)) - 1));
+    }
+    if constexpr (F::kBlocking != Blocking::kFlat) {
+      if (most > F::Element::kMaxCode) seen.irregular = 1;
+    }
+    return most != 0;
+  }
+
+  NYBBLE_DEVICE void pack_scale(int64_t index, uint8_t* to, Survey& seen) const {
+    if constexpr (F::kBlocking == Blocking::kAlongRows) {
+      const uint32_t code = at<uint8_t>(q.scales, index);
+      if (code >= F::Scale::kNanCode) seen.irregular = 1;  // NaN, or a negative E4M3
+      *to = static_cast<uint8_t>(HasExponentScales<F> ? code : NormalScale::from_e4m3(code));
+    } else if (q.nested_scales == nullptr) {
+      at<uint32_t>(to) = at<uint32_t>(q.scales, index * 4);
+    } else {
+      *to = at<uint8_t>(q.scales, index);
+    }
+  }
+};
+
+template <class F>
+struct Unpack {
+  static constexpr int kThreads = kTileRuns;
+  static constexpr int kBlocksPerMultiprocessor = 1;
+
+  QuantizedView q;
+  TileLayout layout;
+  const uint8_t* tiles;
+
+  NYBBLE_DEVICE void operator()() const {
+    const RunPair run = RunPair::of(static_cast<int>(thread_index()));
+    const TileIndex tile = TileIndex::of(block_index(), q);
+    const Chunk codes = load_run<F>(tiles + tile.code_offset(layout), run);
+    tile.for_each_row(q, run, q.code_cols<F>(), [&](int side, int64_t row, int64_t col) {
+      uint8_t* to = q.codes + (row * q.code_cols<F>() + col) * F::kBits / 8;
+      NYBBLE_UNROLL
+      for (int i = 0; i < RunPair::kCols; ++i) {
+        const uint32_t code = code_at<F>(codes, side, i);
+        const bool is_high = i % 2 == (F::kBlocking == Blocking::kFlat ? 0 : 1);
+        if (F::kBits == 8 && col + i < q.code_cols<F>()) to[i] = static_cast<uint8_t>(code);
+        if (F::kBits == 4 && is_high)
+          to[i / 2] = static_cast<uint8_t>(code << 4 | code_at<F>(codes, side, i ^ 1));
+      }
+      if (!starts_block<F>(q, col)) return;
+      const uint8_t* scale = tiles + tile.scale_offset(layout, run.row + side, run.step());
+      const int64_t index = q.scale_index<F>(row, col);
+      if (q.scale_dtype == DType::kFloat32)
+        at<uint32_t>(q.scales, index * 4) = at<uint32_t>(scale);
+      else
+        at<uint8_t>(q.scales, index) =
+            F::kFormat == Format::kNvfp4 ? E4M3::saturate(NormalScale::value(*scale)) : *scale;
+    });
+  }
+};
+
+}  // namespace
+
+int64_t tile_bytes(const QuantizedView& q) {
+  // The kernels change fp8's scale only between tiles, and find it by a shift.
+  const bool whole_tiles =
+      q.block_cols >= kTileCols && std::has_single_bit(static_cast<uint64_t>(q.block_cols));
+  if (q.format == Format::kFp8 && q.block_cols < q.cols && !whole_tiles) return 0;
+  return TileLayout(q).bytes;
+}
+
+std::optional<ExponentRange> pack(const QuantizedView& q, uint8_t* tiles, const Stream& stream) {
+  const std::shared_ptr<void> memory = stream.zeroed_scratch(sizeof(Survey));
+  const int64_t count = tile_count(q);
+  visit_weight_format(q.format, [&]<class F>(F) {
+    launch(Pack<F>{q, TileLayout(q), tiles, count, static_cast<Survey*>(memory.get())},
+           {blocks_to_stride(stream.gpu(), count * kTileRuns, kTileRuns)}, stream);
+  });
+  Survey survey{};
+  stream.copy(&survey, memory.get(), sizeof(Survey));
+  stream.synchronize();
+  if (survey.irregular != 0) return {};
+  // The floor keeps the factor that undoes the kernels' normalization a normal float32.
+  const int top = greater(static_cast<int>(survey.top_exponent), 32);
+  const ExponentRange found{top - 127, greater(top - (255 - static_cast<int>(survey.depth)), 0)};
+  // A captured graph keeps the constants that follow from the tiling. Ordinary weights all get the same one,
+  // so that one may be loaded over another. This is the widest range that every decoding takes in float16.
+  constexpr ExponentRange kUsual{.top_exponent = 0, .exponent_span = 22};
+  const bool is_usual =
+      found.top_exponent <= 0 && found.top_exponent - found.exponent_span >= -kUsual.exponent_span;
+  return is_usual || q.format == Format::kNvfp4 ? kUsual : found;  // nvfp4's decoding needs no range.
+}
+
+void unpack(const PackedView& w, const QuantizedView& q, const Stream& stream) {
+  visit_weight_format(
+      q.format, [&]<class F>(F) { launch(Unpack<F>{q, TileLayout(q), w.tiles}, {tile_count(q)}, stream); });
+}
+
+}  // namespace nybble::gpu

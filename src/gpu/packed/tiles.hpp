@@ -1,0 +1,192 @@
+#pragma once
+
+// Exact, unhurried access to tiles, for everything but the tensor-core kernels.
+
+#include "gpu/primitives.hpp"
+#include "gpu/packed/tile_layout.hpp"
+
+namespace nybble::gpu {
+
+template <class F>
+concept HasE2M1Codes = std::is_same_v<typename F::Element, E2M1>;
+
+/// Half a chunk: eight neighbouring columns of two rows. A tile has kTileRuns of them, in row-major order.
+struct RunPair {
+  static constexpr int kCols = 8;
+
+  int row;  ///< The first, in the tile.
+  int col;
+
+  static NYBBLE_DEVICE RunPair of(int index) { return {index / 8 * 2, index % 8 * kCols}; }
+
+  [[nodiscard]] NYBBLE_DEVICE int step() const { return col / 16; }
+  [[nodiscard]] NYBBLE_DEVICE int half() const { return col / kCols % 2; }
+};
+
+inline constexpr int kTileRuns = 2 * kTileSlots;
+
+/// Where in its word a run's code lies, once the run is in the word's low bits.
+template <class F>
+constexpr int code_shift(int side, int col) {
+  return (side * 2 + col % 2) * F::kBits;
+}
+
+template <class F>
+NYBBLE_DEVICE uint32_t code_at(const Chunk& run, int side, int col) {
+  return run.word[col / 2] >> code_shift<F>(side, col) & ((1U << F::kBits) - 1);
+}
+
+template <class F>
+NYBBLE_DEVICE Chunk load_run(const uint8_t* tile, RunPair run) {
+  Chunk chunk = at<Chunk>(
+      tile, chunk_offset(run.row, run.step()) + (F::kBits == 8 ? run.half() * kChunkPlaneBytes : 0));
+  if constexpr (F::kBits == 4) {
+    NYBBLE_UNROLL
+    for (uint32_t& word : chunk.word)
+      word = HasE2M1Codes<F> ? E2M1Word::gather(word, run.half()) : word >> (run.half() * 16);
+  }
+  return chunk;
+}
+
+/// Every lane of a wave calls it, with neighbouring runs.
+template <class F>
+NYBBLE_DEVICE void store_run(uint8_t* tile, RunPair run, Chunk chunk) {
+  if constexpr (F::kBits == 4) {
+    NYBBLE_UNROLL
+    for (uint32_t& word : chunk.word) {
+      word |= shuffle_xor(word, 1) << 16;
+      if (HasE2M1Codes<F>) word = E2M1Word::scatter(word);
+    }
+    if (run.half() == 1) return;
+  }
+  at<Chunk>(tile, chunk_offset(run.row, run.step()) + run.half() * kChunkPlaneBytes) = chunk;
+}
+
+/// Which tile of which matrix.
+struct TileIndex {
+  int64_t matrix;
+  int64_t panel;  ///< Within the matrix.
+  int64_t k_tile;
+
+  /// The first of group `tile`, if each panel's tiles are taken `grouped` at a time.
+  static NYBBLE_DEVICE TileIndex of(uint32_t tile, const QuantizedView& q, int grouped = 1) {
+    const auto k_tiles = static_cast<uint32_t>(ceil_div(q.cols, kTileCols * grouped));
+    const auto panels = static_cast<uint32_t>(ceil_div(q.rows, kPanelRows));
+    return {tile / k_tiles / panels, tile / k_tiles % panels, int64_t{tile % k_tiles} * grouped};
+  }
+
+  [[nodiscard]] NYBBLE_DEVICE int64_t code_offset(const TileLayout& layout) const {
+    return layout.code_offset(matrix * layout.panels + panel, static_cast<int>(k_tile));
+  }
+
+  [[nodiscard]] NYBBLE_DEVICE int64_t scale_offset(const TileLayout& layout, int row, int step) const {
+    return layout.scale_offset(matrix * layout.panels + panel, static_cast<int>(k_tile)) +
+           scale_place(row, step * layout.blocks_per_tile / kTileSteps, layout.blocks_per_tile) *
+               layout.scale_bytes;
+  }
+
+  /// Calls `visit(side, row, col)` for each row of the run that lies in the matrix, if the run starts before
+  /// `cols`. They count through the whole tensor.
+  template <class Visitor>
+  NYBBLE_DEVICE void for_each_row(const QuantizedView& q, RunPair run, int64_t cols, Visitor&& visit) const {
+    const int64_t row = panel * kPanelRows + run.row;
+    const int64_t col = k_tile * kTileCols + run.col;
+    NYBBLE_UNROLL
+    for (int side = 0; side < 2; ++side) {
+      if (row + side < q.rows && col < cols) visit(side, matrix * q.rows + row + side, col);
+    }
+  }
+};
+
+inline int64_t tile_count(const QuantizedView& q, int grouped = 1) {
+  return q.matrices * ceil_div(q.rows, kPanelRows) * ceil_div(q.cols, kTileCols * grouped);
+}
+
+/// What each code stands for, before any scale. Kernels copy it to shared memory.
+template <class F>
+struct ElementTable {
+  static constexpr int kSize = 1 << F::kBits;
+  static constexpr int kBytes = kSize * sizeof(float);
+
+  std::array<float, 16> book{};
+
+  ElementTable() {
+    if constexpr (F::kBlocking == Blocking::kFlat && F::kBits == 4) book = F::book().values;
+  }
+
+  NYBBLE_DEVICE void fill(float* table, const QuantizedView& q) const {
+    for (uint32_t code = thread_index(); code < kSize; code += block_threads()) {
+      if constexpr (F::kFormat == Format::kDynamic8)
+        table[code] = q.code_book[code];
+      else if constexpr (F::kBlocking == Blocking::kFlat)
+        table[code] = book[code];
+      else
+        table[code] = F::Element::decode(code);
+    }
+  }
+};
+
+/// Decodes either form of a weight, as reference::value does.
+template <class F>
+struct TileReader {
+  using Values = float[RunPair::kCols];
+
+  PackedView w;
+  TileLayout layout;
+  ElementTable<F> elements;
+
+  explicit TileReader(const PackedView& weight) : w(weight), layout(weight.quantized) {}
+
+  /// Calls `visit(side, row, col, values)` as TileIndex::for_each_row does. Values past the last column are
+  /// zero.
+  template <class Visitor>
+  NYBBLE_DEVICE void read(TileIndex tile, RunPair run, const float* table, Visitor&& visit) const {
+    const QuantizedView& q = w.quantized;
+    const Chunk codes = w.tiles != nullptr ? load_run<F>(w.tiles + tile.code_offset(layout), run) : Chunk{};
+    tile.for_each_row(q, run, q.cols, [&](int side, int64_t row, int64_t col) {
+      const int count = static_cast<int>(lesser<int64_t>(q.cols - col, RunPair::kCols));
+      Values values;
+      if (w.tiles != nullptr) {
+        const float step =
+            tiled_step(w.tiles + tile.scale_offset(layout, run.row + side, run.step()), row, col);
+        NYBBLE_UNROLL
+        for (int i = 0; i < RunPair::kCols; ++i)
+          values[i] = i < count ? table[code_at<F>(codes, side, i)] * step : 0;
+      } else {
+        NYBBLE_UNROLL
+        for (int i = 0; i < RunPair::kCols; ++i) values[i] = i < count ? plain_value(table, row, col + i) : 0;
+      }
+      visit(side, row, col, values);
+    });
+  }
+
+ private:
+  NYBBLE_DEVICE_COLD float plain_value(const float* table, int64_t row, int64_t col) const {
+    const QuantizedView& q = w.quantized;
+    return table[q.code<F>(row * q.code_cols<F>() + col)] * q.step<F>(row, col);
+  }
+
+  NYBBLE_DEVICE float tiled_step(const uint8_t* scale, int64_t row, int64_t col) const {
+    const QuantizedView& q = w.quantized;
+    if constexpr (F::kBlocking == Blocking::kFlat) {
+      return q.nested_scales == nullptr ? at<float>(scale)
+                                        : q.nested_scale(*scale, q.scale_index<F>(row, col));
+    } else if constexpr (HasExponentScales<F>) {
+      return E8M0::decode(*scale);
+    } else if constexpr (F::kBlocking == Blocking::kAlongRows) {
+      return q.global.at(row).apply(NormalScale::value(*scale));
+    } else {
+      return q.step<F>(row, col);
+    }
+  }
+};
+
+/// As visit_format, for the formats that can be multiplied.
+template <class Visitor>
+void visit_weight_format(Format format, Visitor&& visitor) {
+  visit_format(format, [&]<class F>(F traits) {
+    if constexpr (F::kFormat != Format::kDynamic8) visitor(traits);
+  });
+}
+
+}  // namespace nybble::gpu
