@@ -1,4 +1,4 @@
-#include "gpu/blackwell/opt_in.hpp"
+#include "gpu/convert/with_cvt.hpp"
 #include "gpu/operations.hpp"
 
 namespace nybble {
@@ -38,7 +38,14 @@ class GpuBackend final : public Backend {
 
   void quantize(const Source& x, const QuantizedView& q, ScaleRule rule, const Call& call) const override {
     const Stream stream(call);
-    if (!gpu::blackwell::try_quantize(x, q, rule, stream)) gpu::quantize(x, q, rule, stream);
+#ifdef NYBBLE_WITH_BLACKWELL
+    if (gpu::blackwell::try_quantize(x, q, rule, stream)) return;
+#endif
+    gpu::quantize(x, q, rule, stream);
+  }
+
+  void round_codes(const Source& x, const QuantizedView& q, const Call& call) const override {
+    gpu::round_codes(x, q, Stream(call));
   }
 
   void choose_nested_offset(const float* scales, const QuantizedView& q, const Call& call) const override {
@@ -51,12 +58,15 @@ class GpuBackend final : public Backend {
 
   void dequantize(const PackedView& w, void* out, DType dtype, const Call& call) const override {
     const Stream stream(call);
-    if (!gpu::blackwell::try_dequantize(w, out, dtype, stream)) gpu::dequantize(w, out, dtype, stream);
+#ifdef NYBBLE_WITH_BLACKWELL
+    if (gpu::blackwell::try_dequantize(w, out, dtype, stream)) return;
+#endif
+    gpu::dequantize(w, out, dtype, stream);
   }
 
   [[nodiscard]] int64_t tile_bytes(const QuantizedView& q) const override { return gpu::tile_bytes(q); }
 
-  std::optional<ExponentRange> pack(const QuantizedView& q, uint8_t* tiles, const Call& call) const override {
+  PackHints pack(const QuantizedView& q, uint8_t* tiles, const Call& call) const override {
     return gpu::pack(q, tiles, Stream(call));
   }
 
@@ -64,11 +74,8 @@ class GpuBackend final : public Backend {
     gpu::unpack(w, q, Stream(call));
   }
 
-  void linear(const Linear& problem, const Call& call) const override { gpu::linear(problem, Stream(call)); }
-
-  [[nodiscard]] bool try_quantized_linear(const QuantizedView& x, const Linear& problem,
-                                          const Call& call) const override {
-    return gpu::blackwell::try_linear(x, problem, Stream(call));
+  void linear(const Linear& problem, const Call& call) const override {
+    gpu::linear(problem, *this, Stream(call));
   }
 
   void gemm(const Gemm& problem, const Call& call) const override { gpu::gemm(problem, Stream(call)); }

@@ -13,18 +13,18 @@ std::shared_ptr<void> rectangle_maxima(const Source& x, const QuantizedView& blo
                                        const Stream& stream);
 void choose_global_scale(const Source& x, const QuantizedView& q, const Stream& stream);
 void quantize(const Source& x, const QuantizedView& q, ScaleRule rule, const Stream& stream);
+void round_codes(const Source& x, const QuantizedView& q, const Stream& stream);
 void choose_nested_offset(const float* scales, const QuantizedView& q, const Stream& stream);
 void nest_scales(const float* scales, const QuantizedView& q, const Stream& stream);
 void dequantize(const PackedView& w, void* out, DType dtype, const Stream& stream);
 
 int64_t tile_bytes(const QuantizedView& q);
-std::optional<ExponentRange> pack(const QuantizedView& q, uint8_t* tiles, const Stream& stream);
+PackHints pack(const QuantizedView& q, uint8_t* tiles, const Stream& stream);
 void unpack(const PackedView& w, const QuantizedView& q, const Stream& stream);
 
 std::vector<KernelInfo> linear_kernels(const Gpu& gpu);
-/// If `y` has a 16-bit type: whether its rows come in aligned pairs, and no token has a scale of its own.
-bool can_store_pairs(const Linear& problem);
-void linear(const Linear& problem, const Stream& stream);
+/// `backend` decodes quantized activations, if the kernel reads values.
+void linear(const Linear& problem, const Backend& backend, const Stream& stream);
 void gemm(const Gemm& problem, const Stream& stream);
 
 }  // namespace nybble::gpu

@@ -9,11 +9,17 @@
 #include "backend/backend.hpp"
 #include "nybble/device/target.hpp"
 
-// One library holds this folder twice, for CUDA and for HIP. Renaming the namespace in HIP's copy keeps their
-// symbols apart.
+// One library holds this folder twice, for CUDA and for HIP. Declaring `gpu` within an inline namespace for
+// the platform keeps their symbols apart; every later `namespace nybble::gpu` reopens this one.
+namespace nybble {
 #ifdef NYBBLE_PLATFORM_HIP
-#define gpu hip_gpu
+inline namespace on_hip {
+#else
+inline namespace on_cuda {
 #endif
+namespace gpu {}
+}
+}  // namespace nybble
 
 namespace nybble::gpu {
 
@@ -22,6 +28,14 @@ inline constexpr int kMaxClusterSize = 8;
 inline constexpr int kMinWaveSize = 32;
 
 constexpr int floor_log2(int64_t x) { return static_cast<int>(std::bit_width(static_cast<uint64_t>(x))) - 1; }
+
+/// Whether a GPU has AMD's MFMA or WMMA, and this build uses them.
+constexpr bool has_matrix_instructions(device::Target code) {
+  return code.has(device::Feature::kMfma) || code.has(device::Feature::kWmma);
+}
+
+/// Whether its 16-bit matrix instructions read subnormals as zero.
+constexpr bool flushes_subnormals(device::Target code) { return code == device::gfx(0x90a); }
 
 /// The facts that kernel selection needs.
 struct Gpu {
@@ -57,6 +71,7 @@ class Stream {
 
   [[nodiscard]] const Gpu& gpu() const { return *gpu_; }
   [[nodiscard]] const Context& context() const { return call_.context; }
+  [[nodiscard]] const Call& call() const { return call_; }
 
   /// From the runtime's pool, and freed in stream order.
   [[nodiscard]] std::shared_ptr<void> allocate(size_t bytes) const;
@@ -79,7 +94,7 @@ class Stream {
  private:
   Call call_;
   const Gpu* gpu_ = nullptr;
-  int previous_device_ = 0;
+  int to_restore_ = 0;  ///< What the platform needs to make the caller's device current again.
 };
 
 struct Grid {

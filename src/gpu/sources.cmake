@@ -1,9 +1,19 @@
+macro(nybble_gpu_sources name)
+  set(${name} ${ARGN})
+  list(TRANSFORM ${name} PREPEND ${PROJECT_SOURCE_DIR}/src/gpu/)
+endmacro()
+
 # What every platform builds: CUDA, HIP and the simulators.
-set(nybble_portable_kernels copy.cu dequantize.cu gemm.cu linear_fma.cu pack.cu quantize.cu tensor_scales.cu)
-set(nybble_gpu_host_sources backend.cpp decode_constants.cpp linear.cpp selection.cpp targets.cpp)
-list(TRANSFORM nybble_portable_kernels PREPEND ${CMAKE_CURRENT_LIST_DIR}/)
-list(TRANSFORM nybble_gpu_host_sources PREPEND ${CMAKE_CURRENT_LIST_DIR}/)
+nybble_gpu_sources(nybble_portable_kernels
+  convert/dequantize.cu convert/quantize.cu convert/round_codes.cu convert/tensor_scales.cu copy.cu gemm/gemm.cu
+  linear/kernels/fma.cu linear/sum_splits.cu packed/pack.cu)
+nybble_gpu_sources(nybble_gpu_host_sources
+  backend.cpp linear/linear.cpp linear/table.cpp packed/rescaling.cpp targets.cpp)
+
+# NVIDIA's tensor-core multiplies. Each is compiled once for each Decoding, so that they build in parallel.
+set(nybble_decodings Nvfp4 Mxfp4 Mxfp8 Fp8 CodeBook)
+nybble_gpu_sources(nybble_mma_kernels linear/kernels/mma.cu linear/kernels/skinny.cu)
+nybble_gpu_sources(nybble_wgmma_kernels linear/kernels/wgmma.cu)
 
 # What HIP and its simulators add.
-set(nybble_matrix_kernels hip/gemm_matrix.hip hip/linear_matrix.hip)
-list(TRANSFORM nybble_matrix_kernels PREPEND ${CMAKE_CURRENT_LIST_DIR}/)
+nybble_gpu_sources(nybble_matrix_kernels gemm/gemm_matrix.hip linear/kernels/matrix.hip)

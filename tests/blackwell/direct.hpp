@@ -21,13 +21,11 @@ inline void launch_directly(gpu::blackwell::Fp4Launcher launcher, const checks::
   const QuantizedView codes = view_of(x);
   const Linear problem{.w = w.packing().view,
                        .tokens = codes.total_rows(),
-                       .x_scale = codes.global,
-                       .y = {y.data(), y.dtype(), y.shape().back()},
-                       .bias = bias.data(),
-                       .bias_dtype = bias.dtype()};
+                       .x = {.codes = &codes, .scale = codes.global},
+                       .ending = {bias.data(), bias.dtype(), {y.data(), y.dtype(), y.shape().back()}}};
   const Context context;
   const gpu::Stream stream({y.device(), context});
-  gpu::blackwell::multiply(launcher, codes, problem, stream);
+  gpu::blackwell::multiply(launcher, {problem, {}, gpu::blackwell::fp4_schedule(problem)}, stream);
   stream.synchronize();
 }
 

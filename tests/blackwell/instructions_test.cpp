@@ -7,8 +7,8 @@
 #include <nlohmann/json.hpp>
 
 #include "gpu/blackwell/cvt.hpp"
-#include "gpu/linear/fp4/operands.hpp"
 #include "gpu/blackwell/scaled_mma.hpp"
+#include "gpu/linear/fp4/operands.hpp"
 #include "support/compare.hpp"
 
 namespace nybble::test {

@@ -62,7 +62,7 @@ struct ReadBack {
     for_each_item(p, [&](const Work& work) {
       const int64_t item = work.first_row / kLines * p.schedule.token_tiles + work.first_token / kLines;
       for (int k_tile = 0; k_tile < p.k_tiles; ++k_tile, ring.advance(kTcgen05Stages)) {
-        SeenLine* lines = static_cast<SeenLine*>(p.y.data) + (item * p.k_tiles + k_tile) * 2 * kLines;
+        SeenLine* lines = static_cast<SeenLine*>(p.ending.y.data) + (item * p.k_tiles + k_tile) * 2 * kLines;
         pipeline.full[ring.index].wait(ring.parity);
         read(pipeline.stages[ring.index].w, lines);
         read(pipeline.stages[ring.index].x, lines + kLines);
@@ -93,6 +93,10 @@ struct ReadBack {
 };
 
 }  // namespace
+
+void launch_emulated_scaled_mma(const Fp4Multiply& problem, const Stream& stream) {
+  launch_scaled_mma(problem, stream);
+}
 
 void launch_read_back(const Fp4Multiply& problem, const Stream& stream) {
   visit_fp4(problem.w.quantized.format, [&]<class F>(F) {

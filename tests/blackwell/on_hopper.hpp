@@ -10,7 +10,9 @@ struct SeenLine {
   std::array<uint8_t, OperandTile<Nvfp4>::kBlocks> scales;
 };
 
-/// Runs the tcgen05 kernel's producer. In place of a product, `problem.y` receives
+void launch_emulated_scaled_mma(const Fp4Multiply& problem, const Stream& stream);
+
+/// Runs the tcgen05 kernel's producer. In place of a product, `problem.ending.y` receives
 /// SeenLine[row tile][token tile][tile of K][Side][line].
 void launch_read_back(const Fp4Multiply& problem, const Stream& stream);
 

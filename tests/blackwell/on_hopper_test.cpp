@@ -82,7 +82,7 @@ TEST_F(BlackwellOnHopper, TheTcgen05KernelStagesItsOperands) {
 
 TEST_F(BlackwellOnHopper, TheScaledMmaKernelMultiplies) {
   const auto expect = [&](const checks::Product& product) {
-    EXPECT_EQ(test::fault_of(launch_scaled_mma, product), std::nullopt) << describe(product);
+    EXPECT_EQ(test::fault_of(launch_emulated_scaled_mma, product), std::nullopt) << describe(product);
   };
   for (const checks::Encoding& encoding : checks::fp4_encodings()) {
     expect(

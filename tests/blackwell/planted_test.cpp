@@ -28,8 +28,8 @@ int has(Planted fault) { return fault == planted ? 1 : 0; }
 }  // namespace
 }  // namespace nybble::gpu::blackwell
 
-#include "planted/linear_scaled_mma.cu"
-#include "planted/linear_tcgen05.cu"
+#include "planted/scaled_mma.cu"
+#include "planted/tcgen05.cu"
 
 namespace nybble::gpu::blackwell {
 namespace {

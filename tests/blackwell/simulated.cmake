@@ -1,28 +1,28 @@
-# Adds src/gpu/blackwell to the simulator. tests/sim/CMakeLists.txt includes this.
+# Adds Blackwell's kernels to the simulator. tests/sim/CMakeLists.txt includes this.
 set(here ${CMAKE_CURRENT_LIST_DIR})
-set(blackwell ${PROJECT_SOURCE_DIR}/src/gpu/blackwell)
-set(multiplies linear_scaled_mma.cu linear_tcgen05.cu)
+set(multiplies scaled_mma.cu tcgen05.cu)
 
 foreach(kernel IN LISTS multiplies)
-  execute_process(COMMAND sed -f ${here}/plant.sed ${blackwell}/${kernel} OUTPUT_VARIABLE planted
+  execute_process(COMMAND sed -f ${here}/plant.sed ${gpu}/linear/kernels/${kernel} OUTPUT_VARIABLE planted
     COMMAND_ERROR_IS_FATAL ANY)
   file(CONFIGURE OUTPUT planted/${kernel} CONTENT "@planted@" @ONLY)
-  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${here}/plant.sed ${blackwell}/${kernel})
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${here}/plant.sed ${gpu}/linear/kernels/${kernel})
 endforeach()
 
-set(blackwell_kernels arrange.cu conversions.cu ${multiplies})
-list(TRANSFORM blackwell_kernels PREPEND ${blackwell}/)
+list(TRANSFORM multiplies PREPEND ${gpu}/linear/kernels/)
+set(blackwell_kernels ${gpu}/linear/fp4/arrange.cu ${gpu}/convert/with_cvt.cu ${multiplies})
 set_source_files_properties(${blackwell_kernels} ${here}/planted_test.cpp PROPERTIES
   LANGUAGE CXX COMPILE_OPTIONS "${kernel_options}")
 set_source_files_properties(${here}/instructions_test.cpp PROPERTIES COMPILE_OPTIONS -O0)
 
 add_library(nybble_sim_blackwell OBJECT
-  scaled_mma.cpp ${blackwell}/native.cpp ${blackwell_kernels} ${here}/instructions_test.cpp ${here}/planted_test.cpp)
-nybble_simulated(nybble_sim_blackwell NYBBLE_WITH_BLACKWELL NYBBLE_WITH_SCALED_MMA NYBBLE_WITH_TCGEN05)
+  scaled_mma.cpp ${gpu}/blackwell/opt_in.cpp ${blackwell_kernels}
+  ${here}/instructions_test.cpp ${here}/planted_test.cpp)
+nybble_simulated(nybble_sim_blackwell)
 target_include_directories(nybble_sim_blackwell PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(nybble_sim_blackwell PRIVATE nybble_test_support)
 target_link_libraries(nybble_sim32 PRIVATE nybble_sim_blackwell)
-target_compile_definitions(nybble_sim32 PRIVATE NYBBLE_WITH_BLACKWELL)
+target_compile_definitions(nybble_sim32 PRIVATE NYBBLE_WITH_BLACKWELL NYBBLE_WITH_SCALED_MMA NYBBLE_WITH_TCGEN05)
 
 # The rest are variables of the environment. Each repeat takes new schedules.
 function(nybble_simulate_blackwell name gpu repeats filter)

@@ -22,6 +22,7 @@ add_library(nybble_device_tests OBJECT
   numerics_test.cpp
   pack_test.cpp
   quantize_test.cpp
+  selection_test.cpp
   selftest_test.cpp
   slice_test.cpp
   vectors_test.cpp)
@@ -40,7 +41,7 @@ add_executable(nybble_tests
 target_link_libraries(nybble_tests PRIVATE nybble_cpu_tests nybble_device_tests nybble_test_support)
 if(NYBBLE_CUDA)
   find_package(CUDAToolkit REQUIRED)
-  target_sources(nybble_tests PRIVATE streams_test.cpp)
+  target_sources(nybble_tests PRIVATE contexts_test.cpp streams_test.cpp)
   target_link_libraries(nybble_tests PRIVATE CUDA::cudart_static)
 endif()
 add_custom_target(nybble_gpu_tests DEPENDS nybble_tests)  # Every program with the label gpu.

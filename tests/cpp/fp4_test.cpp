@@ -41,22 +41,16 @@ class NativeFp4 : public Fp4ByFp4 {
     native = found->name;
   }
 
-  /// Only the native kernel takes scratch as large as a weight.
   bool runs_natively(Format x_format, int64_t tokens, std::string_view kernel) {
     Product product = product_of({Format::kNvfp4}, tokens, {384, 256});
     product.quantized_x = random_weight(random, {x_format}, {tokens, 256});
     const PackedWeight w = packed(product.w);
-    size_t most = 0;
-    const Context watched{.allocator =
-                              [&](Device where, size_t bytes) {
-                                most = greater(most, bytes);
-                                return context.allocator(where, bytes);
-                              },
-                          .overrides = {.kernel = kernel, .split_k = 1}};
+    std::string chosen;
+    const Context watched{.allocator = context.allocator, .overrides = {.kernel = kernel, .chosen = &chosen}};
     const Placed out = poisoned(product.out_dtype, product.out_shape());
     linear(upload(*product.quantized_x), w, upload(product.bias), {.out = out.view}, watched);
     EXPECT_TRUE(Expected(product).admits(out.read()));
-    return std::cmp_greater_equal(most, product.w.codes.nbytes());
+    return chosen == native;
   }
 
   std::string_view native;
@@ -72,7 +66,7 @@ TEST_P(NativeFp4, RunsOnlyAfterOptingIn) {
   EXPECT_EQ(runs_natively(Format::kNvfp4, 65, ""), value == "1");
   EXPECT_FALSE(runs_natively(Format::kNvfp4, 64, ""));
   EXPECT_FALSE(runs_natively(Format::kNvfp4, 65, "mma"));
-  EXPECT_FALSE(runs_natively(Format::kMxfp4, 65, native));
+  EXPECT_THROW(runs_natively(Format::kMxfp4, 65, native), detail::KernelDeclined);
   EXPECT_TRUE(runs_natively(Format::kNvfp4, 1, native));
 }
 

@@ -43,7 +43,11 @@ class PlainMultiply : public DeviceTest {
       if (!is_sampled()) continue;
       check_once("gemm " + kernel, text("split_k {}, {}", split_k, details), [&] {
         out.poison();
-        gemm(a, b, options, {.allocator = context.allocator, .overrides = {.kernel = kernel}});
+        try {
+          gemm(a, b, options, {.allocator = context.allocator, .overrides = {.kernel = kernel}});
+        } catch (const detail::KernelDeclined&) {
+          return testing::AssertionResult(kernel == "mma") << "only the tensor cores may decline";
+        }
         return expected.admits(out.read());
       });
     }

@@ -6,14 +6,8 @@ endif()
 # Warnings about kernels are left to the compilers that they are written for.
 set(kernel_options -O1 -w -fsanitize=alignment -fsanitize-undefined-trap-on-error)
 set(gpu ${PROJECT_SOURCE_DIR}/src/gpu)
-file(GLOB kernels CONFIGURE_DEPENDS ${gpu}/*.cu ${gpu}/hopper/*_wgmma.cu)
-foreach(kernel IN LISTS kernels)
-  file(STRINGS ${kernel} is_built_for_each_decoding REGEX NYBBLE_DECODING)
-  if(is_built_for_each_decoding)
-    list(APPEND tensor_core_kernels ${kernel})
-  endif()
-endforeach()
-list(REMOVE_ITEM kernels ${tensor_core_kernels})
+set(kernels ${nybble_portable_kernels} ${gpu}/gemm/gemm_mma.cu ${gpu}/gemm/gemm_wgmma.cu)
+set(tensor_core_kernels ${nybble_mma_kernels} ${nybble_wgmma_kernels})
 set_source_files_properties(faults_test.cpp ${kernels} ${tensor_core_kernels} PROPERTIES
   LANGUAGE CXX COMPILE_OPTIONS "${kernel_options}")
 
@@ -36,7 +30,7 @@ target_link_libraries(nybble_sim32 PRIVATE
   nybble_sim_machine nybble_simulator nybble_device_tests nybble_test_support)
 
 target_compile_definitions(nybble_sim32 PRIVATE NYBBLE_WITH_MMA NYBBLE_WITH_HOPPER)
-foreach(decoding Nvfp4 Mxfp4 Mxfp8 Fp8 CodeBook)
+foreach(decoding IN LISTS nybble_decodings)
   add_library(nybble_sim_${decoding} OBJECT ${tensor_core_kernels})
   nybble_simulated(nybble_sim_${decoding} NYBBLE_DECODING=k${decoding})
   target_link_libraries(nybble_sim32 PRIVATE nybble_sim_${decoding})

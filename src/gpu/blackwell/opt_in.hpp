@@ -1,31 +1,25 @@
 #pragma once
 
-// The way in to the kernels that use Blackwell's own FP4 instructions. No hardware has run them, so a call
-// takes them only if NYBBLE_BLACKWELL_FP4=1, or if its overrides name the GPU's FP4 x FP4 kernel.
-//
-// Each try_ function does what its namesake in operations.hpp does, or returns false having done nothing.
+// When Blackwell's own FP4 instructions are used. No hardware has run them, so a call takes them only if
+// NYBBLE_BLACKWELL_FP4=1, or if its overrides name the GPU's FP4 x FP4 kernel.
 
 #include "gpu/runtime.hpp"
 
 namespace nybble::gpu::blackwell {
 
-#ifdef NYBBLE_WITH_BLACKWELL
+inline constexpr std::string_view kTcgen05Name = "tcgen05";
+inline constexpr std::string_view kScaledMmaName = "scaled_mma";
 
-/// The FP4 x FP4 kernel that this build has for the GPU, if any.
-std::optional<KernelInfo> native_kernel(const Gpu& gpu);
+/// One of the two above, or nothing if this build has neither for the GPU.
+std::string_view fp4_kernel_name(const Gpu& gpu);
 
-bool try_quantize(const Source& x, const QuantizedView& q, ScaleRule rule, const Stream& stream);
-bool try_dequantize(const PackedView& w, void* out, DType dtype, const Stream& stream);
-/// `x` stands in for `problem.x`.
-bool try_linear(const QuantizedView& x, const Linear& problem, const Stream& stream);
+/// False too if the hardware does not know `format`.
+bool has_opted_in(Format format, const Gpu& gpu, const detail::Overrides& overrides);
 
-#else
-
-inline std::optional<KernelInfo> native_kernel(const Gpu&) { return {}; }
-inline bool try_quantize(const Source&, const QuantizedView&, ScaleRule, const Stream&) { return false; }
-inline bool try_dequantize(const PackedView&, void*, DType, const Stream&) { return false; }
-inline bool try_linear(const QuantizedView&, const Linear&, const Stream&) { return false; }
-
-#endif
+/// Calls `visitor` with the traits of a format that the hardware knows.
+template <class Visitor>
+decltype(auto) visit_fp4(Format format, Visitor&& visitor) {
+  return format == Format::kNvfp4 ? visitor(Nvfp4{}) : visitor(Mxfp4{});
+}
 
 }  // namespace nybble::gpu::blackwell

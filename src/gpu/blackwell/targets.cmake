@@ -1,5 +1,5 @@
-# Blackwell's own instructions assemble only for one exact GPU. So each entry of NYBBLE_CUDA_TARGETS brings this
-# folder, and no more, for every GPU that runs the entry's portable code: 100 brings it for 100a and 103a.
+# Blackwell's own instructions assemble only for one exact GPU. So each entry of NYBBLE_CUDA_TARGETS brings the
+# files below, and no more, for every GPU that runs the entry's portable code: 100 brings them for 100a and 103a.
 set(nybble_blackwell_targets)
 foreach(target IN LISTS nybble_cuda_targets)
   if(target MATCHES "^(100|101|103|110|120|121)[af]?$")
@@ -26,9 +26,9 @@ function(nybble_blackwell_objects name pattern)
   endif()
 endfunction()
 
-nybble_blackwell_objects(blackwell . blackwell/arrange.cu blackwell/conversions.cu)
-nybble_blackwell_objects(tcgen05 "^1[01]" blackwell/linear_tcgen05.cu)
-nybble_blackwell_objects(scaled_mma "^12" blackwell/linear_scaled_mma.cu)
+nybble_blackwell_objects(blackwell . linear/fp4/arrange.cu convert/with_cvt.cu)
+nybble_blackwell_objects(tcgen05 "^1[01]" linear/kernels/tcgen05.cu)
+nybble_blackwell_objects(scaled_mma "^12" linear/kernels/scaled_mma.cu)
 if(nybble_blackwell_targets)
-  target_sources(nybble_internal PRIVATE blackwell/native.cpp)
+  target_sources(nybble_internal PRIVATE blackwell/opt_in.cpp)
 endif()

@@ -44,7 +44,7 @@ void dequantize(const PackedView& w, void* out, DType dtype, const Stream& strea
   visit_format(w.quantized.format, [&]<class F>(F) {
     if (try_dequantize_runs<F>(w, out, dtype, stream)) return;
     const Output rows{out, dtype, is_aligned(out, sizeof(Chunk)) && w.quantized.cols % kRun == 0};
-    launch(DequantizeTiles<F>{TileReader<F>(w), rows},
+    launch(DequantizeTiles<F>{TileReader<F>(w, dtype), rows},
            {tile_count(w.quantized, DequantizeTiles<F>::kTiles), ElementTable<F>::kBytes}, stream);
   });
 }

@@ -53,7 +53,7 @@ struct ElementsByTable {
   const float* table;
 
   NYBBLE_DEVICE float operator[](int i) const {
-    const int place = F::kBits == 4 && F::kBlocking == Blocking::kFlat ? i ^ 1 : i;
+    const int place = F::facts().high_nibble_first ? i ^ 1 : i;
     return table[codes >> (place * F::kBits) & (ElementTable<F>::kSize - 1)];
   }
 };
@@ -70,7 +70,7 @@ struct DequantizeRuns {
   Output out;
 
   [[nodiscard]] NYBBLE_DEVICE bool tabulates_steps() const {
-    return F::kBlocking == Blocking::kAlongRows && q.global.rows_each == 0;
+    return F::facts().has_byte_scales() && q.global.rows_each == 0;
   }
 
   NYBBLE_DEVICE void operator()() const {
@@ -94,7 +94,7 @@ struct DequantizeRuns {
         steps[run] = q.step<F>(row, col);
     }
     float* step_table = table + ElementTable<F>::kSize;
-    if constexpr (F::kBlocking == Blocking::kAlongRows) {
+    if constexpr (F::facts().has_byte_scales()) {
       step_table[thread_index()] = q.global.at(0).apply(F::Scale::decode(thread_index()));
     }
     sync_block();
@@ -106,7 +106,8 @@ struct DequantizeRuns {
       const Elements unscaled{codes[run], table};
       float values[kRun];
       NYBBLE_UNROLL
-      for (int i = 0; i < kRun; ++i) values[i] = unscaled[i] * steps[run];
+      for (int i = 0; i < kRun; ++i) values[i] = unscaled[i];
+      scale_run(values, steps[run], largest_of(out.dtype));
       out.store(index, values, kRun);
     }
   }

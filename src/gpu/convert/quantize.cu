@@ -1,8 +1,8 @@
 // One pass over the input: a thread reads a span, agrees on its block's scale with its neighbours, and
 // writes the span's codes with one store.
 
-#include "gpu/operations.hpp"
 #include "gpu/convert/quantize_rows.hpp"
+#include "gpu/operations.hpp"
 
 namespace nybble::gpu {
 namespace {
@@ -173,11 +173,13 @@ void quantize(const Source& source, const QuantizedView& target, ScaleRule rule,
     const int64_t blocks = plan.blocks(kPath);
     if constexpr (F::kBlocking == Blocking::kAlongRows) {
       launch(QuantizeAlongRows<F, kPath>{reader, q, rule}, {blocks}, stream);
-    } else if constexpr (F::kBlocking == Blocking::kFlat) {
+    } else if constexpr (F::kBlocking == Blocking::kFlat && HasCodeBook<F>) {
+      // Books of one size differ only in their values, which are an argument.
       using Kernel = QuantizeFlat<std::conditional_t<F::kBits == 4, Nf4, F>, kPath>;
       launch(Kernel{reader, q, floor_log2(q.block_cols), F::book()},
              {blocks, sizeof(typename Kernel::Shared)}, stream);
     } else {
+      static_assert(std::is_same_v<F, Fp8>);
       memory = rectangle_maxima(x, q, q.block_is_matrix(), stream);
       launch(QuantizeRectangles{reader, q, static_cast<uint32_t*>(memory.get())}, {blocks}, stream);
     }

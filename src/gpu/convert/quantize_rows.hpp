@@ -120,19 +120,20 @@ template <class F, Path kPath, class Round = RoundPortably<typename F::Element>>
 struct QuantizeAlongRows {
   static constexpr bool kSearches = kPath == Path::kSearch;
   static constexpr bool kPlain = kPath == Path::kPlain;
+  static constexpr bool kHasGlobal = F::facts().has_global_scale;
   static constexpr int kThreads = kQuantizeThreads;
   static constexpr int kBlocksPerMultiprocessor = kSearches ? 2 : 4;
+  static_assert(HasMinifloatCodes<F> && F::facts().has_byte_scales(),
+                "others need their own way to scales and codes");
 
   SpanReader reader;
   QuantizedView q;
   ScaleRule rule;
 
   NYBBLE_DEVICE void operator()() const {
-    const Global shared_global =
-        kPlain && !HasExponentScales<F> ? Global{*q.global.data, q.global.divides} : Global{};
-    reader.for_own_spans<kPlain>([&](Span& span) {
-      encode(span, kPlain || HasExponentScales<F> ? shared_global : q.global.at(span.row));
-    });
+    const Global shared_global = kPlain && kHasGlobal ? Global{*q.global.data, q.global.divides} : Global{};
+    reader.for_own_spans<kPlain>(
+        [&](Span& span) { encode(span, kPlain || !kHasGlobal ? shared_global : q.global.at(span.row)); });
   }
 
   NYBBLE_DEVICE void encode(Span& span, Global global) const {

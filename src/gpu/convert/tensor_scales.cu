@@ -1,7 +1,7 @@
 // Scales that depend on more than one block of threads: maxima, means and double quantization.
 
-#include "gpu/operations.hpp"
 #include "gpu/convert/spans.hpp"
+#include "gpu/operations.hpp"
 
 namespace nybble::gpu {
 namespace {

@@ -1,10 +1,10 @@
 // The portable kernels, with one step of each replaced by an instruction.
 
-#include "gpu/convert/with_cvt.hpp"
 #include "gpu/blackwell/cvt.hpp"
-#include "gpu/linear/fp4/operands.hpp"
+#include "gpu/blackwell/opt_in.hpp"
 #include "gpu/convert/dequantize_runs.hpp"
 #include "gpu/convert/quantize_rows.hpp"
+#include "gpu/convert/with_cvt.hpp"
 
 namespace nybble::gpu::blackwell {
 namespace {
@@ -30,7 +30,9 @@ class ElementsByCvt {
 
 }  // namespace
 
-void quantize_with_cvt(const Source& x, const QuantizedView& q, ScaleRule rule, const Stream& stream) {
+bool try_quantize(const Source& x, const QuantizedView& q, ScaleRule rule, const Stream& stream) {
+  if (rule == ScaleRule::kSearch || !has_opted_in(q.format, stream.gpu(), stream.context().overrides))
+    return false;
   const SpanPlan plan(x, q);
   visit_fp4(q.format, [&]<class F>(F) {
     if (plan.is_plain())
@@ -40,9 +42,11 @@ void quantize_with_cvt(const Source& x, const QuantizedView& q, ScaleRule rule, 
       launch(QuantizeAlongRows<F, Path::kAny, RoundByCvt>{plan.reader, plan.q, rule},
              {plan.blocks(Path::kAny)}, stream);
   });
+  return true;
 }
 
-bool try_dequantize_with_cvt(const PackedView& w, void* out, DType dtype, const Stream& stream) {
+bool try_dequantize(const PackedView& w, void* out, DType dtype, const Stream& stream) {
+  if (!has_opted_in(w.quantized.format, stream.gpu(), stream.context().overrides)) return false;
   return visit_fp4(w.quantized.format,
                    [&]<class F>(F) { return try_dequantize_runs<F, ElementsByCvt>(w, out, dtype, stream); });
 }

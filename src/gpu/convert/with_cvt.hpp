@@ -1,15 +1,15 @@
 #pragma once
 
-// quantize and dequantize for nvfp4 and mxfp4, with the hardware's E2M1 conversions.
+// quantize and dequantize for E2M1 codes, with Blackwell's conversions. Each does what its namesake in
+// operations.hpp does if the call has opted in and it can, and otherwise returns false having done nothing.
 
 #include "gpu/runtime.hpp"
 
 namespace nybble::gpu::blackwell {
 
-/// For any rule but kSearch.
-void quantize_with_cvt(const Source& x, const QuantizedView& q, ScaleRule rule, const Stream& stream);
+bool try_quantize(const Source& x, const QuantizedView& q, ScaleRule rule, const Stream& stream);
 
-/// Declines unless the codes come in whole words, in their natural order. A packed weight's do not.
-bool try_dequantize_with_cvt(const PackedView& w, void* out, DType dtype, const Stream& stream);
+/// It needs codes in whole words, in their natural order. A packed weight's are not.
+bool try_dequantize(const PackedView& w, void* out, DType dtype, const Stream& stream);
 
 }  // namespace nybble::gpu::blackwell

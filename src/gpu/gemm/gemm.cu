@@ -3,7 +3,6 @@
 #include "core/shape.hpp"
 #include "gpu/gemm/gemm.hpp"
 #include "gpu/gemm/gemm_matrix.hpp"
-#include "gpu/linear/problem.hpp"
 #include "gpu/operations.hpp"
 
 namespace nybble::gpu {
@@ -67,6 +66,28 @@ struct FmaGemm {
   }
 };
 
+/// Adds the parts of a split, in order.
+struct AddParts {
+  static constexpr int kThreads = 256;
+  static constexpr int kBlocksPerMultiprocessor = 1;
+
+  const float* parts;
+  int64_t count;
+  int64_t rows;
+  int64_t cols;
+  Rows c;
+
+  NYBBLE_DEVICE void operator()() const {
+    release_successor();
+    wait_for_predecessor();
+    const int64_t i = grid_thread_index();
+    if (i >= rows * cols) return;
+    float sum = parts[i];
+    for (int64_t part = 1; part < count; ++part) sum += parts[part * rows * cols + i];
+    store_float(c.data, c.dtype, i / cols * c.stride + i % cols, sum);
+  }
+};
+
 }  // namespace
 
 void run_gemm(const Gemm& problem, GemmShape shape, const Stream& stream,
@@ -89,16 +110,20 @@ void run_gemm(const Gemm& problem, GemmShape shape, const Stream& stream,
       stream.scratch(checked_numel({parts, problem.a.lines, problem.b.lines}) * size_of(DType::kFloat32));
   grid.c = {sums.get(), DType::kFloat32, problem.b.lines};
   launch_blocks(grid, row_tiles * col_tiles * parts);
-  sum_splits({.w = {.quantized = {.rows = problem.b.lines}}, .tokens = problem.a.lines, .y = problem.c},
-             static_cast<const float*>(sums.get()), static_cast<int>(parts), stream);
+  const AddParts adder{static_cast<const float*>(sums.get()), parts, problem.a.lines, problem.b.lines,
+                       problem.c};
+  launch(adder, {.blocks = ceil_div(adder.rows * adder.cols, AddParts::kThreads), .overlaps = true}, stream);
 }
 
 void gemm(const Gemm& problem, const Stream& stream) {
+  const std::string_view forced = stream.context().overrides.kernel;
 #ifdef NYBBLE_WITH_MMA
-  if (stream.context().overrides.kernel != "fma" && gemm_mma(problem, stream)) return;
+  if (forced != "fma" && gemm_mma(problem, stream)) return;
 #elif defined(NYBBLE_PLATFORM_HIP)
-  if (stream.context().overrides.kernel != "fma" && gemm_matrix(problem, stream)) return;
+  if (forced != "fma" && gemm_matrix(problem, stream)) return;
 #endif
+  if (!forced.empty() && forced != "fma")
+    throw detail::KernelDeclined("gemm: the tensor cores decline these operands");
   run_gemm(problem, kFmaShape, stream, [&](const GemmGrid& grid, int64_t blocks) {
     launch(FmaGemm{grid}, {blocks, sizeof(FmaGemm::Shared)}, stream);
   });

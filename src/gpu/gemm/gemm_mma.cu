@@ -1,4 +1,4 @@
-// gemm on mma.sync, and the way to the tensor cores. gemm_block.hpp describes the tile.
+// gemm on mma.sync, and the way to the tensor cores. block.hpp describes the tile.
 
 #include "core/shape.hpp"
 #include "gpu/gemm/block.hpp"

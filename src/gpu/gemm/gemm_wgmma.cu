@@ -1,4 +1,4 @@
-// gemm on wgmma, which reads the right operand from its stage in either layout. gemm_block.hpp describes the
+// gemm on wgmma, which reads the right operand from its stage in either layout. block.hpp describes the
 // tile. Each warpgroup's four strips of 16 lines make one instruction, though they are not neighbours.
 //
 // Keeps    A stage's last wgmmas may still run at the next barrier, so it is refilled only after the one

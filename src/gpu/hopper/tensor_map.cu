@@ -1,26 +1,17 @@
-#include "gpu/platform/cuda/check.hpp"
 #include "gpu/hopper/async.hpp"
+#include "gpu/platform/cuda/driver.hpp"
 
 namespace nybble::gpu {
 
 CUtensorMap swizzled_tensor_map(const Rows& matrix, int64_t rows, int64_t cols, int box_rows) {
-  // Found through the runtime, so that the library loads on a machine without a driver.
-  static const auto encode = [] {
-    void* function = nullptr;
-    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault),
-          "find the driver's tensor maps");
-    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-  }();
   const cuuint64_t extents[] = {static_cast<cuuint64_t>(cols), static_cast<cuuint64_t>(rows)};
   const cuuint64_t row_bytes = static_cast<cuuint64_t>(matrix.stride) * 2;
   const cuuint32_t box[] = {64, static_cast<cuuint32_t>(box_rows)};
   const cuuint32_t steps[] = {1, 1};
   CUtensorMap map;
-  const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, matrix.data, extents, &row_bytes,
-                                 box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                                 CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  check(status == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue,
-        "describe the activations to the copy engine");
+  driver().encode_tensor_map(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, matrix.data, extents, &row_bytes, box,
+                             steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return map;
 }
 

@@ -1,41 +1,61 @@
 #pragma once
 
-// Which kernel runs a multiply, and how the work is cut: the cheapest choice under a small model of the GPU.
+// A row of the table of multiply kernels. Each file in kernels/ makes its own rows, and so holds all that is
+// known of its kernel: its shapes, what it supports, what it costs and how it is launched.
 
-#include <span>
-#include <string_view>
+#include <string>
+#include <vector>
 
-#include "gpu/linear/problem.hpp"
+#include "gpu/linear/decoding.hpp"
+#include "gpu/linear/planning.hpp"
 
 namespace nybble::gpu {
 
-using Launcher = void (*)(const Problem&, const Launch&, const Stream&);
-
-/// A row of the kernel table. With no shape it is the general kernel.
-struct Kernel {
-  std::string_view name;
-  std::optional<SkinnyShape> skinny;
-  std::optional<MmaShape> mma;
-  std::optional<WgmmaShape> wgmma;
-  std::array<Launcher, 5> launchers;  ///< By Decoding.
-  std::optional<MatrixShape> matrix;
-
-  [[nodiscard]] bool runs_on(const Gpu& gpu) const {
-    return gpu.has_code && (!wgmma || gpu.has_wgmma) && (!matrix || has_matrix_instructions(gpu.code));
-  }
+/// How a kernel reads activations.
+enum class Reads : uint8_t {
+  kAnyValues,
+  kAlignedValues,  ///< 16-bit, in rows that are aligned to 16 bytes.
+  kPaddedValues,   ///< The same, with zeros up to a whole tile.
+  kCodes,          ///< Quantized, as they are.
 };
 
-std::span<const Kernel> kernel_table();
+struct Kernel {
+  std::string name;
+  Reads reads = Reads::kAnyValues;
+  /// Whether a cluster adds up the parts of a split itself. Otherwise they go through memory to `sum_splits`.
+  bool splits_in_clusters = false;
+  bool is_opt_in = false;  ///< No hardware has run it.
+  bool (*runs_on)(const Gpu& gpu) = [](const Gpu&) { return true; };
+  /// The cheapest way to run the problem, or nothing if the kernel declines it.
+  std::optional<Plan> (*plan)(const Request& request) = nullptr;
+  void (*launch)(const Problem& problem, const Plan& plan, const Stream& stream) = nullptr;
+};
+
+using Kernels = std::vector<Kernel>;
+
+/// Such as "wgmma_16x128".
+inline std::string tile_name(const std::string& family, int tokens, int rows) {
+  return family + "_" + std::to_string(tokens) + "x" + std::to_string(rows);
+}
+
+template <Decoding kDecoding>
+Kernels wgmma_kernels();
+template <Decoding kDecoding>
+Kernels skinny_kernels();
+template <Decoding kDecoding>
+Kernels mma_kernels();
+Kernels matrix_kernels(Decoding decoding);
+Kernel tcgen05_kernel();
+Kernel scaled_mma_kernel();
+Kernel fma_kernel();
 
 struct Choice {
-  const Kernel* kernel = nullptr;
-  Schedule schedule;
-  Launch launch;
-  double cycles = 0;
+  const Kernel& kernel;
+  Plan plan;
 };
 
-/// `decoding` is absent if only the general kernel can take the problem.
-Choice choose(const Linear& problem, const TileLayout& layout, std::optional<Decoding> decoding,
-              const Gpu& gpu, const detail::Overrides& overrides);
+/// The kernel that promises the least time. If the overrides name some and all decline, it throws
+/// KernelDeclined.
+Choice choose(const Request& request);
 
 }  // namespace nybble::gpu

@@ -42,12 +42,12 @@ class WorkFinder {
 
   /// Reads the offsets, so it comes after wait_for_predecessor().
   NYBBLE_DEVICE void start() {
-    if (p_.offsets == nullptr) return;
+    if (!p_.groups.exist()) return;
     bool bad = false;
     NYBBLE_NO_UNROLL
     for (int e = lane_index(); e < experts(); e += kWaveSize) {
-      const int64_t end = p_.offset(e);
-      bad |= end < (e == 0 ? 0 : p_.offset(e - 1)) || end > p_.tokens;
+      const int64_t end = p_.groups.end_of(e);
+      bad |= end < (e == 0 ? 0 : p_.groups.end_of(e - 1)) || end > p_.tokens;
     }
     offsets_are_bad_ = count_lanes(bad) > 0;
     load_experts(0);
@@ -61,7 +61,7 @@ class WorkFinder {
     item -= first_row_tile * s.token_tiles;
     const uint32_t token_tile = item / width;
     Work work{.first_row = static_cast<int>(first_row_tile + item % width) * s.tile_rows};
-    if (p_.offsets == nullptr) return with_tokens(work, 0, static_cast<uint32_t>(p_.tokens), token_tile);
+    if (!p_.groups.exist()) return with_tokens(work, 0, static_cast<uint32_t>(p_.tokens), token_tile);
 
     int lane = 0;
     while ((lane = count_lanes(tiles_through_ <= token_tile)) == kWaveSize) {
@@ -94,7 +94,9 @@ class WorkFinder {
 
   NYBBLE_DEVICE void load_experts(uint32_t tiles_before) {
     const auto end_of = [&](int e) {
-      return static_cast<uint32_t>(e >= experts() ? p_.tokens : e < 0 || offsets_are_bad_ ? 0 : p_.offset(e));
+      return static_cast<uint32_t>(e >= experts()              ? p_.tokens
+                                   : e < 0 || offsets_are_bad_ ? 0
+                                                               : p_.groups.end_of(e));
     };
     const int lane = lane_index();
     begin_ = end_of(first_expert_ + lane - 1);
@@ -126,11 +128,11 @@ struct OwnWork {
 NYBBLE_DEVICE OwnWork find_own_work(const Problem& p) {
   const uint32_t block = block_index();
   const Schedule& s = p.schedule;
-  if (s.token_tiles == 1 && s.split == 1 && p.offsets == nullptr) {
+  if (s.token_tiles == 1 && s.split == 1 && !p.groups.exist()) {
     return {{.tokens = static_cast<int>(p.tokens), .first_row = static_cast<int>(block) * s.tile_rows}, 0};
   }
   WorkFinder finder(p);
-  if (p.offsets != nullptr) wait_for_predecessor();
+  if (p.groups.exist()) wait_for_predecessor();
   finder.start();
   return {finder.find(block / s.split), static_cast<int>(block % s.split)};
 }

@@ -8,7 +8,7 @@ namespace {
 struct Survey {
   uint32_t top_exponent;  ///< The biased float32 exponent of the largest finite scale.
   uint32_t depth;         ///< 255 less that of the least scale that matters.
-  uint32_t irregular;     ///< Whether anything would be lost or misread by the tensor-core kernels.
+  uint32_t irregular;     ///< Whether anything would be misread by the tensor-core kernels.
 
   NYBBLE_DEVICE void add_scale(float scale, bool matters) {
     if (!is_finite(scale)) return;
@@ -21,7 +21,7 @@ struct Survey {
 /// Whether a run at `col` is the one that moves its block's scale.
 template <class F>
 NYBBLE_DEVICE bool starts_block(const QuantizedView& q, int64_t col) {
-  return F::kBlocking != Blocking::kRectangles && (col & (q.block_cols - 1)) == 0;
+  return !F::facts().scales_sums && (col & (q.block_cols - 1)) == 0;
 }
 
 template <class F>
@@ -45,10 +45,10 @@ struct Pack {
         const int64_t scale_index = q.scale_index<F>(row, col);
         const bool has_values = read_codes(row, col, side, codes, seen);
         const float scale = q.scale<F>(scale_index);
-        // The scale of a block of zeros, which encoders set far below the rest, does not matter.
-        seen.add_scale(
-            scale, F::kBlocking == Blocking::kFlat ? scale != 0 : has_values || F::kFormat == Format::kFp8);
-        if (F::kFormat == Format::kNvfp4 && has_values && scale == 0) seen.irregular = 1;
+        // Encoders set the scale of a block of zeros far below the rest. That matters only if sums pass
+        // through it.
+        seen.add_scale(scale, F::facts().scales_sums || (HasMinifloatCodes<F> ? has_values : scale != 0));
+        if (HasE4M3Scales<F> && has_values && scale == 0) seen.irregular = 1;
         if (starts_block<F>(q, col))
           pack_scale(scale_index, tiles + tile.scale_offset(layout, run.row + side, run.step()), seen);
       });
@@ -71,17 +71,17 @@ struct Pack {
       codes.word[i / 2] |= code << code_shift<F>(side, i);
       most = greater(most, code & ((1U << (F::kBits - 1)) - 1));
     }
-    if constexpr (F::kBlocking != Blocking::kFlat) {
+    if constexpr (HasMinifloatCodes<F>) {
       if (most > F::Element::kMaxCode) seen.irregular = 1;
     }
     return most != 0;
   }
 
   NYBBLE_DEVICE void pack_scale(int64_t index, uint8_t* to, Survey& seen) const {
-    if constexpr (F::kBlocking == Blocking::kAlongRows) {
+    if constexpr (F::facts().has_byte_scales()) {
       const uint32_t code = at<uint8_t>(q.scales, index);
       if (code >= F::Scale::kNanCode) seen.irregular = 1;  // NaN, or a negative E4M3
-      *to = static_cast<uint8_t>(HasExponentScales<F> ? code : NormalScale::from_e4m3(code));
+      *to = static_cast<uint8_t>(HasE4M3Scales<F> ? NormalScale::from_e4m3(code) : code);
     } else if (q.nested_scales == nullptr) {
       at<uint32_t>(to) = at<uint32_t>(q.scales, index * 4);
     } else {
@@ -108,7 +108,7 @@ struct Unpack {
       NYBBLE_UNROLL
       for (int i = 0; i < RunPair::kCols; ++i) {
         const uint32_t code = code_at<F>(codes, side, i);
-        const bool is_high = i % 2 == (F::kBlocking == Blocking::kFlat ? 0 : 1);
+        const bool is_high = i % 2 == (F::facts().high_nibble_first ? 0 : 1);
         if (F::kBits == 8 && col + i < q.code_cols<F>()) to[i] = static_cast<uint8_t>(code);
         if (F::kBits == 4 && is_high)
           to[i / 2] = static_cast<uint8_t>(code << 4 | code_at<F>(codes, side, i ^ 1));
@@ -119,8 +119,7 @@ struct Unpack {
       if (q.scale_dtype == DType::kFloat32)
         at<uint32_t>(q.scales, index * 4) = at<uint32_t>(scale);
       else
-        at<uint8_t>(q.scales, index) =
-            F::kFormat == Format::kNvfp4 ? E4M3::saturate(NormalScale::value(*scale)) : *scale;
+        at<uint8_t>(q.scales, index) = HasE4M3Scales<F> ? NormalScale::to_e4m3(*scale) : *scale;
     });
   }
 };
@@ -128,37 +127,41 @@ struct Unpack {
 }  // namespace
 
 int64_t tile_bytes(const QuantizedView& q) {
-  // The kernels change fp8's scale only between tiles, and find it by a shift.
+  // The kernels change the scale of their sums only between tiles, and find it by a shift.
   const bool whole_tiles =
       q.block_cols >= kTileCols && std::has_single_bit(static_cast<uint64_t>(q.block_cols));
-  if (q.format == Format::kFp8 && q.block_cols < q.cols && !whole_tiles) return 0;
-  return TileLayout(q).bytes;
+  if (facts_of(q.format).scales_sums && q.block_cols < q.cols && !whole_tiles) return 0;
+  const int64_t start = TileLayout(q).summary_start;
+  return start == 0 ? 0 : start + int64_t{sizeof(Summary)};
 }
 
-std::optional<ExponentRange> pack(const QuantizedView& q, uint8_t* tiles, const Stream& stream) {
+PackHints pack(const QuantizedView& q, uint8_t* tiles, const Stream& stream) {
   const std::shared_ptr<void> memory = stream.zeroed_scratch(sizeof(Survey));
   const int64_t count = tile_count(q);
-  visit_weight_format(q.format, [&]<class F>(F) {
+  visit_format_with<&FormatFacts::is_tiled>(q.format, [&]<class F>(F) {
     launch(Pack<F>{q, TileLayout(q), tiles, count, static_cast<Survey*>(memory.get())},
            {blocks_to_stride(stream.gpu(), count * kTileRuns, kTileRuns)}, stream);
   });
   Survey survey{};
   stream.copy(&survey, memory.get(), sizeof(Survey));
   stream.synchronize();
-  if (survey.irregular != 0) return {};
+
   // The floor keeps the factor that undoes the kernels' normalization a normal float32.
   const int top = greater(static_cast<int>(survey.top_exponent), 32);
-  const ExponentRange found{top - 127, greater(top - (255 - static_cast<int>(survey.depth)), 0)};
-  // A captured graph keeps the constants that follow from the tiling. Ordinary weights all get the same one,
-  // so that one may be loaded over another. This is the widest range that every decoding takes in float16.
-  constexpr ExponentRange kUsual{.top_exponent = 0, .exponent_span = 22};
-  const bool is_usual =
-      found.top_exponent <= 0 && found.top_exponent - found.exponent_span >= -kUsual.exponent_span;
-  return is_usual || q.format == Format::kNvfp4 ? kUsual : found;  // nvfp4's decoding needs no range.
+  const ExponentRange scales{top - 127, greater(top - (255 - static_cast<int>(survey.depth)), 0)};
+  const auto rescaling = [&](NarrowType type) {
+    return survey.irregular != 0 ? Rescaling{}
+                                 : rescaling_for(q, scales, type, stream.gpu().code).value_or(Rescaling{});
+  };
+  const Summary summary{rescaling({.is_bf16 = true}), rescaling({.is_bf16 = false})};
+  stream.copy(tiles + TileLayout(q).summary_start, &summary, 2 * sizeof(Rescaling));  // without the padding
+  stream.synchronize();
+  return {.exceeds_bfloat16 = !is_finite(summary.for_bfloat16.restore),
+          .exceeds_float16 = !is_finite(summary.for_float16.restore)};
 }
 
 void unpack(const PackedView& w, const QuantizedView& q, const Stream& stream) {
-  visit_weight_format(
+  visit_format_with<&FormatFacts::is_tiled>(
       q.format, [&]<class F>(F) { launch(Unpack<F>{q, TileLayout(q), w.tiles}, {tile_count(q)}, stream); });
 }
 

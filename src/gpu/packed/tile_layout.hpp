@@ -2,9 +2,23 @@
 
 // The packed form on a GPU, which every multiply kernel reads.
 //
-// A matrix is cut into panels of 64 rows, and a panel into tiles of 64 columns, padded with zeros. All codes
+// A matrix is padded with zeros and cut up like this, with K running across:
+//
+//              tile 0        tile 1                one tile, 64 x 64
+//           +-------------+-------------+--               step 0  step 1  step 2  step 3
+//   panel 0 |  64 rows x  |             |                +-------+-------+-------+-------+
+//           | 64 columns  |             |        strip 0 | chunk |       |       |       | rows 0, 1
+//           +-------------+-------------+--    (16 rows) | - - - + - - - + - - - + - - - |
+//   panel 1 |             |             |                |       |       |       |       | rows 2, 3
+//           |             |             |                :                               :
+//                                                strip 3 |       |       |       |       | rows 62, 63
+//   in memory:  codes | scales | Summary                 +-------+-------+-------+-------+
+//                                                         16 columns
+//
+// A strip is what one wave multiplies at once, and a step is the depth of one matrix instruction. All codes
 // come first, by matrix, panel and tile, so that a run of K in one panel is one contiguous copy. Scales
-// follow in the same order.
+// follow in the same order. Where anything lies depends on the shape alone; what depends on the values is in
+// the Summary.
 //
 // Codes    The unit is a 16-byte chunk: one step of 16 columns of two neighbouring rows, so that a thread
 //          ends up with neighbouring outputs. Its word w holds four pairs of neighbouring codes, which are
@@ -12,9 +26,9 @@
 //          either loads a whole chunk, or gets word w of a row pair's four chunks from ldmatrix. At 8 bits,
 //          pairs 2 and 3 lie in a second plane of chunks.
 // Scales   A scale tile is [row pair][block][row] for the blocks in 64 columns. A longer block's scale tile
-//          serves several code tiles. fp8's scales are not tiled.
+//          serves several code tiles. Scales that multiply sums, as fp8's do, are not tiled.
 
-#include "gpu/runtime.hpp"
+#include "gpu/packed/rescaling.hpp"
 
 namespace nybble::gpu {
 
@@ -23,7 +37,7 @@ inline constexpr int kTileCols = 64;
 inline constexpr int kTileSlots = 128;  // chunks in a plane
 inline constexpr int kTileSteps = 4;
 inline constexpr int kChunkPlaneBytes = kTileSlots * 16;
-inline constexpr int kStripRows = 16;  // what one wave multiplies at once
+inline constexpr int kStripRows = 16;
 inline constexpr int kStripBytes = kStripRows * 32;
 
 /// Within a plane. A wave's chunks fill whole lines, and so does each matrix of ldmatrix its banks.
@@ -33,6 +47,13 @@ constexpr int chunk_offset(int row, int step) { return (row >> 2) * 128 + ((row 
 constexpr int scale_place(int row, int block, int blocks) {
   return (row & ~1) * blocks + block * 2 + (row & 1);
 }
+
+/// What kernels must know of a weight's values. They read it from memory, not from their arguments, so a
+/// captured graph stays right when the weight is overwritten.
+struct alignas(64) Summary {
+  Rescaling for_bfloat16;
+  Rescaling for_float16;
+};
 
 struct TileLayout {
   int panels = 0;  ///< Of one matrix.
@@ -44,19 +65,19 @@ struct TileLayout {
   int blocks_per_row = 0;
   int scale_bytes = 0;
   int64_t scales_start = 0;
-  int64_t bytes = 0;  ///< 0 if the weight cannot be tiled.
+  int64_t summary_start = 0;  ///< 0 if the weight cannot be tiled.
 
   TileLayout() = default;
 
   explicit TileLayout(const QuantizedView& q) {
     constexpr int64_t kMaxExtent = int64_t{1} << 30;
-    const Blocking blocking = blocking_of(q.format);
-    const bool straddles = blocking == Blocking::kFlat && q.cols % q.block_cols != 0;
+    const FormatFacts facts = facts_of(q.format);
+    const bool straddles = facts.blocking == Blocking::kFlat && q.cols % q.block_cols != 0;
     if (straddles || q.total_rows() > kMaxExtent || q.cols > kMaxExtent) return;
     panels = static_cast<int>(ceil_div(q.rows, kPanelRows));
     k_tiles = static_cast<int>(ceil_div(q.cols, kTileCols));
-    code_tile_bytes = kPanelRows * kTileCols * code_bits(q.format) / 8;
-    if (blocking != Blocking::kRectangles) {
+    code_tile_bytes = kPanelRows * kTileCols * facts.code_bits / 8;
+    if (!facts.scales_sums) {
       scale_shift = floor_log2(ceil_div(q.block_cols, kTileCols));
       scale_tiles = k_tiles >> scale_shift;
       blocks_per_tile = static_cast<int>(ceil_div(kTileCols, q.block_cols));
@@ -64,7 +85,7 @@ struct TileLayout {
       scale_bytes = static_cast<int>(size_of(q.scale_dtype));
     }
     scales_start = code_offset(q.matrices * panels, 0);
-    bytes = scale_offset(q.matrices * panels, 0);
+    summary_start = scale_offset(q.matrices * panels, 0);
   }
 
   [[nodiscard]] constexpr int scale_tile_bytes() const { return blocks_per_tile * scale_bytes * kPanelRows; }
@@ -118,19 +139,46 @@ struct E2M1Word {
 static_assert(E2M1Word::scatter(0xFFFFFFFF) == 0xFFFFFFFF);
 static_assert(E2M1Word::gather(E2M1Word::scatter(0x9E3C57A1), 1) == 0x9E3C);
 
-/// A positive E4M3 scale with its subnormals normalized: 5 exponent bits, biased by 22, and 3 of mantissa.
-/// It then becomes a 16-bit number by a shift. Zero stays 0, which reads as a tiny scale, so it is tiled only
-/// over codes of zero.
+/// An E4M3 scale as tiles hold it. A positive one has its subnormals normalized: 5 exponent bits, biased by
+/// 22, and 3 of mantissa. It then becomes a 16-bit number by a shift. Zero stays 0, which may read as a tiny
+/// scale. Negative scales and NaN take the bytes that are left, so nothing is lost, but they read as
+/// nonsense.
 struct NormalScale {
-  static constexpr uint32_t kExponentOffset = (127 - 22) << 3;
-
   static constexpr uint32_t from_e4m3(uint32_t code) {
-    return code == 0 ? 0 : (bits_of(E4M3::decode(code)) >> 20) - kExponentOffset;
+    if (code < kSubnormals) return normalized(code);
+    const uint32_t shifted = (code + kShift) & 0xFF;
+    for (uint32_t i = 0; i < kDisplaced; ++i) {
+      if (shifted == normalized(i)) return kShift + 1 + 2 * i;
+    }
+    return shifted;
   }
 
-  static constexpr float value(uint32_t code) {
-    return code == 0 ? 0 : float_of((code + kExponentOffset) << 20);
+  static constexpr uint32_t to_e4m3(uint32_t byte) {
+    if (byte < kShift + kSubnormals) {
+      for (uint32_t code = 0; code < kSubnormals; ++code) {
+        if (byte == normalized(code)) return code;
+      }
+      if (byte > kShift) byte = normalized((byte - kShift) / 2);
+    }
+    return (byte - kShift) & 0xFF;
+  }
+
+ private:
+  static constexpr uint32_t kShift = (22 - E4M3::kBias) << 3;  ///< Moves a normal code to the new bias.
+  static constexpr uint32_t kSubnormals = 8;
+  /// So many subnormals land where a shifted negative code would. Those move to the gaps between the other
+  /// four.
+  static constexpr uint32_t kDisplaced = 4;
+
+  static constexpr uint32_t normalized(uint32_t subnormal) {
+    return subnormal == 0 ? 0 : (bits_of(E4M3::decode(subnormal)) >> 20) - ((127 - 22) << 3);
   }
 };
+static_assert([] {
+  for (uint32_t code = 0; code < 256; ++code) {
+    if (NormalScale::to_e4m3(NormalScale::from_e4m3(code)) != code) return false;
+  }
+  return true;
+}());
 
 }  // namespace nybble::gpu

@@ -2,13 +2,13 @@
 
 // Exact, unhurried access to tiles, for everything but the tensor-core kernels.
 
-#include "gpu/primitives.hpp"
 #include "gpu/packed/tile_layout.hpp"
+#include "gpu/primitives.hpp"
 
 namespace nybble::gpu {
 
 template <class F>
-concept HasE2M1Codes = std::is_same_v<typename F::Element, E2M1>;
+concept HasE2M1Codes = F::facts().element == ElementKind::kE2M1;
 
 /// Half a chunk: eight neighbouring columns of two rows. A tile has kTileRuns of them, in row-major order.
 struct RunPair {
@@ -46,6 +46,41 @@ NYBBLE_DEVICE Chunk load_run(const uint8_t* tile, RunPair run) {
       word = HasE2M1Codes<F> ? E2M1Word::gather(word, run.half()) : word >> (run.half() * 16);
   }
   return chunk;
+}
+
+/// One code, by its place in the tile.
+template <class F>
+NYBBLE_DEVICE uint32_t load_code(const uint8_t* tile, int row, int col) {
+  const RunPair run{row, col};
+  uint32_t word = at<uint32_t>(tile, chunk_offset(row, run.step()) + col / 2 % 4 * 4 +
+                                         (F::kBits == 8 ? run.half() * kChunkPlaneBytes : 0));
+  if constexpr (F::kBits == 4)
+    word = HasE2M1Codes<F> ? E2M1Word::gather(word, run.half()) : word >> (run.half() * 16);
+  return word >> code_shift<F>(row % 2, col) & ((1U << F::kBits) - 1);
+}
+
+/// QuantizedView::scale_index for a tiled weight whose scales are not swizzled. It divides in 32 bits, which
+/// a GPU does without a call.
+NYBBLE_DEVICE int64_t narrow_scale_index(const QuantizedView& q, uint32_t matrix, uint32_t row,
+                                         uint32_t col) {
+  const auto height = static_cast<uint32_t>(q.block_rows);
+  const auto width = static_cast<uint32_t>(q.block_cols);
+  const uint32_t block_row = matrix * ceil_div(static_cast<uint32_t>(q.rows), height) + row / height;
+  return int64_t{block_row} * ceil_div(static_cast<uint32_t>(q.cols), width) + col / width;
+}
+
+/// The value of a scale that lies in the tiles, without the global scale. `index` is its place among the
+/// stored ones, which only nested scales need.
+template <class F>
+NYBBLE_DEVICE float load_tiled_scale(const QuantizedView& q, const uint8_t* scale, int64_t index) {
+  if constexpr (HasExponentScales<F>) {
+    return E8M0::decode(*scale);
+  } else if constexpr (HasE4M3Scales<F>) {
+    return E4M3::decode(NormalScale::to_e4m3(*scale));
+  } else {
+    static_assert(F::facts().scale == ScaleKind::kFloat32);
+    return q.nested_scales == nullptr ? at<float>(scale) : q.nested_scale(*scale, index);
+  }
 }
 
 /// Every lane of a wave calls it, with neighbouring runs.
@@ -108,23 +143,43 @@ struct ElementTable {
   static constexpr int kSize = 1 << F::kBits;
   static constexpr int kBytes = kSize * sizeof(float);
 
-  std::array<float, 16> book{};
+  std::array<float, 16> nibbles{};
 
   ElementTable() {
-    if constexpr (F::kBlocking == Blocking::kFlat && F::kBits == 4) book = F::book().values;
+    if constexpr (F::kBits == 4) nibbles = nibble_values<F>();
+  }
+
+  [[nodiscard]] NYBBLE_DEVICE float value(uint32_t code, const QuantizedView& q) const {
+    if constexpr (HasMinifloatCodes<F>)
+      return F::Element::decode(code);
+    else if constexpr (F::facts().element == ElementKind::kStoredBook)
+      return q.code_book[code];
+    else if constexpr (F::kBits == 4)
+      return nibbles[code];
+    else
+      static_assert(kIsHandled<F>);
   }
 
   NYBBLE_DEVICE void fill(float* table, const QuantizedView& q) const {
-    for (uint32_t code = thread_index(); code < kSize; code += block_threads()) {
-      if constexpr (F::kFormat == Format::kDynamic8)
-        table[code] = q.code_book[code];
-      else if constexpr (F::kBlocking == Blocking::kFlat)
-        table[code] = book[code];
-      else
-        table[code] = F::Element::decode(code);
-    }
+    for (uint32_t code = thread_index(); code < kSize; code += block_threads()) table[code] = value(code, q);
   }
 };
+
+/// Turns the first `count` elements into their decoded_value. Hardly any run needs more than the multiplies.
+NYBBLE_DEVICE void scale_run(float (&elements)[RunPair::kCols], float step, float largest,
+                             int count = RunPair::kCols) {
+  float most = 0;
+  NYBBLE_UNROLL
+  for (const float element : elements) most = maximum(most, absolute(element));
+  if (count == RunPair::kCols && absolute(most * step) <= largest) {
+    NYBBLE_UNROLL
+    for (float& element : elements) element *= step;
+    return;
+  }
+  NYBBLE_UNROLL
+  for (int i = 0; i < RunPair::kCols; ++i)
+    elements[i] = i < count ? decoded_value(elements[i], step, largest) : 0;
+}
 
 /// Decodes either form of a weight, as reference::value does.
 template <class F>
@@ -134,8 +189,10 @@ struct TileReader {
   PackedView w;
   TileLayout layout;
   ElementTable<F> elements;
+  float largest;  ///< Of the type that the values are for.
 
-  explicit TileReader(const PackedView& weight) : w(weight), layout(weight.quantized) {}
+  TileReader(const PackedView& weight, DType dtype)
+      : w(weight), layout(weight.quantized), largest(largest_of(dtype)) {}
 
   /// Calls `visit(side, row, col, values)` as TileIndex::for_each_row does. Values past the last column are
   /// zero.
@@ -146,12 +203,12 @@ struct TileReader {
     tile.for_each_row(q, run, q.cols, [&](int side, int64_t row, int64_t col) {
       const int count = static_cast<int>(lesser<int64_t>(q.cols - col, RunPair::kCols));
       Values values;
-      if (w.tiles != nullptr) {
+      if (F::facts().is_tiled && w.tiles != nullptr) {
         const float step =
             tiled_step(w.tiles + tile.scale_offset(layout, run.row + side, run.step()), row, col);
         NYBBLE_UNROLL
-        for (int i = 0; i < RunPair::kCols; ++i)
-          values[i] = i < count ? table[code_at<F>(codes, side, i)] * step : 0;
+        for (int i = 0; i < RunPair::kCols; ++i) values[i] = table[code_at<F>(codes, side, i)];
+        scale_run(values, step, largest, count);
       } else {
         NYBBLE_UNROLL
         for (int i = 0; i < RunPair::kCols; ++i) values[i] = i < count ? plain_value(table, row, col + i) : 0;
@@ -163,29 +220,26 @@ struct TileReader {
  private:
   NYBBLE_DEVICE_COLD float plain_value(const float* table, int64_t row, int64_t col) const {
     const QuantizedView& q = w.quantized;
-    return table[q.code<F>(row * q.code_cols<F>() + col)] * q.step<F>(row, col);
+    return decoded_value(table[q.code<F>(row * q.code_cols<F>() + col)], q.step<F>(row, col), largest);
   }
 
   NYBBLE_DEVICE float tiled_step(const uint8_t* scale, int64_t row, int64_t col) const {
     const QuantizedView& q = w.quantized;
-    if constexpr (F::kBlocking == Blocking::kFlat) {
-      return q.nested_scales == nullptr ? at<float>(scale)
-                                        : q.nested_scale(*scale, q.scale_index<F>(row, col));
-    } else if constexpr (HasExponentScales<F>) {
-      return E8M0::decode(*scale);
-    } else if constexpr (F::kBlocking == Blocking::kAlongRows) {
-      return q.global.at(row).apply(NormalScale::value(*scale));
-    } else {
+    if constexpr (F::facts().scales_sums || !F::facts().is_tiled) {
       return q.step<F>(row, col);
+    } else {
+      const bool is_nested = F::facts().may_nest_scales && q.nested_scales != nullptr;
+      const float value = load_tiled_scale<F>(q, scale, is_nested ? q.scale_index<F>(row, col) : 0);
+      return F::facts().has_global_scale ? q.global.at(row).apply(value) : value;
     }
   }
 };
 
-/// As visit_format, for the formats that can be multiplied.
-template <class Visitor>
-void visit_weight_format(Format format, Visitor&& visitor) {
+/// As visit_format, for the formats of which `kFact` is true.
+template <bool FormatFacts::* kFact, class Visitor>
+void visit_format_with(Format format, Visitor&& visitor) {
   visit_format(format, [&]<class F>(F traits) {
-    if constexpr (F::kFormat != Format::kDynamic8) visitor(traits);
+    if constexpr (F::facts().*kFact) visitor(traits);
   });
 }
 

@@ -2,7 +2,6 @@
 // A block makes one tile, and a thread one step of two neighbouring rows.
 
 #include "gpu/linear/fp4/operands.hpp"
-#include "gpu/operations.hpp"
 #include "gpu/primitives.hpp"
 
 namespace nybble::gpu::blackwell {
@@ -50,6 +49,9 @@ struct Arrange {
     const int count = static_cast<int>(matrix.quantized.cols) - col;
     if (row >= matrix.quantized.rows || count <= 0) return {};
     Run run = matrix.tiles != nullptr ? read_packed(row, col) : read_plain(row, col);
+    // The tensor cores ignore a scale's sign, so it moves to the codes.
+    if (HasE4M3Scales<F> && (run.scale & E4M3::kSignBit) != 0)
+      run = {run.codes ^ 0x8888888888888888, run.scale ^ E4M3::kSignBit};
     // What pads a row's last block need not be zero.
     if (count < Run::kCols) run.codes &= (uint64_t{1} << count * 4) - 1;
     return run;
@@ -70,7 +72,7 @@ struct Arrange {
     run.scale =
         matrix.tiles[layout.scale_offset(panel, k_tile) +
                      scale_place(row % kPanelRows, col % kTileCols / F::kBlockSize, Tile::kStepBlocks)];
-    if constexpr (!HasExponentScales<F>) run.scale = E4M3::saturate(NormalScale::value(run.scale));
+    if constexpr (HasE4M3Scales<F>) run.scale = NormalScale::to_e4m3(run.scale);
     return run;
   }
 
@@ -84,9 +86,6 @@ struct Arrange {
       NYBBLE_NO_UNROLL
       for (int byte = 0; byte < 8; ++byte) run.codes |= uint64_t{codes[byte]} << byte * 8;
     }
-    // The tensor cores ignore a scale's sign, so it moves to the codes.
-    if (!HasExponentScales<F> && (run.scale & E4M3::kSignBit) != 0)
-      return {run.codes ^ 0x8888888888888888, run.scale ^ E4M3::kSignBit};
     return run;
   }
 
@@ -123,24 +122,42 @@ std::shared_ptr<void> arrange(const PackedView& matrix, Side side, const Stream&
   });
 }
 
-void multiply(Fp4Launcher launcher, const QuantizedView& x, const Linear& problem, const Stream& stream) {
+Schedule fp4_schedule(const Linear& problem) {
   // As many rows of weights as pass over all tokens before the next ones start, and meanwhile stay in L2.
   constexpr int kBandRows = 2048;
-  QuantizedView tokens = x;
-  tokens.rows = x.total_rows();
+  const auto row_tiles = static_cast<uint32_t>(ceil_div(problem.w.quantized.rows, kLines));
+  return {.tile_rows = kLines,
+          .tile_tokens = kLines,
+          .row_tiles = row_tiles,
+          .token_tiles = static_cast<uint32_t>(ceil_div(problem.tokens, kLines)),
+          .band = lesser<uint32_t>(row_tiles, kBandRows / kLines)};
+}
+
+void multiply(Fp4Launcher launcher, const Problem& problem, const Stream& stream) {
+  QuantizedView tokens = *problem.x.codes;
+  tokens.rows = tokens.total_rows();
   tokens.matrices = 1;
   const std::shared_ptr<void> w_tiles = arrange(problem.w, Side::kWeights, stream);
   const std::shared_ptr<void> x_tiles = arrange({.quantized = tokens}, Side::kTokens, stream);
-
-  Fp4Multiply p{{problem}, w_tiles.get(), x_tiles.get(), static_cast<int>(ceil_div(x.cols, kLineCols))};
-  const auto row_tiles = static_cast<uint32_t>(ceil_div(p.w.quantized.rows, kLines));
-  p.schedule = {.tile_rows = kLines,
-                .tile_tokens = kLines,
-                .row_tiles = row_tiles,
-                .token_tiles = static_cast<uint32_t>(ceil_div(p.tokens, kLines)),
-                .band = lesser<uint32_t>(row_tiles, kBandRows / kLines)};
-  p.stores_pairs = p.y.dtype != DType::kFloat32 && can_store_pairs(p);
+  Fp4Multiply p{problem, w_tiles.get(), x_tiles.get(), static_cast<int>(ceil_div(tokens.cols, kLineCols))};
+  p.stores_pairs = p.ending.y.dtype != DType::kFloat32 && p.has_paired_rows();
   launcher(p, stream);
+}
+
+std::optional<Plan> plan_fp4(const Request& request) {
+  // Arranging a weight triples its traffic. Up to here that should cost more than the other kernels'
+  // arithmetic.
+  constexpr int64_t kMostTokensForOthers = 64;
+  constexpr int64_t kMostCount = int64_t{1} << 30;  // The kernels count columns and items in 32 bits.
+  const Problem& p = request.problem;
+  const QuantizedView& w = p.w.quantized;
+  if (p.x.codes == nullptr || p.x.codes->format != w.format ||
+      !has_opted_in(w.format, request.gpu, request.overrides))
+    return {};
+  const Schedule schedule = fp4_schedule(p);
+  if (p.groups.exist() || w.cols == 0 || w.cols > kMostCount || schedule.items() > kMostCount) return {};
+  if (p.tokens <= kMostTokensForOthers && !request.is_forced()) return {};
+  return Plan{.schedule = schedule};  // No hardware has timed it, so it claims no time: opting in chooses it.
 }
 
 }  // namespace nybble::gpu::blackwell

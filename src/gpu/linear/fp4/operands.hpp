@@ -11,7 +11,8 @@
 // Lines    A token's line is its place in the tile. A weight's neighbouring rows lie eight lines apart, so
 //          that the two lines whose sums a thread holds are neighbours in the output.
 
-#include "gpu/linear/problem.hpp"
+#include "gpu/blackwell/opt_in.hpp"
+#include "gpu/linear/kernel.hpp"
 
 namespace nybble::gpu::blackwell {
 
@@ -48,16 +49,10 @@ struct alignas(16) OperandTile {
   }
 };
 
-/// Calls `visitor` with the traits of a format that is nvfp4 or mxfp4.
-template <class Visitor>
-decltype(auto) visit_fp4(Format format, Visitor&& visitor) {
-  return format == Format::kNvfp4 ? visitor(Nvfp4{}) : visitor(Mxfp4{});
-}
-
 /// The tiles of one matrix, in either form, as scratch. Global scales are left out.
 std::shared_ptr<void> arrange(const PackedView& matrix, Side side, const Stream& stream);
 
-/// A multiply whose operands have been arranged. An item of its schedule is one row of tiles of each.
+/// A multiply whose operands have been arranged.
 struct Fp4Multiply : Problem {
   const void* w_tiles = nullptr;
   const void* x_tiles = nullptr;
@@ -71,10 +66,23 @@ struct Fp4Multiply : Problem {
 
 using Fp4Launcher = void (*)(const Fp4Multiply&, const Stream&);
 
-void launch_tcgen05(const Fp4Multiply& problem, const Stream& stream);
-void launch_scaled_mma(const Fp4Multiply& problem, const Stream& stream);
+/// An item is one row of tiles of each operand.
+Schedule fp4_schedule(const Linear& problem);
+std::optional<Plan> plan_fp4(const Request& request);
 
-/// Arranges both operands and launches. `x` stands in for `problem.x`.
-void multiply(Fp4Launcher launcher, const QuantizedView& x, const Linear& problem, const Stream& stream);
+/// Arranges both operands and launches.
+void multiply(Fp4Launcher launcher, const Problem& problem, const Stream& stream);
+
+/// The row of the kernel called `kName`.
+template <const std::string_view& kName, Fp4Launcher kLauncher>
+Kernel fp4_kernel() {
+  return {.name = std::string(kName),
+          .reads = Reads::kCodes,
+          .is_opt_in = true,
+          .runs_on = [](const Gpu& gpu) { return fp4_kernel_name(gpu) == kName; },
+          .plan = plan_fp4,
+          .launch = [](const Problem& problem, const Plan&,
+                       const Stream& stream) { multiply(kLauncher, problem, stream); }};
+}
 
 }  // namespace nybble::gpu::blackwell

@@ -3,17 +3,17 @@
 // What both FP4 x FP4 kernels do around their matrix instructions: bring tiles into a ring of stages, and
 // store sums. All of it also runs on sm_90.
 
-#include "gpu/linear/fp4/operands.hpp"
-#include "gpu/linear/ending.hpp"
 #include "gpu/hopper/async.hpp"
 #include "gpu/hopper/ring.hpp"
+#include "gpu/linear/ending.hpp"
+#include "gpu/linear/fp4/operands.hpp"
 
 namespace nybble::gpu::blackwell {
 
 /// Calls `body` with each of this block's items. Every role of a kernel walks the same ones.
 template <class Body>
 NYBBLE_DEVICE void for_each_item(const Problem& p, Body&& body) {
-  if (p.offsets != nullptr) __builtin_unreachable();  // which spares each role the code that finds experts
+  if (p.groups.exist()) __builtin_unreachable();  // which spares each role the code that finds experts
   NYBBLE_NO_UNROLL
   for (uint32_t item = block_index(); item < p.schedule.items(); item += grid_blocks())
     body(WorkFinder(p).find(item));
@@ -86,7 +86,7 @@ class StripOutput {
         NYBBLE_UNROLL
         for (int i = 4; i < kUnits * 4; ++i) sums[i - 4] = sums[i];
       }
-    } else if (p_.y.dtype == DType::kBFloat16) {
+    } else if (p_.ending.y.dtype == DType::kBFloat16) {
       as<BFloat16>().store_pairs<kUnits>(token, sums);
     } else {
       as<Float16>().store_pairs<kUnits>(token, sums);

@@ -4,16 +4,19 @@
 // Tile     64 weight rows x 64 tokens x 64 of K, both operands widened to float32 in shared memory.
 // Thread   4 rows, 16 apart, x 8 neighbouring tokens. Threads whose tokens do not exist skip the arithmetic.
 
-#include "gpu/packed/tiles.hpp"
-#include "gpu/linear/work.hpp"
+#include "gpu/linear/kernel.hpp"
+#include "gpu/linear/mend.hpp"
 
 namespace nybble::gpu {
 namespace {
 
+constexpr int kFmaTokens = 64;
+constexpr int kFmaResident = 4;
+
 template <class F>
 struct FmaLinear {
   static constexpr int kThreads = kTileSlots;
-  static constexpr int kBlocksPerMultiprocessor = 4;
+  static constexpr int kBlocksPerMultiprocessor = kFmaResident;
   static constexpr int kRows = 4;
   static constexpr int kTokens = 8;
   static constexpr int kRowThreads = kPanelRows / kRows;
@@ -43,21 +46,34 @@ struct FmaLinear {
       for (int i = static_cast<int>(thread_index()); i < work.tokens * kTileCols; i += kThreads) {
         const int64_t col = k_tile * kTileCols + i % kTileCols;
         x[i / kTileCols * kStride + i % kTileCols] =
-            col < q.cols
-                ? load_float(p.x.data, p.x.dtype, (work.first_token + i / kTileCols) * p.x.stride + col)
-                : 0;
+            col < q.cols ? load_float(p.x.values.data, p.x.values.dtype,
+                                      (work.first_token + i / kTileCols) * p.x.values.stride + col)
+                         : 0;
       }
       sync_block();
       if (token < work.tokens) multiply_tile(w + row * kStride, x + token * kStride, sums);
     }
 
+    // The sums go through shared memory, so that one copy of the ending serves them all.
+    sync_block();
     NYBBLE_UNROLL
-    for (int i = 0; i < kRows * kTokens; ++i) {
-      const int64_t out_row = work.first_row + row + i % kRows * kRowThreads;
-      if (out_row < q.rows && token + i / kRows < work.tokens) {
-        store(work.first_token + token + i / kRows, work.matrix, out_row, part, work.multiplies,
-              work.multiplies ? sums[i % kRows][i / kRows] : work.fill);
-      }
+    for (int i = 0; i < kRows * kTokens; ++i)
+      w[(token + i / kRows) * kStride + row + i % kRows * kRowThreads] = sums[i % kRows][i / kRows];
+    sync_block();
+    finish(work, part, w);
+  }
+
+  /// A thread finishes tokens of one row.
+  NYBBLE_DEVICE void finish(const Work& work, int part, const float* sums) const {
+    const int own_row = static_cast<int>(thread_index() % kPanelRows);
+    const int row = work.first_row + own_row;
+    if (row >= p.w.quantized.rows) return;
+    const RowTerms terms = RowTerms::of(p, work, row);
+    NYBBLE_NO_UNROLL
+    for (int token = static_cast<int>(thread_index() / kPanelRows); token < work.tokens;
+         token += kThreads / kPanelRows) {
+      if (!store_one(p, work, part, token, row, sums[token * kStride + own_row], terms))
+        Mender<F, false>(p, work).mend(token, row);
     }
   }
 
@@ -93,51 +109,33 @@ struct FmaLinear {
       }
     }
   }
-
-  NYBBLE_DEVICE_COLD void store(int64_t token, int64_t matrix, int64_t row, int part, bool is_sum,
-                                float value) const {
-    const int64_t index = matrix * p.w.quantized.rows + row;
-    if (is_sum) value = p.x_scale.at(token).apply(p.w.quantized.global.at(index).apply(value));
-    if (is_sum && part == 0 && p.bias != nullptr) value += load_float(p.bias, p.bias_dtype, index);
-    store_float(p.y.data, p.y.dtype, part * p.split_stride + token * p.y.stride + row, value);
-  }
 };
 
-struct SumSplits {
-  static constexpr int kThreads = 256;
-  static constexpr int kBlocksPerMultiprocessor = 1;
+std::optional<Plan> plan_fma(const Request& request) {
+  constexpr double kTileCycles = 5000;
+  std::optional<Plan> best;
+  request.for_each_split(kMaxMemorySplit, 2, [&](int split) {
+    const Schedule s = request.schedule(kPanelRows, kFmaTokens, split);
+    const int64_t rounds = ceil_div(request.blocks_each(s), kFmaResident);
+    keep_cheaper(best, {.schedule = s,
+                        .blocks = s.items() * split,
+                        .cycles = real(rounds * ceil_div(request.k_tiles, split)) * kTileCycles +
+                                  request.summing_cycles(split)});
+  });
+  return best;
+}
 
-  const float* parts;
-  int split;
-  int64_t tokens;
-  int64_t rows;
-  Rows y;
-
-  NYBBLE_DEVICE void operator()() const {
-    release_successor();
-    wait_for_predecessor();
-    const int64_t i = grid_thread_index();
-    if (i >= tokens * rows) return;
-    float sum = parts[i];
-    for (int part = 1; part < split; ++part) sum += parts[part * tokens * rows + i];
-    store_float(y.data, y.dtype, i / rows * y.stride + i % rows, sum);
-  }
-};
-
-}  // namespace
-
-void launch_fma(const Problem& problem, const Launch& plan, const Stream& stream) {
+void launch_fma(const Problem& problem, const Plan& plan, const Stream& stream) {
   PackedView unscaled = problem.w;
   unscaled.quantized.global = {};
-  visit_weight_format(unscaled.quantized.format, [&]<class F>(F) {
-    launch(FmaLinear<F>{problem, TileReader<F>(unscaled)}, {plan.blocks, FmaLinear<F>::kSharedBytes}, stream);
+  visit_format_with<&FormatFacts::multiplies>(unscaled.quantized.format, [&]<class F>(F) {
+    launch(FmaLinear<F>{problem, TileReader<F>(unscaled, DType::kFloat32)},
+           {plan.blocks, FmaLinear<F>::kSharedBytes}, stream);
   });
 }
 
-void sum_splits(const Linear& problem, const float* parts, int split, const Stream& stream) {
-  const int64_t rows = problem.w.quantized.rows;
-  launch(SumSplits{parts, split, problem.tokens, rows, problem.y},
-         {.blocks = ceil_div(problem.tokens * rows, SumSplits::kThreads), .overlaps = true}, stream);
-}
+}  // namespace
+
+Kernel fma_kernel() { return {.name = "fma", .plan = plan_fma, .launch = launch_fma}; }
 
 }  // namespace nybble::gpu

@@ -8,15 +8,31 @@
 // Keeps    Sums are float32, and teams are added in order, so reruns match bit for bit.
 
 #include "gpu/linear/decoders/decoders.hpp"
-#include "gpu/linear/ending.hpp"
+#include "gpu/linear/kernel.hpp"
+#include "gpu/linear/mend.hpp"
 #include "gpu/platform/hip/matrix.hpp"
 
 namespace nybble::gpu {
 namespace {
 
+/// A block has `teams` teams of `row_waves` waves, and
+/// the teams take turns along K.
+struct MatrixShape {
+  int tokens;
+  int row_waves;
+  int teams;
+
+  static constexpr int kWaveRows = 32;
+
+  [[nodiscard]] constexpr int rows() const { return row_waves * kWaveRows; }
+  [[nodiscard]] constexpr int waves() const { return row_waves * teams; }
+  [[nodiscard]] constexpr int sums_bytes() const { return teams * tokens * rows() * 4; }
+};
+
 template <Decoding kDecoding, class T, MatrixShape kShape>
 struct MatrixLinear {
   using Decode = Decoder<kDecoding, T>;
+  static_assert(WeightDecoder<Decode>);
 
   static constexpr int kThreads = kShape.waves() * kWaveSize;
   static constexpr int kRows = kShape.rows();
@@ -46,13 +62,14 @@ struct MatrixLinear {
   };
 
   Problem p;
+  typename Decode::Constants constants = Decode::constants_for(p);
 
   NYBBLE_DEVICE void operator()() const {
     if constexpr (Matrix::kExists) run();
   }
 
   NYBBLE_DEVICE void run() const {
-    const Decode decoder{{p, shared_memory()}};
+    Decode decoder{{p, constants, shared_memory()}};
     const auto [work, part] = find_own_work(p);
     if (work.tokens == 0) return;
     const int wave = static_cast<int>(thread_index() / kWaveSize);
@@ -65,7 +82,7 @@ struct MatrixLinear {
     Stage next{};
     if (turn.k_tile < tiles.end) next = load(decoder, work, row, turn);
     decoder.prepare(kThreads);
-    typename Decode::Rows rows = decoder.rows(work, row, turn.k_tile);
+    typename Decode::RowState rows = decoder.rows(work, row, turn.k_tile);
     Sums sums = {};
     NYBBLE_NO_UNROLL
     for (; turn.k_tile < tiles.end; turn = turn.next()) {
@@ -107,7 +124,8 @@ struct MatrixLinear {
     for (int batch = 0; batch < kBatches; ++batch) {
       // Lanes past the last token repeat it, and their sums go nowhere.
       const int token = work.first_token + lesser(batch * Matrix::kLines + Matrix::line(), work.tokens - 1);
-      stage.x[batch] = at<Step>(p.x.data, (token * p.x.stride + turn.k_tile * kTileCols + step * 16) * 2);
+      stage.x[batch] =
+          at<Step>(p.x.values.data, (token * p.x.values.stride + turn.k_tile * kTileCols + step * 16) * 2);
     }
     return stage;
   }
@@ -139,42 +157,66 @@ struct MatrixLinear {
     const int own_row = static_cast<int>(thread_index() % kRows);
     const int row = work.first_row + own_row;
     if (row >= p.w.quantized.rows) return;
-    const RowTerms terms = RowTerms::of(p, work, row, part == 0);
+    const RowTerms terms = RowTerms::of(p, work, row);
     NYBBLE_NO_UNROLL
     for (int token = static_cast<int>(thread_index() / kRows); token < work.tokens;
          token += kThreads / kRows) {
       float sum = 0;
       for (const auto& of_team : partial) sum += of_team[token][own_row];
-      store_one(p, work, part, token, row, sum, terms);
+      if (!store_one(p, work, part, token, row, sum, terms))
+        Mender<typename Decode::Tiled>(p, work).mend(token, row);
     }
   }
 };
 
-}  // namespace
+/// No AMD GPU has been timed: these rates come from counting instructions.
+template <Decoding kDecoding, MatrixShape kShape>
+std::optional<Plan> plan_matrix(const Request& request) {
+  constexpr double kWavesAtOnce = 4;
+  constexpr double kTileCycles = 400 + 8 * kShape.tokens;  // for a wave to decode and multiply one tile of K
+  if (!request.suits_tensor_cores()) return {};
+  std::optional<Plan> best;
+  request.for_each_split(kMaxMemorySplit, 4 * kShape.teams, [&](int split) {
+    const Schedule s = request.schedule(kShape.rows(), kShape.tokens, split);
+    const double loop =
+        real(ceil_div(request.k_tiles, split * kShape.teams)) *
+        overlapped(kLoadCycles, real(request.blocks_each(s) * kShape.waves()) / kWavesAtOnce * kTileCycles);
+    keep_cheaper(best, {.schedule = s,
+                        .blocks = s.items() * split,
+                        .threads = kShape.waves() * request.gpu.wave_size,
+                        .shared_bytes = greater(kTableBytes<kDecoding>, kShape.sums_bytes()),
+                        .cycles = overlapped(loop, request.memory_cycles()) + request.summing_cycles(split)});
+  });
+  return best;
+}
 
-template <MatrixShape kShape>
-void launch_matrix(const Problem& problem, const Launch& plan, const Stream& stream) {
-  const Grid grid{.blocks = plan.blocks,
-                  .shared_bytes = plan.shared_bytes,
-                  .threads = kShape.waves() * stream.gpu().wave_size};
+template <Decoding kDecoding, MatrixShape kShape>
+void launch_matrix(const Problem& problem, const Plan& plan, const Stream& stream) {
   with_activation_type(problem, [&]<class T>(T) {
-    using enum Decoding;
-    switch (problem.constants.decoding) {
-      case kNvfp4:
-        return launch(MatrixLinear<kNvfp4, T, kShape>{problem}, grid, stream);
-      case kMxfp4:
-        return launch(MatrixLinear<kMxfp4, T, kShape>{problem}, grid, stream);
-      case kMxfp8:
-        return launch(MatrixLinear<kMxfp8, T, kShape>{problem}, grid, stream);
-      case kFp8:
-        return launch(MatrixLinear<kFp8, T, kShape>{problem}, grid, stream);
-      case kCodeBook:
-        return launch(MatrixLinear<kCodeBook, T, kShape>{problem}, grid, stream);
-    }
+    launch(MatrixLinear<kDecoding, T, kShape>{problem}, {plan.blocks, plan.shared_bytes, plan.threads},
+           stream);
   });
 }
 
-template void launch_matrix<kMatrix16>(const Problem&, const Launch&, const Stream&);
-template void launch_matrix<kMatrix64>(const Problem&, const Launch&, const Stream&);
+bool has_matrix_unit(const Gpu& gpu) { return has_matrix_instructions(gpu.code); }
+
+template <Decoding kDecoding, MatrixShape... kShapes>
+Kernels matrix_rows() {
+  return {Kernel{.name = tile_name("matrix", kShapes.tokens, kShapes.rows()),
+                 .reads = Reads::kPaddedValues,
+                 .runs_on = has_matrix_unit,
+                 .plan = plan_matrix<kDecoding, kShapes>,
+                 .launch = launch_matrix<kDecoding, kShapes>}...};
+}
+
+constexpr MatrixShape kFewTokens{.tokens = 16, .row_waves = 1, .teams = 8};
+constexpr MatrixShape kManyTokens{.tokens = 64, .row_waves = 4, .teams = 1};
+
+}  // namespace
+
+Kernels matrix_kernels(Decoding decoding) {
+  const auto rows = []<Decoding kDecoding>() { return matrix_rows<kDecoding, kFewTokens, kManyTokens>(); };
+  return for_each_decoding(rows).at(static_cast<size_t>(decoding));
+}
 
 }  // namespace nybble::gpu

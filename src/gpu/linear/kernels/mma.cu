@@ -10,14 +10,33 @@
 // Keeps    Sums are float32, and teams are added in order, so reruns match bit for bit.
 
 #include "gpu/linear/decoders/decoders.hpp"
-#include "gpu/linear/ending.hpp"
+#include "gpu/linear/decoders/staged_strip.hpp"
+#include "gpu/linear/kernel.hpp"
+#include "gpu/linear/mend.hpp"
 
 namespace nybble::gpu {
 namespace {
 
+struct MmaShape {
+  int tokens;
+  int row_waves;
+  int max_teams;
+  int stages;
+
+  static constexpr int kWaveRows = 32;
+
+  [[nodiscard]] constexpr int rows() const { return row_waves * kWaveRows; }
+
+  [[nodiscard]] constexpr int stage_bytes(const TileLayout& layout) const {
+    return tokens * kTileCols * 2 +
+           rows() * (layout.code_tile_bytes + layout.scale_tile_bytes()) / kPanelRows;
+  }
+};
+
 template <Decoding kDecoding, class T, MmaShape kShape>
 struct MmaLinear {
   using Decode = Decoder<kDecoding, T>;
+  static_assert(WeightDecoder<Decode>);
 
   static constexpr int kTeamThreads = kShape.row_waves * kWaveSize;
   static constexpr int kThreads = kShape.max_teams * kTeamThreads;
@@ -30,8 +49,10 @@ struct MmaLinear {
   static constexpr int kScalesAt = kCodesAt + kShape.row_waves * kWaveCodeBytes;
 
   using Sums = float[kStrips][kGroups * 4];
+  using Spoiled = std::array<SpoiledUnits, kStrips>;
 
   Problem p;
+  typename Decode::Constants constants = Decode::constants_for(p);
 
   /// Where a thread stands in its block, and its wave in the weight.
   struct Place {
@@ -43,7 +64,7 @@ struct MmaLinear {
   };
 
   NYBBLE_DEVICE void operator()() const {
-    const Decode decoder{{p, shared_memory()}};
+    Decode decoder{{p, constants, shared_memory()}};
     const OwnWork own = find_own_work(p);
     const Work& work = own.work;
     const int part = own.part;
@@ -52,7 +73,7 @@ struct MmaLinear {
     const auto tiles = TileRange<int>::of(work, p.layout.k_tiles, part, p.schedule.split);
 
     const int stage_bytes = kShape.stage_bytes(p.layout);
-    uint8_t* rings = shared_memory() + table_bytes(kDecoding);
+    uint8_t* rings = shared_memory() + Decode::kTableBytes;
     uint8_t* ring = rings + place.team * kShape.stages * stage_bytes;
     const auto fetch = [&](int stage, int k_tile) {
       if (k_tile < tiles.end) copy_tile(ring + stage * stage_bytes, place, work, k_tile);
@@ -64,12 +85,10 @@ struct MmaLinear {
     decoder.prepare(static_cast<int>(block_threads()));
 
     const auto row_of = [&](int strip) { return place.row + strip * kStripRows + place.lane / 4 * 2; };
-    const auto terms_of = [&](int strip, int side) {
-      return RowTerms::of(p, work, row_of(strip) + side, part == 0);
-    };
+    const auto terms_of = [&](int strip, int side) { return RowTerms::of(p, work, row_of(strip) + side); };
     const RowTerms terms[kStrips][2] = {{terms_of(0, 0), terms_of(0, 1)}, {terms_of(1, 0), terms_of(1, 1)}};
-    typename Decode::Rows rows[kStrips] = {decoder.rows(work, row_of(0), k_tile),
-                                           decoder.rows(work, row_of(1), k_tile)};
+    typename Decode::RowState rows[kStrips] = {decoder.rows(work, row_of(0), k_tile),
+                                               decoder.rows(work, row_of(1), k_tile)};
     Sums sums = {};
     for (int stage = 0; k_tile - place.team < tiles.end; k_tile += place.teams) {
       wait_for_copies<kShape.stages - 2>();
@@ -85,7 +104,10 @@ struct MmaLinear {
     const auto epilogue_of = [&](int strip) {
       return Epilogue<T>(p, work, row_of(strip), terms[strip][0], terms[strip][1], part);
     };
-    write({epilogue_of(0), epilogue_of(1)}, rings, place, sums);
+    const Spoiled spoiled = write({epilogue_of(0), epilogue_of(1)}, rings, place, sums);
+    NYBBLE_NO_UNROLL
+    for (int strip = 0; strip < kStrips; ++strip)
+      Mender<typename Decode::Tiled>(p, work).mend_units(strip == 0 ? spoiled[0] : spoiled[1], row_of(strip));
   }
 
   [[nodiscard]] NYBBLE_DEVICE Place place_in(const Work& work) const {
@@ -105,8 +127,8 @@ struct MmaLinear {
         p.w.tiles + p.layout.code_offset(panel, 0) + chunk_offset(row % kPanelRows, 0) + lane_index() * 16,
         p.w.tiles + p.layout.scale_offset(panel, 0) + Decode::scale_offset(p, row % kPanelRows, 0) +
             lane_index() * 16,
-        static_cast<const uint8_t*>(p.x.data) + (work.first_token + member / 8) * p.x.stride * 2 +
-            member % 8 * 16};
+        static_cast<const uint8_t*>(p.x.values.data) +
+            (work.first_token + member / 8) * p.x.values.stride * 2 + member % 8 * 16};
   }
 
   /// A wave copies its own codes and scales; the team shares the copying of activations.
@@ -132,11 +154,12 @@ struct MmaLinear {
     NYBBLE_UNROLL
     for (int ahead = 0; ahead < kShape.tokens; ahead += kTokensPerPass) {
       if (token + ahead < work.tokens)
-        copy_async(staged_x + ahead * kTokenBytes, x + int64_t{static_cast<int>(p.x.stride)} * (ahead * 2));
+        copy_async(staged_x + ahead * kTokenBytes,
+                   x + int64_t{static_cast<int>(p.x.values.stride)} * (ahead * 2));
     }
   }
 
-  NYBBLE_DEVICE void multiply_tile(const Decode& decoder, typename Decode::Rows (&rows)[kStrips],
+  NYBBLE_DEVICE void multiply_tile(const Decode& decoder, typename Decode::RowState (&rows)[kStrips],
                                    const uint8_t* stage, const Place& place, int k_tile, Sums& sums) const {
     Chunk a[kStrips][kTileSteps];
     NYBBLE_UNROLL
@@ -170,14 +193,15 @@ struct MmaLinear {
   }
 
   /// Teams exchange their sums through the stages' memory, and each finishes a share of them.
-  NYBBLE_DEVICE void write(const Epilogue<T> (&epilogues)[kStrips], uint8_t* memory, const Place& place,
-                           Sums& sums) const {
+  NYBBLE_DEVICE Spoiled write(const Epilogue<T> (&epilogues)[kStrips], uint8_t* memory, const Place& place,
+                              Sums& sums) const {
     const int token = place.lane % 4 * 2;
+    Spoiled spoiled{};
     if (kShape.max_teams == 1 && p.stores_pairs) {
       NYBBLE_UNROLL
       for (int strip = 0; strip < kStrips; ++strip)
-        epilogues[strip].template store_pairs<kGroups>(token, sums[strip]);
-      return;
+        spoiled[strip] = epilogues[strip].template store_pairs<kGroups>(token, sums[strip]);
+      return spoiled;
     }
     const auto slot = [&](int team, int group) -> FourSums& {
       return at<FourSums>(memory, ((team * kGroups + group) * kTeamThreads + place.member) * 16);
@@ -199,26 +223,74 @@ struct MmaLinear {
         for (int team = 1; team < place.teams; ++team)
           total += slot(i / kGroups * place.teams + team, i % kGroups);
         if (first + i / kGroups == 0)
-          epilogues[0].store(token + i % kGroups * 8, total);
+          spoiled[0] |= epilogues[0].store(token + i % kGroups * 8, total);
         else
-          epilogues[1].store(token + i % kGroups * 8, total);
+          spoiled[1] |= epilogues[1].store(token + i % kGroups * 8, total);
       }
     }
+    return spoiled;
   }
 };
 
-}  // namespace
+template <Decoding kDecoding, MmaShape kShape>
+std::optional<Plan> plan_mma(const Request& request) {
+  constexpr double kProductsPerCycle = 800;  // with kBusyWaves at work
+  constexpr double kBusyWaves = 8;
+  constexpr int kDecodingTokens = 24;  // Decoding a tile takes as long as multiplying it by so many.
+  constexpr int kTables = kTableBytes<kDecoding>;
+  if (!request.suits_tensor_cores() || (request.gpu.has_wgmma && !request.is_forced())) return {};
+
+  const int ring_bytes = kShape.stages * kShape.stage_bytes(request.problem.layout);
+  const int most_teams = lesser(kShape.max_teams, (request.gpu.shared_per_block - kTables) / ring_bytes);
+  if (most_teams == 0) return {};
+  std::optional<Plan> best;
+  request.for_each_split(kMaxMemorySplit, 8, [&](int split) {
+    const Schedule s = request.schedule(kShape.rows(), kShape.tokens, split);
+    const int64_t blocks_each = request.blocks_each(s);
+    const int64_t tiles = ceil_div(request.k_tiles, split);
+    const auto teams =
+        static_cast<int>(lesser(lesser<int64_t>(most_teams, tiles), ceil_div(kShape.max_teams, blocks_each)));
+    const int shared_bytes = kTables + teams * ring_bytes;
+    const int64_t resident = lesser<int64_t>(blocks_each, request.blocks_that_fit(shared_bytes));
+    const double busy = std::sqrt(lesser(real(resident * teams * kShape.row_waves) / kBusyWaves, 1.0));
+    const double tile =
+        kShape.rows() * kTileCols * (kShape.tokens + kDecodingTokens) / (kProductsPerCycle * busy);
+    keep_cheaper(best, {.schedule = s,
+                        .blocks = s.items() * split,
+                        .threads = teams * kShape.row_waves * kWaveSize,
+                        .shared_bytes = shared_bytes,
+                        .cycles = overlapped(real(blocks_each) * (real(tiles) * tile + kBlockCycles),
+                                             request.memory_cycles()) +
+                                  kLaunchCycles + request.summing_cycles(split)});
+  });
+  return best;
+}
 
 template <Decoding kDecoding, MmaShape kShape>
-void launch_mma(const Problem& problem, const Launch& plan, const Stream& stream) {
-  const Grid grid{.blocks = plan.blocks,
-                  .shared_bytes = plan.shared_bytes,
-                  .threads = plan.teams * kShape.row_waves * kWaveSize};
+void launch_mma(const Problem& problem, const Plan& plan, const Stream& stream) {
+  const Grid grid{.blocks = plan.blocks, .shared_bytes = plan.shared_bytes, .threads = plan.threads};
   with_activation_type(problem,
                        [&]<class T>(T) { launch(MmaLinear<kDecoding, T, kShape>{problem}, grid, stream); });
 }
 
-template void launch_mma<Decoding::NYBBLE_DECODING, kMma64>(const Problem&, const Launch&, const Stream&);
-template void launch_mma<Decoding::NYBBLE_DECODING, kMma128>(const Problem&, const Launch&, const Stream&);
+template <Decoding kDecoding, MmaShape... kShapes>
+Kernels mma_rows() {
+  return {Kernel{.name = "mma_" + std::to_string(kShapes.tokens),
+                 .reads = Reads::kPaddedValues,
+                 .plan = plan_mma<kDecoding, kShapes>,
+                 .launch = launch_mma<kDecoding, kShapes>}...};
+}
+
+constexpr MmaShape kNarrow{.tokens = 64, .row_waves = 2, .max_teams = 4, .stages = 4};
+constexpr MmaShape kWide{.tokens = 128, .row_waves = 4, .max_teams = 1, .stages = 3};
+
+}  // namespace
+
+template <Decoding kDecoding>
+Kernels mma_kernels() {
+  return mma_rows<kDecoding, kNarrow, kWide>();
+}
+
+template Kernels mma_kernels<Decoding::NYBBLE_DECODING>();
 
 }  // namespace nybble::gpu

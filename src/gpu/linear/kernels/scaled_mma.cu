@@ -5,9 +5,9 @@
 // Roles    One warp copies. Eight each multiply 32 rows by 64 tokens, and store them.
 // Keeps    Each thread releases a stage after its own last read. K is never split, so reruns match.
 
-#include "gpu/linear/fp4/pipeline.hpp"
 #include "gpu/blackwell/scaled_mma.hpp"
 #include "gpu/hopper/fence.hpp"
+#include "gpu/linear/fp4/pipeline.hpp"
 
 namespace nybble::gpu::blackwell {
 namespace {
@@ -93,13 +93,16 @@ struct ScaledMmaLinear {
   }
 };
 
-}  // namespace
-
 void launch_scaled_mma(const Fp4Multiply& problem, const Stream& stream) {
   visit_fp4(problem.w.quantized.format, [&]<class F>(F) {
-    using Kernel = ScaledMmaLinear<F>;
-    launch(Kernel{problem}, {problem.blocks(stream.gpu()), sizeof(typename Kernel::Shared)}, stream);
+    using Body = ScaledMmaLinear<F>;
+    launch(Body{problem}, {problem.blocks(stream.gpu()), sizeof(typename Body::Shared)}, stream);
   });
 }
 
+}  // namespace
 }  // namespace nybble::gpu::blackwell
+
+nybble::gpu::Kernel nybble::gpu::scaled_mma_kernel() {
+  return blackwell::fp4_kernel<blackwell::kScaledMmaName, blackwell::launch_scaled_mma>();
+}

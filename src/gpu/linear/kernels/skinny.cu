@@ -11,14 +11,30 @@
 //          is touched before the previous kernel ends.
 
 #include "gpu/linear/decoders/decoders.hpp"
-#include "gpu/linear/ending.hpp"
+#include "gpu/linear/kernel.hpp"
+#include "gpu/linear/mend.hpp"
 
 namespace nybble::gpu {
 namespace {
 
+/// `depth` tiles of 4-bit codes are in flight for each wave.
+struct SkinnyShape {
+  int tokens;
+  int strips;
+  int depth;
+
+  static constexpr int kMaxWaves = 16;
+
+  [[nodiscard]] constexpr int rows() const { return strips * kStripRows; }
+  /// Floats between two tokens' partial sums, which then fall in different banks.
+  [[nodiscard]] constexpr int stride() const { return rows() + 4; }
+  [[nodiscard]] constexpr int wave_bytes() const { return tokens * stride() * 4; }
+};
+
 template <Decoding kDecoding, class T, SkinnyShape kShape>
 struct SkinnyLinear {
   using Decode = Decoder<kDecoding, T>;
+  static_assert(WeightDecoder<Decode>);
 
   static constexpr int kThreads = SkinnyShape::kMaxWaves * kWaveSize;
   static constexpr int kBlocksPerMultiprocessor = 1;
@@ -45,9 +61,10 @@ struct SkinnyLinear {
   };
 
   Problem p;
+  typename Decode::Constants constants = Decode::constants_for(p);
 
   NYBBLE_DEVICE void operator()() const {
-    const Decode decoder{{p, shared_memory()}};
+    Decode decoder{{p, constants, shared_memory()}};
     const int wave = static_cast<int>(thread_index() / kWaveSize);
     const int waves = static_cast<int>(block_threads() / kWaveSize);
     const int row = lane_index() / 4 * 2;
@@ -71,8 +88,8 @@ struct SkinnyLinear {
     load_batch(k_tile);
     decoder.prepare(waves * kWaveSize);
     const int out_row = work.first_row + static_cast<int>(thread_index() % kRows);
-    const RowTerms terms = RowTerms::of(p, work, out_row, part == 0);
-    typename Decode::Rows rows[kStrips];
+    const RowTerms terms = RowTerms::of(p, work, out_row);
+    typename Decode::RowState rows[kStrips];
     NYBBLE_UNROLL
     for (int s = 0; s < kStrips; ++s)
       rows[s] = decoder.rows(work, work.first_row + s * kStripRows + row, k_tile);
@@ -92,7 +109,7 @@ struct SkinnyLinear {
     }
 
     // Through shared memory as [wave][token][row], so that a thread finishes tokens of one row.
-    auto* partial = &at<float>(shared_memory(), table_bytes(kDecoding));
+    auto* partial = &at<float>(shared_memory(), Decode::kTableBytes);
     NYBBLE_UNROLL
     for (int s = 0; s < kStrips; ++s) {
       if constexpr (Decode::kScalesSums) scale_sums<kGroups * 4>(sums[s][0], rows[s].scale);
@@ -113,7 +130,8 @@ struct SkinnyLinear {
       NYBBLE_UNROLL
       for (int w = 0; w < SkinnyShape::kMaxWaves; ++w)
         sum += w < waves ? column[w * kShape.tokens * kShape.stride()] : 0;
-      store_one(p, work, part, token, out_row, sum, terms);
+      if (!store_one(p, work, part, token, out_row, sum, terms))
+        Mender<typename Decode::Tiled>(p, work).mend(token, out_row);
     }
   }
 
@@ -126,8 +144,8 @@ struct SkinnyLinear {
     for (int group = 0; group < kGroups; ++group) {
       // Lanes past the last token repeat it, and their sums go nowhere.
       const int token = work.first_token + lesser(group * 8 + lane_index() / 4, work.tokens - 1);
-      sources.x[group] =
-          static_cast<const uint8_t*>(p.x.data) + (token * p.x.stride + k_tile * kTileCols + step * 16) * 2;
+      sources.x[group] = static_cast<const uint8_t*>(p.x.values.data) +
+                         (token * p.x.values.stride + k_tile * kTileCols + step * 16) * 2;
     }
     return sources;
   }
@@ -153,7 +171,7 @@ struct SkinnyLinear {
   }
 
   NYBBLE_DEVICE void multiply(const Stage& stage, const Decode& decoder,
-                              typename Decode::Rows (&rows)[kStrips], int k_tile, int step,
+                              typename Decode::RowState (&rows)[kStrips], int k_tile, int step,
                               Sums& sums) const {
     NYBBLE_UNROLL
     for (int s = 0; s < kStrips; ++s) {
@@ -200,23 +218,84 @@ struct SkinnyLinear {
   }
 };
 
-}  // namespace
+template <Decoding kDecoding, SkinnyShape kShape>
+std::optional<Plan> plan_skinny(const Request& request) {
+  constexpr int kMostTokens = 48;              // Beyond this, reading the weights again and again never pays.
+  constexpr double kChunkCycles = 0.8;         // to decode a chunk's worth of one row
+  constexpr double kProductCycles = 1 / 32.0;  // to multiply one row of a tile by one token
+  constexpr double kTableBytesPerCycle = 40;
+  constexpr double kCrowding = 1.08;     // of L2, by more than 8 tokens that every block reads again
+  constexpr double kAloneCycles = 1500;  // that the next launch loses if it finds no room beside this one...
+  constexpr double kBesideCycles = 300;  // ...and if it does
+  constexpr int kTables = kTableBytes<kDecoding>;
+
+  const TileLayout& layout = request.problem.layout;
+  if (!request.suits_tensor_cores() || (kTables > 0 && layout.blocks_per_tile > 1)) return {};
+  const int64_t tokens = request.group_tokens;
+  if (!request.is_forced() && (kShape.tokens == 8 ? tokens > 8 : tokens <= 8 || tokens > kMostTokens))
+    return {};
+
+  const double chunks = layout.code_tile_bytes / double{kChunkPlaneBytes};
+  const double latency = kLoadCycles / std::ceil(kShape.depth / chunks);
+  const double spills =
+      kShape.strips * chunks > 4 ? 2 : 1;  // Four strips of 8-bit codes do not fit the registers.
+  const double wave_tile =
+      spills * (kShape.rows() * (kChunkCycles * chunks + kShape.tokens * kProductCycles) + kShape.tokens);
+  const double memory = request.memory_cycles() * (kShape.tokens > 8 ? kCrowding : 1);
+  const double edges = kBlockCycles + kTables / kTableBytesPerCycle +
+                       (request.experts > 0 ? kFindExpertCycles * kPanelRows / kShape.rows() : 0);
+  std::optional<Plan> best;
+  request.for_each_split(kMaxMemorySplit, 32, [&](int split) {
+    const Schedule s = request.schedule(kShape.rows(), kShape.tokens, split);
+    const int64_t blocks_each = request.blocks_each(s);
+    // With room for two, the GPU would double blocks up even when each could have a multiprocessor.
+    for (int waves = blocks_each == 1 ? SkinnyShape::kMaxWaves : 4; waves <= SkinnyShape::kMaxWaves;
+         waves *= 2) {
+      const int shared_bytes = kTables + waves * kShape.wave_bytes();
+      const int fit = lesser(SkinnyShape::kMaxWaves / waves, request.blocks_that_fit(shared_bytes));
+      if (fit == 0) continue;
+      const int64_t resident = lesser<int64_t>(fit, blocks_each);
+      const double loop = real(ceil_div(request.k_tiles, split * waves)) *
+                          std::hypot(latency, real(resident * waves) * wave_tile);
+      keep_cheaper(best,
+                   {.schedule = s,
+                    .blocks = s.items() * split,
+                    .threads = waves * kWaveSize,
+                    .shared_bytes = shared_bytes,
+                    .cycles = overlapped(real(ceil_div(blocks_each, resident)) * (loop + edges), memory) +
+                              (fit == 1 ? kAloneCycles : kBesideCycles) + request.summing_cycles(split)});
+    }
+  });
+  return best;
+}
 
 template <Decoding kDecoding, SkinnyShape kShape>
-void launch_skinny(const Problem& problem, const Launch& plan, const Stream& stream) {
-  const Grid grid{.blocks = plan.blocks,
-                  .shared_bytes = plan.shared_bytes,
-                  .threads = plan.teams * kWaveSize,
-                  .overlaps = true};
+void launch_skinny(const Problem& problem, const Plan& plan, const Stream& stream) {
+  const Grid grid{
+      .blocks = plan.blocks, .shared_bytes = plan.shared_bytes, .threads = plan.threads, .overlaps = true};
   with_activation_type(
       problem, [&]<class T>(T) { launch(SkinnyLinear<kDecoding, T, kShape>{problem}, grid, stream); });
 }
 
-template void launch_skinny<Decoding::NYBBLE_DECODING, kSkinny8>(const Problem&, const Launch&,
-                                                                 const Stream&);
-template void launch_skinny<Decoding::NYBBLE_DECODING, kSkinny16>(const Problem&, const Launch&,
-                                                                  const Stream&);
-template void launch_skinny<Decoding::NYBBLE_DECODING, kSkinny8Tall>(const Problem&, const Launch&,
-                                                                     const Stream&);
+template <Decoding kDecoding, SkinnyShape... kShapes>
+Kernels skinny_rows() {
+  return {Kernel{.name = tile_name("skinny", kShapes.tokens, kShapes.rows()),
+                 .reads = Reads::kPaddedValues,
+                 .plan = plan_skinny<kDecoding, kShapes>,
+                 .launch = launch_skinny<kDecoding, kShapes>}...};
+}
+
+constexpr SkinnyShape kEight{.tokens = 8, .strips = 2, .depth = 2};
+constexpr SkinnyShape kSixteen{.tokens = 16, .strips = 2, .depth = 1};
+constexpr SkinnyShape kEightTall{.tokens = 8, .strips = 4, .depth = 1};
+
+}  // namespace
+
+template <Decoding kDecoding>
+Kernels skinny_kernels() {
+  return skinny_rows<kDecoding, kEight, kSixteen, kEightTall>();
+}
+
+template Kernels skinny_kernels<Decoding::NYBBLE_DECODING>();
 
 }  // namespace nybble::gpu

@@ -110,13 +110,16 @@ struct Tcgen05Linear {
   }
 };
 
-}  // namespace
-
 void launch_tcgen05(const Fp4Multiply& problem, const Stream& stream) {
   visit_fp4(problem.w.quantized.format, [&]<class F>(F) {
-    using Kernel = Tcgen05Linear<F>;
-    launch(Kernel{problem}, {problem.blocks(stream.gpu()), sizeof(typename Kernel::Shared)}, stream);
+    using Body = Tcgen05Linear<F>;
+    launch(Body{problem}, {problem.blocks(stream.gpu()), sizeof(typename Body::Shared)}, stream);
   });
 }
 
+}  // namespace
 }  // namespace nybble::gpu::blackwell
+
+nybble::gpu::Kernel nybble::gpu::tcgen05_kernel() {
+  return blackwell::fp4_kernel<blackwell::kTcgen05Name, blackwell::launch_tcgen05>();
+}

@@ -13,18 +13,47 @@
 //          previous kernel ends.
 // Avoids   Anything that compiles to a call, such as exact or 64-bit division: it would serialize the wgmmas.
 
-#include "gpu/linear/decoders/decoders.hpp"
-#include "gpu/linear/ending.hpp"
 #include "gpu/hopper/async.hpp"
 #include "gpu/hopper/ring.hpp"
 #include "gpu/hopper/wgmma.hpp"
+#include "gpu/linear/decoders/decoders.hpp"
+#include "gpu/linear/decoders/staged_strip.hpp"
+#include "gpu/linear/kernel.hpp"
+#include "gpu/linear/mend.hpp"
 
 namespace nybble::gpu {
 namespace {
 
+constexpr int kMaxWgmmaStages = 15;
+
+struct WgmmaShape {
+  int tokens;
+  int groups;  ///< Warpgroups that multiply, a panel each.
+  int stage_tiles;
+
+  /// Narrow kernels are bound by weight traffic: their stages are long, and two blocks can share a
+  /// multiprocessor. Wide ones are bound by the tensor cores.
+  static constexpr WgmmaShape of(int tokens) { return {tokens, 2, tokens <= 16 ? 4 : tokens <= 128 ? 2 : 1}; }
+
+  [[nodiscard]] constexpr int rows() const { return groups * kPanelRows; }
+  [[nodiscard]] constexpr int most_resident() const { return tokens <= 64 ? 2 : 1; }
+
+  /// For barriers and plans. Like the next two, a multiple of the swizzle's period.
+  [[nodiscard]] constexpr int header_bytes() const { return 1024 + groups * 1024; }
+
+  [[nodiscard]] constexpr int panels_bytes(const TileLayout& layout) const {
+    return round_up(stage_tiles * groups * (layout.code_tile_bytes + layout.scale_tile_bytes()), 1024);
+  }
+
+  [[nodiscard]] constexpr int stage_bytes(const TileLayout& layout) const {
+    return panels_bytes(layout) + stage_tiles * tokens * kTileCols * 2;
+  }
+};
+
 template <Decoding kDecoding, class T, WgmmaShape kShape>
 struct WgmmaLinear {
   using Decode = Decoder<kDecoding, T>;
+  static_assert(WeightDecoder<Decode>);
 
   static constexpr int kWarps = kShape.groups * 4;  // that multiply
   static constexpr int kCopyWarp = kWarps;
@@ -40,7 +69,7 @@ struct WgmmaLinear {
   static constexpr int kCodeTileBytes = Decode::kChunks * kChunkPlaneBytes;
   static constexpr int kPanelCodeBytes = kShape.stage_tiles * kCodeTileBytes;
   static constexpr int kScalesAt = kShape.groups * kPanelCodeBytes;
-  static constexpr int kStagesAt = kShape.header_bytes() + table_bytes(kDecoding);
+  static constexpr int kStagesAt = kShape.header_bytes() + Decode::kTableBytes;
   static constexpr int kPlans = 2;
 
   /// This block's share of an item.
@@ -49,7 +78,8 @@ struct WgmmaLinear {
     TileRange<int> tiles;
   };
 
-  struct Plan {
+  /// What the planning warp tells those that multiply.
+  struct Brief {
     Share share;
     RowTerms terms[kShape.rows()];
   };
@@ -60,12 +90,13 @@ struct WgmmaLinear {
     Barrier planned[kPlans];
     Barrier plan_read[kPlans];
     Barrier sums_arrived;
-    Plan plans[kPlans];
+    Brief plans[kPlans];
   };
   static_assert(sizeof(Header) <= kShape.header_bytes());
 
   CUtensorMap x_map;
   Problem p;
+  typename Decode::Constants constants = Decode::constants_for(p);
   int stages;
   int stage_bytes;
   int x_at;        ///< Within a stage.
@@ -78,7 +109,7 @@ struct WgmmaLinear {
 
   [[nodiscard]] NYBBLE_DEVICE Share share_of(WorkFinder& finder, uint32_t item) const {
     Work work = finder.find(item);
-    if (p.offsets == nullptr && work.tokens > 0) {
+    if (!p.groups.exist() && work.tokens > 0) {
       // The copy engine is slow to fill rows past the end, so the last tile steps back to end on the last
       // token. What it then shares with the tile before, both write, with the same bits.
       work.first_token += work.tokens - box_tokens;
@@ -89,7 +120,7 @@ struct WgmmaLinear {
 
   NYBBLE_DEVICE void operator()() const {
     const int warp = shuffle(static_cast<int>(thread_index()) / kWaveSize, 0);
-    const Decode decoder{{p, shared_memory() + kShape.header_bytes()}};
+    Decode decoder{{p, constants, shared_memory() + kShape.header_bytes()}};
     release_successor();
     if (warp == 0) init_barriers();
     if (warp == kCopyWarp && elect_one()) prefetch_tensor_map(x_map);
@@ -106,7 +137,7 @@ struct WgmmaLinear {
     if (warp > kPlanWarp) return;
 
     WorkFinder finder(p);
-    if (p.offsets != nullptr) {
+    if (p.groups.exist()) {
       wait_for_predecessor();
       finder.start();
     }
@@ -153,7 +184,7 @@ struct WgmmaLinear {
       if (share.work.tokens > 0)
         terms[i] = RowTerms::of(p, share.work, share.work.first_row + i * kWaveSize + lane_index());
     }
-    Plan& next = header().plans[ring.index];
+    Brief& next = header().plans[ring.index];
     header().plan_read[ring.index].wait(ring.parity ^ 1);
     if (lane_index() == 0) next.share = share;
     NYBBLE_UNROLL
@@ -210,7 +241,7 @@ struct WgmmaLinear {
     const int token = lane_index() % 4 * 2;
     Ring ring;
     for (Ring plans;; plans.advance(kPlans)) {
-      const Plan& current = header().plans[plans.index];
+      const Brief& current = header().plans[plans.index];
       header().planned[plans.index].wait(plans.parity);
       const Work& work = current.share.work;
       const int tokens = shuffle(work.tokens, 0);  // shuffled values are known to be uniform
@@ -219,16 +250,21 @@ struct WgmmaLinear {
       float sums[kUnits * 4] = {};
       multiply(decoder, decoder.rows(work, work.first_row + row, tiles.begin), tiles, warp, ring, sums);
       const Epilogue<T> epilogue(p, work, work.first_row + row, current.terms[row], current.terms[row + 1]);
-      if (p.schedule.split > 1) return finish_split(epilogue, warp, sums);
-      if (p.stores_pairs) {
-        epilogue.template store_pairs<kUnits>(token, sums);
+      SpoiledUnits spoiled = 0;
+      if (p.schedule.split > 1) {
+        spoiled = finish_split(epilogue, warp, sums);
+      } else if (p.stores_pairs) {
+        spoiled = epilogue.template store_pairs<kUnits>(token, sums);
       } else {
         FourSums spilled[kUnits];
         NYBBLE_UNROLL
         for (int unit = 0; unit < kUnits; ++unit) spilled[unit] = FourSums::of(sums + unit * 4);
         NYBBLE_NO_UNROLL
-        for (int unit = 0; unit * 8 < tokens; ++unit) epilogue.store_any(unit * 8 + token, spilled[unit]);
+        for (int unit = 0; unit * 8 < tokens; ++unit)
+          spoiled |= epilogue.store_any(unit * 8 + token, spilled[unit]);
       }
+      if (spoiled != 0) Mender<typename Decode::Tiled>(p, work).mend_units(spoiled, work.first_row + row);
+      if (p.schedule.split > 1) return;
       header().plan_read[plans.index].arrive();
     }
   }
@@ -239,7 +275,7 @@ struct WgmmaLinear {
   }
 
   /// The main loop. One batch of steps is decoded while the one before is multiplied.
-  NYBBLE_DEVICE void multiply(const Decode& decoder, typename Decode::Rows rows, TileRange<int> tiles,
+  NYBBLE_DEVICE void multiply(const Decode& decoder, typename Decode::RowState rows, TileRange<int> tiles,
                               int warp, Ring& ring, float* sums) const {
     constexpr int kBatch = 2;
     const int codes_at = warp / 4 * kPanelCodeBytes + warp % 4 * kStripBytes;
@@ -295,7 +331,7 @@ struct WgmmaLinear {
                         kStagesAt + ((round * p.schedule.split + sender) * kWaveSize + lane_index()) * 16);
   }
 
-  NYBBLE_DEVICE void finish_split(const Epilogue<T>& epilogue, int warp, const float* sums) const {
+  NYBBLE_DEVICE SpoiledUnits finish_split(const Epilogue<T>& epilogue, int warp, const float* sums) const {
     const int split = p.schedule.split;
     const auto rounds_before = [&](int unit) {
       return p.schedule.divide_by_split(unit + split - 1 - cluster_rank());
@@ -316,6 +352,7 @@ struct WgmmaLinear {
         send(&place, sums + unit * 4, header().sums_arrived, owner);
     }
     header().sums_arrived.wait(0);
+    SpoiledUnits spoiled = 0;
     // A few rounds at once hide the latency of shared memory.
     constexpr int kAtOnce = lesser(kUnits / 2, 4);
     NYBBLE_NO_UNROLL
@@ -329,51 +366,117 @@ struct WgmmaLinear {
       NYBBLE_UNROLL
       for (int i = 0; i < kAtOnce; ++i) {
         if (round + i < end)
-          epilogue.store(((round + i) * split + cluster_rank() - warp * kUnits) * 8 + lane_index() % 4 * 2,
-                         totals[i]);
+          spoiled |= epilogue.store(
+              ((round + i) * split + cluster_rank() - warp * kUnits) * 8 + lane_index() % 4 * 2, totals[i]);
       }
     }
+    return spoiled;
   }
 };
 
-}  // namespace
+/// With `resident` blocks on each multiprocessor.
+template <Decoding kDecoding, WgmmaShape kShape>
+std::optional<Plan> plan_wgmma_as(const Request& request, int split, int resident) {
+  constexpr double kTileCycles = 225 + 3.65 * kShape.tokens;  // to decode and multiply one tile of K
+  constexpr double kPairedShare = 0.92;  // of that, when a second block fills the gaps between the wgmmas
+  constexpr double kLookUpCycles = 500;  // for a code book's tile...
+  constexpr double kPairedLookUpCycles = 380;                 // ...and beside a second block
+  constexpr double kStoreCycles = 500 + 4.5 * kShape.tokens;  // to end an item without a split
+  constexpr double kClusterCycles = 3500;                     // to end one with a split...
+  constexpr double kExchangeCycles = 33.0 * kShape.tokens;    // ...and to send all of its sums
+  constexpr double kHiddenEndings = 0.6;  // the share of later endings that a second block works through
+  constexpr int kTables = kTableBytes<kDecoding>;
+
+  const Gpu& gpu = request.gpu;
+  const Schedule s = request.schedule(kShape.rows(), kShape.tokens, split);
+  const int64_t items = request.likely_items(s);
+  const int clusters = gpu.clusters.at(split);
+  // A lone block takes all of shared memory: given room, the GPU doubles blocks up and leaves others idle.
+  if (resident > 1 && (items * split * 4 < gpu.multiprocessors * 5 || (split > 1 && split % 2 == 1)))
+    return {};
+  const int fixed_bytes = kShape.header_bytes() + kTables;
+  const int stage_bytes = kShape.stage_bytes(request.problem.layout);
+  const int room = gpu.shared_per_multiprocessor / resident - kReservedSharedBytes - fixed_bytes;
+  const int stages = lesser(room / stage_bytes, kMaxWgmmaStages);
+  const int sums_bytes = split == 1 ? 0 : round_up(kShape.groups * kShape.tokens / 2, split) * 512;
+  if (clusters == 0 || stages < 3) return {};
+
+  const int64_t slots = int64_t{clusters} * resident;
+  int64_t launched = s.items();
+  if (split == 1)
+    launched = request.experts > 0 ? lesser(launched, slots) : ceil_div(items, ceil_div(items, slots));
+
+  const double look_up = kTables == 0 ? 0 : resident == 1 ? kLookUpCycles : kPairedLookUpCycles;
+  const double tile = overlapped(kTileCycles * (resident == 1 ? 1 : kPairedShare), look_up);
+  const double ending = split == 1 ? kStoreCycles : kClusterCycles + kExchangeCycles * (split - 1) / split;
+  const double rounds = real(ceil_div(items, clusters));
+  const double exposed_endings = resident > 1 ? kHiddenEndings + (1 - kHiddenEndings) * rounds
+                                 : split > 1  ? 2 * rounds - 1
+                                              : rounds;
+  return Plan{
+      .schedule = s,
+      .blocks = launched * split,
+      .stages = stages,
+      .shared_bytes = fixed_bytes + greater(stages * stage_bytes, sums_bytes),
+      .cycles = overlapped(rounds * real(ceil_div(request.k_tiles, split)) * tile, request.memory_cycles()) +
+                exposed_endings * ending + kBlockCycles + (request.experts > 0 ? kFindExpertCycles : 0)};
+}
 
 template <Decoding kDecoding, WgmmaShape kShape>
-void launch_wgmma(const Problem& problem, const Launch& plan, const Stream& stream) {
+std::optional<Plan> plan_wgmma(const Request& request) {
+  const int64_t tokens = request.group_tokens;
+  const bool is_plausible =
+      kShape.tokens < 2 * greater<int64_t>(tokens, 16) && kShape.tokens * 8 >= lesser<int64_t>(tokens, 1024);
+  if (!request.suits_tensor_cores() || (!is_plausible && !request.is_forced())) return {};
+  std::optional<Plan> best;
+  request.for_each_split(kMaxClusterSize, 4, [&](int split) {
+    for (int resident = 1; resident <= kShape.most_resident(); ++resident) {
+      if (const std::optional<Plan> plan = plan_wgmma_as<kDecoding, kShape>(request, split, resident))
+        keep_cheaper(best, *plan);
+    }
+  });
+  return best;
+}
+
+template <Decoding kDecoding, WgmmaShape kShape>
+void launch_wgmma(const Problem& problem, const Plan& plan, const Stream& stream) {
   const auto box_tokens = static_cast<int>(lesser<int64_t>(kShape.tokens, problem.tokens));
   const Grid grid{.blocks = plan.blocks,
                   .shared_bytes = plan.shared_bytes,
                   .cluster = problem.schedule.split,
                   .overlaps = true};
-  const auto run = [&]<class T>(T) {
+  with_activation_type(problem, [&]<class T>(T) {
     launch(
-        WgmmaLinear<kDecoding, T, kShape>{
-            .x_map = swizzled_tensor_map(problem.x, problem.tokens, problem.w.quantized.cols, box_tokens),
-            .p = problem,
-            .stages = plan.stages,
-            .stage_bytes = kShape.stage_bytes(problem.layout),
-            .x_at = kShape.panels_bytes(problem.layout),
-            .box_tokens = box_tokens},
+        WgmmaLinear<kDecoding, T, kShape>{.x_map = swizzled_tensor_map(problem.x.values, problem.tokens,
+                                                                       problem.w.quantized.cols, box_tokens),
+                                          .p = problem,
+                                          .stages = plan.stages,
+                                          .stage_bytes = kShape.stage_bytes(problem.layout),
+                                          .x_at = kShape.panels_bytes(problem.layout),
+                                          .box_tokens = box_tokens},
         grid, stream);
-  };
-  with_activation_type(problem, run);
+  });
 }
 
-template void launch_wgmma<Decoding::NYBBLE_DECODING, WgmmaShape::of(16)>(const Problem&, const Launch&,
-                                                                          const Stream&);
-template void launch_wgmma<Decoding::NYBBLE_DECODING, WgmmaShape::of(32)>(const Problem&, const Launch&,
-                                                                          const Stream&);
-template void launch_wgmma<Decoding::NYBBLE_DECODING, WgmmaShape::of(64)>(const Problem&, const Launch&,
-                                                                          const Stream&);
-template void launch_wgmma<Decoding::NYBBLE_DECODING, WgmmaShape::of(96)>(const Problem&, const Launch&,
-                                                                          const Stream&);
-template void launch_wgmma<Decoding::NYBBLE_DECODING, WgmmaShape::of(128)>(const Problem&, const Launch&,
-                                                                           const Stream&);
-template void launch_wgmma<Decoding::NYBBLE_DECODING, WgmmaShape::of(160)>(const Problem&, const Launch&,
-                                                                           const Stream&);
-template void launch_wgmma<Decoding::NYBBLE_DECODING, WgmmaShape::of(192)>(const Problem&, const Launch&,
-                                                                           const Stream&);
-template void launch_wgmma<Decoding::NYBBLE_DECODING, WgmmaShape::of(256)>(const Problem&, const Launch&,
-                                                                           const Stream&);
+bool has_wgmma(const Gpu& gpu) { return gpu.has_wgmma; }
+
+template <Decoding kDecoding, int... kTokens>
+Kernels wgmma_rows() {
+  return {Kernel{.name = tile_name("wgmma", kTokens, WgmmaShape::of(kTokens).rows()),
+                 .reads = Reads::kAlignedValues,
+                 .splits_in_clusters = true,
+                 .runs_on = has_wgmma,
+                 .plan = plan_wgmma<kDecoding, WgmmaShape::of(kTokens)>,
+                 .launch = launch_wgmma<kDecoding, WgmmaShape::of(kTokens)>}...};
+}
+
+}  // namespace
+
+template <Decoding kDecoding>
+Kernels wgmma_kernels() {
+  return wgmma_rows<kDecoding, 16, 32, 64, 96, 128, 160, 192, 256>();
+}
+
+template Kernels wgmma_kernels<Decoding::NYBBLE_DECODING>();
 
 }  // namespace nybble::gpu

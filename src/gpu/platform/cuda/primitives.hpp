@@ -22,13 +22,16 @@ __global__ void __launch_bounds__(Kernel::kThreads, Kernel::kBlocksPerMultiproce
   kernel();
 }
 
-/// `configured` remembers, by device, that the function's shared memory limit has been raised.
+/// By device: one more than the id of the latest context in which a function's shared memory limit was
+/// raised.
+using ConfiguredContexts = std::array<std::atomic<uint64_t>, 16>;
+
 void launch_function(const void* function, const void* argument, const Grid& grid, const Stream& stream,
-                     std::atomic<uint64_t>& configured);
+                     ConfiguredContexts& configured);
 
 template <class Kernel>
 void launch(const Kernel& kernel, Grid grid, const Stream& stream) {
-  static std::atomic<uint64_t> configured;
+  static ConfiguredContexts configured;
   if (grid.threads == 0) grid.threads = Kernel::kThreads;
   launch_function(reinterpret_cast<const void*>(&entry<Kernel>), &kernel, grid, stream, configured);
 }

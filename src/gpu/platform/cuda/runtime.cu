@@ -3,6 +3,7 @@
 #include <sstream>
 
 #include "gpu/platform/cuda/check.hpp"
+#include "gpu/platform/cuda/driver.hpp"
 #include "gpu/primitives.hpp"
 #include "gpu/targets.hpp"
 
@@ -57,6 +58,43 @@ Gpu with_launch_facts(Gpu gpu) {
   return gpu;
 }
 
+/// Retained on first use, and never released, as the runtime does.
+CUcontext primary_context(int index) {
+  struct Slot {
+    std::once_flag once;
+    CUcontext context = nullptr;
+  };
+  static auto* slots = new Slot[gpus().size()];  // Never freed: a static tensor may be released last of all.
+  Slot& slot = slots[index];
+  std::call_once(slot.once, [&] {
+    CUdevice device = 0;
+    driver().device_at(&device, index);
+    driver().retain_primary_context(&slot.context, device);
+  });
+  return slot.context;
+}
+
+/// Makes a context of the device current: the caller's own if it is on that device, else the primary one.
+/// Returns whether it pushed one, for `leave_device` to pop. cudaSetDevice will not do: it drops the caller's
+/// context, and switching back creates one on a device that may never have been used.
+bool enter_device(int index) {
+  CUcontext current = nullptr;
+  driver().current_context(&current);
+  if (current != nullptr) {
+    CUdevice wanted = 0;
+    CUdevice found = 0;
+    driver().device_at(&wanted, index);
+    if (driver().current_device.unchecked(&found) == CUDA_SUCCESS && found == wanted) return false;
+  }
+  driver().push_context(primary_context(index));
+  return true;
+}
+
+void leave_device(bool pushed) {
+  CUcontext popped = nullptr;
+  if (pushed) static_cast<void>(driver().pop_context.unchecked(&popped));
+}
+
 /// Asked on a device's first use, so that listing devices starts no context on any.
 const Gpu& ready_gpu(int index) {
   struct Slot {
@@ -91,30 +129,28 @@ Stream::Stream(const Call& call) : call_(call) {
   const int index = call.device.index;
   if (int count = 0; gpus().empty()) check(cudaGetDeviceCount(&count), "find a device");
   check_usable(call.device);
-  check(cudaGetDevice(&previous_device_), "read the current device");
-  check(cudaSetDevice(index), "select a device");  // also binds the context on a new thread
+  to_restore_ = enter_device(index) ? 1 : 0;
   try {
     gpu_ = &ready_gpu(index);
   } catch (...) {
-    cudaSetDevice(previous_device_);
+    leave_device(to_restore_ != 0);
     throw;
   }
 }
 
-Stream::~Stream() {
-  if (previous_device_ != call_.device.index) cudaSetDevice(previous_device_);
-}
+Stream::~Stream() { leave_device(to_restore_ != 0); }
 
 std::shared_ptr<void> Stream::allocate(size_t bytes) const {
   if (bytes == 0) return nullptr;
   void* data = nullptr;
   check(cudaMallocAsync(&data, bytes, handle_of(context())), "allocate memory");
   return {data, [stream = handle_of(context()), index = call_.device.index](void* memory) {
-            int current = index;
-            cudaGetDevice(&current);
-            cudaSetDevice(index);
-            cudaFreeAsync(memory, stream);
-            cudaSetDevice(current);
+            try {
+              const bool pushed = enter_device(index);
+              cudaFreeAsync(memory, stream);
+              leave_device(pushed);
+            } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the driver has shut down, and freed it.
+            }
           }};
 }
 
@@ -131,13 +167,15 @@ void Stream::synchronize() const {
 }
 
 void launch_function(const void* function, const void* argument, const Grid& grid, const Stream& stream,
-                     std::atomic<uint64_t>& configured) {
+                     ConfiguredContexts& configured) {
   constexpr int kSharedWithoutAsking = 48 * 1024;
   const Gpu& gpu = stream.gpu();
-  const uint64_t bit = gpu.device.index < 64 ? uint64_t{1} << gpu.device.index : 0;
-  if (grid.shared_bytes > kSharedWithoutAsking && (configured & bit) == 0) {
-    allow_all_shared_memory(function, gpu);
-    configured |= bit;
+  if (grid.shared_bytes > kSharedWithoutAsking) {
+    unsigned long long context = 0;
+    driver().context_id(nullptr, &context);
+    std::atomic<uint64_t>& latest = configured.at(gpu.device.index % configured.size());
+    if (latest != context + 1) allow_all_shared_memory(function, gpu);
+    latest = context + 1;
   }
   if (grid.blocks > std::numeric_limits<int>::max())
     check(cudaErrorInvalidConfiguration, "launch so many blocks");

@@ -1,12 +1,10 @@
 #include "gpu/platform/hip/library.hpp"
 
-#include <dlfcn.h>
-#include <link.h>
-
 #include <cstdlib>
 #include <list>
 
 #include "core/fail.hpp"
+#include "os/library.hpp"
 
 namespace nybble::gpu {
 namespace {
@@ -31,21 +29,13 @@ std::list<Binary>& binaries() {
 
 /// Two runtimes in one process share neither memory nor streams, so a loaded one, such as PyTorch's, wins.
 void* open_runtime() {
-  std::string loaded;
-  dl_iterate_phdr(
-      [](dl_phdr_info* object, size_t, void* found) {
-        const std::string_view path = object->dlpi_name;
-        if (!path.substr(path.rfind('/') + 1).starts_with("libamdhip64")) return 0;
-        *static_cast<std::string*>(found) = path;
-        return 1;
-      },
-      &loaded);
+  const std::string loaded = os::find_loaded_library("libamdhip64");
   const std::vector<std::string> names =
       loaded.empty()
           ? std::vector<std::string>{"libamdhip64.so.7", "libamdhip64.so.6", "/opt/rocm/lib/libamdhip64.so"}
           : std::vector{loaded};
   for (const std::string& name : names) {
-    if (void* runtime = dlopen(name.c_str(), RTLD_LAZY | RTLD_LOCAL)) return runtime;
+    if (void* runtime = os::load_library(name)) return runtime;
   }
   fail<Error>(
       "no HIP runtime loads (tried {}); install ROCm 6 or later, or add its folder to LD_LIBRARY_PATH",
@@ -65,7 +55,7 @@ struct Symbol {
 HipLibrary load() {
   void* runtime = open_runtime();
   const auto find = [&](const char* name) {
-    const Symbol symbol{dlsym(runtime, name)};
+    const Symbol symbol{os::find_symbol(runtime, name)};
     if (symbol.address == nullptr) fail<Error>("the HIP runtime has no {}; use ROCm 6 or later", name);
     return symbol;
   };

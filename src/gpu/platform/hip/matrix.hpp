@@ -11,7 +11,6 @@
 // gfx11     32     1, which both repeat 1             2 * i + lane / 16
 // gfx12     32     2                    2             8 * (lane / 16) + i
 
-#include "gpu/linear/problem.hpp"
 #include "gpu/primitives.hpp"
 
 namespace nybble::gpu {

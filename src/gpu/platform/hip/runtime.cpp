@@ -60,12 +60,12 @@ Stream::Stream(const Call& call) : call_(call) {
   if (gpus().empty()) count_devices();
   check_usable(call.device);
   gpu_ = &gpus()[call.device.index];
-  check(hip_library().get_device(&previous_device_), "read the current device");
+  check(hip_library().get_device(&to_restore_), "read the current device");
   check(hip_library().set_device(call.device.index), "select a device");
 }
 
 Stream::~Stream() {
-  if (previous_device_ != call_.device.index) hip_library().set_device(previous_device_);
+  if (to_restore_ != call_.device.index) hip_library().set_device(to_restore_);
 }
 
 // Not from the stream's pool, whose users report lost writes and crashes under ROCm 7.

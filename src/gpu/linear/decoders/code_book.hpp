@@ -1,0 +1,157 @@
+#pragma once
+
+// nf4 and fp4. A byte of codes indexes a table of pairs. Each bank has its own copy, so look-ups never
+// conflict. The scale enters as two terms, so that a weight is rounded twice: in the table, and once it is
+// scaled.
+
+#include "gpu/linear/decoders/interface.hpp"
+
+namespace nybble::gpu {
+
+/// The code book, rounded to the activation type.
+using NarrowBook = std::array<uint16_t, 16>;
+
+template <class T>
+struct Decoder<Decoding::kCodeBook, T> : DecoderBase<Nf4, 0, NarrowBook> {
+  static constexpr bool kLooksUp = true;
+  static constexpr int kEntryBytes = 128;
+  static constexpr int kPairTableBytes = 256 * kEntryBytes;
+  static constexpr int kTableBytes = kPairTableBytes + 256 * sizeof(float);  // The rest is for nested scales.
+
+  /// Both rows' scales: floats, or two nested codes in the first word.
+  struct alignas(8) Staged {
+    uint32_t word[2];
+  };
+  /// Each term has the first row in its low half.
+  struct Scale {
+    uint32_t high, low;
+  };
+  struct RowState {
+    const float* nested[2];  ///< The nested scale of each row's first block...
+    int into_group[2];       ///< ...and that block's place among those that share it.
+    float offset;
+  };
+
+  float normalize = 1;  ///< As in Rescaling.
+
+  static NarrowBook constants_for(const Problem& problem) {
+    NarrowBook book{};
+    for (size_t code = 0; code < book.size(); ++code)
+      book.at(code) = static_cast<uint16_t>(T::encode(problem.nibble_values.at(code)));
+    return book;
+  }
+
+  static NYBBLE_DEVICE int scale_tile(const Problem& p, int k_tile) { return k_tile >> p.layout.scale_shift; }
+  static NYBBLE_DEVICE int scale_tile_bytes(const Problem& p) { return p.layout.scale_tile_bytes(); }
+  static NYBBLE_DEVICE int scale_offset(const Problem& p, int row, int step) {
+    return scale_place(row, block_of(p, step), p.layout.blocks_per_tile) * p.layout.scale_bytes;
+  }
+
+  NYBBLE_DEVICE void prepare(int threads) {
+    if constexpr (!kIsBf16<T>) normalize = p.rescaling->normalize;
+    constexpr uint32_t kChunksPerEntry = kEntryBytes / sizeof(Chunk);
+    const uint32_t value = constants[lane_index() % 16];
+    NYBBLE_NO_UNROLL
+    for (uint32_t i = thread_index(); i < 256 * kChunksPerEntry; i += threads) {
+      const int byte = static_cast<int>(i / kChunksPerEntry);
+      const uint32_t pair = shuffle(value, byte % 16) | shuffle(value, byte / 16) << 16;
+      at<Chunk>(tables, i * sizeof(Chunk)) = {{pair, pair, pair, pair}};
+    }
+    NYBBLE_NO_UNROLL
+    for (uint32_t i = thread_index(); is_nested() && i < 256; i += threads) {
+      at<float>(tables, kPairTableBytes + i * 4) = p.w.quantized.code_book[i];
+    }
+    sync_first(threads);
+  }
+
+  [[nodiscard]] NYBBLE_DEVICE RowState rows(const Work& work, int row, int /*first_tile*/) const {
+    const int matrix = work.matrix;
+    const QuantizedView& q = p.w.quantized;
+    RowState result{};
+    if (!is_nested()) return result;
+    NYBBLE_UNROLL
+    for (int side = 0; side < 2; ++side) {
+      const auto block = static_cast<uint64_t>(matrix * q.rows + lesser<int64_t>(row + side, q.rows - 1)) *
+                         p.layout.blocks_per_row;
+      result.nested[side] = q.nested_scales + block / NestedScales::kBlockSize;
+      result.into_group[side] = static_cast<int>(block % NestedScales::kBlockSize);
+    }
+    result.offset = *q.nested_offset;
+    return result;
+  }
+
+  [[nodiscard]] NYBBLE_DEVICE Staged read_step(const uint8_t* scales) const {
+    return is_nested() ? Staged{{at<uint16_t>(scales)}} : at<Staged>(scales);
+  }
+
+  /// Both rows' scales, times `normalize`.
+  NYBBLE_DEVICE void values(Staged staged, const RowState& rows, int k_tile, int step,
+                            float (&value)[2]) const {
+    value[0] = float_of(staged.word[0]);
+    value[1] = float_of(staged.word[1]);
+    if (is_nested()) {
+      const int block = lesser(scale_tile(p, k_tile) * p.layout.blocks_per_tile + block_of(p, step),
+                               p.layout.blocks_per_row - 1);
+      NYBBLE_UNROLL
+      for (int side = 0; side < 2; ++side) {
+        const uint32_t group =
+            static_cast<uint32_t>(rows.into_group[side] + block) / NestedScales::kBlockSize;
+        const float entry = at<float>(tables, dot_bytes(staged.word[0], 4U << (side * 8), kPairTableBytes));
+        value[side] = NestedScales::decode(entry, rows.nested[side][group], rows.offset);
+      }
+    }
+    if constexpr (!kIsBf16<T>) {
+      for (float& v : value) v *= normalize;
+    }
+  }
+
+  [[nodiscard]] NYBBLE_DEVICE Scale scale(Staged staged, const RowState& rows, int k_tile, int step) const {
+    float value[2];
+    values(staged, rows, k_tile, step, value);
+    // Truncating cannot overflow, and the low term makes up for it.
+    const uint32_t high = kIsBf16<T> ? bits_of(value[0]) >> 16 | (bits_of(value[1]) & 0xFFFF0000)
+                                     : round_pair<T>(value[0], value[1]);
+    return {high,
+            round_pair<T>(value[0] - widen<T>(high, Half::kLow), value[1] - widen<T>(high, Half::kHigh))};
+  }
+
+  NYBBLE_DEVICE void tile_scales(const uint8_t* tile, int row, const RowState& rows, int k_tile,
+                                 Scale (&scales)[kTileSteps]) const {
+    const auto of_step = [&](int step) {
+      return scale(read_step(tile + scale_offset(p, row, step)), rows, k_tile, step);
+    };
+    scales[0] = scales[1] = of_step(0);
+    scales[2] = scales[3] = p.layout.blocks_per_tile == 1 ? scales[0] : of_step(2);
+  }
+
+  /// Four pairs, not yet scaled.
+  [[nodiscard]] NYBBLE_DEVICE Chunk entries(uint32_t word) const {
+    Chunk result;
+    NYBBLE_UNROLL
+    for (int pair = 0; pair < 4; ++pair) {
+      result.word[pair] =
+          at<uint32_t>(tables, dot_bytes(word, uint32_t{kEntryBytes} << (pair * 8), thread_index() % 32 * 4));
+    }
+    return result;
+  }
+
+  [[nodiscard]] NYBBLE_DEVICE Chunk operand(const Chunk* codes, int word, Scale scale) const {
+    Chunk pairs = entries(codes->word[word]);
+    NYBBLE_UNROLL
+    for (int pair = 0; pair < 4; ++pair) {
+      const auto half = static_cast<Half>(pair % 2);
+      uint32_t& entry = pairs.word[pair];
+      entry = multiply_add_pairs<T>(entry, broadcast(scale.high, half),
+                                    multiply_pairs<T>(entry, broadcast(scale.low, half)));
+    }
+    return pairs;
+  }
+
+ private:
+  [[nodiscard]] NYBBLE_DEVICE bool is_nested() const { return p.layout.scale_bytes == 1; }
+  static NYBBLE_DEVICE int block_of(const Problem& p, int step) {
+    return step / 2 & (p.layout.blocks_per_tile - 1);
+  }
+};
+
+}  // namespace nybble::gpu

@@ -1,0 +1,106 @@
+#pragma once
+
+// A decoder turns chunks of codes into a tensor core's left operand, in registers. `T` is the activation
+// type, and packed/rescaling.hpp explains the scaling.
+
+#include <concepts>
+
+#include "gpu/linear/decoding.hpp"
+#include "gpu/linear/work.hpp"
+
+namespace nybble::gpu {
+
+template <Decoding kDecoding, class T>
+struct Decoder;
+
+/// A kernel makes one decoder, and a `RowState` for each pair of rows that a thread holds. `operand` turns
+/// one word of codes and its `Scale` into four pairs. A thread that holds a word of every step gets its
+/// scales from `tile_scales`; one that holds all words of one step uses `read_step` and `scale`.
+template <class D>
+concept WeightDecoder = requires(D decoder, const Problem& p, const Work& work, const uint8_t* memory,
+                                 const Chunk* codes, typename D::RowState rows, typename D::Staged staged,
+                                 typename D::Scale (&scales)[kTileSteps], int n) {
+  typename D::Tiled;  // a format whose tiles are like those that it reads
+  D::kChunks;         // of codes, for two rows and one step
+  D::kTableBytes;     // of shared memory
+  D::kScalesSums;     // if so, it also has `enter`
+  D::kLooksUp;        // if so, it also has `entries` and `values`
+  { D::constants_for(p) } -> std::same_as<typename D::Constants>;
+  decoder.prepare(n);
+  { decoder.rows(work, n, n) } -> std::same_as<typename D::RowState>;
+  { decoder.read_step(memory) } -> std::same_as<typename D::Staged>;
+  { decoder.scale(staged, rows, n, n) } -> std::same_as<typename D::Scale>;
+  decoder.tile_scales(memory, n, rows, n, scales);
+  { decoder.operand(codes, n, scales[0]) } -> std::same_as<Chunk>;
+};
+
+template <class T>
+inline constexpr bool kIsBf16 = std::is_same_v<T, BFloat16>;
+
+template <class Body>
+void with_activation_type(const Problem& p, Body&& body) {
+  if (p.x.values.dtype == DType::kBFloat16)
+    body(BFloat16{});
+  else
+    body(Float16{});
+}
+
+/// A multiplier for each of the two rows, in both halves of a pair.
+struct RowMultipliers {
+  uint32_t first, second;
+
+  /// Even pairs belong to the first row, and odd ones to the second.
+  template <class T>
+  [[nodiscard]] NYBBLE_DEVICE Chunk apply(const Chunk& pairs) const {
+    return {{scale_pairs<T>(pairs.word[0], first), scale_pairs<T>(pairs.word[1], second),
+             scale_pairs<T>(pairs.word[2], first), scale_pairs<T>(pairs.word[3], second)}};
+  }
+};
+
+/// What a decoder does unless it says otherwise. A tile has `kBlocks` one-byte scales in each row.
+template <class F, int kBlocks, class HostConstants>
+struct DecoderBase {
+  static constexpr int kChunks = F::kBits / 4;
+  static constexpr int kTableBytes = 0;
+  static constexpr bool kScalesSums = false;
+  static constexpr bool kLooksUp = false;
+
+  using Tiled = F;
+  /// What the host works out for each launch, from the format and shape. The kernel takes it as an argument.
+  using Constants = HostConstants;
+  using Staged = uint32_t;
+  using Scale = RowMultipliers;
+  struct RowState {};
+
+  const Problem& p;
+  const Constants& constants;
+  uint8_t* tables;
+
+  // As in TileLayout, but known when compiling.
+  static NYBBLE_DEVICE int scale_tile(const Problem& /*p*/, int k_tile) { return k_tile; }
+  static NYBBLE_DEVICE int scale_tile_bytes(const Problem& /*p*/) { return kBlocks * kPanelRows; }
+  static NYBBLE_DEVICE int scale_offset(const Problem& /*p*/, int row, int step) {
+    return scale_place(row, step * kBlocks / kTileSteps, kBlocks);
+  }
+
+  /// Fills the tables, and reads the rescaling. The block's first `threads` threads call it, after
+  /// wait_for_predecessor().
+  NYBBLE_DEVICE void prepare(int /*threads*/) const {}
+  /// `row` and the next. They may lie in the padding.
+  [[nodiscard]] NYBBLE_DEVICE RowState rows(const Work& /*work*/, int /*row*/, int /*first_tile*/) const {
+    return {};
+  }
+
+  [[nodiscard]] NYBBLE_DEVICE Staged read_step(const uint8_t* scales) const {
+    return kBlocks == 0 ? 0 : at<uint16_t>(scales);
+  }
+};
+
+/// Multiplies sums in mma order, where elements 0 and 1 of every four are the first row's.
+template <int kCount>
+NYBBLE_DEVICE void scale_sums(float* sums, const float (&factor)[2]) {
+  NYBBLE_UNROLL
+  for (int i = 0; i < kCount; ++i) sums[i] *= factor[i / 2 % 2];
+}
+
+}  // namespace nybble::gpu

@@ -1,0 +1,47 @@
+// The second half of a split through memory: a thread adds the parts of one output, and finishes it.
+
+#include "gpu/linear/mend.hpp"
+#include "gpu/linear/planning.hpp"
+
+namespace nybble::gpu {
+namespace {
+
+constexpr int kSumTokens = 4;
+
+template <class F>
+struct SumSplits {
+  static constexpr int kThreads = kPanelRows * kSumTokens;
+  static constexpr int kBlocksPerMultiprocessor = 1;
+
+  Problem p;
+  const float* parts;
+  int split;
+
+  NYBBLE_DEVICE void operator()() const {
+    release_successor();
+    const Work work = find_own_work(p).work;
+    const int64_t rows = p.w.quantized.rows;
+    const int row = work.first_row + static_cast<int>(thread_index() % kPanelRows);
+    const int token = static_cast<int>(thread_index() / kPanelRows);
+    wait_for_predecessor();
+    if (token >= work.tokens || row >= rows) return;
+    const RowTerms terms = RowTerms::of(p, work, row);
+    const float* first = parts + (work.first_token + token) * rows + row;
+    float sum = 0;
+    for (int part = 0; part < split; ++part) sum += first[part * p.tokens * rows];
+    if (!store_one(p, work, 0, token, row, sum, terms)) Mender<F, false>(p, work).mend(token, row);
+  }
+};
+
+}  // namespace
+
+void sum_splits(const Problem& problem, const float* parts, const Stream& stream) {
+  Problem p = problem;
+  p.schedule = Request{problem, stream.gpu(), stream.context().overrides}.schedule(kPanelRows, kSumTokens, 1);
+  visit_format_with<&FormatFacts::multiplies>(p.w.quantized.format, [&]<class F>(F) {
+    launch(SumSplits<F>{p, parts, problem.schedule.split}, {.blocks = p.schedule.items(), .overlaps = true},
+           stream);
+  });
+}
+
+}  // namespace nybble::gpu

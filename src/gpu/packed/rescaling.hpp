@@ -1,0 +1,53 @@
+#pragma once
+
+// Tensor cores take a weight as 16-bit numbers. An element's bits, moved into such a number's fields, are
+// worth the element times a small power of two; one multiply by a rescaled block scale then gives the weight
+// times 1 / restore. `pack` finds those powers from the range of the weight's scales.
+
+#include <optional>
+
+#include "gpu/runtime.hpp"
+
+namespace nybble::gpu {
+
+constexpr uint32_t both_halves(int value) { return static_cast<uint32_t>(value) * 0x10001U; }
+
+/// bfloat16 or float16.
+struct NarrowType {
+  bool is_bf16;
+  int mantissa_bits = is_bf16 ? 7 : 10;
+  int bias = is_bf16 ? 127 : 15;  ///< Also the greatest exponent.
+
+  /// The exponent of the largest multiplier: all that fits, short of taking an element past float16's range.
+  template <class Element>
+  [[nodiscard]] constexpr int top_multiplier() const {
+    return lesser(bias, bias - Element::kBias + 15 - Element::kMaxExponent);
+  }
+
+  /// Under the largest multiplier, a decoded element is worth 2^gain of itself.
+  template <class Element>
+  [[nodiscard]] constexpr int gain() const {
+    return top_multiplier<Element>() - (bias - Element::kBias);
+  }
+};
+
+/// For one weight and one NarrowType.
+struct alignas(16) Rescaling {
+  uint32_t scale_bias = 0;   ///< A pair, added to power-of-two scales once they are shifted into place.
+  uint32_t scale_floor = 0;  ///< A pair: the least such scale that has a multiplier.
+  float normalize = 1;       ///< Multiplies float scales.
+  /// The power of two that a decoded weight falls short by. It is NaN if no choice is exact: every output is
+  /// then NaN at first, and so gets mended.
+  float restore = kNan;
+};
+
+struct ExponentRange {
+  int top = 0;   ///< Of the largest block scale.
+  int span = 0;  ///< From that down to the least scale that matters.
+};
+
+/// Nothing if the GPU's tensor cores cannot take the weight exactly in that type.
+std::optional<Rescaling> rescaling_for(const QuantizedView& q, ExponentRange scales, NarrowType type,
+                                       device::Target code);
+
+}  // namespace nybble::gpu
