@@ -91,6 +91,26 @@ struct Gemm {
   [[nodiscard]] constexpr float scaled(float sum, int64_t row, int64_t col) const {
     return sum * a.scale(row) * b.scale(col);
   }
+
+  /// Whether a sum can overflow before scales bring it back. float16 and 8-bit floats are too small for that.
+  [[nodiscard]] constexpr bool may_overflow_early() const {
+    const auto is_wide = [](DType dtype) { return dtype == DType::kFloat32 || dtype == DType::kBFloat16; };
+    return (a.scales != nullptr || b.scales != nullptr) && (is_wide(a.dtype) || is_wide(b.dtype));
+  }
+
+  /// `value`, an output, unless it is not finite though all of its terms are. Then it is summed again, in
+  /// double.
+  [[nodiscard]] constexpr float mended(float value, int64_t row, int64_t col) const {
+    if (is_finite(value)) return value;
+    double sum = 0;
+    for (int64_t k = 0; k < depth; ++k) {
+      const float left = a.value(a.index(row, k));
+      const float right = b.value(b.index(col, k));
+      if (!is_finite(left) || !is_finite(right)) return value;
+      sum += double{left} * right;
+    }
+    return static_cast<float>(sum * a.scale(row) * b.scale(col));
+  }
 };
 
 class Backend {

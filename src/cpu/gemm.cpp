@@ -73,6 +73,8 @@ void gemm(const Gemm& p, const Call& call) {
     for (int row = 0; row < rows; ++row) {
       float* sums = block.sums[row];
       for (int col = 0; col < cols; ++col) sums[col] = p.scaled(sums[col], first_row + row, first_col + col);
+      for (int col = 0; col < cols && p.may_overflow_early(); ++col)
+        sums[col] = p.mended(sums[col], first_row + row, first_col + col);
       const int64_t start = (first_row + row) * p.c.stride + first_col;
       set.codec.store(sums, cols, static_cast<uint8_t*>(p.c.data) + start * size_of(p.c.dtype), p.c.dtype);
     }

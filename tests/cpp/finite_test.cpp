@@ -73,5 +73,15 @@ TEST_P(Finite, SoDoTheyInEveryShape) {
   }
 }
 
+TEST_P(Finite, SmokeSoDoThoseOfGemm) {
+  for (const DType wide : {DType::kBFloat16, DType::kFloat32}) {
+    const Tensor a = upload(filled(0x1p120F, wide, {3, 64}));
+    const Tensor b = Tensor::empty(DType::kFloat8E4M3, {64, 5});
+    fill_bytes(b, E4M3::encode(256));
+    const Tensor c = gemm(a, upload(b), {.scale_b = upload(filled(0x1p-10F, DType::kFloat32, {}))}, context);
+    EXPECT_EQ(values_of(c.to({})), std::vector<float>(15, 0x1p124F));
+  }
+}
+
 }  // namespace
 }  // namespace nybble::test

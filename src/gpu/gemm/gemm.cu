@@ -88,6 +88,39 @@ struct AddParts {
   }
 };
 
+/// A pass over the result, for the rare outputs whose sums overflowed.
+struct MendOutputs {
+  static constexpr int kThreads = 256;
+  static constexpr int kBlocksPerMultiprocessor = 1;
+
+  Gemm p;
+
+  NYBBLE_DEVICE void operator()() const {
+    release_successor();
+    wait_for_predecessor();
+    const int64_t row = grid_thread_index() / p.b.lines;
+    const int64_t col = grid_thread_index() - row * p.b.lines;
+    if (row >= p.a.lines) return;
+    const int64_t index = row * p.c.stride + col;
+    if (const float value = load_float(p.c.data, p.c.dtype, index); !is_finite(value))
+      store_float(p.c.data, p.c.dtype, index, p.mended(value, row, col));
+  }
+};
+
+void multiply(const Gemm& problem, const Stream& stream) {
+  const std::string_view forced = stream.context().overrides.kernel;
+#ifdef NYBBLE_WITH_MMA
+  if (forced != "fma" && gemm_mma(problem, stream)) return;
+#elif defined(NYBBLE_PLATFORM_HIP)
+  if (forced != "fma" && gemm_matrix(problem, stream)) return;
+#endif
+  if (!forced.empty() && forced != "fma")
+    throw detail::KernelDeclined("gemm: the tensor cores decline these operands");
+  run_gemm(problem, kFmaShape, stream, [&](const GemmGrid& grid, int64_t blocks) {
+    launch(FmaGemm{grid}, {blocks, sizeof(FmaGemm::Shared)}, stream);
+  });
+}
+
 }  // namespace
 
 void run_gemm(const Gemm& problem, GemmShape shape, const Stream& stream,
@@ -116,17 +149,11 @@ void run_gemm(const Gemm& problem, GemmShape shape, const Stream& stream,
 }
 
 void gemm(const Gemm& problem, const Stream& stream) {
-  const std::string_view forced = stream.context().overrides.kernel;
-#ifdef NYBBLE_WITH_MMA
-  if (forced != "fma" && gemm_mma(problem, stream)) return;
-#elif defined(NYBBLE_PLATFORM_HIP)
-  if (forced != "fma" && gemm_matrix(problem, stream)) return;
-#endif
-  if (!forced.empty() && forced != "fma")
-    throw detail::KernelDeclined("gemm: the tensor cores decline these operands");
-  run_gemm(problem, kFmaShape, stream, [&](const GemmGrid& grid, int64_t blocks) {
-    launch(FmaGemm{grid}, {blocks, sizeof(FmaGemm::Shared)}, stream);
-  });
+  multiply(problem, stream);
+  if (!problem.may_overflow_early()) return;
+  const int64_t outputs = problem.a.lines * problem.b.lines;
+  launch(MendOutputs{problem}, {.blocks = ceil_div(outputs, MendOutputs::kThreads), .overlaps = true},
+         stream);
 }
 
 }  // namespace nybble::gpu

@@ -4,6 +4,7 @@
 
 #include <string>
 
+#include "gpu/runtime.hpp"
 #include "nybble/error.hpp"
 
 namespace nybble::gpu {
