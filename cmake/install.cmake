@@ -22,7 +22,7 @@ target_include_directories(nybble_device INTERFACE
   "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>" "$<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>")
 
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/nybble)
-write_basic_package_version_file(nybble-config-version.cmake COMPATIBILITY SameMinorVersion)
+write_basic_package_version_file(nybble-config-version.cmake COMPATIBILITY SameMajorVersion)
 install(TARGETS nybble nybble_device EXPORT nybble)
 install(DIRECTORY include/nybble TYPE INCLUDE)
 install(EXPORT nybble NAMESPACE nybble:: FILE nybble-config.cmake DESTINATION ${package_folder})
