@@ -32,6 +32,6 @@ if("90a" IN_LIST nybble_cuda_targets)
   target_compile_definitions(nybble_internal PRIVATE NYBBLE_WITH_HOPPER)
 endif()
 
-target_sources(nybble_internal PRIVATE ${nybble_gpu_host_sources})
+target_sources(nybble_internal PRIVATE ${nybble_gpu_host_sources} blackwell/opt_in.cpp)
 target_compile_definitions(nybble_internal PRIVATE NYBBLE_WITH_CUDA NYBBLE_WITH_MMA)
 target_link_libraries(nybble_internal PUBLIC CUDA::cudart_static)
