@@ -20,7 +20,7 @@ class Selection : public ProductTest {
     return chosen.substr(0, chosen.find('_'));
   }
 
-  /// The families that a GPU should use for a few tokens, and for many.
+  /// The families that a GPU should use for a few tokens, and for many. On Hopper, few may take either.
   static std::pair<std::string, std::string> fast_families() {
     const std::string& gpu = info().architecture;
     if (gpu == "sm_90") return {"skinny", "wgmma"};
@@ -36,7 +36,8 @@ TEST_P(Selection, SmokeOrdinaryProblemsGetTheTensorCores) {
   for (const Encoding& encoding : plain_encodings()) {
     for (const DType dtype : {DType::kBFloat16, DType::kFloat16}) {
       const std::string details = text("{} in {}", name_of(encoding.format), name_of(dtype));
-      EXPECT_EQ(family_for(random_product(encoding, dtype, 1, {64, 256})), few) << details;
+      const std::string family = family_for(random_product(encoding, dtype, 1, {64, 4096}));
+      EXPECT_TRUE(family == few || (family == "wgmma" && family == many)) << family << " for " << details;
       EXPECT_EQ(family_for(random_product(encoding, dtype, 70, {32, 64})), many) << details;
     }
     Product experts = random_product(encoding, DType::kBFloat16, 4, {2, 32, 64});

@@ -265,7 +265,7 @@ def test_a_weight_that_is_not_finite_is_named(tmp_path, format, value):
         (["--format", "nf4", "--block-size", "48"], "power of two", 1),
         (["--format", "fp8", "--block-size", "8x"], "--block-size", 1),
         (["--format", "fp8", "--block-size", "tensor", "--dialect", "modelopt"], "calibrated", 1),
-        (["--format", "nvfp4", "--double-quant"], "nf4 and fp4", 1),
+        (["--format", "nvfp4", "--double-quant"], "nf4, fp4", 1),
         (["--format", "mxfp4", "--dialect", "gpt-oss"], "only stacks of experts", 1),
         (["--format", "nf4", "--device", "cuda:99"], "cuda:99", 1),
     ],

@@ -34,16 +34,12 @@ struct alignas(8) RowTerms {
   float factor;
   float bias;
 
-  /// `row` may lie in the padding.
-  static NYBBLE_DEVICE RowTerms of(const Problem& p, const Work& work, int row) {
+  /// `row` may lie in the padding. `restore` is the weight's, if the kernel has rescaled it.
+  static NYBBLE_DEVICE RowTerms of(const Problem& p, const Work& work, int row, float restore = 1) {
     if (p.writes_parts()) return {1, -0.0F};
     if (!work.multiplies) return {0, work.fill};
-    return of(p, work.matrix, row, p.rescaling != nullptr ? p.rescaling->restore : 1);
-  }
-
-  static NYBBLE_DEVICE RowTerms of(const Problem& p, int matrix, int row, float restore) {
     const int rows = static_cast<int>(p.w.quantized.rows);
-    const int index = matrix * rows + lesser(row, rows - 1);
+    const int index = work.matrix * rows + lesser(row, rows - 1);
     const float common = p.x.scale.rows_each == 0 ? multiplier_at(p.x.scale, 0) : 1;
     return {multiplier_at(p.w.quantized.global, index) * (common * restore),
             p.ending.bias != nullptr ? load_float(p.ending.bias, p.ending.bias_dtype, index) : 0};

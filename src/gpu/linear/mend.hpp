@@ -27,7 +27,7 @@ class Mender {
     double sum = 0;
     NYBBLE_NO_UNROLL
     for (int64_t col = 0; col < p_.w.quantized.cols; ++col) sum += weight(row, col) * activation(token, col);
-    const RowTerms terms = RowTerms::of(p_, work_.matrix, row, 1).for_token(p_, work_, token);
+    const RowTerms terms = RowTerms::of(p_, work_, row).for_token(p_, work_, token);
     store_output(y, index, static_cast<float>(sum * terms.factor + terms.bias));
   }
 
@@ -96,5 +96,19 @@ class Mender {
   const Problem& p_;
   const Work& work_;
 };
+
+/// For a thread that ends every `step`-th token of one row: stores each `sum_of(token)`, then mends if it
+/// must.
+template <class F, bool kIsTiled = true, class SumOf>
+NYBBLE_DEVICE void finish_tokens(const Problem& p, const Work& work, int part, int row, RowTerms terms,
+                                 int first, int step, SumOf&& sum_of) {
+  bool are_finite = true;
+  NYBBLE_NO_UNROLL
+  for (int token = first; token < work.tokens; token += step)
+    are_finite &= store_one(p, work, part, token, row, sum_of(token), terms);
+  if (are_finite) return;
+  NYBBLE_NO_UNROLL
+  for (int token = first; token < work.tokens; token += step) Mender<F, kIsTiled>(p, work).mend(token, row);
+}
 
 }  // namespace nybble::gpu

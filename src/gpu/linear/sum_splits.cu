@@ -25,7 +25,7 @@ struct SumSplits {
     const int token = static_cast<int>(thread_index() / kPanelRows);
     wait_for_predecessor();
     if (token >= work.tokens || row >= rows) return;
-    const RowTerms terms = RowTerms::of(p, work, row);
+    const RowTerms terms = RowTerms::of(p, work, row, p.rescaling != nullptr ? p.rescaling->restore : 1);
     const float* first = parts + (work.first_token + token) * rows + row;
     float sum = 0;
     for (int part = 0; part < split; ++part) sum += first[part * p.tokens * rows];

@@ -20,10 +20,10 @@ struct ByteScaledDecoder : DecoderBase<F, kTileCols / F::kBlockSize, BytePlaceme
                                                                         : BytePlacement::of<E4M3, T>();
   }
 
-  NYBBLE_DEVICE void prepare(int /*threads*/) {
+  NYBBLE_DEVICE void prepare(const Rescaling& rescaling, int /*threads*/) {
     if constexpr (HasExponentScales<F>) {
-      scale_bias = this->p.rescaling->scale_bias;
-      scale_floor = this->p.rescaling->scale_floor;
+      scale_bias = rescaling.scale_bias;
+      scale_floor = rescaling.scale_floor;
     }
   }
 

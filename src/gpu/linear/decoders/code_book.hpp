@@ -47,8 +47,8 @@ struct Decoder<Decoding::kCodeBook, T> : DecoderBase<Nf4, 0, NarrowBook> {
     return scale_place(row, block_of(p, step), p.layout.blocks_per_tile) * p.layout.scale_bytes;
   }
 
-  NYBBLE_DEVICE void prepare(int threads) {
-    if constexpr (!kIsBf16<T>) normalize = p.rescaling->normalize;
+  NYBBLE_DEVICE void prepare(const Rescaling& rescaling, int threads) {
+    if constexpr (!kIsBf16<T>) normalize = rescaling.normalize;
     constexpr uint32_t kChunksPerEntry = kEntryBytes / sizeof(Chunk);
     const uint32_t value = constants[lane_index() % 16];
     NYBBLE_NO_UNROLL

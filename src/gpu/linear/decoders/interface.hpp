@@ -26,7 +26,7 @@ concept WeightDecoder = requires(D decoder, const Problem& p, const Work& work, 
   D::kScalesSums;     // if so, it also has `enter`
   D::kLooksUp;        // if so, it also has `entries` and `values`
   { D::constants_for(p) } -> std::same_as<typename D::Constants>;
-  decoder.prepare(n);
+  decoder.prepare(*p.rescaling, n);
   { decoder.rows(work, n, n) } -> std::same_as<typename D::RowState>;
   { decoder.read_step(memory) } -> std::same_as<typename D::Staged>;
   { decoder.scale(staged, rows, n, n) } -> std::same_as<typename D::Scale>;
@@ -83,9 +83,9 @@ struct DecoderBase {
     return scale_place(row, step * kBlocks / kTileSteps, kBlocks);
   }
 
-  /// Fills the tables, and reads the rescaling. The block's first `threads` threads call it, after
-  /// wait_for_predecessor().
-  NYBBLE_DEVICE void prepare(int /*threads*/) const {}
+  /// Fills the tables, and keeps what it needs of the rescaling. The block's first `threads` threads call it,
+  /// after wait_for_predecessor().
+  NYBBLE_DEVICE void prepare(const Rescaling& /*rescaling*/, int /*threads*/) const {}
   /// `row` and the next. They may lie in the padding.
   [[nodiscard]] NYBBLE_DEVICE RowState rows(const Work& /*work*/, int /*row*/, int /*first_tile*/) const {
     return {};

@@ -68,13 +68,9 @@ struct FmaLinear {
     const int own_row = static_cast<int>(thread_index() % kPanelRows);
     const int row = work.first_row + own_row;
     if (row >= p.w.quantized.rows) return;
-    const RowTerms terms = RowTerms::of(p, work, row);
-    NYBBLE_NO_UNROLL
-    for (int token = static_cast<int>(thread_index() / kPanelRows); token < work.tokens;
-         token += kThreads / kPanelRows) {
-      if (!store_one(p, work, part, token, row, sums[token * kStride + own_row], terms))
-        Mender<F, false>(p, work).mend(token, row);
-    }
+    finish_tokens<F, false>(p, work, part, row, RowTerms::of(p, work, row),
+                            static_cast<int>(thread_index() / kPanelRows), kThreads / kPanelRows,
+                            [&](int token) { return sums[token * kStride + own_row]; });
   }
 
   NYBBLE_DEVICE void stage_weights(TileIndex tile, const float* table, float* w) const {

@@ -81,7 +81,7 @@ struct MatrixLinear {
     Turn turn{tiles.begin + team, 0};
     Stage next{};
     if (turn.k_tile < tiles.end) next = load(decoder, work, row, turn);
-    decoder.prepare(kThreads);
+    decoder.prepare(*p.rescaling, kThreads);
     typename Decode::RowState rows = decoder.rows(work, row, turn.k_tile);
     Sums sums = {};
     NYBBLE_NO_UNROLL
@@ -157,15 +157,13 @@ struct MatrixLinear {
     const int own_row = static_cast<int>(thread_index() % kRows);
     const int row = work.first_row + own_row;
     if (row >= p.w.quantized.rows) return;
-    const RowTerms terms = RowTerms::of(p, work, row);
-    NYBBLE_NO_UNROLL
-    for (int token = static_cast<int>(thread_index() / kRows); token < work.tokens;
-         token += kThreads / kRows) {
-      float sum = 0;
-      for (const auto& of_team : partial) sum += of_team[token][own_row];
-      if (!store_one(p, work, part, token, row, sum, terms))
-        Mender<typename Decode::Tiled>(p, work).mend(token, row);
-    }
+    finish_tokens<typename Decode::Tiled>(
+        p, work, part, row, RowTerms::of(p, work, row, p.rescaling->restore),
+        static_cast<int>(thread_index() / kRows), kThreads / kRows, [&](int token) {
+          float sum = 0;
+          for (const auto& of_team : partial) sum += of_team[token][own_row];
+          return sum;
+        });
   }
 };
 

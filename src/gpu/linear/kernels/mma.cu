@@ -82,10 +82,13 @@ struct MmaLinear {
     int k_tile = tiles.begin + place.team;
     NYBBLE_NO_UNROLL
     for (int stage = 0; stage < kShape.stages - 1; ++stage) fetch(stage, k_tile + stage * place.teams);
-    decoder.prepare(static_cast<int>(block_threads()));
+    const Rescaling rescaling = *p.rescaling;
+    decoder.prepare(rescaling, static_cast<int>(block_threads()));
 
     const auto row_of = [&](int strip) { return place.row + strip * kStripRows + place.lane / 4 * 2; };
-    const auto terms_of = [&](int strip, int side) { return RowTerms::of(p, work, row_of(strip) + side); };
+    const auto terms_of = [&](int strip, int side) {
+      return RowTerms::of(p, work, row_of(strip) + side, rescaling.restore);
+    };
     const RowTerms terms[kStrips][2] = {{terms_of(0, 0), terms_of(0, 1)}, {terms_of(1, 0), terms_of(1, 1)}};
     typename Decode::RowState rows[kStrips] = {decoder.rows(work, row_of(0), k_tile),
                                                decoder.rows(work, row_of(1), k_tile)};

@@ -76,6 +76,7 @@ struct SkinnyLinear {
     int k_tile = tiles.begin + wave;
     Sources sources = sources_of(work, row, step, k_tile);
     wait_for_predecessor();
+    const Rescaling rescaling = *p.rescaling;  // First, so that it is in flight with the weights.
 
     // Loads share one scoreboard, so waiting for any means waiting for all: hence two batches, not a ring.
     Stage next[kDepth];
@@ -86,9 +87,9 @@ struct SkinnyLinear {
       }
     };
     load_batch(k_tile);
-    decoder.prepare(waves * kWaveSize);
+    decoder.prepare(rescaling, waves * kWaveSize);
     const int out_row = work.first_row + static_cast<int>(thread_index() % kRows);
-    const RowTerms terms = RowTerms::of(p, work, out_row);
+    const RowTerms terms = RowTerms::of(p, work, out_row, rescaling.restore);
     typename Decode::RowState rows[kStrips];
     NYBBLE_UNROLL
     for (int s = 0; s < kStrips; ++s)
@@ -122,17 +123,16 @@ struct SkinnyLinear {
     }
     sync_block();
     if (out_row >= p.w.quantized.rows) return;
-    NYBBLE_NO_UNROLL
-    for (int token = static_cast<int>(thread_index() / kRows); token < work.tokens;
-         token += waves * kWaveSize / kRows) {
-      const float* column = partial + token * kShape.stride() + thread_index() % kRows;
-      float sum = 0;
-      NYBBLE_UNROLL
-      for (int w = 0; w < SkinnyShape::kMaxWaves; ++w)
-        sum += w < waves ? column[w * kShape.tokens * kShape.stride()] : 0;
-      if (!store_one(p, work, part, token, out_row, sum, terms))
-        Mender<typename Decode::Tiled>(p, work).mend(token, out_row);
-    }
+    finish_tokens<typename Decode::Tiled>(
+        p, work, part, out_row, terms, static_cast<int>(thread_index() / kRows), waves * kWaveSize / kRows,
+        [&](int token) {
+          const float* column = partial + token * kShape.stride() + thread_index() % kRows;
+          float sum = 0;
+          NYBBLE_UNROLL
+          for (int w = 0; w < SkinnyShape::kMaxWaves; ++w)
+            sum += w < waves ? column[w * kShape.tokens * kShape.stride()] : 0;
+          return sum;
+        });
   }
 
   [[nodiscard]] NYBBLE_DEVICE Sources sources_of(const Work& work, int row, int step, int k_tile) const {

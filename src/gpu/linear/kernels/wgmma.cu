@@ -123,13 +123,15 @@ struct WgmmaLinear {
     Decode decoder{{p, constants, shared_memory() + kShape.header_bytes()}};
     release_successor();
     if (warp == 0) init_barriers();
+    if (warp == kPlanWarp)
+      wave_prefetch(p.rescaling, sizeof(Rescaling));  // Only a hint, so it need not wait.
     if (warp == kCopyWarp && elect_one()) prefetch_tensor_map(x_map);
     sync_block();
 
     if (warp < kWarps) {
       if constexpr (kIsWide) grow_registers<224>();
       wait_for_predecessor();
-      decoder.prepare(kWarps * kWaveSize);
+      decoder.prepare(*p.rescaling, kWarps * kWaveSize);
       compute(decoder, warp);
       return;
     }
@@ -179,10 +181,11 @@ struct WgmmaLinear {
     constexpr int kEach = kShape.rows() / kWaveSize;
     RowTerms terms[kEach] = {};
     wait_for_predecessor();
+    const float restore = p.rescaling->restore;
     NYBBLE_UNROLL
     for (int i = 0; i < kEach; ++i) {
       if (share.work.tokens > 0)
-        terms[i] = RowTerms::of(p, share.work, share.work.first_row + i * kWaveSize + lane_index());
+        terms[i] = RowTerms::of(p, share.work, share.work.first_row + i * kWaveSize + lane_index(), restore);
     }
     Brief& next = header().plans[ring.index];
     header().plan_read[ring.index].wait(ring.parity ^ 1);
@@ -263,7 +266,8 @@ struct WgmmaLinear {
         for (int unit = 0; unit * 8 < tokens; ++unit)
           spoiled |= epilogue.store_any(unit * 8 + token, spilled[unit]);
       }
-      if (spoiled != 0) Mender<typename Decode::Tiled>(p, work).mend_units(spoiled, work.first_row + row);
+      if (spoiled != 0) [[unlikely]]
+        Mender<typename Decode::Tiled>(p, work).mend_units(spoiled, work.first_row + row);
       if (p.schedule.split > 1) return;
       header().plan_read[plans.index].arrive();
     }
