@@ -31,6 +31,13 @@ struct SkinnyShape {
   [[nodiscard]] constexpr int wave_bytes() const { return tokens * stride() * 4; }
 };
 
+/// What only the ending needs. It waits in shared memory, since the main loop has no register to spare.
+template <int kRows>
+struct alignas(16) ForEnding {
+  OwnWork own;
+  RowTerms terms[kRows];
+};
+
 template <Decoding kDecoding, class T, SkinnyShape kShape>
 struct SkinnyLinear {
   using Decode = Decoder<kDecoding, T>;
@@ -88,8 +95,11 @@ struct SkinnyLinear {
     };
     load_batch(k_tile);
     decoder.prepare(rescaling, waves * kWaveSize);
-    const int out_row = work.first_row + static_cast<int>(thread_index() % kRows);
-    const RowTerms terms = RowTerms::of(p, work, out_row, rescaling.restore);
+    auto& for_ending = at<ForEnding<kRows>>(shared_memory(), Decode::kTableBytes);
+    if (const int thread = static_cast<int>(thread_index()); thread < kRows) {
+      for_ending.terms[thread] = RowTerms::of(p, work, work.first_row + thread, rescaling.restore);
+      if (thread == 0) for_ending.own = {work, part};
+    }
     typename Decode::RowState rows[kStrips];
     NYBBLE_UNROLL
     for (int s = 0; s < kStrips; ++s)
@@ -110,7 +120,7 @@ struct SkinnyLinear {
     }
 
     // Through shared memory as [wave][token][row], so that a thread finishes tokens of one row.
-    auto* partial = &at<float>(shared_memory(), Decode::kTableBytes);
+    auto* partial = &at<float>(&for_ending + 1);
     NYBBLE_UNROLL
     for (int s = 0; s < kStrips; ++s) {
       if constexpr (Decode::kScalesSums) scale_sums<kGroups * 4>(sums[s][0], rows[s].scale);
@@ -122,11 +132,17 @@ struct SkinnyLinear {
       }
     }
     sync_block();
-    if (out_row >= p.w.quantized.rows) return;
+    finish(for_ending, partial, waves);
+  }
+
+  NYBBLE_DEVICE void finish(const ForEnding<kRows>& for_ending, const float* partial, int waves) const {
+    const auto [work, part] = for_ending.own;
+    const int own_row = static_cast<int>(thread_index() % kRows);
+    if (work.first_row + own_row >= p.w.quantized.rows) return;
     finish_tokens<typename Decode::Tiled>(
-        p, work, part, out_row, terms, static_cast<int>(thread_index() / kRows), waves * kWaveSize / kRows,
-        [&](int token) {
-          const float* column = partial + token * kShape.stride() + thread_index() % kRows;
+        p, work, part, work.first_row + own_row, for_ending.terms[own_row],
+        static_cast<int>(thread_index() / kRows), waves * kWaveSize / kRows, [&](int token) {
+          const float* column = partial + token * kShape.stride() + own_row;
           float sum = 0;
           NYBBLE_UNROLL
           for (int w = 0; w < SkinnyShape::kMaxWaves; ++w)
@@ -251,7 +267,7 @@ std::optional<Plan> plan_skinny(const Request& request) {
     // With room for two, the GPU would double blocks up even when each could have a multiprocessor.
     for (int waves = blocks_each == 1 ? SkinnyShape::kMaxWaves : 4; waves <= SkinnyShape::kMaxWaves;
          waves *= 2) {
-      const int shared_bytes = kTables + waves * kShape.wave_bytes();
+      const int shared_bytes = kTables + int{sizeof(ForEnding<kShape.rows()>)} + waves * kShape.wave_bytes();
       const int fit = lesser(SkinnyShape::kMaxWaves / waves, request.blocks_that_fit(shared_bytes));
       if (fit == 0) continue;
       const int64_t resident = lesser<int64_t>(fit, blocks_each);
