@@ -22,7 +22,9 @@ sys.path[0] = str(Path(__file__).parents[1])
 
 from sweep import routes, tiny  # noqa: E402
 
-SECONDS_FOR_A_CASE = 120
+SECONDS_FOR_A_CASE = 300
+# Of CPU time. A few models stay large however their configs shrink, and would take most of the sweep's time.
+SECONDS_FOR_THE_DENSE_MODEL = 4
 
 
 def read(path):
@@ -40,12 +42,20 @@ def has_failed(results):
     return any(result.startswith("FAILED") for result in results.values())
 
 
-def run_case(model_type, dtype, format):
+def give_up(*_):
+    raise SystemExit("it is too slow")  # Not an Exception, which `tiny.build` would take for a misfit.
+
+
+def run_case(model_type, dtype, format, seconds=SECONDS_FOR_THE_DENSE_MODEL):
     with tempfile.TemporaryDirectory() as folder:
+        signal.signal(signal.SIGPROF, give_up)
         try:
+            signal.setitimer(signal.ITIMER_PROF, seconds)
             case = routes.Case(*tiny.build(model_type), dtype, format, Path(folder))
-        except Exception as failure:  # No code of nybble's has run yet.
+        except (Exception, SystemExit) as failure:  # No code of nybble's has run yet.
             return {"dense": f"no model: {routes.describe(failure)}"}
+        finally:
+            signal.setitimer(signal.ITIMER_PROF, 0)
         return routes.take_routes(case)
 
 
@@ -112,7 +122,7 @@ def main():
     ]
     earlier = read(arguments.results)
     for format in ("nf4", "fp8"):  # Imports whatever the routes and the two peers need.
-        run_case("llama", "bfloat16", format)
+        run_case("llama", "bfloat16", format, SECONDS_FOR_A_CASE)
     gc.freeze()
     run_all(
         [c for c in cases if c not in earlier or has_failed(earlier[c])], arguments.results, arguments.jobs

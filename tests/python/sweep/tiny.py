@@ -136,6 +136,8 @@ def shrunk(fields, keep):
     for name in ("per_layer_config", "out_features", "out_indices", "stage_names"):  # They follow the depth.
         if isinstance(fields.get(name), list | dict) and ("num_hidden_layers" in fields):
             del result[name]
+    if type(fields.get("image_size")) is type(fields.get("patch_size")) is int and not keep:
+        result["image_size"] = min(fields["image_size"], 16 * fields["patch_size"])
     if "head_dim" in fields and fields["head_dim"] is None:
         result["head_dim"] = 32
     if fields.get("qk_rope_head_dim") and fields.get("head_dim") == fields["qk_rope_head_dim"]:
