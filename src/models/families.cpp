@@ -27,6 +27,7 @@ constexpr ExpertLayers kNamedExperts = {"gate_proj", "up_proj", "down_proj"};
 constexpr ExpertLayers kNumberedExperts = {"w1", "w3", "w2"};
 
 constexpr std::string_view kShared = "several modules share it";
+constexpr std::string_view kMisnamed = "readers would misread the names of its parts";
 constexpr std::string_view kReshaped = "transformers reshapes it while loading";
 
 // A type may be in several rows, and one that needs nothing special is in none. The sweep in
@@ -35,7 +36,7 @@ constexpr Family kFamilies[] = {
     // How experts and transposed layers are stored.
     {.types = "mixtral* minimax minimax_m2 minimax_m3_vl phimoe*", .expert_layers = kNumberedExperts},
     {.types =
-         "qwen2_moe* qwen3_moe* qwen3_next* qwen3_5_moe* qwen3_omni_moe* deepseek_v* glm4_moe* glm4v_moe* "
+         "qwen2_moe* qwen3_moe* qwen3_next* qwen3_5_moe* qwen3_omni_moe* deepseek_v* glm4_moe* glm4v_moe "
          "olmoe* ernie4_5_moe* hunyuan_v1_moe* dots1*",
      .expert_layers = kNamedExperts},
     {.types = "qwen3_vl_moe*", .expert_layers = kNamedExperts, .stacks_dense_experts = true},
@@ -118,6 +119,8 @@ constexpr Family kFamilies[] = {
     {.types = "pp_doclayout_v3", .dense = "enc_bbox_head enc_score_head", .reason = kShared},
     {.types = "zamba zamba2", .dense = "shared_transf*", .reason = kShared},
     {.types = "ergo*", .dense = "shared_experts", .reason = kReshaped},
+    {.types = "inkling2*", .dense = "sconv.weight_proj", .reason = kMisnamed},
+    {.types = "qwen4*", .dense = "block_inject_weight", .reason = kMisnamed},
     {.types = "nemo_speechlm", .dense = "mixer.experts", .reason = kReshaped},
     {.types = "radio", .dense = "patch_projection", .reason = kReshaped},
     {.types = "rf_detr tipsv2_text_model", .dense = "self_attn.[qkv]_proj", .reason = kReshaped},

@@ -22,6 +22,7 @@ SAMPLE = {
     "inkling2_text": "experts whose rows are interleaved",
     "llama": "nothing",
     "mamba": "code that reads a weight",
+    "mask2former": "code that looks at weights while it initializes others",
     "mixtral": "experts that are stored one by one",
     "rwkv": "code that edits weights",
     "t5": "an encoder and a decoder",

@@ -170,4 +170,7 @@ def as_stored(model: Any, state: dict[str, Any]) -> dict[str, Any]:
         stored = (
             revert({name: v for name, v in stand_ins.items() if name not in stacks}, untransposed) | stacks
         )
+    for name, value in stored.items():
+        if len(value.shape) == 2 and not name.endswith(".weight"):
+            raise ValueError(f"save_pretrained: no reader would take {name} for a quantized layer; `skip` it")
     return revert(dense, conversions) | {name: v.weight for name, v in stored.items()}

@@ -4,6 +4,7 @@ A weight that arrives quantized, or that is to be quantized, replaces its module
 """
 
 import dataclasses
+import functools
 import re
 import warnings
 from collections.abc import Callable
@@ -43,13 +44,11 @@ class Loader(core_model_loading.ConversionOps):  # type: ignore[misc]
         self.stackers: list[Any] = []
         self.errors: list[str] = []
         self.mismatched: list[tuple[str, torch.Size, torch.Size]] = []
-        self.installed: dict[str, list[torch.nn.Module]] = {}
-        self.is_done = False
+        self.installed: dict[str, list[Any]] = {}
 
     def run(self, load: Callable[..., Any], model: Any, state: Any, files: Any, settings: Any) -> Any:
         """Calls `load`, which is transformers' `_load_pretrained_model`, and checks what it did."""
         result = load(model, state, files, dataclasses.replace(settings, dtype_plan=self._types(settings)))
-        self.is_done = True
         info = result[0]
         # transformers would raise an error of its own that names no cause.
         for name, trace in info.conversion_errors.items():
@@ -71,7 +70,23 @@ class Loader(core_model_loading.ConversionOps):  # type: ignore[misc]
         # Saving must not undo them, which would cut up dense stacks too. The dialect cuts the quantized ones.
         ours = {id(stacker) for stacker in self.stackers}
         model._weight_conversions = [each for each in model._weight_conversions if id(each) not in ours]
+        model.initialize_weights = functools.partial(self._initialize_weights, model)
         return result
+
+    def _initialize_weights(self, model: Any) -> None:
+        """transformers draws the missing weights next, with code that may look at any layer's weight.
+
+        For that one call, each packed layer shows it a tensor without memory.
+        """
+        del model.initialize_weights
+        packed = {layer: layer.weight for *_, layer in self.installed.values()}
+        for layer, weight in packed.items():
+            vars(layer)["weight"] = torch.empty(tuple(weight.shape), device="meta")
+        try:
+            model.initialize_weights()
+        finally:
+            for layer, weight in packed.items():
+                vars(layer)["weight"] = weight
 
     def _types(self, settings: Any) -> dict[str, torch.dtype]:
         """By pattern, the type of each tensor that is not of the model's type, such as a table of integers.
@@ -156,8 +171,8 @@ class Loader(core_model_loading.ConversionOps):  # type: ignore[misc]
     def _install(self, model: Any, name: str, weight: QuantizedTensor) -> None:
         modules: list[Any] = install(model, name, self.slots[name], weight)
         self.installed[name] = modules
-        for loaded in (*modules, modules[-1].weight):
-            loaded._is_hf_initialized = True
+        for module in modules:
+            module._is_hf_initialized = True
 
     def zero_missing_biases(self) -> None:
         """transformers skips the modules that `_install` marked, even if the checkpoint lacks a bias."""
