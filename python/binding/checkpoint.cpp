@@ -8,6 +8,7 @@
 
 #include "checkpoint/files/json.hpp"
 #include "checkpoint/store.hpp"
+#include "formats/block_formats.hpp"
 #include "models/choice.hpp"
 #include "models/scales.hpp"
 #include "quantized.hpp"
@@ -102,7 +103,7 @@ void define_checkpoints(nb::module_& module) {
   });
   module.def("usual_scale_divides", [](std::string_view name) {
     const Format format = parse_format(name);
-    return format == Format::kNvfp4 && checkpoint::usual_dialect(format, {}).global_scale_divides;
+    return facts_of(format).has_global_scale && checkpoint::usual_dialect(format, {}).global_scale_divides;
   });
   module.def("input_scale_name", [](std::string name, nb::handle q) {
     return checkpoint::input_scale_name(

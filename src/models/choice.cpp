@@ -5,6 +5,7 @@
 
 #include "core/fail.hpp"
 #include "core/shape.hpp"
+#include "formats/block_formats.hpp"
 #include "models/roles.hpp"
 
 namespace nybble::models {
@@ -89,8 +90,10 @@ void choose_layers(std::span<Candidate> candidates, const Architecture& architec
 }
 
 std::string partial_blocks(const QuantizedTensor& outline) {
-  // fp8's blocks are rectangles, and every reader lets the last one end short.
-  if (outline.format == Format::kFp8 || outline.shape.back() % outline.block_size.cols == 0) return {};
+  // Every reader lets a rectangle at the edge end short.
+  if (facts_of(outline.format).blocking == Blocking::kRectangles ||
+      outline.shape.back() % outline.block_size.cols == 0)
+    return {};
   return text("its rows are not whole blocks of {}", outline.block_size.cols);
 }
 

@@ -60,8 +60,8 @@ class Quantizer {
 
   [[nodiscard]] QuantizeOptions checked_options() const {
     QuantizeOptions options = recipe_.options;
-    options.global_scale_divides = recipe_.format == Format::kNvfp4 && dialect_.global_scale_divides;
-    if (recipe_.format == Format::kFp8 && options.block_size == BlockSize{})
+    options.global_scale_divides = facts_of(recipe_.format).has_global_scale && dialect_.global_scale_divides;
+    if (facts_of(recipe_.format).blocking == Blocking::kRectangles && options.block_size == BlockSize{})
       options.block_size = dialect_.fp8_block_size;
     // A shape that every format and dialect has room for.
     const std::string objection =
@@ -132,7 +132,7 @@ class Quantizer {
   }
 
   [[nodiscard]] std::string group_name(const models::Candidate& whole, const Source& source) const {
-    if (recipe_.format != Format::kNvfp4) return source.layer;
+    if (!facts_of(recipe_.format).has_global_scale) return source.layer;
     if (source.layer == whole.name) return whole.fused_group;
     // The layers that were cut from one expert's matrix.
     return text("{} {}", whole.name, models::parent_and_leaf(source.layer).first);
@@ -150,7 +150,7 @@ class Quantizer {
   Layer quantized(const Source& source, Group& group) {
     if (group.scale.empty()) scan(group, source);
     QuantizeOptions options = options_;
-    if (recipe_.format == Format::kNvfp4) {
+    if (facts_of(recipe_.format).has_global_scale) {
       options.global_scale =
           float_tensor(group.scale.values(options.global_scale_divides), leading(source.values.shape(), 2));
     }
