@@ -28,11 +28,11 @@ struct Rounder {
     return ceil_div(q.total_rows() * q.code_cols<F>(), kCodesPerByte);
   }
 
-  /// A value that is not finite makes its block's scale NaN, as in the encoders.
+  /// As in the encoders, a block's scale becomes NaN if no code can stand for one of its values.
   constexpr void spoil_scales(int64_t byte) const {
     if (F::kBlocking == Blocking::kRectangles && q.block_is_matrix()) return;
     for_each_value(byte, [&](int /*place*/, int64_t row, int64_t col) {
-      if (is_finite(x.at(row, col))) return;
+      if (has_a_code(x.at(row, col), row)) return;
       if constexpr (F::facts().has_byte_scales())
         static_cast<uint8_t*>(q.scales)[q.scale_index<F>(row, col)] = F::Scale::kNanCode;
       else
@@ -52,6 +52,11 @@ struct Rounder {
   }
 
  private:
+  [[nodiscard]] constexpr bool has_a_code(float value, int64_t row) const {
+    const float global = q.global.at(row).value;
+    return is_finite(value) && (value == 0 || (global > 0 && is_finite(global)));
+  }
+
   /// Skips padding.
   template <class Visitor>
   constexpr void for_each_value(int64_t byte, Visitor visit) const {
@@ -71,7 +76,8 @@ struct Rounder {
   [[nodiscard]] constexpr uint32_t code_of(int64_t row, int64_t col) const {
     const float value = x.at(row, col);
     const float step = q.step<F>(row, col);
-    if (!is_finite(step) || step == 0) return zero_code();
+    // A value that is not finite, and has not spoiled its scale, must stay NaN even under a scale of zero.
+    if (!is_finite(step) || (step == 0 && is_finite(value))) return zero_code();
     if constexpr (HasCodeBook<F>) {
       const bool is_short = (q.scale_index<F>(row, col) + 1) * q.block_cols > q.numel();
       return book.nearest(F::normalize(step < 0 ? -value : value, float_of(magnitude_bits(step)), is_short));

@@ -124,18 +124,19 @@ void check_global_scale(std::string_view operation, const Tensor& scale, const S
 /// Compares the parts that a tensor has with those that it should have.
 struct PartCheck {
   std::string_view operation;
-  std::string_view argument;
+  std::string_view argument;  ///< Empty if the parts are arguments themselves.
   const QuantizedTensor& q;
 
   void operator()(std::string_view part, const std::optional<Tensor>& found,
                   const std::optional<Tensor>& wanted, bool may_be_flat = false) const {
     if (!found && !wanted) return;
+    const auto path = [&] { return argument.empty() ? std::string(part) : text("{}.{}", argument, part); };
     if (!wanted) {
-      fail("{}: `{}.{}` is given, but this {} tensor has no use for it; leave it out", operation, argument,
-           part, name_of(q.format));
+      fail("{}: `{}` is given, but this {} tensor has no use for it; leave it out", operation, path(),
+           name_of(q.format));
     }
     if (!found) {
-      fail("{}: `{}.{}` is absent; {} needs {} of shape {}", operation, argument, part, name_of(q.format),
+      fail("{}: `{}` is absent; {} needs {} of shape {}", operation, path(), name_of(q.format),
            name_of(wanted->dtype()), wanted->shape());
     }
     const DType dtype = found->dtype();
@@ -146,9 +147,9 @@ struct PartCheck {
     const bool shape_fits = same_but_for_ones(found->shape(), wanted->shape()) ||
                             (may_be_flat && same_but_for_ones(found->shape(), {wanted->numel()}));
     if (!dtype_fits || !shape_fits) {
-      fail("{}: `{}.{}` is {} of shape {}, but {} of shape {} in blocks of {} x {} needs {} of shape {}",
-           operation, argument, part, name_of(dtype), found->shape(), name_of(q.format), q.shape,
-           q.block_size.rows, q.block_size.cols, name_of(wanted->dtype()), wanted->shape());
+      fail("{}: `{}` is {} of shape {}, but {} of shape {} in blocks of {} x {} needs {} of shape {}",
+           operation, path(), name_of(dtype), found->shape(), name_of(q.format), q.shape, q.block_size.rows,
+           q.block_size.cols, name_of(wanted->dtype()), wanted->shape());
     }
   }
 };

@@ -44,7 +44,7 @@ void adopt_scales(const Operation& op, const QuantizeOptions& options, Quantized
     fail("{}: `scales` are given without the `global_scale` that they go with; pass that too", op.name);
   QuantizedTensor given = q;
   given.scales = scales;
-  check_parts(op.name, "options", given);
+  check_parts(op.name, "", given);
   if (is_floating(scales.dtype())) q.scales = Tensor(nullptr, scales.dtype(), q.scales.shape());
 }
 

@@ -1,5 +1,6 @@
 // QuantizeOptions::scales.
 
+#include <algorithm>
 #include <cmath>
 
 #include "core/fail.hpp"
@@ -57,6 +58,28 @@ TEST_P(GivenScales, BecomeNanWhereAValueIsNotFinite) {
     EXPECT_TRUE(std::isnan(y[70])) << describe(q);
     EXPECT_EQ(y[63], x.data<float>()[63]) << describe(q);
     EXPECT_EQ(y[128], x.data<float>()[128]) << describe(q);
+  }
+}
+
+TEST_P(GivenScales, OfZeroDoNotHideANan) {
+  const Tensor x = filled(1, DType::kFloat32, {2, 64});
+  QuantizedTensor q = quantize(x, Format::kFp8, {.block_size = {BlockSize::kWhole, BlockSize::kWhole}});
+  *q.scales.data<float>() = 0;
+  x.data<float>()[3] = kNan;
+  const std::vector<float> y = values_of(dequantize(round_like(x, q), DType::kFloat32, context).to({}));
+  EXPECT_TRUE(std::isnan(y[3]));
+  EXPECT_EQ(y[4], 0);
+}
+
+TEST_P(GivenScales, BecomeNanUnderAGlobalScaleThatIsNotPositive) {
+  const Tensor x = filled(1, DType::kFloat32, {1, 32});
+  std::fill_n(x.data<float>(), 16, 0.0F);
+  QuantizedTensor q = quantize(x, Format::kNvfp4);
+  for (const float global : {0.0F, -1.0F}) {
+    q.global_scale = filled(global, DType::kFloat32, {});
+    const std::vector<float> y = values_of(dequantize(round_like(x, q), DType::kFloat32, context).to({}));
+    EXPECT_EQ(y[0], 0) << global;
+    EXPECT_TRUE(std::isnan(y[16])) << global;
   }
 }
 
