@@ -3,6 +3,7 @@
 // the shapes alone, and one thread sums over all of K in order, so the thread count changes no bit.
 
 #include <algorithm>
+#include <atomic>
 #include <cstring>
 #include <vector>
 
@@ -27,8 +28,8 @@ constexpr int64_t kBatchTokens = 1024;
 constexpr int kLeastActivationExponent = -64;
 constexpr int kLeastScaleExponent = -32;
 
-/// Sums leave out the global scales, so they can overflow where the result would not. Below this magnitude no
-/// activation makes them.
+/// Sums leave out the global scales, so they can overflow where the result would not. Below this magnitude,
+/// an activation does that only if it has a global scale of its own.
 constexpr float kHugeActivation = 0x1p64F;
 
 /// Adjacent tokens that use one matrix.
@@ -94,6 +95,12 @@ bool holds_huge(const void* values, DType dtype, int64_t count) {
                                    : dtype == DType::kFloat32 && scan(static_cast<const uint32_t*>(values));
 }
 
+bool are_all_finite(const float* sums, int64_t count) {
+  uint32_t found = 0;
+  for (int64_t n = 0; n < count; ++n) found |= is_finite(sums[n]) ? 0 : 1;
+  return found == 0;
+}
+
 template <class Apply>
 void scale_sums(float* sums, int64_t count, bool divides, Apply factor) {
   for (int64_t n = 0; n < count; ++n) sums[n] = Global{factor(n), divides}.apply(sums[n]);
@@ -118,7 +125,7 @@ class Batch {
                                                  : kChunkCols * size_of(multiplier.operand)),
         strip_sums_(round_up(most_tokens_, kTokenPadding) * kStripRows),
         flushed_(static_cast<size_t>(tokens_)),
-        huge_(static_cast<size_t>(tokens_)) {}
+        overflows_(static_cast<size_t>(tokens_)) {}
 
   void run() {
     const Team team(call_, tokens_ * q_.rows / 4 * q_.cols);
@@ -148,7 +155,8 @@ class Batch {
 
   /// Whether the multiplier may have taken part of this token for zero.
   [[nodiscard]] bool flushed(int64_t token) const { return flushed_[token - first_] != 0; }
-  [[nodiscard]] bool is_huge(int64_t token) const { return huge_[token - first_] != 0; }
+  /// Whether one of this token's sums may have overflowed before its scales were applied.
+  [[nodiscard]] bool may_overflow(int64_t token) const { return overflows_[token - first_] != 0; }
 
  private:
   [[nodiscard]] int64_t slab_chunks(int64_t tokens) const {
@@ -162,7 +170,7 @@ class Batch {
       const void* from = static_cast<const uint8_t*>(p_.x.values.data) +
                          ((first_ + token) * p_.x.values.stride + chunk * kChunkCols) * size;
       void* to = x_ + (chunk * tokens_ + token) * token_bytes_;
-      if (holds_huge(from, p_.x.values.dtype, cols)) huge_[token] = 1;
+      if (holds_huge(from, p_.x.values.dtype, cols)) overflows_[token] = 1;
       if (multiplier_.operand == DType::kFloat32) {
         codec_.load(from, p_.x.values.dtype, cols, static_cast<float*>(to));
       } else if (multiplier_.split != nullptr) {
@@ -176,7 +184,7 @@ class Batch {
   }
 
   /// `memory` is the worker's own: a Workspace, then the sums of each strip.
-  void multiply(Segment segment, int64_t first_row, int64_t end_row, void* memory) const {
+  void multiply(Segment segment, int64_t first_row, int64_t end_row, void* memory) {
     auto* workspace = new (memory) Workspace;
     const auto sums_at = [&](int64_t row) {
       return reinterpret_cast<float*>(workspace + 1) + (row - first_row) / kStripRows * strip_sums_;
@@ -205,7 +213,7 @@ class Batch {
   }
 
   /// Applies the global scales and the bias, and rounds into `y`.
-  void finish(Segment segment, int64_t first_row, float* sums) const {
+  void finish(Segment segment, int64_t first_row, float* sums) {
     const int64_t rows = lesser<int64_t>(kStripRows, q_.rows - first_row);
     const int64_t row = segment.matrix * q_.rows + first_row;
     float globals[kStripRows];
@@ -220,6 +228,7 @@ class Batch {
       if (q_.global.data != nullptr)
         scale_sums(sums, rows, q_.global.divides, [&](int64_t n) { return globals[n]; });
       if (p_.x.scale.data != nullptr) {
+        if (!are_all_finite(sums, rows)) std::atomic_ref(overflows_[token - first_]).store(1);
         const Global scale = p_.x.scale.at(token);
         scale_sums(sums, rows, scale.divides, [&](int64_t) { return scale.value; });
       }
@@ -244,7 +253,7 @@ class Batch {
   int64_t strip_sums_;    ///< Room for the sums of one strip.
   uint8_t* x_ = nullptr;  ///< [chunk][token]
   std::vector<uint8_t> flushed_;
-  std::vector<uint8_t> huge_;
+  std::vector<uint8_t> overflows_;
 };
 
 /// Computes a token's outputs that are not finite again, from activations that are scaled down.
@@ -304,7 +313,7 @@ void multiply_batch(const Linear& p, std::span<const Segment> segments, const In
     for (int64_t token = segment.first; token < segment.first + segment.tokens; ++token) {
       const Segment alone{segment.matrix, token, 1};
       if (batch.flushed(token)) Batch(p, {&alone, 1}, set.multiplier, call).run();
-      if (batch.is_huge(token)) mend_overflow(p, segment.matrix, token, set, call);
+      if (batch.may_overflow(token)) mend_overflow(p, segment.matrix, token, set, call);
     }
   }
 }

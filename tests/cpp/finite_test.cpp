@@ -83,5 +83,13 @@ TEST_P(Finite, SmokeSoDoThoseOfGemm) {
   }
 }
 
+TEST(FiniteOnTheCpu, SumsOverflowOnlyIfTheResultDoesUnderTheGlobalScaleOfX) {
+  // 2688 is nvfp4's range, so this global scale is a power of two.
+  const QuantizedTensor x = quantize(filled(2688 * 0x1p-100F, DType::kFloat32, {3, 64}), Format::kNvfp4);
+  const PackedWeight w = pack(quantize(filled(0x1p120F, DType::kFloat32, {70, 64}), Format::kMxfp4));
+  EXPECT_EQ(values_of(linear(x, w, {}, {.out_dtype = DType::kFloat32})),
+            std::vector<float>(210, 2688 * 0x1p26F));
+}
+
 }  // namespace
 }  // namespace nybble::test
