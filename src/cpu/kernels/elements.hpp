@@ -42,6 +42,7 @@ NYBBLE_INLINE inline Floats decode_bytes(const uint8_t* codes) {
   if constexpr (std::is_same_v<Element, E5M2>) {
     return from_float16(load_signed_bytes(codes) << 8);
   } else {
+    static_assert(std::is_same_v<Element, E4M3>);
     return from_float16(e4m3_to_float16(load_signed_bytes(codes))) * kE4M3OverFloat16;
   }
 }

@@ -291,7 +291,10 @@ class BlockEncoder {
 
 void encode_blocks(const Source& x, const QuantizedView& q, ScaleRule rule, Run run) {
   visit_format(q.format, [&]<class F>(F) {
-    if constexpr (F::kBlocking != Blocking::kRectangles) BlockEncoder<F>(x, q, run).encode(rule);
+    if constexpr (F::kBlocking != Blocking::kRectangles)
+      BlockEncoder<F>(x, q, run).encode(rule);
+    else
+      static_assert(std::is_same_v<F, Fp8>, "quantize_rectangles encodes all rectangles as fp8");
   });
 }
 

@@ -3,8 +3,9 @@
 // What every kernel's estimate of its time is made from.
 //
 // Estimates count the cycles of one multiprocessor. Their rates were fitted on an H100, and other GPUs are
-// taken to be near enough in proportion. To fit one again, run `bench/gpu.py --sweep`, which times each
-// kernel and split, and compare the times with the estimates at the GPU's clock.
+// taken to be near enough in proportion. To fit one again, time the kernel with
+// `bench/gpu.py --parts sweep --kernels NAME --splits 1 2 4`, and compare the times with the estimates at the
+// GPU's clock.
 
 #include <cmath>
 #include <optional>

@@ -15,8 +15,7 @@
 namespace nybble::gpu {
 namespace {
 
-/// A block has `teams` teams of `row_waves` waves, and
-/// the teams take turns along K.
+/// A block has `teams` teams of `row_waves` waves, and the teams take turns along K.
 struct MatrixShape {
   int tokens;
   int row_waves;
