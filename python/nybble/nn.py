@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from . import _native
+from ._core.captured import fit_to_graphs
 from ._core.formats import PARTS
 from ._core.ops import grouped_linear, linear, quantize
 from ._core.requantize import quantize_like
@@ -123,6 +124,8 @@ class _PackedModule(torch.nn.Module):
             # layer that refuses either one keeps both.
             try:
                 weight = self._read_weight(f"{prefix}weight", rest, device, missing_keys)
+                if weight is not None and not assign and isinstance(self.weight, PackedWeight):
+                    weight = fit_to_graphs(f"{prefix}weight", weight, self.weight)
             except (ValueError, TypeError) as error:
                 # An error, not a missing key: even a load that is not strict must never take half a weight.
                 error_msgs.append(str(error))

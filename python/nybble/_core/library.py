@@ -13,16 +13,19 @@ from torch import Tensor
 from torch.library import custom_op
 
 from .. import _native
+from .captured import note_use
 from .formats import PARTS
-from .tensors import BlockSize, PackedWeight, QuantizedTensor, as_bytes, parts_of, read_layout
+from .tensors import (
+    PackedWeight,
+    QuantizedTensor,
+    as_bytes,
+    parts_of,
+    read_layout,
+    rows_and_columns,
+    unpacked,
+)
 
 Flat = tuple[list[Tensor | None], str, list[int], list[int], bool, str]
-
-
-def rows_and_columns(block_size: BlockSize | None) -> list[int]:
-    if block_size is None:
-        return [1, 0]
-    return [1, block_size] if isinstance(block_size, int) else list(block_size)
 
 
 def flatten(q: QuantizedTensor) -> Flat:
@@ -50,6 +53,7 @@ def _unflatten(
 
 
 def _assemble(storage: Tensor, layout: str) -> _native.Packed:
+    note_use(storage)
     return read_layout(layout).native.assemble(storage)
 
 
@@ -130,7 +134,7 @@ def _(dtype: torch.dtype, storage: Tensor, layout: str) -> Tensor:
 @custom_op("nybble::unpack", mutates_args=())
 def unpack(storage: Tensor, layout: str) -> list[Tensor]:
     """The parts that the weight has, in the order of PARTS."""
-    return list(parts_of(QuantizedTensor(**_native.unpack(_assemble(storage, layout)))).values())
+    return list(parts_of(unpacked(_assemble(storage, layout), read_layout(layout).outline)).values())
 
 
 @unpack.register_fake
@@ -255,6 +259,7 @@ class EagerLinear(torch.autograd.Function):
     ) -> Tensor:
         ctx.w, ctx.writes, ctx.x_dtype = w, w._writes, x.dtype
         ctx.save_for_backward(offsets)
+        note_use(w._storage)
         return _native.linear(x, w._native, offsets, bias, None, dtype)
 
     @staticmethod

@@ -8,6 +8,7 @@ from torch.autograd import forward_ad
 
 from .. import _native
 from . import library
+from .captured import note_use
 from .formats import FORMATS, PARTS
 from .tensors import (
     TORCH_FUNCTIONS,
@@ -16,6 +17,7 @@ from .tensors import (
     QuantizedTensor,
     check_type,
     parts_of,
+    rows_and_columns,
     settings_of,
 )
 from .tensors import unpack as unpack_eagerly
@@ -109,7 +111,7 @@ def _quantize(
         if format not in FORMATS:
             raise ValueError(f"{operation}: `format` is {format!r}; use one of {', '.join(FORMATS)}")
         facts = FORMATS[format]
-        block = library.rows_and_columns(block_size or facts.default_block_size)
+        block = rows_and_columns(block_size or facts.default_block_size)
         results = library.quantize(*inputs, format, block, *options)
         parts = {name: t for name, t in zip(PARTS, results, strict=True) if t.dtype != library.ABSENT}
         q = QuantizedTensor(
@@ -201,6 +203,7 @@ def dequantize(
     if isinstance(q, PackedWeight):
         if not _is_direct(q._storage, out):
             return _deliver("dequantize", library.dequantize_packed(dtype, q._storage, q._layout), out)
+        note_use(q._storage)
         result = _native.dequantize_packed(q._native, dtype, out)
     else:
         check_type("dequantize", "q", q, QuantizedTensor, "pass a QuantizedTensor or a PackedWeight")
@@ -242,6 +245,7 @@ def _multiply(
         if is_any_autocast_enabled():
             x = _autocast(x)
         if _is_direct(x, w._storage, offsets, bias, out):
+            note_use(w._storage)
             result = _native.linear(x, w._native, offsets, bias, out, out_dtype)
             return _written(result, out)
         dtype = _result_dtype(out_dtype, out, x.dtype)
@@ -257,6 +261,7 @@ def _multiply(
                 "has none; pass that tensor itself, or detach it"
             )
         if _is_direct(x.codes, x.scales, x.global_scale, w._storage, offsets, bias, out):
+            note_use(w._storage)
             result = _native.linear_quantized(x, w._native, offsets, bias, out, out_dtype)
             return _written(result, out)
         dtype = _result_dtype(out_dtype, out, torch.bfloat16)

@@ -6,10 +6,9 @@ import math
 import torch
 from torch import Tensor
 
-from . import slicing
 from .formats import FORMATS
-from .library import rows_and_columns
 from .ops import dequantize, quantize
+from .scales import block_extents, in_tiles, plain_scales, swizzled
 from .tensors import QuantizedTensor, as_bytes
 
 _SCALES_PER_NESTED_SCALE = 256
@@ -57,14 +56,13 @@ def requantize(values: Tensor, old: QuantizedTensor) -> QuantizedTensor:
     return _round_under(values, old, torch.where(new_errors < old_errors, new_scales, old_scales))
 
 
-def _plain_scales(q: QuantizedTensor) -> Tensor:
-    """Nested scales as the float32 numbers that they stand for, which is how any slice has them."""
-    return q.scales if q.nested_scales is None else slicing.slice(q, 0, 0, q.shape[0]).scales
+def _unnested_scales(q: QuantizedTensor) -> Tensor:
+    return q.scales if q.nested_scales is None else plain_scales(q)
 
 
 def _scales_to_try(fresh: QuantizedTensor, old: QuantizedTensor) -> Tensor:
     """The scales of `fresh`, as `old` would store them."""
-    scales = _plain_scales(fresh)
+    scales = _unnested_scales(fresh)
     if old.nested_offset is not None:
         centred = scales - old.nested_offset.reshape(())
         scales = quantize(
@@ -79,7 +77,7 @@ def _round_under(values: Tensor, old: QuantizedTensor, scales: Tensor) -> Quanti
         values,
         q.format,
         block_size=q.block_size,
-        scales=_plain_scales(q),
+        scales=_unnested_scales(q),
         global_scale=q.global_scale,
         global_scale_divides=q.global_scale_divides,
         scale_layout=q.scale_layout,
@@ -87,20 +85,12 @@ def _round_under(values: Tensor, old: QuantizedTensor, scales: Tensor) -> Quanti
     return dataclasses.replace(q, codes=rounded.codes.view(q.codes.dtype).reshape(q.codes.shape))
 
 
-def _in_tiles(matrices: Tensor, rows: int, cols: int) -> Tensor:
-    """Pads with zeros, to [..., tiles down, rows, tiles across, cols]."""
-    padded = torch.nn.functional.pad(matrices, (0, -matrices.shape[-1] % cols, 0, -matrices.shape[-2] % rows))
-    return padded.unflatten(-1, (-1, cols)).unflatten(-3, (-1, rows))
-
-
 def _block_errors(values: Tensor, q: QuantizedTensor) -> Tensor:
     """Each block's squared error, laid out as its scale is."""
     squares = (dequantize(q, torch.float32) - values).square_()
     if FORMATS[q.format].blocking == "flat":
         squares = squares.reshape(1, math.prod(q.shape))
-    extents = zip(rows_and_columns(q.block_size), squares.shape[-2:], strict=True)
-    rows, cols = (length if extent == -1 else min(extent, length) for extent, length in extents)
-    errors = _in_tiles(squares, rows, cols).sum((-3, -1))
-    if q.scale_layout == "swizzled":  # As docs/formats.md lays them out.
-        errors = _in_tiles(errors.flatten(0, -2), 128, 4).unflatten(1, (4, 32)).permute(0, 3, 2, 1, 4)
+    errors = in_tiles(squares, *block_extents(q, squares.shape[-2:])).sum((-3, -1))
+    if q.scale_layout == "swizzled":
+        errors = swizzled(errors)
     return errors.reshape(q.scales.shape)

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from .. import _native
-from .formats import PARTS
+from .formats import FORMATS, PARTS
 from .torch_internals import is_recording_graph, without_dispatch_modes
 
 BlockSize: TypeAlias = int | tuple[int, int]
@@ -97,6 +97,12 @@ def as_bytes(part: Tensor) -> Tensor:
     return part.view(torch.uint8) if part.is_floating_point() and part.dtype.itemsize == 1 else part
 
 
+def rows_and_columns(block_size: BlockSize | None) -> list[int]:
+    if block_size is None:
+        return [1, 0]
+    return [1, block_size] if isinstance(block_size, int) else list(block_size)
+
+
 def parts_of(q: QuantizedTensor) -> dict[str, Tensor]:
     return {name: getattr(q, name) for name in PARTS if getattr(q, name) is not None}
 
@@ -116,6 +122,16 @@ def from_settings(settings: dict[str, Any], parts: dict[str, Any]) -> QuantizedT
     if isinstance(settings["block_size"], list):
         q.block_size = tuple(settings["block_size"])
     return q
+
+
+def _has_narrow_scales(q: QuantizedTensor) -> bool:
+    is_narrow = isinstance(q.scales, Tensor) and q.scales.dtype in (torch.float16, torch.bfloat16)
+    return is_narrow and q.format in FORMATS and FORMATS[q.format].has_scales_of_input_type
+
+
+def _as_stored(q: QuantizedTensor) -> QuantizedTensor:
+    """A packed weight holds fp8's scales as float32, so that it has room for scales of any type."""
+    return dataclasses.replace(q, scales=q.scales.float()) if _has_narrow_scales(q) else q
 
 
 class Layout(NamedTuple):
@@ -142,7 +158,7 @@ def read_layout(text: str) -> Layout:
             for name, (dtype, shape) in specs.items()
         }
         outline = from_settings(settings, parts)
-        return Layout(outline, _native.layout(outline, bytes.fromhex(hints)))
+        return Layout(outline, _native.layout(_as_stored(outline), bytes.fromhex(hints)))
 
 
 class PackedWeight:
@@ -261,13 +277,18 @@ def hold(layer: torch.nn.Module, w: PackedWeight) -> PackedWeight:
 
 def _meaning_of_bytes(w: PackedWeight) -> tuple[Any, ...]:
     """Leaves out what checkpoints vary without changing a byte: axes of length 1, and the type of a byte."""
-    parts = {name: (as_bytes(part).dtype, part.numel()) for name, part in parts_of(w._outline).items()}
-    return w.device, w.nbytes, settings_of(w._outline), parts
+    stored = _as_stored(w._outline)
+    parts = {name: (as_bytes(part).dtype, part.numel()) for name, part in parts_of(stored).items()}
+    return w.device, w.nbytes, settings_of(stored), parts
+
+
+def fits_in(new: PackedWeight, old: PackedWeight) -> bool:
+    return old._native is not None and _meaning_of_bytes(old) == _meaning_of_bytes(new)
 
 
 def overwrite(old: PackedWeight, new: PackedWeight) -> PackedWeight:
     """Returns `new`, in the storage of `old` if it can be: a captured CUDA graph still reads that."""
-    if old._native is None or _meaning_of_bytes(old) != _meaning_of_bytes(new):
+    if not fits_in(new, old):
         return new
     with torch.inference_mode():  # Only here may a tensor that was made in this mode be written.
         old._storage.copy_(new._storage)
@@ -307,14 +328,23 @@ def pack(q: QuantizedTensor) -> PackedWeight:
     check_type("pack", "q", q, QuantizedTensor, "pass a QuantizedTensor, such as nybble.quantize returns")
     if isinstance(q.codes, Tensor) and q.codes.is_meta:
         return PackedWeight(torch.empty(q.nbytes, dtype=torch.uint8, device="meta"), write_layout(q, b""))
-    storage, outline, hints = _native.pack(q)
+    storage, outline, hints = _native.pack(_as_stored(q))
+    if _has_narrow_scales(q):
+        outline["scales"] = outline["scales"].to(q.scales.dtype)
     return PackedWeight(storage, write_layout(QuantizedTensor(**outline), hints))
+
+
+def unpacked(native: _native.Packed, outline: QuantizedTensor) -> QuantizedTensor:
+    q = QuantizedTensor(**_native.unpack(native))
+    if _has_narrow_scales(outline):
+        q.scales = q.scales.to(outline.scales.dtype)
+    return q
 
 
 def unpack(w: PackedWeight) -> QuantizedTensor:
     if w._native is None:
         return map_parts(w._outline, torch.empty_like)
-    return QuantizedTensor(**_native.unpack(w._native))
+    return unpacked(w._native, w._outline)
 
 
 def load(path: str | os.PathLike[str], *, mmap: bool = False) -> dict[str, Tensor | QuantizedTensor]:

@@ -43,7 +43,7 @@ is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 is_jit_tracing = torch._C._is_tracing
 without_dispatch_modes = torch.utils._python_dispatch._disable_current_modes
 
-# For the binding: a GPU's current stream, without the cost of making a Stream object. A CPU build has none.
+# A GPU's current stream, without the cost of making a Stream object. A CPU build has none.
 current_raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 
 
