@@ -6,11 +6,13 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "checkpoint/files/file.hpp"
 #include "checkpoint/files/json.hpp"
 #include "checkpoint/store.hpp"
 #include "formats/block_formats.hpp"
 #include "models/choice.hpp"
 #include "models/scales.hpp"
+#include "os/memory.hpp"
 #include "quantized.hpp"
 
 namespace nybble::python {
@@ -25,6 +27,16 @@ nb::dict load_checkpoint(const std::filesystem::path& path, bool mmap) {
                                                : nb::object(from_quantized(std::get<QuantizedTensor>(value)));
   }
   return values;
+}
+
+/// Returns `work()`, which may map the files. If one of them changes or shrinks meanwhile, that is an error.
+nb::object while_unchanged(const std::vector<std::filesystem::path>& files, const nb::callable& work) {
+  const os::MappingGuard guard;
+  checkpoint::Watch watch;
+  for (const std::filesystem::path& file : files) watch.add(file);
+  nb::object result;
+  watch.check_after([&] { result = work(); });
+  return result;
 }
 
 /// The tensors that stand for the `quantized` layers, the quantization config, and notes for the user.
@@ -92,6 +104,7 @@ std::vector<float> shared_scales(const std::vector<std::vector<float>>& largest,
 
 void define_checkpoints(nb::module_& module) {
   module.def("load", load_checkpoint);
+  module.def("while_unchanged", while_unchanged);
   module.def("store", store_layers);
   module.def("matches", models::matches);
   module.def("choose_layers", choose_layers);

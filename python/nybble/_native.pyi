@@ -1,6 +1,6 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from os import PathLike
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
@@ -8,6 +8,7 @@ from torch import Tensor
 from ._core.tensors import BlockSize, QuantizedTensor
 
 _Fields: TypeAlias = dict[str, Any]  # QuantizedTensor's keyword arguments
+_Result = TypeVar("_Result")
 
 class Packed: ...
 
@@ -81,6 +82,7 @@ def gemm(
     /,
 ) -> Tensor: ...
 def load(path: str | PathLike[str], mmap: bool, /) -> dict[str, Tensor | _Fields]: ...
+def while_unchanged(files: Sequence[PathLike[str]], work: Callable[[], _Result], /) -> _Result: ...
 def store(
     quantized: dict[str, QuantizedTensor], dense: dict[str, Tensor], config: str, /
 ) -> tuple[dict[str, Tensor], str, list[str]]: ...

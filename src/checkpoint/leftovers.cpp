@@ -21,7 +21,24 @@ bool has_scale_beside_it(const Parts& parts, const std::string& name) {
   return false;
 }
 
+/// FP8 may also be a plain type, to which weights were cast without scaling. Scaling shows in the values,
+/// because it takes the largest of them to the top of the type's range.
+bool reaches_top_of_range(const Tensor& tensor) {
+  if (tensor.dtype() != DType::kFloat8E4M3 && tensor.dtype() != DType::kFloat8E5M2) return false;
+  const uint32_t top = tensor.dtype() == DType::kFloat8E4M3 ? E4M3::kMaxCode : E5M2::kMaxCode;
+  const bool reaches =
+      std::ranges::any_of(std::span(tensor.data<uint8_t>(), static_cast<size_t>(tensor.numel())),
+                          [&](uint8_t code) { return (code & 0x7FU) == top; });
+  release_pages(tensor);
+  return reaches;
+}
+
 }  // namespace
+
+bool must_be_codes(const std::string& name, const Tensor& tensor) {
+  if (is_floating(tensor.dtype()) || tensor.dtype() == DType::kFloat64) return false;
+  return is_layer(name, tensor.shape()) || name.ends_with(".weight") || name.ends_with(".weight_packed");
+}
 
 std::optional<std::string> parameter_scaled_by(const Parts& parts, const std::string& name) {
   if (const auto module = without_suffix(name, ".scale_weight")) {
@@ -57,10 +74,10 @@ void refuse_unused_scale(const Parts& parts, const std::string& name, const std:
 void check_not_codes(const Parts& parts, const std::string& name, bool model_is_quantized) {
   const Tensor& tensor = parts.tensors().at(name);
   if (is_floating(tensor.dtype()) || tensor.dtype() == DType::kFloat64) return;
-  const bool is_weight =
-      is_layer(name, tensor.shape()) || name.ends_with(".weight") || name.ends_with(".weight_packed");
+  const bool is_weight = must_be_codes(name, tensor);
   const bool may_be_codes = is_weight || (size_of(tensor.dtype()) == 1 && tensor.shape().size() > 1);
-  if ((is_weight && model_is_quantized) || (may_be_codes && has_scale_beside_it(parts, name))) {
+  if ((is_weight && (model_is_quantized || reaches_top_of_range(tensor))) ||
+      (may_be_codes && has_scale_beside_it(parts, name))) {
     Parts::refuse(
         name, text("is {} of shape {}: misshapen, without its scales, or in a scheme that nybble cannot run",
                    name_of(tensor.dtype()), tensor.shape()));

@@ -7,6 +7,9 @@
 
 namespace nybble::checkpoint {
 
+/// Whether readers take the tensor for a layer's codes, once its model is quantized.
+bool must_be_codes(const std::string& name, const Tensor& tensor);
+
 /// Refuses the tensor if it holds codes.
 void check_not_codes(const Parts& parts, const std::string& name, bool model_is_quantized);
 

@@ -40,8 +40,8 @@ void check_input_scale(const Parts& parts, const Layer& layer) {
       !parts.scheme_of(layer.name, layer.weight.format).calibrated_inputs) {
     return;
   }
-  // transformers' own name for it, which stays an ordinary tensor.
-  for (const char* suffix : {".activation_scale", "_activation_scale"}) {
+  // The names that transformers and early AutoFP8 give it. It stays an ordinary tensor.
+  for (const char* suffix : {".activation_scale", "_activation_scale", ".act_scale"}) {
     if (parts.find(module_of(layer.name) + suffix) != nullptr) return;
   }
   Parts::refuse(input_scale_name(layer), "is absent, but the config says that activations are calibrated");

@@ -5,6 +5,7 @@
 
 #include "checkpoint/dialects/common.hpp"
 #include "checkpoint/health.hpp"
+#include "checkpoint/leftovers.hpp"
 #include "checkpoint/readers.hpp"
 #include "ops/parts.hpp"
 
@@ -54,6 +55,12 @@ Json quantization_config(const Dialect& dialect, std::span<const Layer> layers, 
     if (std::ranges::none_of(layers, is_head)) modules.insert(head);
   }
   for (const auto& [name, tensor] : dense) {
+    if (must_be_codes(name, tensor)) {
+      fail(
+          "{:?} is {}, which readers of a quantized model take for codes that lack their scales; cast it to "
+          "bfloat16 first",
+          name, name_of(tensor.dtype()));
+    }
     // PyTorch's attention stores its q, k and v so, and some models make linear layers of them.
     if (name.ends_with(".in_proj_weight")) modules.insert(without_suffix(name, "_weight").value());
     if (!is_layer(name, tensor.shape())) continue;

@@ -265,7 +265,7 @@ int run(int argc, char** argv) {
 }  // namespace nybble::cli
 
 int main(int argc, char** argv) {
-  nybble::os::survive_lost_mappings();
+  const nybble::os::MappingGuard guard;
   nybble::os::survive_file_size_limit();
   return nybble::cli::run(argc, argv);
 }

@@ -27,10 +27,17 @@ class Mapping {
   std::size_t size_;
 };
 
-/// Touching a mapped page that cannot be read, as after the file has shrunk, ends a process. After this call
-/// the whole Mapping turns to zeros instead, and `has_lost_mapping` becomes true. It takes over a signal of
-/// the whole process, so it is for programs to call, and never the library.
-void survive_lost_mappings();
+/// Touching a mapped page that cannot be read, as after the file has shrunk, ends a process. While a guard
+/// lives, a Mapping that was made under it turns to zeros instead, and `has_lost_mapping` becomes true.
+/// The guard borrows a signal of the whole process, and hands any other cause of it to the earlier handler.
+class MappingGuard {
+ public:
+  MappingGuard();
+  MappingGuard(const MappingGuard&) = delete;
+  MappingGuard& operator=(const MappingGuard&) = delete;
+  ~MappingGuard();
+};
+
 bool has_lost_mapping();
 
 /// Asks for huge pages under large memory that is about to be written, whoever allocated it. Small pages

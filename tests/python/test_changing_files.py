@@ -154,3 +154,16 @@ def test_a_config_that_indenting_would_take_past_the_limit_stays_readable(tmp_pa
     run(*arguments(write_model(tmp_path / "source", block(), {"table": table}), tmp_path / "out"))
     assert json.loads((tmp_path / "out/config.json").read_text())["table"] == table
     assert report("inspect", tmp_path / "out")["faults"] == []
+
+
+def test_a_mapped_file_that_shrinks_under_the_library_is_an_error(tmp_path):
+    file = write_model(tmp_path / "model", {"a.weight": weight(512, 512)}) / WEIGHTS
+
+    def read():
+        tensor = nybble.load(file, mmap=True)["a.weight"]
+        os.truncate(file, 100)
+        return tensor.sum()
+
+    with pytest.raises(RuntimeError, match="changed while it was being read"):
+        nybble._native.while_unchanged([file], read)
+    assert nybble.load(write_model(tmp_path / "next", block()), mmap=True).keys() == block().keys()

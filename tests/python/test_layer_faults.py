@@ -313,3 +313,32 @@ def test_inspect_names_what_the_original_has_and_the_model_lacks(tmp_path, lost)
     save_file({name: t for name, t in stored(out).items() if lost not in name}, out / "model.safetensors")
     (fault,) = report("inspect", out, "--original", source, status=1)["faults"]
     assert lost in json.dumps(fault)
+
+
+def test_a_global_scale_does_not_turn_mxfp4_into_nvfp4(tmp_path):
+    q = nybble.quantize(weight(64, 128), "mxfp4")
+    tensors = {
+        f"{Q}.weight_packed": q.codes,
+        f"{Q}.weight_scale": q.scales.view(torch.uint8),
+        f"{Q}.weight_global_scale": torch.ones(1),
+    }
+    assert_nothing_takes(model(tmp_path, tensors), "weight_global_scale", "left unused")
+
+
+@pytest.mark.parametrize("dtype", [E4M3, torch.float8_e5m2])
+def test_scaled_fp8_is_told_from_plain_fp8_by_its_values(tmp_path, dtype):
+    plain = weight(64, 128).float()
+    save_file({f"{Q}.weight": plain.to(dtype)}, tmp_path / "plain.safetensors")
+    assert torch.equal(
+        nybble.load(tmp_path / "plain.safetensors")[f"{Q}.weight"].float(), plain.to(dtype).float()
+    )
+    scale = plain.abs().max() / torch.finfo(dtype).max
+    tensors = {f"{Q}.weight": (plain / scale).to(dtype), f"{Q}.multiplier": scale}
+    assert_nothing_takes(model(tmp_path, tensors), "q_proj", "without its scales")
+
+
+@pytest.mark.parametrize("dtype", [E4M3, torch.int8])
+def test_a_weight_that_readers_would_take_for_codes_is_not_written(tmp_path, dtype):
+    folder = model(tmp_path, {"a.weight": weight(64, 64).to(dtype), "b.weight": weight(64, 64)})
+    assert_refused(["quantize", folder, tmp_path / "out", "--format", "nf4"], "a.weight", "cast it")
+    assert not (tmp_path / "out").exists()

@@ -120,7 +120,10 @@ Layer read_e2m1(Parts& parts, const std::string& layer, const std::string& codes
                 const std::string& global_scale_name, bool divides) {
   Shape shape = matrix_shape(codes_name, parts.take(codes_name));
   shape.back() *= 2;
-  const bool mx = holds_exponents(parts.take(layer + "_scale")) && parts.find(global_scale_name) == nullptr;
+  // Some writers store nvfp4's scales as plain bytes too, but only for blocks of 16.
+  const Tensor& scales = parts.take(layer + "_scale");
+  const bool has_mx_blocks = scales.numel() * Mxfp4::kBlockSize == checked_numel(shape);
+  const bool mx = holds_exponents(scales) && (has_mx_blocks || parts.find(global_scale_name) == nullptr);
   QuantizedTensor q = outline("load", mx ? Format::kMxfp4 : Format::kNvfp4, shape, DType::kFloat32, {});
   q.codes = parts.take(codes_name, q.codes);
   if (q.global_scale) {

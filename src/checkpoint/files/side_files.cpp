@@ -60,12 +60,12 @@ constexpr Globs kModuleFiles = {"config.json",
                                 "model.safetensors.index.json",
                                 "model-[0-9]*-of-[0-9]*.safetensors"};
 constexpr Globs kAdapterFiles = {"adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"};
-constexpr Globs kDocuments = {"README",           "README.md",         "README.txt",       "README_??.md",
-                              "[Rr]eadme.md",     "modelcard.json",    "LICEN[CS]E",       "LICEN[CS]E[-.]*",
-                              "*_LICEN[CS]E",     "*_LICEN[CS]E.md",   "*_LICEN[CS]E.txt", "[Ll]icen[cs]e",
-                              "[Ll]icen[cs]e.md", "[Ll]icen[cs]e.txt", "COPYING",          "NOTICE",
-                              "NOTICE.md",        "NOTICE.txt",        "Notice",           "Notice.txt",
-                              "USE_POLICY.md"};
+constexpr Globs kDocuments = {"README",        "README.md",        "README.txt",        "README_??.md",
+                              "[Rr]eadme.md",  "modelcard.json",   "LICEN[CS]E",        "LICEN[CS]E[-._]*",
+                              "Notice.md",     "*_LICEN[CS]E",     "*_LICEN[CS]E.md",   "*_LICEN[CS]E.txt",
+                              "[Ll]icen[cs]e", "[Ll]icen[cs]e.md", "[Ll]icen[cs]e.txt", "COPYING",
+                              "NOTICE",        "NOTICE.md",        "NOTICE.txt",        "Notice",
+                              "Notice.txt",    "USE_POLICY.md"};
 /// What remote code may load by name, as a tokenizer does its vocabulary.
 constexpr Globs kDataOfCode = {
     "*.model",      "*.spm",        "*.bpe",           "*.vocab",          "*.jinja",      "*vocab*.txt",

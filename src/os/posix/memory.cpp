@@ -20,17 +20,22 @@ constexpr int kFlags = MAP_PRIVATE | MAP_NORESERVE;
 
 /// The mappings that the signal handler may repair. It can take the mutex, because the signal comes from
 /// touching mapped bytes, which no thread does while it holds the mutex.
-struct Watched {
+struct Guarded {
   std::mutex mutex;
+  int guards = 0;
+  struct sigaction earlier_action{};
   std::map<char*, size_t, std::greater<>> sizes;  // By first byte, last first.
   std::atomic<bool> has_lost_one = false;
 };
 
-/// Null until a program asks for it, so that the library alone keeps no list.
-std::atomic<Watched*> watched = nullptr;
+/// Never destroyed, since a mapping may outlive every static object.
+Guarded& guarded() {
+  static Guarded& all = *new Guarded;
+  return all;
+}
 
 bool replace_with_zeros(char* address) {
-  Watched& all = *watched;
+  Guarded& all = guarded();
   const std::scoped_lock lock(all.mutex);
   const auto found = all.sizes.lower_bound(address);
   if (found == all.sizes.end() || address >= found->first + found->second) return false;
@@ -41,7 +46,7 @@ bool replace_with_zeros(char* address) {
 
 void on_bus_error(int number, siginfo_t* cause, void* /*context*/) {
   if (cause->si_code == BUS_ADRERR && replace_with_zeros(static_cast<char*>(cause->si_addr))) return;
-  std::signal(number, SIG_DFL);
+  sigaction(number, &guarded().earlier_action, nullptr);
   std::raise(number);
 }
 
@@ -52,17 +57,16 @@ Mapping::Mapping(const File& file, size_t size) : size_(size) {
   void* data = mmap(nullptr, size, kProtection, kFlags, file.handle(), 0);
   check(data == MAP_FAILED ? -1 : 0, file.path(), "map it");
   data_ = static_cast<char*>(data);
-  if (Watched* all = watched) {
-    const std::scoped_lock lock(all->mutex);
-    all->sizes[data_] = size;
-  }
+  Guarded& all = guarded();
+  const std::scoped_lock lock(all.mutex);
+  if (all.guards > 0) all.sizes[data_] = size;
 }
 
 Mapping::~Mapping() {
   if (size_ == 0) return;
-  if (Watched* all = watched) {
-    const std::scoped_lock lock(all->mutex);
-    all->sizes.erase(data_);
+  {
+    const std::scoped_lock lock(guarded().mutex);
+    guarded().sizes.erase(data_);
   }
   munmap(data_, size_);
 }
@@ -76,19 +80,26 @@ void Mapping::release(std::string_view part) const {
   madvise(reinterpret_cast<void*>(first), end - first, MADV_DONTNEED);
 }
 
-bool has_lost_mapping() {
-  const Watched* all = watched;
-  return all != nullptr && all->has_lost_one;
-}
-
-void survive_lost_mappings() {
-  static Watched all;
-  watched = &all;
+MappingGuard::MappingGuard() {
+  Guarded& all = guarded();
+  const std::scoped_lock lock(all.mutex);
+  if (all.guards++ > 0) return;
   struct sigaction action{};
   action.sa_sigaction = on_bus_error;
   action.sa_flags = SA_SIGINFO;
-  sigaction(SIGBUS, &action, nullptr);
+  sigaction(SIGBUS, &action, &all.earlier_action);
 }
+
+MappingGuard::~MappingGuard() {
+  Guarded& all = guarded();
+  const std::scoped_lock lock(all.mutex);
+  if (--all.guards > 0) return;
+  sigaction(SIGBUS, &all.earlier_action, nullptr);
+  all.sizes.clear();
+  all.has_lost_one = false;
+}
+
+bool has_lost_mapping() { return guarded().has_lost_one; }
 
 void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes) {
 #ifdef MADV_HUGEPAGE
