@@ -78,8 +78,9 @@ def test_sentence_transformers_modules_are_copied_file_by_file(source):
     plain = ["custom_st.py", "sentence_bert_config.json", "config_sentence_transformers.json"]
     plain += ["1_Pooling/config.json", "2_Dense/config.json", "2_Dense/model.safetensors"]
     own |= dict.fromkeys([*plain, "3_Router/query_0_Dense/pytorch_model.bin"], "{}")
+    own |= {"custom_st.py": 'NAME = "own_config.json"', "2_Dense/own_config.json": "{}"}
     add_files(source.parent, ["outside/config.json"])
-    others = ["1_Pooling/pairs.csv", "2_Dense/optimizer.pt"]
+    others = ["1_Pooling/pairs.csv", "2_Dense/optimizer.pt", "2_Dense/train_config.json"]
     assert assert_copies(source, own, [*others, "eval/config.json"]) == [*others, "eval"]
 
 

@@ -54,7 +54,11 @@ constexpr Globs kSentenceTransformers = {"modules.json", "config_sentence_transf
                                          "router_config.json"};
 /// What a module of sentence-transformers keeps in its own folder.
 constexpr Globs kModuleFiles = {"config.json",
-                                "*_config.json",
+                                "cnn_config.json",
+                                "lstm_config.json",
+                                "wordembedding_config.json",
+                                "whitespacetokenizer_config.json",
+                                "phrasetokenizer_config.json",
                                 "model.safetensors",
                                 "pytorch_model.bin",
                                 "model.safetensors.index.json",
@@ -198,7 +202,10 @@ class SideFileSearch {
       const std::string code = read_start(os::File(root_ / file, os::File::Mode::kRead), kMostCodeBytes);
       for (const fs::path& imported : imported_files(code, file.parent_path())) add_code(imported);
       for (const std::string& name : quoted_file_names(code)) {
-        if (is_named(kDataOfCode, name)) add(file.parent_path() / name);
+        if (!is_named(kDataOfCode, name)) continue;
+        add(file.parent_path() / name);
+        // The code of a sentence-transformers module looks in that module's folder.
+        for (const fs::path& module : modules_) add(module / name);
       }
     }
   }
