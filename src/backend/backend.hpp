@@ -89,7 +89,8 @@ struct Gemm {
   int split_k = 0;
 
   [[nodiscard]] constexpr float scaled(float sum, int64_t row, int64_t col) const {
-    return sum * a.scale(row) * b.scale(col);
+    const float value = sum * a.scale(row) * b.scale(col);
+    return is_finite(value) ? value : sum * b.scale(col) * a.scale(row);  // One scale may undo the other.
   }
 
   /// Whether a sum can overflow before scales bring it back. float16 and 8-bit floats are too small for that.
@@ -101,7 +102,7 @@ struct Gemm {
   /// `value`, an output, unless it is not finite though all of its terms are. Then it is summed again, in
   /// double.
   [[nodiscard]] constexpr float mended(float value, int64_t row, int64_t col) const {
-    if (is_finite(value)) return value;
+    if (is_finite(value) || !is_finite(a.scale(row)) || !is_finite(b.scale(col))) return value;
     double sum = 0;
     for (int64_t k = 0; k < depth; ++k) {
       const float left = a.value(a.index(row, k));

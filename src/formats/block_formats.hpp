@@ -271,6 +271,9 @@ constexpr FormatFacts facts_of(Format format) {
   return visit_format(format, []<class F>(F) { return F::facts(); });
 }
 
+static_assert(facts_of(static_cast<Format>(kFormatCount)).name == Dynamic8::facts().name,
+              "kFormatCount leaves out a format that visit_format knows");
+
 constexpr Blocking blocking_of(Format format) { return facts_of(format).blocking; }
 constexpr int code_bits(Format format) { return facts_of(format).code_bits; }
 

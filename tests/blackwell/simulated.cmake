@@ -37,7 +37,7 @@ function(nybble_simulate_fp4 gpu kernel planted)
   nybble_simulate_blackwell(fp4 ${gpu} 1 "Cuda/*Fp4.*:BlackwellConversions.*" NYBBLE_TEST_KERNELS=${kernel})
   nybble_simulate_blackwell(orders ${gpu} 8 "Cuda/NativeFp4.SeveralLaps*" NYBBLE_TEST_KERNELS=${kernel} ${one_block})
   nybble_simulate_blackwell(planted ${gpu} 1 PlantedFaults.${planted} ${one_block})
-  nybble_simulate_blackwell(portable ${gpu} 1 "Cuda/Multiply.Smoke*")
+  nybble_simulate_blackwell(portable ${gpu} 1 "Cuda/Multiply.Smoke*:Cuda/Selection.*")
   nybble_simulate_blackwell(opted_in ${gpu} 1 "*OnlyAfterOptingIn*" NYBBLE_BLACKWELL_FP4=1)
 endfunction()
 

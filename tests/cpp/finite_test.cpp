@@ -81,13 +81,19 @@ TEST_P(Finite, SmokeSoDoThoseOfGemm) {
     const Tensor c = gemm(a, upload(b), {.scale_b = upload(filled(0x1p-10F, DType::kFloat32, {}))}, context);
     EXPECT_EQ(values_of(c.to({})), std::vector<float>(15, 0x1p124F));
   }
+  const Tensor a = Tensor::empty(DType::kFloat8E4M3, {32, 32});
+  fill_bytes(a, E4M3::encode(64));
+  const GemmOptions opposed{upload(filled(0x1p120F, DType::kFloat32, {})),
+                            upload(filled(0x1p-120F, DType::kFloat32, {}))};
+  EXPECT_EQ(values_of(gemm(upload(a), upload(a), opposed, context).to({})),
+            std::vector<float>(1024, 0x1p17F));
 }
 
-TEST(FiniteOnTheCpu, SumsOverflowOnlyIfTheResultDoesUnderTheGlobalScaleOfX) {
+TEST_P(Finite, SmokeSoDoTheyUnderTheGlobalScaleOfX) {
   // 2688 is nvfp4's range, so this global scale is a power of two.
   const QuantizedTensor x = quantize(filled(2688 * 0x1p-100F, DType::kFloat32, {3, 64}), Format::kNvfp4);
-  const PackedWeight w = pack(quantize(filled(0x1p120F, DType::kFloat32, {70, 64}), Format::kMxfp4));
-  EXPECT_EQ(values_of(linear(x, w, {}, {.out_dtype = DType::kFloat32})),
+  const PackedWeight w = packed(quantize(filled(0x1p120F, DType::kFloat32, {70, 64}), Format::kMxfp4));
+  EXPECT_EQ(values_of(linear(upload(x), w, {}, {.out_dtype = DType::kFloat32}, context).to({})),
             std::vector<float>(210, 2688 * 0x1p26F));
 }
 

@@ -79,11 +79,11 @@ using SpoiledUnits = uint32_t;
 
 /// Finishes and stores the sums of two neighbouring rows, in mma order. `T` is the activation type.
 template <class T>
-class Epilogue {
+class PairEnding {
  public:
   /// `part` is this block's place in a split that goes through memory.
-  NYBBLE_DEVICE Epilogue(const Problem& p, const Work& work, int row, RowTerms first, RowTerms second,
-                         int part = 0)
+  NYBBLE_DEVICE PairEnding(const Problem& p, const Work& work, int row, RowTerms first, RowTerms second,
+                           int part = 0)
       : p_(p), work_(work), row_(row), part_(part), first_(first), second_(second) {}
 
   NYBBLE_DEVICE SpoiledUnits store(int token, const FourSums& four) const {

@@ -21,17 +21,16 @@ class Mender {
   NYBBLE_DEVICE void mend(int token, int row) const {
     const Rows& y = p_.ending.y;
     const int64_t index = (work_.first_token + token) * y.stride + row;
-    if (p_.writes_parts() || !work_.multiplies || is_finite(load_float(y.data, y.dtype, index)) ||
-        !may_be_finite(token))
-      return;
+    if (p_.writes_parts() || !work_.multiplies || is_finite(load_float(y.data, y.dtype, index))) return;
+    const RowTerms terms = RowTerms::of(p_, work_, row).for_token(p_, work_, token);
+    if (!is_finite(terms.factor) || !is_finite(terms.bias) || !may_be_finite(token)) return;
     double sum = 0;
     NYBBLE_NO_UNROLL
     for (int64_t col = 0; col < p_.w.quantized.cols; ++col) sum += weight(row, col) * activation(token, col);
-    const RowTerms terms = RowTerms::of(p_, work_, row).for_token(p_, work_, token);
     store_output(y, index, static_cast<float>(sum * terms.factor + terms.bias));
   }
 
-  /// What an Epilogue reported of `row` and the next.
+  /// What a PairEnding reported of `row` and the next.
   NYBBLE_DEVICE void mend_units(SpoiledUnits units, int row) const {
     NYBBLE_NO_UNROLL
     for (int i = 0; units != 0; ++i) {
@@ -57,14 +56,16 @@ class Mender {
     NYBBLE_NO_UNROLL
     for (int64_t col = 0; col < p_.w.quantized.cols && most < kInfinityBits; ++col)
       most = greater(most, magnitude_bits(activation(token, col)));
-    return most < kInfinityBits && (is_misread || most >= bits_of(kLeastToOverflow));
+    return most < kInfinityBits &&
+           (is_misread || p_.x.scale.data != nullptr || most >= bits_of(kLeastToOverflow));
   }
 
   [[nodiscard]] NYBBLE_DEVICE double element(uint32_t code) const {
     if constexpr (F::kBits == 4)
       return p_.nibble_values[code];
-    else if constexpr (HasExponentScales<F>)  // The two MX types of 8 bits share their kernels.
-      return p_.w.quantized.format == Format::kMxfp8E5M2 ? E5M2::decode(code) : E4M3::decode(code);
+    else if constexpr (std::is_same_v<F, Mxfp8>)  // It shares its kernels with E5M2's format.
+      return facts_of(p_.w.quantized.format).element == ElementKind::kE5M2 ? E5M2::decode(code)
+                                                                           : E4M3::decode(code);
     else
       return F::Element::decode(code);
   }

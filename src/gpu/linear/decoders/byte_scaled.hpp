@@ -44,7 +44,8 @@ struct ByteScaledDecoder : DecoderBase<F, kTileCols / F::kBlockSize, BytePlaceme
   }
 
   [[nodiscard]] NYBBLE_DEVICE Chunk operand(const Chunk* codes, int word, RowMultipliers scale) const {
-    if constexpr (F::kBits == 4)
+    static_assert(HasMinifloatCodes<F>);
+    if constexpr (F::facts().element == ElementKind::kE2M1)
       return scale.apply<T>(e2m1_pairs<T>(codes->word[word]));
     else
       return scale.apply<T>(fp8_pairs(codes[0].word[word], codes[1].word[word], this->constants));

@@ -95,7 +95,7 @@ class StripOutput {
 
  private:
   template <class T>
-  [[nodiscard]] NYBBLE_DEVICE Epilogue<T> as() const {
+  [[nodiscard]] NYBBLE_DEVICE PairEnding<T> as() const {
     return {p_, work_, row_, first_, second_};
   }
 

@@ -104,10 +104,10 @@ struct MmaLinear {
       NYBBLE_UNROLL
       for (int strip = 0; strip < kStrips; ++strip) scale_sums<kGroups * 4>(sums[strip], rows[strip].scale);
     }
-    const auto epilogue_of = [&](int strip) {
-      return Epilogue<T>(p, work, row_of(strip), terms[strip][0], terms[strip][1], part);
+    const auto ending_of = [&](int strip) {
+      return PairEnding<T>(p, work, row_of(strip), terms[strip][0], terms[strip][1], part);
     };
-    const Spoiled spoiled = write({epilogue_of(0), epilogue_of(1)}, rings, place, sums);
+    const Spoiled spoiled = write({ending_of(0), ending_of(1)}, rings, place, sums);
     NYBBLE_NO_UNROLL
     for (int strip = 0; strip < kStrips; ++strip)
       Mender<typename Decode::Tiled>(p, work).mend_units(strip == 0 ? spoiled[0] : spoiled[1], row_of(strip));
@@ -196,14 +196,14 @@ struct MmaLinear {
   }
 
   /// Teams exchange their sums through the stages' memory, and each finishes a share of them.
-  NYBBLE_DEVICE Spoiled write(const Epilogue<T> (&epilogues)[kStrips], uint8_t* memory, const Place& place,
+  NYBBLE_DEVICE Spoiled write(const PairEnding<T> (&endings)[kStrips], uint8_t* memory, const Place& place,
                               Sums& sums) const {
     const int token = place.lane % 4 * 2;
     Spoiled spoiled{};
     if (kShape.max_teams == 1 && p.stores_pairs) {
       NYBBLE_UNROLL
       for (int strip = 0; strip < kStrips; ++strip)
-        spoiled[strip] = epilogues[strip].template store_pairs<kGroups>(token, sums[strip]);
+        spoiled[strip] = endings[strip].template store_pairs<kGroups>(token, sums[strip]);
       return spoiled;
     }
     const auto slot = [&](int team, int group) -> FourSums& {
@@ -226,9 +226,9 @@ struct MmaLinear {
         for (int team = 1; team < place.teams; ++team)
           total += slot(i / kGroups * place.teams + team, i % kGroups);
         if (first + i / kGroups == 0)
-          spoiled[0] |= epilogues[0].store(token + i % kGroups * 8, total);
+          spoiled[0] |= endings[0].store(token + i % kGroups * 8, total);
         else
-          spoiled[1] |= epilogues[1].store(token + i % kGroups * 8, total);
+          spoiled[1] |= endings[1].store(token + i % kGroups * 8, total);
       }
     }
     return spoiled;

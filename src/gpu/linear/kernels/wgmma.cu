@@ -252,19 +252,19 @@ struct WgmmaLinear {
       const TileRange<int> tiles{shuffle(current.share.tiles.begin, 0), shuffle(current.share.tiles.end, 0)};
       float sums[kUnits * 4] = {};
       multiply(decoder, decoder.rows(work, work.first_row + row, tiles.begin), tiles, warp, ring, sums);
-      const Epilogue<T> epilogue(p, work, work.first_row + row, current.terms[row], current.terms[row + 1]);
+      const PairEnding<T> ending(p, work, work.first_row + row, current.terms[row], current.terms[row + 1]);
       SpoiledUnits spoiled = 0;
       if (p.schedule.split > 1) {
-        spoiled = finish_split(epilogue, warp, sums);
+        spoiled = finish_split(ending, warp, sums);
       } else if (p.stores_pairs) {
-        spoiled = epilogue.template store_pairs<kUnits>(token, sums);
+        spoiled = ending.template store_pairs<kUnits>(token, sums);
       } else {
         FourSums spilled[kUnits];
         NYBBLE_UNROLL
         for (int unit = 0; unit < kUnits; ++unit) spilled[unit] = FourSums::of(sums + unit * 4);
         NYBBLE_NO_UNROLL
         for (int unit = 0; unit * 8 < tokens; ++unit)
-          spoiled |= epilogue.store_any(unit * 8 + token, spilled[unit]);
+          spoiled |= ending.store_any(unit * 8 + token, spilled[unit]);
       }
       if (spoiled != 0) [[unlikely]]
         Mender<typename Decode::Tiled>(p, work).mend_units(spoiled, work.first_row + row);
@@ -335,7 +335,7 @@ struct WgmmaLinear {
                         kStagesAt + ((round * p.schedule.split + sender) * kWaveSize + lane_index()) * 16);
   }
 
-  NYBBLE_DEVICE SpoiledUnits finish_split(const Epilogue<T>& epilogue, int warp, const float* sums) const {
+  NYBBLE_DEVICE SpoiledUnits finish_split(const PairEnding<T>& ending, int warp, const float* sums) const {
     const int split = p.schedule.split;
     const auto rounds_before = [&](int unit) {
       return p.schedule.divide_by_split(unit + split - 1 - cluster_rank());
@@ -370,7 +370,7 @@ struct WgmmaLinear {
       NYBBLE_UNROLL
       for (int i = 0; i < kAtOnce; ++i) {
         if (round + i < end)
-          spoiled |= epilogue.store(
+          spoiled |= ending.store(
               ((round + i) * split + cluster_rank() - warp * kUnits) * 8 + lane_index() % 4 * 2, totals[i]);
       }
     }
