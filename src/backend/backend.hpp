@@ -89,8 +89,10 @@ struct Gemm {
   int split_k = 0;
 
   [[nodiscard]] constexpr float scaled(float sum, int64_t row, int64_t col) const {
-    const float value = sum * a.scale(row) * b.scale(col);
-    return is_finite(value) ? value : sum * b.scale(col) * a.scale(row);  // One scale may undo the other.
+    const float of_row = a.scale(row);
+    const float of_col = b.scale(col);
+    const float value = sum * of_row * of_col;
+    return is_finite(value) ? value : sum * of_col * of_row;  // One scale may undo the other.
   }
 
   /// Whether a sum can overflow before scales bring it back. float16 and 8-bit floats are too small for that.
