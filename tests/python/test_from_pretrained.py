@@ -122,6 +122,22 @@ def test_positional_arguments_reach_the_class(folder):
     assert nybble.from_pretrained(folder, "a", colour="red", model_class=Labelled).marks == ("a", "red")
 
 
+def test_a_models_initializer_may_look_at_packed_weights(model, folder):
+    class Inspecting(transformers.LlamaForCausalLM):
+        def __init__(self, config):
+            super().__init__(config)
+            self.gain = torch.nn.Parameter(torch.empty(()))
+
+        def initialize_weights(self):
+            super().initialize_weights()
+            if hasattr(self, "gain"):
+                self.gain.data.fill_(self.model.layers[0].mlp.down_proj.weight.size(1))
+
+    loaded = nybble.from_pretrained(folder, model_class=Inspecting)
+    assert loaded.gain == 256
+    assert torch.equal(logits(loaded), logits(model))
+
+
 @pytest.mark.parametrize("shard_size", ["1GB", "100KB"])
 def test_a_variant_and_a_subfolder_choose_the_files(model, folder, shard_size):
     other = nybble.quantize_model(tiny_llama(), "fp8")

@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+from packaging.version import Version
 
 transformers = pytest.importorskip("transformers")
 pytest.importorskip("bitsandbytes")
@@ -22,7 +23,6 @@ SAMPLE = {
     "inkling2_text": "experts whose rows are interleaved",
     "llama": "nothing",
     "mamba": "code that reads a weight",
-    "mask2former": "code that looks at weights while it initializes others",
     "mixtral": "experts that are stored one by one",
     "rwkv": "code that edits weights",
     "t5": "an encoder and a decoder",
@@ -40,4 +40,6 @@ def test_every_route_gives_the_dense_models_results(model_type, dtype, tmp_path)
         pytest.skip("the command is not on the PATH")
     format = routes.formats_for(model_type)[routes.DTYPES.index(dtype)]
     results = routes.take_routes(routes.Case(*tiny.build(model_type), dtype, format, tmp_path))
+    if Version(transformers.__version__) < Version("5.27"):  # It raises on much that later releases read.
+        del results["plain_transformers"]
     assert {route: result for route, result in results.items() if result not in ("right", "noted")} == {}

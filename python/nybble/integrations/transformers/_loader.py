@@ -70,10 +70,10 @@ class Loader(core_model_loading.ConversionOps):  # type: ignore[misc]
         # Saving must not undo them, which would cut up dense stacks too. The dialect cuts the quantized ones.
         ours = {id(stacker) for stacker in self.stackers}
         model._weight_conversions = [each for each in model._weight_conversions if id(each) not in ours]
-        model.initialize_weights = functools.partial(self._initialize_weights, model)
+        model.initialize_weights = functools.partial(self._draw_missing_weights, model)
         return result
 
-    def _initialize_weights(self, model: Any) -> None:
+    def _draw_missing_weights(self, model: Any) -> None:
         """transformers draws the missing weights next, with code that may look at any layer's weight.
 
         For that one call, each packed layer shows it a tensor without memory.
