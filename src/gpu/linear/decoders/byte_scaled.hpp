@@ -11,20 +11,10 @@ struct ByteScaledDecoder : DecoderBase<F, kTileCols / F::kBlockSize, BytePlaceme
   static constexpr int kBlocks = kTileCols / F::kBlockSize;
   using RowState = typename DecoderBase<F, kBlocks, BytePlacement>::RowState;
 
-  uint32_t scale_bias = 0;  ///< As in Rescaling, as is the next.
-  uint32_t scale_floor = 0;
-
   static BytePlacement constants_for(const Problem& p) {
     if constexpr (F::kBits == 4) return {};
     return facts_of(p.w.quantized.format).element == ElementKind::kE5M2 ? BytePlacement::of<E5M2, T>()
                                                                         : BytePlacement::of<E4M3, T>();
-  }
-
-  NYBBLE_DEVICE void prepare(const Rescaling& rescaling, int /*threads*/) {
-    if constexpr (HasExponentScales<F>) {
-      scale_bias = rescaling.scale_bias;
-      scale_floor = rescaling.scale_floor;
-    }
   }
 
   [[nodiscard]] NYBBLE_DEVICE RowMultipliers scale(uint32_t staged, RowState /*rows*/, int /*k_tile*/,
@@ -58,8 +48,9 @@ struct ByteScaledDecoder : DecoderBase<F, kTileCols / F::kBlockSize, BytePlaceme
       if constexpr (HasExponentScales<F>) {
         uint32_t exponents = bytes >> (side * 8) & 0x00FF00FF;
         // Only blocks of zeros lie below the floor, but their exponent must not wrap to infinity's.
-        if constexpr (!kIsBf16<T> || F::kBits == 8) exponents = max_halves(exponents, scale_floor);
-        return exponents * (kIsBf16<T> ? 128 : 1024) + scale_bias;
+        if constexpr (!kIsBf16<T> || F::kBits == 8)
+          exponents = max_halves(exponents, this->rescaling.scale_floor);
+        return exponents * (kIsBf16<T> ? 128 : 1024) + this->rescaling.scale_bias;
       } else if constexpr (kIsBf16<T>) {
         return select_bits(0x0FF00FF0, side == 0 ? bytes << 4 : bytes >> 4, 0x70007000);
       } else {

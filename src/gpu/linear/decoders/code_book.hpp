@@ -32,8 +32,6 @@ struct Decoder<Decoding::kCodeBook, T> : DecoderBase<Nf4, 0, NarrowBook> {
     float offset;
   };
 
-  float normalize = 1;  ///< As in Rescaling.
-
   static NarrowBook constants_for(const Problem& problem) {
     NarrowBook book{};
     for (size_t code = 0; code < book.size(); ++code)
@@ -47,8 +45,8 @@ struct Decoder<Decoding::kCodeBook, T> : DecoderBase<Nf4, 0, NarrowBook> {
     return scale_place(row, block_of(p, step), p.layout.blocks_per_tile) * p.layout.scale_bytes;
   }
 
-  NYBBLE_DEVICE void prepare(const Rescaling& rescaling, int threads) {
-    if constexpr (!kIsBf16<T>) normalize = rescaling.normalize;
+  NYBBLE_DEVICE void prepare(const Rescaling& of_weight, int threads) {
+    rescaling = of_weight;
     constexpr uint32_t kChunksPerEntry = kEntryBytes / sizeof(Chunk);
     const uint32_t value = constants[lane_index() % 16];
     NYBBLE_NO_UNROLL
@@ -101,7 +99,7 @@ struct Decoder<Decoding::kCodeBook, T> : DecoderBase<Nf4, 0, NarrowBook> {
       }
     }
     if constexpr (!kIsBf16<T>) {
-      for (float& v : value) v *= normalize;
+      for (float& v : value) v *= rescaling.normalize;
     }
   }
 

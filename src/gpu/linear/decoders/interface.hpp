@@ -75,6 +75,7 @@ struct DecoderBase {
   const Problem& p;
   const Constants& constants;
   uint8_t* tables;
+  Rescaling rescaling{};
 
   // As in TileLayout, but known when compiling.
   static NYBBLE_DEVICE int scale_tile(const Problem& /*p*/, int k_tile) { return k_tile; }
@@ -83,9 +84,9 @@ struct DecoderBase {
     return scale_place(row, step * kBlocks / kTileSteps, kBlocks);
   }
 
-  /// Fills the tables, and keeps what it needs of the rescaling. The block's first `threads` threads call it,
+  /// Fills the tables, and keeps the rescaling. The block's first `threads` threads call it,
   /// after wait_for_predecessor().
-  NYBBLE_DEVICE void prepare(const Rescaling& /*rescaling*/, int /*threads*/) const {}
+  NYBBLE_DEVICE void prepare(const Rescaling& of_weight, int /*threads*/) { rescaling = of_weight; }
   /// `row` and the next. They may lie in the padding.
   [[nodiscard]] NYBBLE_DEVICE RowState rows(const Work& /*work*/, int /*row*/, int /*first_tile*/) const {
     return {};

@@ -82,6 +82,8 @@ struct SkinnyLinear {
     const auto tiles = TileRange<int>::of(work, p.layout.k_tiles, part, p.schedule.split);
     int k_tile = tiles.begin + wave;
     Sources sources = sources_of(work, row, step, k_tile);
+    if (wave == 0) wave_prefetch(p.rescaling, sizeof(Rescaling));
+    if (k_tile < tiles.end) prefetch_codes(work, k_tile);
     wait_for_predecessor();
     const Rescaling rescaling = *p.rescaling;  // First, so that it is in flight with the weights.
 
@@ -164,6 +166,16 @@ struct SkinnyLinear {
                          (token * p.x.values.stride + k_tile * kTileCols + step * 16) * 2;
     }
     return sources;
+  }
+
+  /// Starts a wave's tile on its way to L2. That is only a hint, so the previous kernel need not have ended.
+  NYBBLE_DEVICE void prefetch_codes(const Work& work, int k_tile) const {
+    const int panel = work.matrix * p.layout.panels + work.first_row / kPanelRows;
+    const uint8_t* codes =
+        p.w.tiles + p.layout.code_offset(panel, k_tile) + chunk_offset(work.first_row % kPanelRows, 0);
+    NYBBLE_UNROLL
+    for (int c = 0; c < Decode::kChunks; ++c)
+      wave_prefetch(codes + c * kChunkPlaneBytes, kStrips * kStripBytes);
   }
 
   /// Loads `k_tile`, and moves `from` on by `waves` tiles.
