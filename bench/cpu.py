@@ -140,7 +140,13 @@ def time_multiplies(args: argparse.Namespace, distinct: Tensor, dense: Tensor) -
         x = activations(args.activations, m, dense.shape[1])
         calls = {"read": [piece.sum for piece in pieces]} if m == 1 else {}
         for row in rows:
-            calls[row.name], y = row.prepare(x)
+            try:
+                calls[row.name], y = row.prepare(x)
+            except ValueError as error:
+                if "declines" not in str(error):
+                    raise
+                print(f"{row.name}, M = {m}: {error}")
+                continue
             check(row.name, y.T, repeated(row.distinct.float() @ x.float().T, len(dense)), row.tolerance)
         times[m] = fastest(calls, args.seconds)
 
@@ -150,10 +156,11 @@ def time_multiplies(args: argparse.Namespace, distinct: Tensor, dense: Tensor) -
         line = f"{row.name:34}"
         for found in times.values():
             baseline = min(found[f"torch {dtype}"] for dtype in args.dense)
-            line += f"{found[row.name] * 1e3:11.2f} {baseline / found[row.name]:5.2f}x"
+            seconds = found.get(row.name)
+            line += f"{seconds * 1e3:11.2f} {baseline / seconds:5.2f}x" if seconds else f"{'declined':>18}"
         print(line)
     if 1 in times:
-        rates = {row.name: row.nbytes / times[1][row.name] for row in rows}
+        rates = {row.name: row.nbytes / times[1][row.name] for row in rows if row.name in times[1]}
         floor = max(pieces[0].nbytes / times[1]["read"], *rates.values())
         print(f"\nM = 1, beside the fastest read of this run, {floor / 1e9:.1f} GB/s")
         for name, rate in rates.items():

@@ -154,7 +154,7 @@ void define(nb::module_& module, const char* name, Function function) {
 }
 
 void define_operations(nb::module_& module) {
-  const nb::class_<PackedWeight> packed(module, "Packed");
+  const nb::class_<PackedWeight> packed(module, "PackedWeight");
   nb::class_<Layout>(module, "Layout").def("assemble", [](const Layout& layout, nb::handle storage) {
     return detail::assemble(layout.parts, layout.hints, to_tensor("storage", storage));
   });

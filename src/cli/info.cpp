@@ -27,7 +27,7 @@ DeviceInfo choose_device(const std::string& name) {
 Outcome info() {
   // In the order of Proof.
   constexpr std::array<const char*, 3> kProofs = {"compiled", "simulated", "hardware"};
-  constexpr std::array<const char*, 3> kProofTexts = {"only compiled", "run in the simulator",
+  constexpr std::array<const char*, 3> kProofTexts = {"only compiled", "run in a simulator",
                                                       "run on hardware"};
   Outcome outcome{.json = {{"version", version()}, {"targets", targets()}, {"devices", Json::array()}},
                   .text = text("nybble {}\ntargets: {}\n", version(), fmt::join(targets(), ", "))};

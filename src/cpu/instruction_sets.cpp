@@ -26,10 +26,11 @@ bool has_fast_dot() { return os::is_amd_processor(); }
 
 constexpr InstructionSet kInstructionSets[] = {
 #ifdef __x86_64__
-    {"amx", Proof::kHardware, os::has_amx, avx512::kCodec, avx512::kMultiplier, &amx::kMultiplier},
-    {"avx512_bf16", Proof::kHardware, os::has_avx512_bf16, avx512::kCodec, avx512::kMultiplier,
+    // A Xeon has run the inner loops of these three. The whole of each has run only over stand-ins.
+    {"amx", Proof::kSimulated, os::has_amx, avx512::kCodec, avx512::kMultiplier, &amx::kMultiplier},
+    {"avx512_bf16", Proof::kSimulated, os::has_avx512_bf16, avx512::kCodec, avx512::kMultiplier,
      &avx512_bf16::kMultiplier, has_fast_dot},
-    {"avx512", Proof::kHardware, os::has_avx512, avx512::kCodec, avx512::kMultiplier},
+    {"avx512", Proof::kSimulated, os::has_avx512, avx512::kCodec, avx512::kMultiplier},
     {"avx2", Proof::kHardware, os::has_avx2, avx2::kCodec, avx2::kMultiplier, &avx2::kFixedPointMultiplier},
 #elif defined(__aarch64__)
     {"neon", Proof::kSimulated, always, neon::kCodec, neon::kMultiplier},

@@ -3,8 +3,12 @@
 import codecs
 import inspect
 import json
+import os
+import pickle
 import re
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -12,7 +16,6 @@ import torch
 
 import nybble
 from support import assert_near, logits, tiny_llama
-from test_private_names import private_members_used
 
 transformers = pytest.importorskip("transformers")
 safetensors = pytest.importorskip("safetensors.torch")
@@ -252,14 +255,86 @@ def test_json_may_start_with_a_byte_order_mark(model, is_quantized, tmp_path):
     assert torch.equal(logits(loaded), logits(model))
 
 
-@pytest.mark.parametrize("is_quantized", [True, False])
-def test_a_loaded_model_does_not_change_with_its_file(model, is_quantized, tmp_path):
-    model = model if is_quantized else tiny_llama()
-    model.save_pretrained(tmp_path)
-    loaded, path = nybble.from_pretrained(tmp_path), tmp_path / "model.safetensors"
+@pytest.fixture(params=["packed", "state dicts", "dense", "NybbleConfig", "NybbleConfig in transformers"])
+def load(request, model, tmp_path):
+    """Each way to load a model. Its weights are in `tmp_path`."""
+    route = request.param
+    (model if route == "packed" else tiny_llama()).save_pretrained(tmp_path)
+    if route == "state dicts":
+        safetensors.save_file(model.state_dict(), tmp_path / "model.safetensors")
+    loader = transformers.LlamaForCausalLM if "transformers" in route else nybble
+    options = {"quantization_config": nybble.NybbleConfig("fp8")} if "Config" in route else {}
+    return lambda: loader.from_pretrained(tmp_path, **options)
+
+
+def test_a_loaded_model_does_not_change_with_its_file(load, tmp_path):
+    loaded, path = load(), tmp_path / "model.safetensors"
+    expected = logits(loaded)
     with path.open("r+b") as file:
         file.write(bytes(path.stat().st_size))
-    assert torch.equal(logits(loaded), logits(model))
+    assert torch.equal(logits(loaded), expected)
+
+
+@pytest.mark.parametrize("shrinks", [True, False], ids=["shrinks", "is overwritten"])
+def test_a_file_that_changes_while_a_model_loads_is_an_error(load, shrinks, tmp_path, monkeypatch):
+    convert = transformers.modeling_utils.convert_and_load_state_dict_in_model
+
+    def change_then_convert(*args, **kwargs):
+        with (tmp_path / "model.safetensors").open("r+b") as file:
+            file.seek(8192)
+            file.truncate() if shrinks else file.write(bytes(4096))
+        return convert(*args, **kwargs)
+
+    monkeypatch.setattr(
+        "transformers.modeling_utils.convert_and_load_state_dict_in_model", change_then_convert
+    )
+    with pytest.raises(RuntimeError, match="changed while it was being read"):
+        load()
+
+
+@pytest.mark.parametrize("quantizes", [False, True])
+def test_a_model_does_not_change_with_its_pickled_weights(quantizes, tmp_path):
+    options = {"quantization_config": nybble.NybbleConfig("fp8")} if quantizes else {}
+    model, path = tiny_llama(), tmp_path / "pytorch_model.bin"
+    model.config.save_pretrained(tmp_path)
+    torch.save(model.state_dict(), path)
+    loaded = nybble.from_pretrained(tmp_path, **options)
+    expected = logits(loaded)
+    with path.open("r+b") as file:
+        file.write(bytes(path.stat().st_size))
+    assert torch.equal(logits(loaded), expected)
+
+
+def test_an_adapter_that_shrinks_while_it_loads_is_an_error(folder, tmp_path, monkeypatch):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules="all-linear")
+    peft.get_peft_model(nybble.from_pretrained(folder), config).save_pretrained(tmp_path)
+    convert = transformers.modeling_utils.convert_and_load_state_dict_in_model
+
+    def shrink_then_convert(**arguments):
+        if any("lora_A" in name for name in arguments["state_dict"]):
+            os.truncate(tmp_path / "adapter_model.safetensors", 8192)
+        return convert(**arguments)
+
+    monkeypatch.setattr(
+        "transformers.modeling_utils.convert_and_load_state_dict_in_model", shrink_then_convert
+    )
+    with pytest.raises(RuntimeError, match=r"adapter_model.*changed while it was being read"):
+        nybble.from_pretrained(tmp_path)
+
+
+def test_importing_leaves_transformers_alone_until_a_config_is_made():
+    program = """
+import pickle, sys, nybble.integrations.transformers
+from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING as known
+print("nybble" in known)
+pickle.load(sys.stdin.buffer)
+print("nybble" in known)
+"""
+    output = subprocess.check_output(
+        [sys.executable, "-c", program], input=pickle.dumps(nybble.NybbleConfig())
+    )
+    assert output.split() == [b"False", b"True"]
 
 
 def test_layers_that_were_saved_as_state_dicts_open(model, folder):
@@ -279,17 +354,3 @@ def test_a_model_opens_from_the_hubs_cache(model, folder, tmp_path):
     )
     assert loaded.name_or_path == "someone/tiny"
     assert torch.equal(logits(loaded), logits(model))
-
-
-def test_private_names_of_transformers_are_listed_and_exist(folder):
-    internals, loaded = integration._internals, nybble.from_pretrained(folder)
-    owners = {
-        internals.MODEL_MEMBERS: loaded,
-        internals.PARAMETER_MEMBERS: loaded.lm_head.weight,
-        internals.AUTO_CLASS_MEMBERS: transformers.AutoModel,
-    }
-    for names, owner in owners.items():
-        assert [name for name in names if not hasattr(owner, name)] == []
-    theirs = {name for owner in owners.values() for name in dir(owner)} - {*dir(torch.nn.Linear(1, 1))}
-    theirs -= {*dir(torch.nn.Parameter())}
-    assert private_members_used() & theirs == {name for names in owners for name in names}

@@ -1,15 +1,19 @@
-"""The private names of PyTorch and peft that nybble uses are listed in one place each, and still exist."""
+"""Other libraries' private names that nybble uses are listed in one place for each, and still exist."""
 
 import ast
+import inspect
 from pathlib import Path
 
 import pytest
 import torch
 
+import nybble
 from nybble._core import torch_internals
+from support import tiny_llama
 
 PACKAGE = Path(__file__).parents[2] / "python/nybble"
 SOURCES = {path: list(ast.walk(ast.parse(path.read_text()))) for path in PACKAGE.rglob("*.py")}
+LISTS = ("torch_internals.py", "_internals.py", "_migration.py")  # Files that are tables of private names.
 
 
 def is_private(name):
@@ -23,9 +27,23 @@ def private_members_used():
         getattr(node, field[type(node)])
         for path, nodes in SOURCES.items()
         for node in nodes
-        if type(node) in field and path.name != "torch_internals.py"
+        if type(node) in field and path.name not in LISTS
     )
-    return {name for name in names if isinstance(name, str) and is_private(name)}
+    return {name for name in names if isinstance(name, str) and name.isidentifier() and is_private(name)}
+
+
+def names_defined():
+    """Whatever nybble itself binds: modules, classes, functions, variables and attributes."""
+    names = {path.stem for path in SOURCES} | {"_native"}
+    for node in (node for nodes in SOURCES.values() for node in nodes):
+        match node:
+            case ast.ClassDef(name) | ast.FunctionDef(name) | ast.Name(name, ast.Store()):
+                names.add(name)
+            case ast.Attribute(_, name, ast.Store()) | ast.Subscript(_, ast.Constant(name), ast.Store()):
+                names.add(name)
+            case ast.JoinedStr(pieces):  # The end of a longer name, as in f"{name}_bias".
+                names.update(piece.value for piece in pieces if isinstance(piece, ast.Constant))
+    return names
 
 
 def private_paths(nodes, library):
@@ -68,6 +86,41 @@ def test_the_members_of_pefts_classes_are_listed():
     assert private_members_used() & theirs == {name for names in PRIVATE_MEMBERS.values() for name in names}
     assert all(hasattr(owner, name) for owner, names in PRIVATE_MEMBERS.items() for name in names)
     assert not any(private_paths(nodes, "peft") for nodes in SOURCES.values())
+
+
+def test_the_members_of_transformers_classes_are_listed(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    hooks = pytest.importorskip("accelerate.hooks")
+    from nybble.integrations.transformers import _internals as internals
+
+    tiny_llama().save_pretrained(tmp_path)
+    model = nybble.from_pretrained(tmp_path, quantization_config=nybble.NybbleConfig())
+    owners = {
+        internals.MODEL_MEMBERS: model,
+        internals.PARAMETER_MEMBERS: model.lm_head.weight,
+        internals.AUTO_CLASS_MEMBERS: transformers.AutoModel,
+        internals.QUANTIZER_MEMBERS: transformers.quantizers.HfQuantizer,
+        internals.HOOKED_MODULE_MEMBERS: hooks.add_hook_to_module(torch.nn.Identity(), hooks.ModelHook()),
+    }
+    for names, owner in owners.items():
+        assert [name for name in names if not hasattr(owner, name)] == []
+    theirs = {name for owner in owners.values() for name in dir(owner)}
+    theirs -= {*dir(torch.nn.Linear(1, 1)), *dir(torch.nn.Parameter())}
+    assert private_members_used() & theirs == {name for names in owners for name in names}
+    assert not any(private_paths(nodes, "transformers") for nodes in SOURCES.values())
+
+    experts = inspect.getsource(transformers.integrations.moe)
+    has_norm = "has_post_expert_norm" in experts  # Older releases lack that step.
+    assert all(f"self.{name}(" in experts for name in internals.EXPERTS_MEMBERS[: 1 + has_norm])
+    adapters = inspect.getsource(transformers.integrations.peft)
+    assert all(f'"{name}"' in adapters for name in internals.ADAPTER_OPTIONS)
+
+
+def test_every_private_name_is_nybbles_own_or_is_listed():
+    internals = pytest.importorskip("nybble.integrations.transformers._internals")
+    lists = [names for key, names in vars(internals).items() if key.isupper()]
+    listed = {name for names in (*lists, torch_internals.MODULE_MEMBERS) for name in names}
+    assert private_members_used() - names_defined() - listed == set()
 
 
 def test_torch_still_reports_its_modes():

@@ -52,7 +52,7 @@ def _unflatten(
     )
 
 
-def _assemble(storage: Tensor, layout: str) -> _native.Packed:
+def _assemble(storage: Tensor, layout: str) -> _native.PackedWeight:
     note_use(storage)
     return read_layout(layout).native.assemble(storage)
 
@@ -192,7 +192,7 @@ def _(a: Tensor, b: Tensor, scale_a: Any, scale_b: Any, split_k: int, dtype: tor
     return a.new_empty((a.shape[0], b.shape[-1]), dtype=dtype)
 
 
-def _input_gradient(w: _native.Packed, offsets: Tensor | None, grad: Tensor) -> Tensor:
+def _input_gradient(w: _native.PackedWeight, offsets: Tensor | None, grad: Tensor) -> Tensor:
     weight = _native.dequantize_packed(w, grad.dtype, None)
     if offsets is None:
         return (grad @ weight).to(grad.dtype)  # Autocast may have chosen another type.

@@ -334,7 +334,7 @@ def pack(q: QuantizedTensor) -> PackedWeight:
     return PackedWeight(storage, write_layout(QuantizedTensor(**outline), hints))
 
 
-def unpacked(native: _native.Packed, outline: QuantizedTensor) -> QuantizedTensor:
+def unpacked(native: _native.PackedWeight, outline: QuantizedTensor) -> QuantizedTensor:
     q = QuantizedTensor(**_native.unpack(native))
     if _has_narrow_scales(outline):
         q.scales = q.scales.to(outline.scales.dtype)

@@ -25,6 +25,8 @@ from ..nn import GroupedLinear, Linear
 __all__ = ["LoraA", "LoraLinear", "install"]
 
 # Every private name of peft that nybble uses, by the class that has it. A test checks the list.
+# Two undocumented functions are used as well: `check_target_module_exists` and
+# `convert_peft_config_for_transformers`.
 PRIVATE_MEMBERS = {peft.tuners.lora.Linear: ("_cast_input_dtype",)}
 
 _OLDEST_PEFT = (0, 20)

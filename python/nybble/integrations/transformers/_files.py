@@ -12,6 +12,7 @@ from typing import Any
 
 import huggingface_hub
 import safetensors
+import torch
 
 from ...nn import _pop_weight
 
@@ -40,6 +41,30 @@ def _shards(index: Path) -> set[str]:
     files = read_json(index).get("weight_map")
     names = files.values() if isinstance(files, dict) else ()
     return {name for name in names if isinstance(name, str) and Path(name).name == name}
+
+
+def weight_files(weights: Path) -> list[Path]:
+    """The safetensors files that an index lists, or else the file itself."""
+    return [weights.parent / name for name in _shards(weights)] if weights.suffix == ".json" else [weights]
+
+
+def _open_unmapped(path: str | Path) -> Any:
+    """If a mapped file shrinks, touching its lost pages ends the process."""
+    return safetensors.safe_open(path, "pt", backend="pread")
+
+
+def unmapped_tensors(paths: list[str] | None) -> dict[str, Any] | None:
+    """Each is read when transformers indexes it. None unless the files are safetensors."""
+    if not paths or not all(str(path).endswith(".safetensors") for path in paths):
+        return None
+    return {name: file.get_slice(name) for file in map(_open_unmapped, paths) for name in file.keys()}  # noqa: SIM118
+
+
+def detach_from_files(model: torch.nn.Module) -> None:
+    """A tensor that needed no cast and no move may still be a view of its file, and would change with it."""
+    for tensor in (*model.parameters(), *model.buffers()):
+        if type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.device.type == "cpu":
+            tensor.data = tensor.data.clone()
 
 
 def declares_quantization(folder: Path) -> bool:
@@ -92,9 +117,8 @@ def read_state_dict(weights: Path) -> dict[str, Any] | None:
 
     Such files hold no dialect, but the entries of the layers' state dicts.
     """
-    paths = [weights.parent / name for name in _shards(weights)] if weights.suffix == ".json" else [weights]
     try:
-        files = [safetensors.safe_open(path, "pt") for path in paths]
+        files = [_open_unmapped(path) for path in weight_files(weights)]
     except (OSError, safetensors.SafetensorError):  # `load` says what is wrong.
         return None
     file_of = {name: file for file in files for name in file.keys()}  # noqa: SIM118

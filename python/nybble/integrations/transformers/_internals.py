@@ -1,6 +1,7 @@
-"""Every private name of transformers that nybble uses. A test checks that they exist, and are all here.
+"""Every private name of transformers, and of accelerate beneath it, that nybble uses.
 
-A release of transformers may change any of them, so this is the file to read when one breaks nybble.
+A release may change any of them, so this is the file to read when one breaks nybble. A test checks that they
+exist, and are all here.
 """
 
 from transformers import core_model_loading
@@ -24,3 +25,15 @@ PARAMETER_MEMBERS = ("_is_hf_initialized",)
 
 # Of an auto class: the class for each kind of config.
 AUTO_CLASS_MEMBERS = ("_model_mapping",)
+
+# The steps of loading that a quantizer overrides.
+QUANTIZER_MEMBERS = ("_process_model_after_weight_loading", "_process_model_before_weight_loading")
+
+# Of a module of experts. Only those that set `has_post_expert_norm` have the second.
+EXPERTS_MEMBERS = ("_apply_gate", "_apply_post_expert_norm")
+
+# Of a module that accelerate has placed: its hook, and the `forward` that the hook wraps.
+HOOKED_MODULE_MEMBERS = ("_hf_hook", "_old_forward")
+
+# In the `adapter_kwargs` of `from_pretrained`: the folder of an adapter to apply.
+ADAPTER_OPTIONS = ("_adapter_model_path",)

@@ -4,6 +4,7 @@ So each of its arguments has the meaning that transformers gives it, unless it i
 """
 
 import copy
+import functools
 import os
 import warnings
 from pathlib import Path
@@ -17,7 +18,7 @@ from ... import _native
 from ..._core.tensors import QuantizedTensor, load
 from . import _quantizer
 from ._conversions import StandIn
-from ._files import Source, declares_quantization, read_json, read_state_dict, usual_layout
+from ._files import Source, declares_quantization, read_json, read_state_dict, usual_layout, weight_files
 
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "force_download", "local_files_only", "proxies")
 
@@ -107,13 +108,6 @@ def _prepare_packed(
         kwargs["dtype"] = next((each for each in types if each.is_floating_point), torch.bfloat16)
 
 
-def _detach_from_files(model: Any) -> None:
-    """A tensor that needed no cast and no move is still a view of its file, and would change with it."""
-    for tensor in (*model.parameters(), *model.buffers()):
-        if type(tensor) in (Tensor, torch.nn.Parameter) and tensor.device.type == "cpu":
-            tensor.data = tensor.data.clone()
-
-
 def _find_weights(source: Source, folder: Path, kwargs: dict[str, Any]) -> Path | None:
     """None for a dense model in a kind of file that only transformers reads."""
     asks_for_another_kind = {
@@ -138,8 +132,14 @@ def _read_tensors(source: Source, folder: Path, config: Any, mmap: bool) -> dict
     return {name: value for path in paths for name, value in load(path, mmap=mmap).items()}
 
 
-def _load(source: Source, folder: Path, model_class: Any, model_args: Any, kwargs: dict[str, Any]) -> Any:
-    weights = _find_weights(source, folder, kwargs)
+def _load(
+    source: Source,
+    folder: Path,
+    weights: Path | None,
+    model_class: Any,
+    model_args: Any,
+    kwargs: dict[str, Any],
+) -> Any:
     with usual_layout(folder, weights) as usual:
         where, hub = source.name, source.hub | {"subfolder": source.subfolder}
         hub.pop("tqdm_class", None)
@@ -170,7 +170,6 @@ def _load(source: Source, folder: Path, model_class: Any, model_args: Any, kwarg
             )
         finally:
             _quantizer.checkpoint.reset(token)
-    _detach_from_files(model)
     model.name_or_path = model.config.name_or_path = source.name  # peft records it beside an adapter.
     return model, info
 
@@ -186,6 +185,7 @@ def from_pretrained(
         kwargs: As for transformers' `from_pretrained`: `device_map`, `dtype`, `revision` and so on. For a
             checkpoint that is not quantized, `quantization_config=NybbleConfig(...)` quantizes it.
     """
+    _quantizer.install()
     hub = {name: kwargs.pop(name) for name in (*_HUB_OPTIONS, "tqdm_class") if name in kwargs}
     source = Source(os.fspath(name_or_folder), kwargs.pop("subfolder", None) or "", hub)
     wants_info = kwargs.pop("output_loading_info", False)
@@ -198,5 +198,9 @@ def from_pretrained(
         # The revision and the subfolder are the adapter's.
         source = Source(base, "", {name: value for name, value in hub.items() if name != "revision"})
         folder = source.fetch("*.json", "*.py")
-    model, info = _load(source, folder, model_class, model_args, kwargs)
+    weights = _find_weights(source, folder, kwargs)
+    model, info = _native.while_unchanged(
+        [weights, *weight_files(weights)] if weights else [],
+        functools.partial(_load, source, folder, weights, model_class, model_args, kwargs),
+    )
     return (model, info) if wants_info else model

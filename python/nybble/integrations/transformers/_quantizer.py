@@ -7,19 +7,21 @@ import logging
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import safetensors
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
+from transformers.integrations import is_deepspeed_zero3_enabled
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from ... import _native
 from ..._core.ops import quantize
 from ..._models import hosts
 from ..._models.footprint import footprint, packed_weights
 from .._optional import prepare_for_adapters
 from . import _host, _saving
 from ._conversions import expert_stackers
+from ._files import detach_from_files, unmapped_tensors
 from ._loader import Loader
 
 _METHOD = "nybble"
@@ -30,7 +32,6 @@ checkpoint: contextvars.ContextVar[dict[str, Any]] = contextvars.ContextVar("che
 _state_to_save: contextvars.ContextVar[dict[str, Any] | None] = contextvars.ContextVar("state", default=None)
 
 
-@register_quantization_config(_METHOD)
 class NybbleConfig(QuantizationConfigMixin):  # type: ignore[misc]
     """As `quantization_config`, makes transformers' `from_pretrained` quantize each weight as it is read.
 
@@ -45,6 +46,11 @@ class NybbleConfig(QuantizationConfigMixin):  # type: ignore[misc]
         self.skip = [skip] if isinstance(skip, str) else list(skip)
         self.options = options.pop("options", {}) | options  # `from_dict` passes what `to_dict` gave.
         self._bytes_per_weight()  # Checks the options before anything is loaded.
+        install()  # transformers will look for the quantizer by this config's `quant_method`.
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        install()
 
     def _bytes_per_weight(self) -> float:
         sample = torch.empty(1024, 4096, dtype=torch.bfloat16, device="meta")
@@ -57,20 +63,13 @@ class AsStoredConfig(NybbleConfig):
     __module__ = "nybble.integrations.transformers"
 
 
-def _refuse_quantized_files(files: Iterable[str]) -> None:
+def _refuse_quantized_files(files: list[str] | None) -> None:
     """transformers takes a dialect that it does not know for unquantized, and would cast its codes."""
-    for file in files:
-        if not str(file).endswith(".safetensors"):
-            continue
-        with safetensors.safe_open(file, "pt") as tensors:
-            for name in tensors.keys():  # noqa: SIM118
-                if "weight" in name and tensors.get_slice(name).get_dtype().startswith(("U8", "F8")):
-                    raise ValueError(
-                        f"{name} is already quantized; open this model with nybble.from_pretrained"
-                    )
+    for name, tensor in (unmapped_tensors(files) or {}).items():
+        if "weight" in name and tensor.get_dtype().startswith(("U8", "F8")):
+            raise ValueError(f"{name} is already quantized; open this model with nybble.from_pretrained")
 
 
-@register_quantizer(_METHOD)
 class Quantizer(HfQuantizer):  # type: ignore[misc]
     """The `hf_quantizer` of a model with packed layers."""
 
@@ -81,12 +80,10 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        install()
         prepare_for_adapters()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
-        install()
         prepare_for_adapters()
 
     def validate_environment(self, *args: Any, **kwargs: Any) -> None:
@@ -106,7 +103,7 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
         config = self.quantization_config
         as_stored = isinstance(config, AsStoredConfig)
         if not as_stored:
-            _refuse_quantized_files(kwargs.get("checkpoint_files") or ())
+            _refuse_quantized_files(kwargs.get("checkpoint_files"))
         self._loader = Loader(model, None if as_stored else config)
         self._bytes_per_weight: float = config._bytes_per_weight()
 
@@ -167,12 +164,24 @@ def _load_pretrained_model(
     **rest: Any,
 ) -> Any:
     quantizer = load_config.hf_quantizer
-    if not isinstance(quantizer, Quantizer) or not hasattr(quantizer, "_loader"):
-        return original(model, state_dict, checkpoint_files, load_config, **rest)
-    if isinstance(quantizer.quantization_config, AsStoredConfig):
-        state_dict = checkpoint.get(state_dict)
     load = functools.partial(original, **rest)
-    return quantizer._loader.run(load, model, state_dict, checkpoint_files, load_config)
+    if isinstance(quantizer, Quantizer) and hasattr(quantizer, "_loader"):
+        load = functools.partial(quantizer._loader.run, load)
+        if isinstance(quantizer.quantization_config, AsStoredConfig):
+            state_dict = checkpoint.get(state_dict)
+    elif (
+        checkpoint.get(None) is None or is_deepspeed_zero3_enabled()
+    ):  # DeepSpeed reads the files its own way.
+        return load(model, state_dict, checkpoint_files, load_config)
+
+    def read() -> Any:
+        unmapped = unmapped_tensors(checkpoint_files) if state_dict is None else None
+        result = load(model, unmapped or state_dict, checkpoint_files, load_config)
+        if unmapped is None:
+            detach_from_files(model)
+        return result
+
+    return _native.while_unchanged(checkpoint_files or [], read)
 
 
 def _save_pretrained(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -211,10 +220,13 @@ def _wrapped(original: Callable[..., Any], wrapper: Callable[..., Any]) -> Calla
 def install() -> None:
     """Teaches transformers about packed layers. Nothing changes for a model that has none.
 
-    Loading or quantizing a model calls this, and a second call does nothing. transformers has no hook for
-    supplying a checkpoint's tensors or for counting weights that are not parameters, and tells a quantizer
-    only of the model that it loaded, so four methods of `PreTrainedModel` are wrapped.
+    Making a `NybbleConfig`, or loading or quantizing a model, calls this. A second call does nothing.
+    transformers has no hook for supplying a checkpoint's tensors or for counting weights that are not
+    parameters, and tells a quantizer only of the model that it loaded, so four methods of `PreTrainedModel`
+    are wrapped.
     """
+    register_quantization_config(_METHOD)(NybbleConfig)
+    register_quantizer(_METHOD)(Quantizer)
     hosts.register(_Transformers())
     base: Any = PreTrainedModel
     base._load_pretrained_model = staticmethod(_wrapped(base._load_pretrained_model, _load_pretrained_model))
