@@ -36,8 +36,10 @@ add_library(nybble_internal STATIC
   src/core/tensor.cpp
   src/formats/names.cpp
   src/formats/reference.cpp
+  src/ops/column_order.cpp
   src/ops/dequantize.cpp
   src/ops/gemm.cpp
+  src/ops/grid.cpp
   src/ops/info.cpp
   src/ops/linear.cpp
   src/ops/operands.cpp

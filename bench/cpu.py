@@ -29,6 +29,13 @@ Call = Callable[[], object]
 DISTINCT_ROWS = 250
 TURN_SECONDS = 0.02
 
+# What may follow a format's name, as in int4+zeros+g32: the options of `quantize`, given K.
+VARIANTS: dict[str, Callable[[int], dict[str, Any]]] = {
+    "zeros": lambda cols: {"symmetric": False},
+    "g32": lambda cols: {"block_size": 32},
+    "act-order": lambda cols: {"group_index": (torch.randperm(cols) // 128).int()},
+}
+
 
 @dataclasses.dataclass
 class Multiplier:
@@ -63,6 +70,12 @@ def repeated(distinct: Tensor, count: int) -> Tensor:
     return distinct[torch.arange(count) % len(distinct)]
 
 
+def quantizer(name: str, cols: int) -> Callable[..., nybble.QuantizedTensor]:
+    format, *variants = name.split("+")
+    options = {key: value for variant in variants for key, value in VARIANTS[variant](cols).items()}
+    return functools.partial(nybble.quantize, format=format, **options)
+
+
 def with_settings(call: Call, kernel: str = "", threads: int = 0) -> Any:
     before = torch.get_num_threads()
     if threads:
@@ -94,7 +107,7 @@ def multipliers(args: argparse.Namespace, distinct: Tensor, dense: Tensor) -> It
         yield Multiplier(f"torch {dtype}", w.nbytes, prepare, distinct)
 
     for format in args.formats:
-        q = nybble.quantize(dense, format)
+        q = quantizer(format, dense.shape[1])(dense)
         w = nybble.pack(q)
         weights = copies(functools.partial(nybble.pack, q), w.nbytes)
         exact = nybble.dequantize(w)[:DISTINCT_ROWS].clone()
@@ -195,18 +208,14 @@ ENCODING_PEERS = {
 def time_conversions(args: argparse.Namespace, dense: Tensor) -> None:
     print(f"\n{args.shape} bfloat16: millions of weights a second")
     for format in args.formats:
-        q = nybble.quantize(dense, format)
+        quantize = quantizer(format, dense.shape[1])
+        q = quantize(dense)
         out = nybble.dequantize(q)
         calls: dict[str, Call] = {"dequantize": functools.partial(nybble.dequantize, q, out=out)}
         for rule in ["absmax"] if format == "fp8" else ["absmax", "search"]:
-            calls[rule] = functools.partial(nybble.quantize, dense, format, scale_rule=rule)
+            calls[rule] = functools.partial(quantize, dense, scale_rule=rule)
             sample = dense[:DISTINCT_ROWS]
-            check(
-                format,
-                nybble.dequantize(nybble.quantize(sample, format, scale_rule=rule)),
-                sample.float(),
-                0.25,
-            )
+            check(format, nybble.dequantize(quantize(sample, scale_rule=rule)), sample.float(), 0.25)
         peer, encode = ENCODING_PEERS.get(format, (None, None))
         if peer and importlib.util.find_spec(peer):
             calls[peer] = functools.partial(encode, dense)
@@ -216,7 +225,8 @@ def time_conversions(args: argparse.Namespace, dense: Tensor) -> None:
         times = fastest({name: [call] for name, call in calls.items()}, args.seconds)
         line = ", ".join(f"{name} {dense.numel() / seconds / 1e6:.0f}" for name, seconds in times.items())
         print(
-            f"{format:8}{line}" + (f" ({times[peer] / times['absmax']:.1f}x slower)" if peer in times else "")
+            f"{format:16}{line}"
+            + (f" ({times[peer] / times['absmax']:.1f}x slower)" if peer in times else "")
         )
 
 
@@ -229,7 +239,12 @@ def main() -> None:
     add("--shape", default="14336x4096", help="N x K")
     add("--tokens", nargs="+", type=int, default=[1, 8, 64, 512], help="values of M")
     add("--activations", choices=["normal", "gated"], default="normal")
-    add("--formats", nargs="+", default=["nvfp4", "mxfp4", "nf4", "fp8"])
+    add(
+        "--formats",
+        nargs="+",
+        default=["nvfp4", "mxfp4", "nf4", "fp8", "int4", "int4+zeros", "int8"],
+        help=f"each may end in +{', +'.join(VARIANTS)}",
+    )
     add("--kernels", nargs="*", default=[], choices=_testing.kernels("cpu"), help="also force these")
     add("--dense", nargs="+", default=["bfloat16", "float32"], help="torch's types")
     add("--ggml", type=Path, default=cpu_ggml.installed_folder(), help="the folder of libggml-cpu.so")

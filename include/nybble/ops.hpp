@@ -38,6 +38,11 @@ struct QuantizeOptions {
   /// Block scales to round under, in place of choosing them: shaped and typed as the result's, which become a
   /// copy. nvfp4 then needs its `global_scale` too.
   std::optional<Tensor> scales;
+  bool symmetric = true;  ///< int4 and int8 only: if false, each block gets a zero point.
+  /// The zero points that go with `scales`. The result has a copy, whatever `symmetric` says.
+  std::optional<Tensor> zero_points;
+  /// int4 and int8 only, as in QuantizedTensor: which columns form each group. Waits for the stream.
+  std::optional<Tensor> group_index;
 };
 
 /// Blocks run along the last axis of floating `x`; for nf4, fp4 and dynamic8, over all of it flattened.
@@ -59,6 +64,8 @@ NYBBLE_API void dequantize(const PackedWeight& w, const Tensor& out, const Conte
 // with one global scale, one for each matrix or one for each row: the fewest that suffice. Blocks shrink
 // where an edge falls inside one; if the format has no smaller ones, the error names the multiple to use. A
 // negative axis counts from the end. On a GPU these may wait for the stream, to read scales.
+// With a `group_index`, an edge along the last axis must leave each group on one side, and pieces whose rows
+// are joined must have the same one.
 
 /// Entries [begin, end) of `q` along `axis`.
 NYBBLE_API QuantizedTensor slice(const QuantizedTensor& q, int axis, std::int64_t begin, std::int64_t end,

@@ -18,6 +18,8 @@ enum class Format : std::uint8_t {
   kFp4,        ///< bitsandbytes' FP4 code book, which is not E2M1.
   kFp8,        ///< E4M3, a scale per matrix, row or rectangle.
   kDynamic8,   ///< bitsandbytes' 8-bit code book. It cannot be multiplied.
+  kInt4,       ///< (code - zero point) * scale, for each group along a row, each row or each matrix.
+  kInt8,       ///< The same, with signed bytes.
 };
 
 /// The name that Python and the command use, such as "nvfp4".
@@ -29,9 +31,10 @@ enum class ScaleLayout : std::uint8_t {
   kSwizzled,  ///< The 128 x 4 tiles that Blackwell's tensor cores read. For nvfp4 and the MX formats.
 };
 
-/// The weights that share one scale. Only fp8 has blocks of several rows.
+/// The weights that share one scale. Only fp8 has any rectangle; int4 and int8 have {1, a multiple of 32},
+/// {1, kWhole} or {kWhole, kWhole}.
 struct BlockSize {
-  static constexpr std::int64_t kWhole = -1;  ///< For fp8: the whole axis, whatever its length.
+  static constexpr std::int64_t kWhole = -1;  ///< The whole axis, whatever its length.
 
   std::int64_t rows = 1;
   std::int64_t cols = 0;  ///< 0 is the format's default.
@@ -56,6 +59,11 @@ struct QuantizedTensor {
   std::optional<Tensor> nested_offset;
   /// 256 float32 values: what nested scales, or the codes of dynamic8, stand for.
   std::optional<Tensor> code_book;
+  /// int4 and int8 only, typed as the codes and shaped as the scales. Absent: 8 for int4, and 0 for int8.
+  std::optional<Tensor> zero_points;
+  /// int4 and int8 only, int32 `[..., K]`: the group of each column of each matrix (act-order). Every group
+  /// has as many columns as it would have without this.
+  std::optional<Tensor> group_index;
 };
 
 namespace detail {

@@ -33,6 +33,8 @@ nb::dict list_formats() {
     fields["default_block_size"] = nb::make_tuple(block.rows, block.cols);
     fields["has_global_scale"] = facts.has_global_scale;
     fields["has_scales_of_input_type"] = facts.scale == ScaleKind::kFloating;
+    fields["scales_sums"] = facts.scales_sums;
+    fields["may_have_zero_points"] = facts.may_have_zero_points;
     fields["may_search"] = facts.may_search;
     formats[nb::cast(facts.name)] = fields;
   }

@@ -32,27 +32,35 @@ Layout to_layout(nb::handle outline, const nb::bytes& hints) {
   return layout;
 }
 
-QuantizeOptions to_options(nb::handle block_size, std::string_view scale_rule, std::optional<Tensor> scale,
-                           bool scale_divides, bool double_quant, nb::handle scale_layout) {
+/// `given` holds the options that are tensors, in the order of Python's `Given`. `read` converts each.
+QuantizeOptions to_options(nb::handle given, decltype(to_tensor)* read, nb::handle block_size,
+                           std::string_view scale_rule, bool scale_divides, bool double_quant,
+                           nb::handle scale_layout, bool symmetric) {
+  const auto tensor = [&](int index, std::string_view name) {
+    const nb::object value = given[index];
+    return value.is_none() ? std::nullopt : std::optional(read(name, value));
+  };
   return {.block_size = to_block_size(block_size),
           .scale_rule = parse_scale_rule(scale_rule),
-          .global_scale = std::move(scale),
+          .global_scale = tensor(0, "global_scale"),
           .global_scale_divides = scale_divides,
           .double_quant = double_quant,
-          .scale_layout = to_scale_layout(scale_layout)};
+          .scale_layout = to_scale_layout(scale_layout),
+          .scales = tensor(1, "scales"),
+          .symmetric = symmetric,
+          .zero_points = tensor(2, "zero_points"),
+          .group_index = tensor(3, "group_index")};
 }
 
 /// Of `x`, or of silu(x) * up. With `out`, returns nothing.
-nb::object quantize_tensor(nb::handle x, nb::handle up, nb::handle scales, nb::handle global_scale,
-                           std::string_view format_name, nb::handle block_size, std::string_view scale_rule,
-                           bool scale_divides, bool double_quant, nb::handle scale_layout, nb::handle out) {
+nb::object quantize_tensor(nb::handle x, nb::handle up, nb::handle given, std::string_view format_name,
+                           nb::handle block_size, std::string_view scale_rule, bool scale_divides,
+                           bool double_quant, nb::handle scale_layout, bool symmetric, nb::handle out) {
   const Tensor values = to_tensor(up.is_none() ? "x" : "gate", x);
   const std::optional<Tensor> factors = to_optional_tensor("up", up);
   const Format format = parse_format(format_name);
-  QuantizeOptions options =
-      to_options(block_size, scale_rule, to_optional_tensor("global_scale", global_scale), scale_divides,
-                 double_quant, scale_layout);
-  options.scales = to_optional_tensor("scales", scales);
+  QuantizeOptions options = to_options(given, to_tensor, block_size, scale_rule, scale_divides, double_quant,
+                                       scale_layout, symmetric);
   if (!out.is_none()) options.out = to_quantized("out", out);
   const QuantizedTensor q = run_on(values.device(), [&](const Context& context) {
     return factors ? silu_mul_quantize(values, *factors, format, options, context)
@@ -63,13 +71,11 @@ nb::object quantize_tensor(nb::handle x, nb::handle up, nb::handle scales, nb::h
 }
 
 /// What `quantize_tensor` would return, on the meta device.
-nb::dict outline_of(const Shape& shape, nb::handle dtype, nb::handle global_scale, std::string_view format,
+nb::dict outline_of(const Shape& shape, nb::handle dtype, nb::handle given, std::string_view format,
                     nb::handle block_size, std::string_view scale_rule, bool scale_divides, bool double_quant,
-                    nb::handle scale_layout) {
-  std::optional<Tensor> scale;
-  if (!global_scale.is_none()) scale = to_outline("global_scale", global_scale);
-  const QuantizeOptions options =
-      to_options(block_size, scale_rule, scale, scale_divides, double_quant, scale_layout);
+                    nb::handle scale_layout, bool symmetric) {
+  const QuantizeOptions options = to_options(given, to_outline, block_size, scale_rule, scale_divides,
+                                             double_quant, scale_layout, symmetric);
   return from_quantized(outline("quantize", parse_format(format), shape, to_dtype("x", dtype), options),
                         true);
 }
@@ -167,7 +173,7 @@ void define_operations(nb::module_& module) {
     return from_quantized(run_on(w.device(), [&](const Context& context) { return unpack(w, context); }));
   });
   define<11>(module, "quantize", quantize_tensor);
-  define<9>(module, "outline", outline_of);
+  define<10>(module, "outline", outline_of);
   define<3>(module, "dequantize", [](nb::handle q, nb::handle dtype, nb::handle out) {
     const QuantizedTensor parts = to_quantized("q", q);
     return dequantize_weight(parts, parts.codes.device(), dtype, out);

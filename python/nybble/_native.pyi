@@ -28,27 +28,28 @@ def stack(pieces: list[QuantizedTensor], /) -> _Fields: ...
 def quantize(
     x: Tensor,
     up: Tensor | None,
-    scales: Tensor | None,
-    global_scale: Tensor | None,
+    given: Sequence[Tensor | None],
     format: str,
     block_size: BlockSize | Sequence[int] | None,
     scale_rule: str,
     global_scale_divides: bool,
     double_quant: bool,
     scale_layout: str,
+    symmetric: bool,
     out: QuantizedTensor | None,
     /,
 ) -> _Fields: ...
 def outline(
     shape: Sequence[int],
     dtype: torch.dtype,
-    global_scale: Tensor | None,
+    given: Sequence[Tensor | None],
     format: str,
     block_size: BlockSize | Sequence[int] | None,
     scale_rule: str,
     global_scale_divides: bool,
     double_quant: bool,
     scale_layout: str,
+    symmetric: bool,
     /,
 ) -> _Fields: ...
 def dequantize(q: QuantizedTensor, dtype: torch.dtype, out: Tensor | None, /) -> Tensor: ...

@@ -13,6 +13,7 @@ from ._core.captured import fit_to_graphs
 from ._core.formats import PARTS
 from ._core.ops import grouped_linear, linear, quantize
 from ._core.requantize import quantize_like
+from ._core.scales import groups_in_order
 from ._core.tensors import (
     Device,
     PackedWeight,
@@ -87,6 +88,8 @@ class _PackedModule(torch.nn.Module):
         probe = fn(torch.empty(0, dtype=self.weight.dtype, device=self.weight.device))
         if self.weight.device.type == "meta" and not probe.is_meta:  # `to_empty`
             zeros = map_parts(unpack(self.weight), lambda part: torch.zeros_like(part, device=probe.device))
+            if zeros.group_index is not None:
+                zeros.group_index = groups_in_order(zeros, probe.device)
             self.weight = pack(zeros)
         self.weight = self.weight.to(probe.device)
         self.weight.dtype = probe.dtype

@@ -30,8 +30,8 @@ struct PackHints {
 };
 
 /// A packed weight. If `tiles` is null the back end does not reorder such weights, and `quantized` is whole.
-/// Otherwise `tiles` replaces `quantized.codes` and, unless the format scales sums, `quantized.scales`; those
-/// are null.
+/// Otherwise `tiles` replaces `quantized.codes`, `quantized.zero_points` and, unless the format scales sums,
+/// `quantized.scales`; those are null. There is never a `group_index`: `pack` has sorted the columns.
 struct PackedView {
   QuantizedView quantized;
   uint8_t* tiles = nullptr;  ///< Aligned to 64 bytes.
@@ -78,6 +78,68 @@ struct Linear {
   Input x;
   Groups groups;
   Ending ending;
+};
+
+/// to[row, col] = from[row, order[matrix of row, col]]. The two sides do not overlap.
+struct ColumnGather {
+  const void* from = nullptr;
+  void* to = nullptr;
+  int bits = 0;  ///< Of an element: 4, 8, 16 or 32. Nibbles are low first, and an odd row ends in a zero.
+  int64_t rows = 0;
+  int64_t cols = 0;
+  int64_t from_stride = 0;         ///< Bytes from one row to the next. The rows of `to` are adjacent.
+  const int32_t* order = nullptr;  ///< [matrices][cols]
+  int64_t matrices = 1;
+  Groups groups;  ///< Which rows belong to which matrix. Without them, each has an equal share.
+
+  [[nodiscard]] constexpr int64_t row_bytes() const { return ceil_div(cols * bits, 8); }
+
+  /// Some matrix's order, whatever the offsets hold.
+  [[nodiscard]] constexpr const int32_t* order_of(int64_t row) const {
+    if (matrices == 1) return order;
+    if (!groups.exist()) return order + row / (rows / matrices) * cols;
+    int64_t first = 0;
+    for (int64_t last = matrices - 1; first < last;) {
+      const int64_t middle = (first + last) / 2;
+      if (groups.end_of(middle) > row)
+        last = middle;
+      else
+        first = middle + 1;
+    }
+    return order + first * cols;
+  }
+
+  /// An entry of `order` as a column. A packed weight's memory is the caller's, and may hold anything.
+  [[nodiscard]] constexpr uint32_t column(uint32_t entry) const {
+    return lesser(entry, static_cast<uint32_t>(cols - 1));
+  }
+
+  /// Byte `index` of a row of nibbles.
+  [[nodiscard]] constexpr uint8_t nibble_pair(const uint8_t* row, const int32_t* its_order,
+                                              int64_t index) const {
+    const auto nibble = [&](int64_t col) {
+      const uint32_t source = column(its_order[col]);
+      return row[source / 2] >> source % 2 * 4 & 15;
+    };
+    return static_cast<uint8_t>(nibble(2 * index) | (2 * index + 1 < cols ? nibble(2 * index + 1) << 4 : 0));
+  }
+};
+
+/// to[matrix, order[matrix, i]] = i / divisor. Entries that name no column are skipped.
+struct OrderInverse {
+  const int32_t* order = nullptr;
+  int32_t* to = nullptr;
+  int64_t matrices = 0;
+  int64_t cols = 0;
+  int64_t divisor = 1;
+
+  [[nodiscard]] constexpr int64_t entries() const { return matrices * cols; }
+
+  constexpr void place(int64_t entry) const {
+    const int64_t i = entry % cols;
+    if (order[entry] >= 0 && order[entry] < cols)
+      to[entry - i + order[entry]] = static_cast<int32_t>(i / divisor);
+  }
 };
 
 /// c[i, n] = a.scale(i) * b.scale(n) * sum_k a[i, k] * b[n, k]. `c` overlaps no input.
@@ -130,12 +192,15 @@ class Backend {
   /// Equal shapes and types. On one device, any strides and any alignment; otherwise both are contiguous,
   /// and the copy has finished on return.
   virtual void copy(const Tensor& from, const Tensor& to, const Call& call) const = 0;
+  virtual void gather_columns(const ColumnGather& gather, const Call& call) const = 0;
+  virtual void invert_order(const OrderInverse& inverse, const Call& call) const = 0;
 
   /// Writes the one global scale of `q`: Nvfp4::global_for of the largest finite magnitude.
   virtual void choose_global_scale(const Source& x, const QuantizedView& q, const Call& call) const = 0;
   /// As reference::quantize. The padding of swizzled scales is already zero.
   virtual void quantize(const Source& x, const QuantizedView& q, ScaleRule rule, const Call& call) const = 0;
-  /// Fills `q.codes`, and a stored code book, under the scales that `q` already holds. See Rounder.
+  /// Fills `q.codes`, and a stored code book, under the scales and zero points that `q` already holds.
+  /// See Rounder.
   virtual void round_codes(const Source& x, const QuantizedView& q, const Call& call) const = 0;
   /// Writes reference::finite_mean of the scales to `q.nested_offset`.
   virtual void choose_nested_offset(const float* scales, const QuantizedView& q, const Call& call) const = 0;
@@ -144,7 +209,8 @@ class Backend {
   /// reference::value of every element, rounded to `dtype`, into contiguous memory. `w` may be tiled.
   virtual void dequantize(const PackedView& w, void* out, DType dtype, const Call& call) const = 0;
 
-  /// Bytes of tiles for a weight of this shape, or 0 if it is never reordered. Reads no data.
+  /// Bytes of tiles for a weight of this format and shape, or 0 if it is never reordered. Reads no data, and
+  /// no pointer of `q` means anything.
   [[nodiscard]] virtual int64_t tile_bytes(const QuantizedView& q) const = 0;
   /// Fills `tiles`, whatever the values. May synchronize.
   virtual PackHints pack(const QuantizedView& q, uint8_t* tiles, const Call& call) const = 0;

@@ -41,6 +41,11 @@ void randomize_codes(Random& random, const QuantizedTensor& q) {
     const int64_t count = q.codes.numel();
     for (int64_t i = 0; i < count; ++i) codes[i] -= (codes[i] & 0x7FU) > F::Element::kMaxCode ? 16 : 0;
   }
+  if constexpr (F::kBits == 4 && HasIntegerCodes<F>) {
+    const int64_t row_bytes = q.codes.shape().back();
+    for (int64_t end = row_bytes; q.shape.back() % 2 == 1 && end <= q.codes.numel(); end += row_bytes)
+      q.codes.data<uint8_t>()[end - 1] &= 15;  // padding
+  }
 }
 
 template <class F>
@@ -55,6 +60,10 @@ void randomize_scales(Random& random, const QuantizedTensor& q, ScaleRange range
                                  : E4M3::saturate(next() * 32));
       }
     }
+  } else if constexpr (HasIntegerCodes<F>) {
+    generate(q.scales, [&] { return next() / (random.one_in(2) ? F::kLeast : -F::kLeast); });
+    for (int64_t i = 0; q.zero_points && i < q.zero_points->numel(); ++i)
+      q.zero_points->data<uint8_t>()[i] = static_cast<uint8_t>(random.bits() >> (64 - F::kBits));
   } else if (q.nested_scales) {
     randomize_bytes(random, q.scales);
     generate(*q.nested_scales, next);
@@ -150,7 +159,8 @@ QuantizeOptions Encoding::options(Random& random, const Shape& shape) const {
                          .scale_rule = rule,
                          .global_scale_divides = divides,
                          .double_quant = double_quant,
-                         .scale_layout = scale_layout};
+                         .scale_layout = scale_layout,
+                         .symmetric = symmetric};
   if (global_scale) {
     const size_t dropped = global_scale == GlobalScale::kOne      ? shape.size()
                            : global_scale == GlobalScale::kPerRow ? 1
@@ -163,32 +173,42 @@ QuantizeOptions Encoding::options(Random& random, const Shape& shape) const {
 }
 
 std::vector<Encoding> plain_encodings() {
-  return {{Format::kNvfp4}, {Format::kMxfp4}, {Format::kMxfp8}, {Format::kMxfp8E5M2},
-          {Format::kNf4},   {Format::kFp4},   {Format::kFp8}};
+  return {{Format::kNvfp4}, {Format::kMxfp4}, {Format::kMxfp8}, {Format::kMxfp8E5M2}, {Format::kNf4},
+          {Format::kFp4},   {Format::kFp8},   {Format::kInt4},  {Format::kInt8}};
 }
 
 std::vector<Encoding> weight_encodings() {
   constexpr int64_t kWhole = BlockSize::kWhole;
   std::vector<Encoding> all = plain_encodings();
-  all.insert(all.end(), {
-                            {.format = Format::kNvfp4, .divides = true},
-                            {.format = Format::kNvfp4, .global_scale = GlobalScale::kPerRow},
-                            {.format = Format::kNvfp4, .global_scale = GlobalScale::kPerRow, .divides = true},
-                            {.format = Format::kNvfp4, .global_scale = GlobalScale::kPerMatrix},
-                            {.format = Format::kNvfp4, .scale_layout = ScaleLayout::kSwizzled},
-                            {.format = Format::kMxfp4, .scale_layout = ScaleLayout::kSwizzled},
-                            {.format = Format::kMxfp8, .scale_layout = ScaleLayout::kSwizzled},
-                            {.format = Format::kNf4, .double_quant = true},
-                            {.format = Format::kNf4, .block_size = {1, 32}},
-                            {.format = Format::kNf4, .block_size = {1, 128}, .double_quant = true},
-                            {.format = Format::kNf4, .block_size = {1, 256}},
-                            {.format = Format::kFp4, .block_size = {1, 32}, .double_quant = true},
-                            {.format = Format::kFp4, .block_size = {1, 4096}},
-                            {.format = Format::kFp8, .block_size = {kWhole, kWhole}},
-                            {.format = Format::kFp8, .block_size = {128, 128}},
-                            {.format = Format::kFp8, .block_size = {1, 128}},
-                            {.format = Format::kFp8, .block_size = {5, 24}},
-                        });
+  all.insert(all.end(),
+             {
+                 {.format = Format::kNvfp4, .divides = true},
+                 {.format = Format::kNvfp4, .global_scale = GlobalScale::kPerRow},
+                 {.format = Format::kNvfp4, .global_scale = GlobalScale::kPerRow, .divides = true},
+                 {.format = Format::kNvfp4, .global_scale = GlobalScale::kPerMatrix},
+                 {.format = Format::kNvfp4, .scale_layout = ScaleLayout::kSwizzled},
+                 {.format = Format::kMxfp4, .scale_layout = ScaleLayout::kSwizzled},
+                 {.format = Format::kMxfp8, .scale_layout = ScaleLayout::kSwizzled},
+                 {.format = Format::kNf4, .double_quant = true},
+                 {.format = Format::kNf4, .block_size = {1, 32}},
+                 {.format = Format::kNf4, .block_size = {1, 128}, .double_quant = true},
+                 {.format = Format::kNf4, .block_size = {1, 256}},
+                 {.format = Format::kFp4, .block_size = {1, 32}, .double_quant = true},
+                 {.format = Format::kFp4, .block_size = {1, 4096}},
+                 {.format = Format::kFp8, .block_size = {kWhole, kWhole}},
+                 {.format = Format::kFp8, .block_size = {128, 128}},
+                 {.format = Format::kFp8, .block_size = {1, 128}},
+                 {.format = Format::kFp8, .block_size = {5, 24}},
+                 {.format = Format::kInt4, .symmetric = false},
+                 {.format = Format::kInt4, .block_size = {1, 32}, .symmetric = false},
+                 {.format = Format::kInt4, .block_size = {1, 64}, .act_order = true},
+                 {.format = Format::kInt4, .block_size = {1, 96}},
+                 {.format = Format::kInt4, .block_size = {1, kWhole}, .symmetric = false},
+                 {.format = Format::kInt4, .block_size = {kWhole, kWhole}},
+                 {.format = Format::kInt8, .block_size = {1, 32}},
+                 {.format = Format::kInt8, .block_size = {1, 128}, .symmetric = false, .act_order = true},
+                 {.format = Format::kInt8, .block_size = {kWhole, kWhole}, .symmetric = false},
+             });
   return all;
 }
 
@@ -226,7 +246,21 @@ QuantizedTensor random_weight(Random& random, const Encoding& encoding, const Sh
     randomize_codes<F>(random, q);
     randomize_scales<F>(random, q, range);
   });
+  if (encoding.act_order) q.group_index = random_group_index(random, q);
   return q;
+}
+
+Tensor random_group_index(Random& random, const QuantizedTensor& q) {
+  const QuantizedView view = view_of(q);
+  Tensor index = Tensor::empty(DType::kInt32, group_index_shape(q.shape));
+  for (int64_t first = 0; first < index.numel(); first += view.cols) {
+    int32_t* groups = index.data<int32_t>() + first;
+    for (int64_t col = 0; col < view.cols; ++col) {
+      groups[col] = static_cast<int32_t>(col / view.block_cols);
+      std::swap(groups[col], groups[random.integer(0, col)]);
+    }
+  }
+  return index;
 }
 
 QuantizedTensor reference_quantize(const Tensor& x, Format format, const QuantizeOptions& options,
@@ -269,6 +303,8 @@ std::string describe(const QuantizedTensor& q) {
     result += text(", blocks {} x {}, {} scales", q.block_size.rows, q.block_size.cols,
                    q.nested_scales ? "nested" : name_of(q.scales.dtype()));
   }
+  if (q.zero_points) result += ", zero points";
+  if (q.group_index) result += ", act-order";
   if (q.scale_layout == ScaleLayout::kSwizzled) result += ", swizzled";
   if (q.global_scale) {
     result += text(", global {} {}", q.global_scale_divides ? "divisor" : "scale", q.global_scale->shape());

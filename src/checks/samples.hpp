@@ -60,6 +60,8 @@ struct Encoding {
   std::optional<GlobalScale> global_scale;  ///< Absent: `quantize` chooses one.
   bool divides = false;
   ScaleRule rule = ScaleRule::kAbsmax;
+  bool symmetric = true;
+  bool act_order = false;  ///< Whether `random_weight` gives it a `group_index`.
 
   /// With a random global scale, on the host, if one is asked for.
   [[nodiscard]] QuantizeOptions options(Random& random, const Shape& shape) const;
@@ -84,6 +86,9 @@ struct ScaleRange {
 /// and has neighbouring scales that differ.
 QuantizedTensor random_weight(Random& random, const Encoding& encoding, const Shape& shape,
                               ScaleRange range = {});
+
+/// A shuffled `group_index` for `q`.
+Tensor random_group_index(Random& random, const QuantizedTensor& q);
 
 /// What the scalar reference gives. Everything is contiguous and on the host.
 QuantizedTensor reference_quantize(const Tensor& x, Format format, const QuantizeOptions& options = {},

@@ -1,7 +1,8 @@
 find_package(OpenMP REQUIRED COMPONENTS CXX GLOBAL)
 
 target_sources(nybble_internal PRIVATE
-  backend.cpp copy.cpp gemm.cpp instruction_sets.cpp linear.cpp quantize.cpp selection.cpp threads.cpp tiles.cpp)
+  backend.cpp copy.cpp gemm.cpp instruction_sets.cpp integers.cpp linear.cpp quantize.cpp selection.cpp threads.cpp
+  tiles.cpp)
 target_link_libraries(nybble_internal PRIVATE OpenMP::OpenMP_CXX)
 
 # Compiles SOURCES for one instruction set. No flag here may widen the target: simd/target.hpp says why.

@@ -46,6 +46,14 @@ class CpuBackend final : public Backend {
     cpu::copy(from, to, call);
   }
 
+  void gather_columns(const ColumnGather& gather, const Call& call) const override {
+    cpu::gather_columns(gather, call);
+  }
+
+  void invert_order(const OrderInverse& inverse, const Call& /*call*/) const override {
+    for (int64_t entry = 0; entry < inverse.entries(); ++entry) inverse.place(entry);
+  }
+
   void choose_global_scale(const Source& x, const QuantizedView& q, const Call& call) const override {
     *q.global.data = Nvfp4::global_for(cpu::finite_absmax(x, q, call), q.global.divides);
   }

@@ -47,7 +47,29 @@ void copy_patch(const uint8_t* from, uint8_t* to, Axis rows, Axis cols) {
   }
 }
 
+template <class Element>
+void gather_row(ColumnGather gather, const void* from, const int32_t* order, void* to) {
+  for (int64_t col = 0; col < gather.cols; ++col)
+    static_cast<Element*>(to)[col] = static_cast<const Element*>(from)[gather.column(order[col])];
+}
+
+void gather_nibbles(ColumnGather gather, const void* from, const int32_t* order, void* to) {
+  for (int64_t byte = 0; byte < gather.row_bytes(); ++byte)
+    static_cast<uint8_t*>(to)[byte] = gather.nibble_pair(static_cast<const uint8_t*>(from), order, byte);
+}
+
 }  // namespace
+
+void gather_columns(const ColumnGather& gather, const Call& call) {
+  const auto gather_one = gather.bits == 4    ? gather_nibbles
+                          : gather.bits == 8  ? gather_row<uint8_t>
+                          : gather.bits == 16 ? gather_row<uint16_t>
+                                              : gather_row<uint32_t>;
+  Team(call, gather.rows * gather.cols).for_each(gather.rows, [&](int64_t row, int /*worker*/) {
+    gather_one(gather, static_cast<const uint8_t*>(gather.from) + row * gather.from_stride,
+               gather.order_of(row), static_cast<uint8_t*>(gather.to) + row * gather.row_bytes());
+  });
+}
 
 // The last two axes go patch by patch, so that a transpose uses whole cache lines on both sides.
 void copy(const Tensor& from, const Tensor& to, const Call& call) {

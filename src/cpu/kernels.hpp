@@ -5,6 +5,7 @@
 
 #include "backend/backend.hpp"
 #include "cpu/tiles.hpp"
+#include "formats/affine.hpp"
 
 namespace nybble::cpu {
 
@@ -33,7 +34,7 @@ struct alignas(64) GemmBlock {
 struct Codec {
   void (*load)(const void* from, DType dtype, int64_t count, float* to);
   void (*store)(const float* from, int64_t count, void* to, DType dtype);
-  /// Each element times its step.
+  /// Each element, less any zero point, times its step.
   void (*decode)(const QuantizedView& q, Run run, float* to);
   /// In magnitude. NaN does.
   bool (*any_exceeds)(const float* values, int count, float limit);
@@ -42,6 +43,17 @@ struct Codec {
   /// Codes and scales, from the start of a block. For flat formats the run may go on into later rows.
   void (*encode_blocks)(const Source& x, const QuantizedView& q, ScaleRule rule, Run run);
   void (*encode_fp8)(const Source& x, const QuantizedView& q, float scale, Run run);
+
+  // For int4 and int8, on values that `read` has fetched. They lie in one block.
+
+  /// Source::at of each.
+  void (*read)(const Source& x, Run run, float* to);
+  affine::Extremes (*extremes)(const float* values, int count);
+  /// The sum of affine::Encoder::error. `dtype` is the source's.
+  uint64_t (*integer_error)(const float* values, int count, const QuantizedView& q, DType dtype,
+                            affine::Fit fit, float unit);
+  /// Writes the codes of `run`, which starts at a byte.
+  void (*encode_integers)(const float* values, Run run, const QuantizedView& q, DType dtype, affine::Fit fit);
 };
 
 /// A product goes through K in chunks of this many columns.
@@ -54,7 +66,9 @@ inline constexpr int kTokenPadding = 16;
 
 /// One thread's memory for a product.
 struct alignas(64) Workspace {
-  float scales[kChunkCols / kLeastSpan * kStripRows];
+  static constexpr int kScales = kChunkCols / kLeastSpan * kStripRows;
+
+  float scales[2 * kScales];  ///< A chunk's scales, then the zero point of each.
   uint32_t panel[kChunkCols * kMaxPanelRows];
 };
 

@@ -95,6 +95,7 @@ float finite_absmax(const Source& x, const QuantizedView& q, const Call& call) {
 }
 
 void quantize(const Source& x, const QuantizedView& q, ScaleRule rule, const Call& call) {
+  if (has_integer_codes(q.format)) return encode_integers(x, q, rule, call);
   const Codec& codec = instruction_set_for(call).codec;
   const Team team(call, q.numel());
   switch (blocking_of(q.format)) {
@@ -110,14 +111,18 @@ void quantize(const Source& x, const QuantizedView& q, ScaleRule rule, const Cal
 void round_codes(const Source& x, const QuantizedView& q, const Call& call) {
   const Team team(call, q.numel() * 16);
   visit_format(q.format, [&]<class F>(F) {
-    const Rounder<F> rounder{x, q};
-    const auto for_each_byte = [&](auto visit) {
-      for_each_run(team, {0, 1, 0, rounder.bytes()}, [&](Run run, int /*worker*/) {
-        for (int64_t byte = run.col; byte < run.col + run.count; ++byte) visit(byte);
-      });
-    };
-    for_each_byte([&](int64_t byte) { rounder.spoil_scales(byte); });
-    for_each_byte([&](int64_t byte) { rounder.round_byte(byte); });
+    if constexpr (HasIntegerCodes<F>) {
+      encode_integers(x, q, std::nullopt, call);
+    } else {
+      const Rounder<F> rounder{x, q};
+      const auto for_each_byte = [&](auto visit) {
+        for_each_run(team, {0, 1, 0, rounder.bytes()}, [&](Run run, int /*worker*/) {
+          for (int64_t byte = run.col; byte < run.col + run.count; ++byte) visit(byte);
+        });
+      };
+      for_each_byte([&](int64_t byte) { rounder.spoil_scales(byte); });
+      for_each_byte([&](int64_t byte) { rounder.round_byte(byte); });
+    }
   });
   store_code_book(q);
 }
@@ -150,10 +155,13 @@ void dequantize(const PackedView& w, void* out, DType dtype, const Call& call) {
   std::shared_ptr<void> unpacked;
   if (w.tiles != nullptr) {
     const int64_t code_bytes = q.numel() * code_bits(q.format) / 8;
-    const int64_t scale_bytes = q.total_rows() * q.blocks_per_row() * TileLayout(q).scale_size;
-    unpacked = cpu_backend().scratch(static_cast<size_t>(code_bytes + scale_bytes), call);
+    const int64_t blocks = q.total_rows() * q.blocks_per_row();
+    const int64_t scale_bytes = blocks * TileLayout(q).scale_size;
+    unpacked = cpu_backend().scratch(
+        static_cast<size_t>(code_bytes + scale_bytes + (q.has_zero_points ? blocks : 0)), call);
     q.codes = static_cast<uint8_t*>(unpacked.get());
     if (scale_bytes > 0) q.scales = q.codes + code_bytes;
+    if (q.has_zero_points) q.zero_points = q.codes + code_bytes + scale_bytes;
     q.swizzled = false;
     unpack(w.tiles, q, call);
   }

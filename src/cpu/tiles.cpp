@@ -82,16 +82,21 @@ struct StripMover {
     });
   }
 
-  void move_scales(TileByte* tiled, int64_t size) const {
+  /// Or zero points. Each row gets a copy of those that a whole matrix shares.
+  void move_scales(void* plain, TileByte* tiled, int64_t size) const {
     const int64_t blocks = q.blocks_per_row();
     if (q.swizzled) {
-      return transpose<uint8_t>(q.scales, tiled, blocks, [blocks](int64_t row, int64_t block) {
+      return transpose<uint8_t>(plain, tiled, blocks, [blocks](int64_t row, int64_t block) {
         return swizzled_index(row, block, blocks);
       });
     }
-    if (size == 1) transpose<uint8_t>(q.scales, tiled, blocks, row_major(blocks));
-    if (size == 2) transpose<uint16_t>(q.scales, tiled, blocks, row_major(blocks));
-    if (size == 4) transpose<uint32_t>(q.scales, tiled, blocks, row_major(blocks));
+    if (kDirection == Direction::kUnpack && first_row % q.block_rows != 0) return;
+    const auto index = [blocks, rows = q.block_rows](int64_t row, int64_t block) {
+      return row / rows * blocks + block;
+    };
+    if (size == 1) transpose<uint8_t>(plain, tiled, blocks, index);
+    if (size == 2) transpose<uint16_t>(plain, tiled, blocks, index);
+    if (size == 4) transpose<uint32_t>(plain, tiled, blocks, index);
   }
 };
 
@@ -100,7 +105,9 @@ void move_strips(const QuantizedView& q, typename StripMover<kDirection>::TileBy
   const TileLayout layout(q);
   Team(call, q.numel()).for_each(q.matrices * layout.strips, [&](int64_t strip, int /*worker*/) {
     const StripMover<kDirection> mover{q, strip / layout.strips, strip % layout.strips * kStripRows};
-    mover.move_scales(tiles + layout.scales_at(mover.matrix, mover.first_row), layout.scale_size);
+    auto* scales = tiles + layout.scales_at(mover.matrix, mover.first_row);
+    mover.move_scales(q.scales, scales, layout.scale_size);
+    if (q.has_zero_points) mover.move_scales(q.zero_points, scales + layout.scale_bytes, 1);
     mover.move_codes(tiles + layout.codes_at(mover.matrix, mover.first_row));
   });
 }
@@ -111,13 +118,13 @@ template <class F>
 int least_scale_exponent(const QuantizedView& q, const Call& call) {
   const int64_t blocks = q.blocks_per_row();
   const auto holds_only_zeros = [&](int64_t block) {
-    constexpr int64_t kBytes = F::kBlockSize * F::kBits / 8;
-    return std::all_of(q.codes + block * kBytes, q.codes + (block + 1) * kBytes,
+    const int64_t bytes = q.block_cols * F::kBits / 8;
+    return std::all_of(q.codes + block * bytes, q.codes + (block + 1) * bytes,
                        [](uint8_t codes) { return (codes & (F::kBits == 4 ? 0x77 : 0x7F)) == 0; });
   };
   const Team team(call, q.total_rows() * blocks * 8);
   std::vector<uint32_t> least(static_cast<size_t>(team.size()), bits_of(1.0F));
-  team.for_each(q.total_rows(), [&](int64_t row, int worker) {
+  team.for_each(q.total_rows() / q.block_rows, [&](int64_t row, int worker) {
     uint32_t record = least[worker];
     for (int64_t block = 0; block < blocks; ++block) {
       const int64_t index = q.swizzled ? swizzled_index(row, block, blocks) : row * blocks + block;
@@ -130,6 +137,16 @@ int least_scale_exponent(const QuantizedView& q, const Call& call) {
   return static_cast<int>(std::ranges::min(least) >> 23) - 127;
 }
 
+bool can_tile(const QuantizedView& q) {
+  if (has_integer_codes(q.format)) {
+    // Below this, a copy of a whole matrix's scale in each row would make the weight 2% larger.
+    constexpr int64_t kLeastColsToCopy = 512;
+    return q.cols % Int4::kGroupMultiple == 0 && (q.block_rows == 1 || q.cols >= kLeastColsToCopy);
+  }
+  const bool whole_blocks = facts_of(q.format).scales_sums || q.cols % q.block_cols == 0;
+  return whole_blocks && q.cols % kLeastSpan == 0 && q.block_cols % kLeastSpan == 0;
+}
+
 int64_t summary_offset(const QuantizedView& q) { return TileLayout(q).scales_at(q.matrices, 0); }
 
 }  // namespace
@@ -138,11 +155,11 @@ TileLayout::TileLayout(const QuantizedView& q)
     : strips(ceil_div(q.rows, kStripRows)),
       scale_size(facts_of(q.format).scales_sums ? 0 : size_of(q.scale_dtype)),
       scale_bytes(q.blocks_per_row() * scale_size * kStripRows),
+      zero_bytes(q.has_zero_points ? q.blocks_per_row() * kStripRows : 0),
       code_bytes(q.cols * code_bits(q.format) / 8 * kStripRows) {}
 
 int64_t tile_bytes(const QuantizedView& q) {
-  const bool whole_blocks = facts_of(q.format).scales_sums || q.cols % q.block_cols == 0;
-  if (!whole_blocks || q.cols % kLeastSpan != 0 || q.block_cols % kLeastSpan != 0) return 0;
+  if (!can_tile(q)) return 0;
   return summary_offset(q) + int64_t{sizeof(TileSummary)};
 }
 

@@ -7,6 +7,7 @@
 // activation is one broadcast, and no sum ever crosses lanes.
 //
 //   scales        [block][row], in their stored type. None for fp8, whose scales stay where they are.
+//   zero points   [block][row], a byte each, if the weight has them
 //   8-bit codes   [column][row]
 //   4-bit codes   [column / 8][row] of 32-bit words. From the low end a word holds columns 0 2 4 6 1 3 5 7,
 //                 so that its two halves, shifted alike, give adjacent columns.
@@ -33,18 +34,20 @@ struct TileLayout {
 
   int64_t strips;       ///< In one matrix.
   int64_t scale_size;   ///< Of one scale.
-  int64_t scale_bytes;  ///< In one strip, as is `code_bytes`.
+  int64_t scale_bytes;  ///< In one strip, as are the next two.
+  int64_t zero_bytes;
   int64_t code_bytes;
 
   [[nodiscard]] int64_t scales_at(int64_t matrix, int64_t first_row) const {
-    return (matrix * strips + first_row / kStripRows) * (scale_bytes + code_bytes);
+    return (matrix * strips + first_row / kStripRows) * (scale_bytes + zero_bytes + code_bytes);
   }
   [[nodiscard]] int64_t codes_at(int64_t matrix, int64_t first_row) const {
-    return scales_at(matrix, first_row) + scale_bytes;
+    return scales_at(matrix, first_row) + scale_bytes + zero_bytes;
   }
 };
 
-/// 0 unless rows are whole blocks. Other weights are multiplied from their interchange form.
+/// 0 unless rows are whole blocks or, for integers, a multiple of 32 long. Other weights are multiplied from
+/// their interchange form.
 int64_t tile_bytes(const QuantizedView& q);
 void pack(const QuantizedView& q, uint8_t* tiles, const Call& call);
 TileSummary summary_of(const PackedView& w);

@@ -231,14 +231,52 @@ struct Fp8 {
   static constexpr float scale_for(float absmax, DType dtype) {
     if (!is_finite(absmax)) return kNan;
     const float scale = round_to(dtype, absmax / E4M3::kMax);
-    const int precision = dtype == DType::kFloat32 ? 23 : dtype == DType::kFloat16 ? 10 : 7;
-    return scale == 0 ? power_of_two(-precision) : scale;
+    return scale == 0 ? power_of_two(-mantissa_bits(dtype)) : scale;
   }
 
   static constexpr uint32_t encode(float x, float scale, DType dtype) {
     if (!is_finite(scale)) return 0;
     return is_finite(x) ? E4M3::saturate(round_to(dtype, x / scale) + 0.0F) : E4M3::kNanCode;
   }
+};
+
+/// value = (code - zero point) * scale. A zero point is stored as a code is. affine.hpp has the encoder.
+template <int kCodeBits>
+struct Integer {
+  static constexpr Blocking kBlocking = Blocking::kRectangles;
+  static constexpr int kBits = kCodeBits;
+  static constexpr int kLeast = -(1 << (kBits - 1));
+  static constexpr int kMost = -kLeast - 1;
+  static constexpr int kGroupMultiple = 32;
+
+  static consteval FormatFacts facts_with(std::string_view name, DType code_dtype, int usual_group) {
+    return {.name = name,
+            .element = ElementKind::kInteger,
+            .code_bits = kBits,
+            .code_dtype = code_dtype,
+            .blocking = kBlocking,
+            .block_lengths = {.least = kGroupMultiple, .usual = usual_group},
+            .scale = ScaleKind::kFloating,
+            .may_have_zero_points = true,
+            .may_reorder_groups = true,
+            .may_search = true};
+  }
+
+  /// The signed integer that a code or a zero point stands for. Nibbles are stored plus 8.
+  static constexpr int decode(uint32_t code) {
+    return kBits == 4 ? static_cast<int>(code) + kLeast : static_cast<std::int8_t>(code);
+  }
+  static constexpr uint32_t encode(int integer) {
+    return static_cast<uint32_t>(kBits == 4 ? integer - kLeast : integer & 0xFF);
+  }
+};
+
+struct Int4 : Integer<4> {
+  static consteval FormatFacts facts() { return facts_with("int4", DType::kUInt8, 128); }
+};
+
+struct Int8 : Integer<8> {
+  static consteval FormatFacts facts() { return facts_with("int8", DType::kInt8, 0); }
 };
 
 /// Calls `visitor` with an object of the format's traits type.
@@ -260,22 +298,33 @@ constexpr decltype(auto) visit_format(Format format, Visitor&& visitor) {
     case Format::kFp8:
       return visitor(Fp8{});
     case Format::kDynamic8:
+      return visitor(Dynamic8{});
+    case Format::kInt4:
+      return visitor(Int4{});
+    case Format::kInt8:
       break;
   }
-  return visitor(Dynamic8{});
+  return visitor(Int8{});
 }
 
-inline constexpr int kFormatCount = static_cast<int>(Format::kDynamic8) + 1;
+/// The same, for a format that is known to be int4 or int8.
+template <class Visitor>
+constexpr decltype(auto) visit_integers(Format format, Visitor&& visitor) {
+  return format == Format::kInt4 ? visitor(Int4{}) : visitor(Int8{});
+}
+
+inline constexpr int kFormatCount = static_cast<int>(Format::kInt8) + 1;
 
 constexpr FormatFacts facts_of(Format format) {
   return visit_format(format, []<class F>(F) { return F::facts(); });
 }
 
-static_assert(facts_of(static_cast<Format>(kFormatCount)).name == Dynamic8::facts().name,
+static_assert(facts_of(static_cast<Format>(kFormatCount)).name == Int8::facts().name,
               "kFormatCount leaves out a format that visit_format knows");
 
 constexpr Blocking blocking_of(Format format) { return facts_of(format).blocking; }
 constexpr int code_bits(Format format) { return facts_of(format).code_bits; }
+constexpr bool has_integer_codes(Format format) { return facts_of(format).element == ElementKind::kInteger; }
 
 template <class F>
 concept HasExponentScales = F::facts().scale == ScaleKind::kE8M0;
@@ -285,8 +334,10 @@ template <class F>
 concept HasCodeBook = F::facts().has_code_book();
 template <class F>
 concept HasMinifloatCodes = requires { F::Element::kMaxCode; };
+template <class F>
+concept HasIntegerCodes = F::facts().element == ElementKind::kInteger;
 
-/// What each code of a 4-bit format stands for, before any scale.
+/// What each code of a 4-bit format stands for, before any zero point or scale.
 template <class F>
 constexpr std::array<float, 16> nibble_values() {
   std::array<float, 16> values{};
@@ -295,6 +346,8 @@ constexpr std::array<float, 16> nibble_values() {
       values[code] = F::book().values[code];
     else if constexpr (HasMinifloatCodes<F>)
       values[code] = F::Element::decode(code);
+    else if constexpr (HasIntegerCodes<F>)
+      values[code] = static_cast<float>(F::decode(code));
     else
       static_assert(kIsHandled<F>);
   }

@@ -124,6 +124,11 @@ constexpr bool is_floating(DType dtype) {
   return dtype == DType::kFloat32 || dtype == DType::kFloat16 || dtype == DType::kBFloat16;
 }
 
+/// Of a floating type.
+constexpr int mantissa_bits(DType dtype) {
+  return dtype == DType::kFloat32 ? 23 : dtype == DType::kFloat16 ? 10 : 7;
+}
+
 /// Element `index` of an array whose type is floating.
 constexpr float load_float(const void* data, DType dtype, int64_t index) {
   if (dtype == DType::kFloat32) return static_cast<const float*>(data)[index];

@@ -24,6 +24,7 @@ enum class ElementKind : std::uint8_t {
   kE5M2,
   kFixedBook,   ///< An entry of a table that the format defines.
   kStoredBook,  ///< An entry of the tensor's own `code_book`.
+  kInteger,     ///< Itself, less its block's zero point.
 };
 
 /// How a block's scale is stored.
@@ -34,7 +35,9 @@ enum class ScaleKind : std::uint8_t {
   kFloating,  ///< In the type of the values that were quantized.
 };
 
-/// The lengths that a block may have: the powers of two in a range. Rectangles may have any size.
+/// The lengths that a block may have: the powers of two in a range. A rectangle may have any size, unless
+/// `least` is set: then it is a multiple of that within a row, a whole row or a whole matrix. Its `usual`
+/// length of 0 is a whole row.
 struct BlockLengths {
   int least = 0;
   int usual = 0;
@@ -55,12 +58,14 @@ struct FormatFacts {
   bool has_global_scale = false;
   bool may_nest_scales = false;  ///< `double_quant`
   bool may_swizzle_scales = false;
+  bool may_have_zero_points = false;
+  bool may_reorder_groups = false;  ///< `group_index`
 
   bool may_search = false;          ///< Whether it takes the scale rule `search`...
   bool has_exponent_rules = false;  ///< ...and `floor`, `ceil`, `even` and `rceil`.
 
   bool multiplies = true;  ///< Whether `pack` and `linear` take it.
-  /// Whether the back ends reorder it for their fast kernels. If not, it is multiplied in its stored order.
+  /// Whether the GPUs have tiles and decoders for it. Which weights get tiles is up to Backend::tile_bytes.
   bool is_tiled = false;
   /// Whether an element times its block's scale fits bfloat16. If not, a multiply either rounds that
   /// product...

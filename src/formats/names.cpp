@@ -31,13 +31,7 @@ std::string_view name_of(Format format) { return kFormats.at(static_cast<std::si
 
 std::string_view name_of(ScaleRule rule) { return kScaleRules.at(static_cast<std::size_t>(rule)); }
 
-Format parse_format(std::string_view name) {
-  if (name.starts_with("int") || name.starts_with("uint")) {
-    fail("`format` is {:?}, but integer formats are not supported; use one of {}", name,
-         fmt::join(kFormats, ", "));
-  }
-  return parse<Format>("format", kFormats, name);
-}
+Format parse_format(std::string_view name) { return parse<Format>("format", kFormats, name); }
 
 ScaleRule parse_scale_rule(std::string_view name) {
   return parse<ScaleRule>("scale_rule", kScaleRules, name);

@@ -11,6 +11,21 @@ constexpr int64_t swizzled_index(int64_t row, int64_t col, int64_t cols) {
   return (row / 128 * ceil_div(cols, 4) + col / 4) * 512 + row % 32 * 16 + row / 32 % 4 * 4 + col % 4;
 }
 
+/// The largest finite number of a floating type.
+constexpr float largest_of(DType dtype) {
+  return dtype == DType::kFloat16 ? Float16::kMax
+                                  : float_of(dtype == DType::kBFloat16 ? 0x7F7F0000 : 0x7F7FFFFF);
+}
+
+/// A weight, for a type whose largest number is `largest`. Quantizing can round a value up by a quarter, so
+/// one that overshoots `largest` by no more than that is taken to have been finite, and stays so.
+constexpr float decoded_value(float element, float step, float largest) {
+  const float value = element * step;
+  const bool overshoots = magnitude_bits(value) > bits_of(largest) &&
+                          magnitude_bits(element * (step * 0.5F)) <= bits_of(largest * 0.625F);
+  return overshoots ? float_of((bits_of(value) & 0x80000000) | bits_of(largest)) : value;
+}
+
 /// Global scales, each shared by a run of rows. With no data every row's is 1.
 struct GlobalScales {
   float* data = nullptr;
@@ -30,7 +45,7 @@ struct QuantizedView {
   int64_t matrices = 0;
   int64_t rows = 0;
   int64_t cols = 0;
-  int64_t block_rows = 1;  ///< At least 1, as is `block_cols`. fp8's are cut to the matrix.
+  int64_t block_rows = 1;  ///< At least 1, as is `block_cols`. Rectangles are cut to the matrix.
   int64_t block_cols = 1;
   uint8_t* codes = nullptr;
   void* scales = nullptr;
@@ -39,7 +54,11 @@ struct QuantizedView {
   GlobalScales global;
   float* nested_scales = nullptr;  ///< Set, with `nested_offset`, under double quantization.
   float* nested_offset = nullptr;
-  float* code_book = nullptr;  ///< Set under double quantization and for dynamic8.
+  float* code_book = nullptr;      ///< Set under double quantization and for dynamic8.
+  bool has_zero_points = false;    ///< A fact of the shape, which holds even where tiles replace the next.
+  uint8_t* zero_points = nullptr;  ///< Indexed as the scales are.
+  /// [matrices][cols], and only in what `dequantize` is given: other operations sort the columns first.
+  const int32_t* group_index = nullptr;
 
   [[nodiscard]] constexpr int64_t total_rows() const { return matrices * rows; }
   [[nodiscard]] constexpr int64_t numel() const { return total_rows() * cols; }
@@ -49,6 +68,7 @@ struct QuantizedView {
   template <class F>
   [[nodiscard]] constexpr int64_t code_cols() const {
     if constexpr (F::kBlocking == Blocking::kAlongRows) return round_up(cols, F::kBlockSize);
+    if constexpr (F::kBlocking == Blocking::kRectangles) return round_up(cols, 8 / F::kBits);
     return cols;
   }
 
@@ -100,6 +120,27 @@ struct QuantizedView {
     return block_scale;
   }
 
+  /// What to subtract from the elements of block `index`: 0 for a zero point in the middle, or for none.
+  template <class F>
+  [[nodiscard]] constexpr float zero(int64_t index) const {
+    if constexpr (F::facts().may_have_zero_points) {
+      if (zero_points != nullptr) return static_cast<float>(F::decode(zero_points[index]));
+    }
+    return 0;
+  }
+
+  /// The decoded_value of `element` at (row, col). NaN if the column's group does not exist.
+  template <class F>
+  [[nodiscard]] constexpr float value(float element, int64_t row, int64_t col, float largest) const {
+    if (F::facts().may_reorder_groups && group_index != nullptr) {
+      const int64_t group = group_index[row / rows * cols + col];
+      if (group < 0 || group >= blocks_per_row()) return kNan;
+      col = group * block_cols;
+    }
+    if constexpr (F::facts().may_have_zero_points) element -= zero<F>(scale_index<F>(row, col));
+    return decoded_value(element, step<F>(row, col), largest);
+  }
+
   /// The same arrays as one long row, where that moves no code or scale. It spares kernels a division.
   [[nodiscard]] constexpr QuantizedView as_one_row_if_possible() const {
     const Blocking blocking = blocking_of(format);
@@ -116,20 +157,5 @@ struct QuantizedView {
     return rows > 1 && block_rows == rows && block_cols == cols;
   }
 };
-
-/// The largest finite number of a floating type.
-constexpr float largest_of(DType dtype) {
-  return dtype == DType::kFloat16 ? Float16::kMax
-                                  : float_of(dtype == DType::kBFloat16 ? 0x7F7F0000 : 0x7F7FFFFF);
-}
-
-/// A weight, for a type whose largest number is `largest`. Quantizing can round a value up by a quarter, so
-/// one that overshoots `largest` by no more than that is taken to have been finite, and stays so.
-constexpr float decoded_value(float element, float step, float largest) {
-  const float value = element * step;
-  const bool overshoots = magnitude_bits(value) > bits_of(largest) &&
-                          magnitude_bits(element * (step * 0.5F)) <= bits_of(largest * 0.625F);
-  return overshoots ? float_of((bits_of(value) & 0x80000000) | bits_of(largest)) : value;
-}
 
 }  // namespace nybble

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "formats/affine.hpp"
 #include "formats/search.hpp"
 
 namespace nybble::reference {
@@ -112,7 +113,37 @@ void quantize_flat(const Source& x, const QuantizedView& q, ScaleRule rule) {
     std::ranges::copy(F::book().values, q.code_book);
 }
 
-void quantize_rectangle(const Source& x, const QuantizedView& q, Rectangle block) {
+template <HasIntegerCodes F>
+void quantize_rectangle(F /*format*/, const Source& x, const QuantizedView& q, Rectangle block,
+                        ScaleRule rule) {
+  const auto for_each_value = [&](auto visit) {
+    for (int64_t row = block.row; row < block.row + block.rows; ++row) {
+      for (int64_t col = block.col; col < block.col + block.cols; ++col)
+        visit(x.at(row, col), row * q.code_cols<F>() + col);
+    }
+  };
+  const affine::Encoder<F> encoder(q, x.dtype);
+  affine::Extremes extremes;
+  for_each_value([&](float value, int64_t) { extremes.add(value); });
+  affine::Fit fit = encoder.fit(extremes);
+  if (rule == ScaleRule::kSearch && !fit.is_blank()) {
+    fit = encoder.fit(extremes, affine::best_candidate(block.rows * block.cols, [&](int candidate) {
+                        const affine::Fit rival = encoder.fit(extremes, candidate);
+                        uint64_t sum = 0;
+                        for_each_value([&](float value, int64_t) {
+                          sum += encoder.error(value, value / rival.scale, rival, 1 / fit.scale);
+                        });
+                        return sum;
+                      }));
+  }
+  encoder.store(q, q.scale_index<F>(block.row, block.col), fit);
+  for_each_value([&](float value, int64_t index) {
+    put_code<F>(q, index, encoder.code(fit.is_blank() ? 0 : value / fit.scale, fit.zero));
+  });
+}
+
+void quantize_rectangle(Fp8 /*format*/, const Source& x, const QuantizedView& q, Rectangle block,
+                        ScaleRule /*rule*/) {
   const float scale = Fp8::scale_for(absmax(x, block, q.block_is_matrix()), x.dtype);
   store_float(q.scales, q.scale_dtype, q.scale_index<Fp8>(block.row, block.col), scale);
   for (int64_t row = block.row; row < block.row + block.rows; ++row) {
@@ -122,13 +153,15 @@ void quantize_rectangle(const Source& x, const QuantizedView& q, Rectangle block
   }
 }
 
-void quantize_rectangles(const Source& x, const QuantizedView& q) {
+template <class F>
+void quantize_rectangles(const Source& x, const QuantizedView& q, ScaleRule rule) {
   for (int64_t matrix = 0; matrix < q.matrices; ++matrix) {
     for (int64_t row = 0; row < q.rows; row += q.block_rows) {
       for (int64_t col = 0; col < q.cols; col += q.block_cols) {
-        quantize_rectangle(x, q,
+        quantize_rectangle(F{}, x, q,
                            {matrix * q.rows + row, lesser(q.block_rows, q.rows - row), col,
-                            lesser(q.block_cols, q.cols - col)});
+                            lesser(q.block_cols, q.cols - col)},
+                           rule);
       }
     }
   }
@@ -146,10 +179,8 @@ void quantize(const Source& x, const QuantizedView& q, ScaleRule rule) {
       quantize_along_rows<F>(x, q, rule);
     else if constexpr (F::kBlocking == Blocking::kFlat)
       quantize_flat<F>(x, q, rule);
-    else if constexpr (std::is_same_v<F, Fp8>)
-      quantize_rectangles(x, q);
     else
-      static_assert(kIsHandled<F>);
+      quantize_rectangles<F>(x, q, rule);
   });
 }
 
@@ -193,14 +224,17 @@ float element(const QuantizedView& q, int64_t row, int64_t col) {
       return q.code_book[code];
     else if constexpr (HasCodeBook<F>)
       return F::book().values[code];
+    else if constexpr (HasIntegerCodes<F>)
+      return static_cast<float>(F::decode(code));
     else
       return F::Element::decode(code);
   });
 }
 
 float value(const QuantizedView& q, int64_t row, int64_t col, DType dtype) {
-  const float step = visit_format(q.format, [&]<class F>(F) { return q.step<F>(row, col); });
-  return decoded_value(element(q, row, col), step, largest_of(dtype));
+  const float unscaled = element(q, row, col);
+  return visit_format(q.format,
+                      [&]<class F>(F) { return q.value<F>(unscaled, row, col, largest_of(dtype)); });
 }
 
 }  // namespace nybble::reference

@@ -10,7 +10,7 @@ namespace nybble::reference {
 /// The largest finite magnitude.
 float finite_absmax(const Source& x, int64_t rows, int64_t cols);
 
-/// Fills `q.codes` and `q.scales`. `q.global` is given, and the scales are not nested.
+/// Fills `q.codes`, `q.scales` and any `q.zero_points`. `q.global` is given, and the scales are not nested.
 void quantize(const Source& x, const QuantizedView& q, ScaleRule rule);
 
 /// The mean of the finite values, summed in double; 0 if there are none.
@@ -19,7 +19,7 @@ float finite_mean(const float* values, int64_t count);
 /// Fills `q.scales`, `q.nested_scales` and `q.code_book` from float32 scales. `q.nested_offset` is given.
 void nest_scales(const float* scales, const QuantizedView& q);
 
-/// One element before any scale.
+/// One element before any zero point or scale.
 float element(const QuantizedView& q, int64_t row, int64_t col);
 
 /// One value, as `dequantize` has it just before rounding to `dtype`.

@@ -2,6 +2,7 @@
 
 // Rounding under scales that the caller has chosen. Under an encoder's own scales it gives that encoder's
 // codes. Back ends make two passes over the bytes of codes: `spoil_scales`, then `round_byte`.
+// The integer formats need none of this: their encoders take given scales.
 
 #include "formats/quantized_view.hpp"
 #include "formats/source.hpp"

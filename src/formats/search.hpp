@@ -8,6 +8,7 @@
 // padding. Lanes that hold consecutive values get it from xor shuffles at distances 1, 2, 4, ...
 //
 // Blocks that are all zero, have a NaN scale, or are the short last block of nf4 or fp4 are not searched.
+// The integer formats have a search of their own, in affine.hpp.
 
 #include <type_traits>
 
@@ -16,7 +17,7 @@
 namespace nybble::search {
 
 template <class F>
-concept Searchable = F::facts().may_search;
+concept Searchable = F::facts().may_search && !HasIntegerCodes<F>;
 
 /// A block's scale as it is stored: a code or a float.
 template <class F>

@@ -32,6 +32,14 @@ class GpuBackend final : public Backend {
     if (from.device() != to.device()) stream.synchronize();
   }
 
+  void gather_columns(const ColumnGather& gather, const Call& call) const override {
+    gpu::gather_columns(gather, Stream(call));
+  }
+
+  void invert_order(const OrderInverse& inverse, const Call& call) const override {
+    gpu::invert_order(inverse, Stream(call));
+  }
+
   void choose_global_scale(const Source& x, const QuantizedView& q, const Call& call) const override {
     gpu::choose_global_scale(x, q, Stream(call));
   }

@@ -7,12 +7,17 @@
 namespace nybble::gpu {
 
 void copy(const Tensor& from, const Tensor& to, const Stream& stream);
+void gather_columns(const ColumnGather& gather, const Stream& stream);
+void invert_order(const OrderInverse& inverse, const Stream& stream);
 
 /// The largest magnitude_bits() of each of `blocks`' rectangles, in scratch that the caller keeps.
 std::shared_ptr<void> rectangle_maxima(const Source& x, const QuantizedView& blocks, bool skip_non_finite,
                                        const Stream& stream);
 void choose_global_scale(const Source& x, const QuantizedView& q, const Stream& stream);
 void quantize(const Source& x, const QuantizedView& q, ScaleRule rule, const Stream& stream);
+/// `quantize` for int4 and int8 or, without a rule, `round_codes`.
+void encode_integers(const Source& x, const QuantizedView& q, std::optional<ScaleRule> rule,
+                     const Stream& stream);
 void round_codes(const Source& x, const QuantizedView& q, const Stream& stream);
 void choose_nested_offset(const float* scales, const QuantizedView& q, const Stream& stream);
 void nest_scales(const float* scales, const QuantizedView& q, const Stream& stream);

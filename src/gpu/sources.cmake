@@ -5,8 +5,8 @@ endmacro()
 
 # What every platform builds: CUDA, HIP and the simulators.
 nybble_gpu_sources(nybble_portable_kernels
-  convert/dequantize.cu convert/quantize.cu convert/round_codes.cu convert/tensor_scales.cu copy.cu gemm/gemm.cu
-  linear/kernels/fma.cu linear/sum_splits.cu packed/pack.cu)
+  convert/dequantize.cu convert/integers.cu convert/quantize.cu convert/round_codes.cu convert/tensor_scales.cu
+  copy.cu gather.cu gemm/gemm.cu linear/kernels/fma.cu linear/sum_splits.cu packed/pack.cu)
 nybble_gpu_sources(nybble_gpu_host_sources
   backend.cpp linear/linear.cpp linear/table.cpp packed/rescaling.cpp targets.cpp)
 

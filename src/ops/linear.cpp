@@ -87,36 +87,51 @@ void multiply(const Operation& op, const Operands& operands, const Tensor& out, 
   op.copy(y, out);
 }
 
-void multiply_values(const Operation& op, const Tensor& x, Linear problem) {
-  const RowTensor rows = op.rows(x);
-  problem.x.values = rows.rows;
+/// The back end's multiply, once the columns of `x` are in the order of the weight's.
+void multiply_in_order(const Operation& op, const PackedWeight& w, Linear& problem) {
+  const std::optional<Tensor>& order = w.packing().order;
+  if (!order) return op.backend.linear(problem, op.call);
+  const std::shared_ptr<void> decoded = op.backend.decode_input(problem.x, op.call);
+  const int64_t cols = problem.w.quantized.cols;
+  const Tensor sorted = op.empty(problem.x.values.dtype, {problem.tokens, cols});
+  gather_values(op, problem.x.values, *order, sorted, problem.groups);
+  problem.x.values = {sorted.data(), sorted.dtype(), cols};
   op.backend.linear(problem, op.call);
 }
 
-void multiply_codes(const Operation& op, const QuantizedTensor& x, Linear problem) {
+void multiply_values(const Operation& op, const Tensor& x, const PackedWeight& w, Linear problem) {
+  const RowTensor rows = op.rows(x);
+  problem.x.values = rows.rows;
+  multiply_in_order(op, w, problem);
+}
+
+void multiply_codes(const Operation& op, const QuantizedTensor& x, const PackedWeight& w, Linear problem) {
   QuantizedView codes = view_of(x);
   problem.x = {.values = {.dtype = facts_of(x.format).exact_in_bfloat16 ? DType::kBFloat16 : DType::kFloat32,
                           .stride = codes.cols},
                .codes = &codes,
                .scale = std::exchange(codes.global, {})};
-  op.backend.linear(problem, op.call);
+  multiply_in_order(op, w, problem);
 }
 
 Tensor run(const Tensor& x, const Operands& operands, const Context& context) {
   const Operation op(operands.operation(), operands.w.device(), context);
   op.check_input("x", x);
   Tensor out = checked_result(op, x.shape(), x.dtype(), operands);
-  multiply(op, operands, out, may_overlap(out, x), [&](const Linear& rest) { multiply_values(op, x, rest); });
+  multiply(op, operands, out, may_overlap(out, x),
+           [&](const Linear& rest) { multiply_values(op, x, operands.w, rest); });
   return out;
 }
 
 Tensor run(const QuantizedTensor& x, const Operands& operands, const Context& context) {
   const Operation op(operands.operation(), operands.w.device(), context);
   const QuantizedTensor parts = dense_parts(op, "x", x);
+  check_readable_groups(op, "x", parts);
   Tensor out = checked_result(op, x.shape, DType::kBFloat16, operands);
   bool overlaps = false;
   for_each_part(parts, [&](std::string_view, const Tensor& part) { overlaps |= may_overlap(out, part); });
-  multiply(op, operands, out, overlaps, [&](const Linear& rest) { multiply_codes(op, parts, rest); });
+  multiply(op, operands, out, overlaps,
+           [&](const Linear& rest) { multiply_codes(op, parts, operands.w, rest); });
   return out;
 }
 

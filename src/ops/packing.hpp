@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ops/parts.hpp"
+#include "ops/column_order.hpp"
 
 namespace nybble::detail {
 
@@ -11,6 +11,9 @@ struct Packing {
   Tensor storage;
   QuantizedTensor parts;  ///< Views of `storage`; null where the tiles replace a part.
   PackedView view;
+  /// The memory of any `parts.group_index`, which holds the `column_order` instead. The codes are in that
+  /// order.
+  std::optional<Tensor> order;
 };
 
 /// Rebuilds a weight from `parts` (types and shapes only), and `hints` and `storage` as `pack` left them.

@@ -22,16 +22,21 @@ BlockSize resolve_block_size(std::string_view operation, const FormatFacts& fact
     fail("{}: `block_size` is {} x {}, but {} takes {}", operation, block.rows, block.cols, facts.name,
          remedy);
   };
+  const auto [least, usual, most] = facts.block_lengths;
+  if (block == BlockSize{}) return {1, usual == 0 ? BlockSize::kWhole : usual};
   if (facts.blocking == Blocking::kRectangles) {
-    if (block == BlockSize{}) return {1, BlockSize::kWhole};
+    const bool is_group = least > 0 && block.rows == 1 && block.cols > 0 && block.cols % least == 0;
+    const bool is_whole = block.cols == BlockSize::kWhole && (block.rows == 1 || block.rows == block.cols);
+    if (least > 0 && !is_group && !is_whole)
+      refuse(
+          text("groups of a multiple of {} in one row, 1 x -1 for whole rows or -1 x -1 for a whole matrix",
+               least));
     for (const int64_t extent : {block.rows, block.cols}) {
       if (extent < 1 && extent != BlockSize::kWhole)
         refuse("positive rows and columns, or -1 for a whole axis");
     }
     return block;
   }
-  const auto [least, usual, most] = facts.block_lengths;
-  if (block == BlockSize{}) return {1, usual};
   if (block.rows != 1 || block.cols < least || block.cols > most ||
       !std::has_single_bit(static_cast<uint64_t>(block.cols))) {
     refuse(least == most ? text("only blocks of {}", usual)
@@ -82,7 +87,8 @@ PartShapes part_shapes(const QuantizedTensor& q, const FormatFacts& facts) {
   const int64_t rows = matrix_rows(q.shape);
   Shape block_rows = leading(q.shape, 2);
   if (q.shape.size() > 1) block_rows.push_back(ceil_div(rows, cut_to(q.block_size.rows, rows)));
-  return {q.shape, appended(block_rows, blocks_per_row)};
+  return {appended(leading(q.shape, 1), ceil_div(cols * facts.code_bits, 8)),
+          appended(block_rows, blocks_per_row)};
 }
 
 void outline_parts(QuantizedTensor& q, const FormatFacts& facts, DType dtype, bool double_quant) {
@@ -140,7 +146,8 @@ struct PartCheck {
            name_of(wanted->dtype()), wanted->shape());
     }
     const DType dtype = found->dtype();
-    const bool raw_bytes = dtype == DType::kUInt8 && size_of(wanted->dtype()) == 1;
+    // Unsigned 8-bit integers are usually offset by 128, so they do not pass for signed ones.
+    const bool raw_bytes = dtype == DType::kUInt8 && is_float8(wanted->dtype());
     const bool exponents =
         dtype == DType::kFloat8E8M0 && facts_of(q.format).scale == ScaleKind::kE8M0 && part == "scales";
     const bool dtype_fits = dtype == wanted->dtype() || raw_bytes || exponents;
@@ -155,6 +162,8 @@ struct PartCheck {
 };
 
 }  // namespace
+
+Shape group_index_shape(const Shape& shape) { return appended(leading(shape, 2), shape.back()); }
 
 QuantizedTensor outline(std::string_view operation, Format format, const Shape& shape, DType dtype,
                         const QuantizeOptions& options) {
@@ -171,6 +180,12 @@ QuantizedTensor outline(std::string_view operation, Format format, const Shape& 
   check_option(operation, format, options.double_quant, "`double_quant`", &FormatFacts::may_nest_scales);
   check_option(operation, format, options.scale_layout == ScaleLayout::kSwizzled, "a swizzled `scale_layout`",
                &FormatFacts::may_swizzle_scales);
+  const bool has_zero_points = !options.symmetric || options.zero_points;
+  check_option(operation, format, has_zero_points,
+               options.zero_points ? "`zero_points`" : "`symmetric` set to false",
+               &FormatFacts::may_have_zero_points);
+  check_option(operation, format, options.group_index.has_value(), "`group_index`",
+               &FormatFacts::may_reorder_groups);
 
   QuantizedTensor q{.format = format,
                     .shape = shape,
@@ -178,6 +193,8 @@ QuantizedTensor outline(std::string_view operation, Format format, const Shape& 
                     .scale_layout = options.scale_layout};
   q.block_size = resolve_block_size(operation, facts, options.block_size);
   outline_parts(q, facts, dtype, options.double_quant);
+  if (has_zero_points) q.zero_points = spec(facts.code_dtype, q.scales.shape());
+  if (options.group_index) q.group_index = spec(DType::kInt32, group_index_shape(shape));
   if (options.global_scale) {
     check_global_scale(operation, *options.global_scale, shape);
     q.global_scale = spec(DType::kFloat32, options.global_scale->shape());
@@ -196,7 +213,9 @@ QuantizedTensor check_parts(std::string_view operation, std::string_view argumen
                                           .global_scale = q.global_scale,
                                           .global_scale_divides = q.global_scale_divides,
                                           .double_quant = q.nested_scales.has_value(),
-                                          .scale_layout = q.scale_layout});
+                                          .scale_layout = q.scale_layout,
+                                          .zero_points = q.zero_points,
+                                          .group_index = q.group_index});
   q.block_size = wanted.block_size;
   const PartCheck check{operation, argument, q};
   check("codes", q.codes, wanted.codes, blocking_of(q.format) == Blocking::kFlat);
@@ -228,7 +247,10 @@ QuantizedView view_of(const QuantizedTensor& q) {
                      .global = {.data = floats(q.global_scale), .divides = q.global_scale_divides},
                      .nested_scales = floats(q.nested_scales),
                      .nested_offset = floats(q.nested_offset),
-                     .code_book = floats(q.code_book)};
+                     .code_book = floats(q.code_book),
+                     .has_zero_points = q.zero_points.has_value(),
+                     .zero_points = q.zero_points ? q.zero_points->data<uint8_t>() : nullptr,
+                     .group_index = q.group_index ? q.group_index->data<int32_t>() : nullptr};
   if (blocking_of(q.format) == Blocking::kRectangles) {
     view.block_rows = cut_to(q.block_size.rows, view.rows);
     view.block_cols = cut_to(q.block_size.cols, view.cols);

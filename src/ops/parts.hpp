@@ -15,7 +15,9 @@ struct OptionalPart {
 inline constexpr std::array kOptionalParts = {OptionalPart{"global_scale", &QuantizedTensor::global_scale},
                                               OptionalPart{"nested_scales", &QuantizedTensor::nested_scales},
                                               OptionalPart{"nested_offset", &QuantizedTensor::nested_offset},
-                                              OptionalPart{"code_book", &QuantizedTensor::code_book}};
+                                              OptionalPart{"code_book", &QuantizedTensor::code_book},
+                                              OptionalPart{"zero_points", &QuantizedTensor::zero_points},
+                                              OptionalPart{"group_index", &QuantizedTensor::group_index}};
 
 /// Calls `visit(name, tensor)` on each part that is present, in a fixed order.
 template <class Quantized, class Visitor>
@@ -26,6 +28,9 @@ void for_each_part(Quantized& q, Visitor&& visit) {
     if (auto& part = q.*member) visit(name, *part);
   }
 }
+
+/// For a weight of this shape: one row for each matrix.
+Shape group_index_shape(const Shape& shape);
 
 /// What `quantize` returns for an input of this shape and type, with no memory behind the parts.
 /// Checks the options.

@@ -1,6 +1,4 @@
-// Cutting and joining. Both see a weight as a grid: its codes and its scales get the same axes, so that each
-// is cut in proportion. Where a cut falls inside a block and the format allows smaller ones, the block's
-// scale is repeated over those. No code or scale is ever computed anew, which is why no value changes.
+// Cutting and joining. No code or scale is ever computed anew, which is why no value changes.
 
 #include "ops/slice.hpp"
 
@@ -11,127 +9,24 @@
 #include "core/fail.hpp"
 #include "core/views.hpp"
 #include "nybble/ops.hpp"
-#include "ops/parts.hpp"
+#include "ops/column_order.hpp"
+#include "ops/grid.hpp"
 #include "ops/scales.hpp"
 
 namespace nybble {
 namespace {
 
-/// As a block's extent: the whole axis. Zero leaves a greatest common divisor as it is.
-constexpr int64_t kWholeAxis = 0;
-
-int64_t blocks_along(int64_t length, int64_t extent) {
-  return extent == kWholeAxis ? 1 : ceil_div(length, extent);
-}
-
-/// The shortest block, along the last axis, that the format has.
-int64_t least_block(Format format) {
-  const FormatFacts facts = facts_of(format);
-  return facts.blocking == Blocking::kRectangles ? 1 : facts.block_lengths.least;
-}
-
-/// How a weight is laid out, for work along one of its axes. It has the weight's own axes, unless blocks run
-/// over the flattened weight: then it has two, the axes before that one and all the others.
-struct Grid {
-  Format format;
-  Shape shape;
-  Shape block;       ///< The extent of a block along each axis.
-  size_t axis;       ///< The one to cut or join along.
-  int64_t step = 1;  ///< How far along it one entry of the weight's axis reaches.
-
-  Grid(const QuantizedTensor& q, size_t weight_axis) : format(q.format), shape(q.shape), axis(weight_axis) {
-    if (is_flat()) {
-      const int64_t outer = checked_numel(leading(q.shape, q.shape.size() - weight_axis));
-      shape = {outer, checked_numel(q.shape) / outer};
-      axis = 1;
-      step = shape[1] / q.shape[weight_axis];
-    }
-    block.assign(shape.size(), 1);
-    block.back() = greater(q.block_size.cols, kWholeAxis);
-    if (shape.size() > 1) block[shape.size() - 2] = greater(q.block_size.rows, kWholeAxis);
+/// `q` with its zero points in place of its scales, since the two are cut and joined alike. If it has none,
+/// they are written out.
+QuantizedTensor with_zero_points_for_scales(const Operation& op, QuantizedTensor q) {
+  if (!q.zero_points) {
+    const Tensor middle = Tensor::empty(q.codes.dtype(), q.scales.shape(), {}, op.call.context);
+    std::fill_n(middle.data<uint8_t>(), middle.numel(),
+                visit_integers(q.format, []<class F>(F) { return F::encode(0); }));
+    q.zero_points = middle.to(op.call.device, op.call.context);
   }
-
-  [[nodiscard]] bool is_flat() const { return blocking_of(format) == Blocking::kFlat; }
-  [[nodiscard]] bool runs_along_blocks() const { return axis == shape.size() - 1; }
-  /// Whether the end of each row is followed by the next row, with no padding and no new block.
-  [[nodiscard]] bool rows_share_blocks() const { return is_flat() && shape[0] > 1; }
-
-  /// Bytes of codes in `length` entries along the last axis, with any padding.
-  [[nodiscard]] int64_t code_bytes(int64_t length) const {
-    const bool padded = blocking_of(format) == Blocking::kAlongRows;
-    return ceil_div((padded ? round_up(length, block.back()) : length) * code_bits(format), 8);
-  }
-
-  [[nodiscard]] Shape codes_shape() const { return appended(leading(shape, 1), code_bytes(shape.back())); }
-
-  [[nodiscard]] Shape scales_shape() const {
-    Shape counts(shape.size());
-    std::ranges::transform(shape, block, counts.begin(), blocks_along);
-    return counts;
-  }
-
-  /// Shrinks the blocks until one ends after `entries` entries of the weight's axis.
-  void end_block_at(const Operation& op, const QuantizedTensor& q, int64_t entries) {
-    const int64_t least = runs_along_blocks() ? least_block(format) : 1;
-    if (entries * step % least != 0) {
-      fail(
-          "{}: {} of shape {} cannot have an edge at {} along this axis, which is inside one of its blocks; "
-          "use multiples of {}",
-          op.name, name_of(format), q.shape, entries, least / std::gcd(least, step));
-    }
-    block[axis] = std::gcd(block[axis], entries * step);
-  }
-};
-
-/// The scales of entries [begin, end) along `axis`, in blocks of `finer`. `scales` starts with the block, of
-/// extent `coarser`, that holds `begin`.
-Tensor refined(const Operation& op, const Tensor& scales, size_t axis, int64_t coarser, int64_t finer,
-               int64_t begin, int64_t end) {
-  if (finer == coarser) return scales;
-  Shape shape = scales.shape();
-  Shape strides = scales.strides();
-  const int64_t count = blocks_along(end - begin, finer);
-  if (shape[axis] == 1) {
-    shape[axis] = count;
-    strides[axis] = 0;
-    return elements_of(scales, 0, shape, strides);
-  }
-  Shape merged = shape;
-  merged[axis] *= coarser / finer;
-  const auto next = static_cast<std::ptrdiff_t>(axis + 1);
-  shape.insert(shape.begin() + next, coarser / finer);
-  strides.insert(strides.begin() + next, 0);
-  const Tensor repeated = op.dense(elements_of(scales, 0, shape, strides));
-  return narrowed(elements_of(repeated, 0, merged), axis, begin % coarser / finer, count);
-}
-
-/// The scales of the blocks that entries [begin, end) along the grid's axis touch. Only the stored scales
-/// between the first and the last of them are read, so that cutting a stack apart takes linear time.
-Tensor scales_between(const Operation& op, const QuantizedTensor& q, const Grid& grid, int64_t begin,
-                      int64_t end) {
-  const int64_t extent = grid.block[grid.axis];
-  const int64_t first = extent == kWholeAxis ? 0 : begin / extent;
-  Shape shape = grid.scales_shape();
-  const Shape strides = Tensor(nullptr, DType::kUInt8, shape).strides();
-  shape[grid.axis] = blocks_along(end, extent) - first;
-  int64_t span = 1;
-  for (size_t axis = 0; axis < shape.size(); ++axis) span += (shape[axis] - 1) * strides[axis];
-  return elements_of(plain_scales(op, q, first * strides[grid.axis], span), 0, shape, strides);
-}
-
-/// All the scales of `q`, whose grid is `own`, in blocks that divide its own. If its rows share blocks, the
-/// new ones also divide a row.
-Tensor scales_in_blocks_of(const Operation& op, const QuantizedTensor& q, Grid own, const Shape& block) {
-  if (own.rows_share_blocks()) {
-    const Shape shape = {own.shape[0], own.shape[1] / block[1]};
-    own.shape = {1, checked_numel(own.shape)};
-    return elements_of(op.dense(scales_in_blocks_of(op, q, own, block)), 0, shape);
-  }
-  Tensor scales = scales_between(op, q, own, 0, own.shape[own.axis]);
-  for (size_t axis = 0; axis < block.size(); ++axis) {
-    scales = refined(op, scales, axis, own.block[axis], block[axis], 0, own.shape[axis]);
-  }
-  return scales;
+  q.scales = *q.zero_points;
+  return q;
 }
 
 /// A weight like `like`, from codes and scales that have a grid's axes.
@@ -153,10 +48,11 @@ QuantizedTensor assembled(const Operation& op, const QuantizedTensor& like, cons
 
 /// A weight like `like` with no elements.
 QuantizedTensor empty_like(const Operation& op, const QuantizedTensor& like, const Shape& shape) {
-  QuantizedTensor q =
-      outline(op.name, like.format, shape, DType::kFloat32,
-              {.block_size = like.block_size, .global_scale_divides = like.global_scale_divides});
-  for (Tensor* part : {&q.codes, &q.scales}) *part = op.empty(part->dtype(), part->shape());
+  QuantizedTensor q = outline(op.name, like.format, shape, DType::kFloat32,
+                              {.block_size = like.block_size,
+                               .global_scale_divides = like.global_scale_divides,
+                               .symmetric = !like.zero_points});
+  for_each_part(q, [&](std::string_view, Tensor& part) { part = op.empty(part.dtype(), part.shape()); });
   if (q.code_book) q.code_book = like.code_book;
   if (q.global_scale) {
     const Tensor one = Tensor::empty(DType::kFloat32, {}, {}, op.call.context);
@@ -242,6 +138,36 @@ Tensor joined_global_scales(const Operation& op, const std::vector<QuantizedTens
   return fewest_global_scales(op, of_rows.front());
 }
 
+Tensor joined_zero_points(const Operation& op, const std::vector<QuantizedTensor>& pieces, const Grid& grid) {
+  std::vector<Tensor> each(pieces.size());
+  std::ranges::transform(pieces, each.begin(), [&](const QuantizedTensor& piece) {
+    return scales_in_blocks_of(op, with_zero_points_for_scales(op, piece), Grid(piece, grid.axis),
+                               grid.block);
+  });
+  return joined(op, each, grid.axis);
+}
+
+/// For `whole`, which the pieces make up along `axis`.
+Tensor joined_group_index(const Operation& op, const std::vector<QuantizedTensor>& pieces, size_t axis,
+                          const QuantizedTensor& whole) {
+  const size_t last = whole.shape.size() - 1;
+  std::vector<Tensor> each;
+  int64_t first_col = 0;
+  for (const QuantizedTensor& piece : pieces) {
+    each.push_back(
+        regrouped(op, "pieces", piece, 0, piece.shape[last], view_of(whole).block_cols, first_col));
+    if (axis == last) first_col += piece.shape[last];
+  }
+  if (axis + 1 != last) return joined(op, each, lesser(axis, each.front().shape().size() - 1));
+  if (!std::ranges::all_of(each, [&](const Tensor& index) { return same_bits(op, index, each.front()); })) {
+    fail(
+        "{}: the pieces differ in `group_index`, but a matrix can have only one; keep them apart, or "
+        "quantize them with one `group_index`",
+        op.name);
+  }
+  return each.front();
+}
+
 /// Of checked, dense pieces.
 QuantizedTensor concatenated(const Operation& op, std::vector<QuantizedTensor> pieces, size_t axis) {
   const QuantizedTensor first = pieces.front();
@@ -278,6 +204,12 @@ QuantizedTensor concatenated(const Operation& op, std::vector<QuantizedTensor> p
       assembled(op, first, shape, grid.block, joined(op, codes, grid.axis), joined(op, scales, grid.axis));
   if (q.global_scale) q.global_scale = copy_of(op, joined_global_scales(op, pieces, axis));
   if (q.code_book) q.code_book = copy_of(op, *q.code_book);
+  const auto any_has = [&](auto part) {
+    return std::ranges::any_of(pieces,
+                               [&](const QuantizedTensor& piece) { return (piece.*part).has_value(); });
+  };
+  if (any_has(&QuantizedTensor::zero_points)) q.zero_points = joined_zero_points(op, pieces, grid);
+  if (any_has(&QuantizedTensor::group_index)) q.group_index = joined_group_index(op, pieces, axis, q);
   return q;
 }
 
@@ -317,17 +249,29 @@ QuantizedTensor slice_in_place(const Operation& op, const QuantizedTensor& q, si
   if (whole.rows_share_blocks()) piece.end_block_at(op, q, q.shape[axis]);
   // Padding must be zero, so a padded row can end inside a block only where it did before.
   if (whole.rows_share_blocks() || (is_padded && end != q.shape[axis])) piece.end_block_at(op, q, end);
+  piece.check_byte_ends_at(op, q, begin);
+  if (end != q.shape[axis] && !whole.is_flat()) piece.check_byte_ends_at(op, q, end);
 
   const int64_t finer = piece.block[whole.axis];
-  const Tensor scales =
-      whole.rows_share_blocks()
-          ? narrowed(scales_in_blocks_of(op, q, whole, piece.block), 1, first / finer, (last - first) / finer)
-          : refined(op, scales_between(op, q, whole, first, last), whole.axis, extent, finer, first, last);
+  const auto scales_of = [&](const QuantizedTensor& from) {
+    return whole.rows_share_blocks() ? narrowed(scales_in_blocks_of(op, from, whole, piece.block), 1,
+                                                first / finer, (last - first) / finer)
+                                     : refined(op, scales_between(op, from, whole, first, last), whole.axis,
+                                               extent, finer, first, last);
+  };
   const Tensor all_codes = elements_of(q.codes, 0, whole.codes_shape());
   const Tensor codes = whole.runs_along_blocks() ? narrowed(all_codes, whole.axis, whole.code_bytes(first),
                                                             whole.code_bytes(last - first))
                                                  : narrowed(all_codes, whole.axis, first, last - first);
-  QuantizedTensor result = assembled(op, q, shape, piece.block, codes, scales);
+  QuantizedTensor result = assembled(op, q, shape, piece.block, codes, scales_of(q));
+  if (q.zero_points) result.zero_points = op.dense(scales_of(with_zero_points_for_scales(op, q)));
+  if (q.group_index && whole.runs_along_blocks() && shape != q.shape) {
+    result.group_index = regrouped(op, "q", q, begin, end, view_of(result).block_cols, 0);
+  } else if (q.group_index) {
+    const Tensor index = elements_of(*q.group_index, 0, group_index_shape(q.shape));
+    result.group_index =
+        axis + 2 < shape.size() ? op.dense(narrowed(index, axis, begin, end - begin)) : index;
+  }
   if (q.global_scale) {
     const Tensor of_rows = global_scale_of_rows(q);
     result.global_scale = fewest_global_scales(

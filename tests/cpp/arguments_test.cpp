@@ -20,7 +20,7 @@ TEST(Names, ParseAsTheyPrint) {
     EXPECT_EQ(parse_scale_rule(name_of(encoding.rule)), encoding.rule);
   }
   EXPECT_REFUSED("use one of nvfp4", parse_format("nvfp5"));
-  EXPECT_REFUSED("integer formats", parse_format("int4"));
+  EXPECT_REFUSED("int4, int8", parse_format("int3"));
   EXPECT_REFUSED("`scale_rule`", parse_scale_rule(""));
 }
 

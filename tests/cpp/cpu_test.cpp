@@ -109,9 +109,13 @@ TEST_P(Host, EveryBfloat16ActivationPassesThroughTheIdentity) {
   fill_bytes(nvfp4.scales, E4M3::encode(1));
   nvfp4.global_scale = filled(1, DType::kFloat32, {});
 
+  const QuantizedTensor int4 = quantize(identity, Format::kInt4,
+                                        {.scales = filled(1, DType::kFloat16, {kCols}),
+                                         .zero_points = bytes_of(std::vector<uint8_t>(kCols, 13), {kCols})});
+
   const Tensor x = Tensor::empty(DType::kBFloat16, {2 * kMagnitudes / kCols, kCols});
-  for (const QuantizedTensor& q :
-       {nvfp4, reference_quantize(identity, Format::kMxfp4), reference_quantize(identity, Format::kNf4)}) {
+  for (const QuantizedTensor& q : {nvfp4, int4, reference_quantize(identity, Format::kMxfp4),
+                                   reference_quantize(identity, Format::kNf4)}) {
     const PackedWeight w = packed(q);
     for (const int64_t gap : {1, 67, 1021}) {
       for (int64_t i = 0; i < x.numel(); ++i) {
@@ -130,7 +134,7 @@ TEST_P(Host, EveryBfloat16ActivationPassesThroughTheIdentity) {
 }
 
 TEST_P(Host, TheLargestIntegerSumsDoNotOverflow) {
-  for (const Format format : {Format::kNvfp4, Format::kMxfp4, Format::kNf4, Format::kFp4}) {
+  for (const Format format : {Format::kNvfp4, Format::kMxfp4, Format::kNf4, Format::kFp4, Format::kInt4}) {
     for (const float weight : {-6.0F, 6.0F}) {
       const QuantizedTensor w = reference_quantize(filled(weight, DType::kFloat32, {3, 128}), format);
       for (const int64_t tokens : {1, 3, 9}) {
@@ -164,7 +168,7 @@ TEST_P(Host, WildActivationsAmongOrdinaryOnes) {
 }
 
 TEST_P(Host, SubnormalWeightsCount) {
-  for (const Format format : {Format::kMxfp4, Format::kMxfp8, Format::kNf4}) {
+  for (const Format format : {Format::kMxfp4, Format::kMxfp8, Format::kNf4, Format::kInt4}) {
     const float tiny = format == Format::kNf4 ? 0x1p-127F : 0x1p-128F;
     const PackedWeight w = packed(reference_quantize(filled(tiny, DType::kFloat32, {3, 64}), format));
     for (const int64_t tokens : {1, 20}) {

@@ -13,9 +13,10 @@ class Finite : public ProductTest {
   /// Activations near the top of `dtype`'s range in every other token, against small weights.
   Product with_huge_tokens(const Encoding& encoding, DType dtype, int64_t tokens, const Shape& w_shape) {
     Product product = random_product(encoding, dtype, tokens, w_shape);
-    product.w =
-        reference_quantize(random_tensor(random, DType::kFloat32, w_shape, 1e-4F), encoding.format,
-                           {.block_size = encoding.block_size, .double_quant = encoding.double_quant});
+    product.w = reference_quantize(random_tensor(random, DType::kFloat32, w_shape, 1e-4F), encoding.format,
+                                   {.block_size = encoding.block_size,
+                                    .double_quant = encoding.double_quant,
+                                    .symmetric = encoding.symmetric});
     product.out_dtype = dtype;
     const std::vector<float> x = values_of(product.x);
     for (int64_t i = 0; i < product.x.numel(); ++i) {
@@ -37,7 +38,8 @@ TEST_P(Finite, SurvivesQuantizingAndDecoding) {
       const QuantizedTensor q = quantize(upload(x), encoding.format,
                                          {.block_size = encoding.block_size,
                                           .scale_rule = encoding.rule,
-                                          .double_quant = encoding.double_quant},
+                                          .double_quant = encoding.double_quant,
+                                          .symmetric = encoding.symmetric},
                                          context);
       const auto is_all_finite = [&](const auto& weight) {
         return std::ranges::all_of(values_of(dequantize(weight, dtype, context).to({})), is_finite);

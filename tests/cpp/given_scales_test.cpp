@@ -20,7 +20,9 @@ class GivenScales : public DeviceTest {
                                            .global_scale = like.global_scale,
                                            .global_scale_divides = like.global_scale_divides,
                                            .scale_layout = like.scale_layout,
-                                           .scales = like.scales}),
+                                           .scales = like.scales,
+                                           .zero_points = like.zero_points,
+                                           .group_index = like.group_index}),
                     context);
   }
 };

@@ -60,7 +60,9 @@ TEST_P(Quantize, Smoke) {
                                                         {Format::kMxfp8},
                                                         {.format = Format::kNf4, .double_quant = true},
                                                         {Format::kFp8, {128, 128}},
-                                                        {Format::kDynamic8}}) {
+                                                        {Format::kDynamic8},
+                                                        {.format = Format::kInt4, .symmetric = false},
+                                                        {Format::kInt8}}) {
     verify(whole, encoding, Layout::kContiguous, &whole);
     verify(whole, encoding);
     verify(ragged, encoding, Layout::kTransposed);
@@ -107,6 +109,22 @@ TEST_P(Quantize, Fp8MapsTheLargestMagnitudeTo448) {
   EXPECT_TRUE(same(q.scales, filled(2, DType::kFloat32, {1})));
 }
 
+TEST_P(Quantize, Int4IsOffsetBy8WithTheLowNibbleFirst) {
+  const QuantizedTensor q = quantize_row({15, -15, 3, 5, -1}, 5, Format::kInt4);
+  EXPECT_TRUE(starts_with(q.codes, {0x0F, 0xAA, 0x08}));
+  EXPECT_TRUE(same(q.scales, filled(2, DType::kFloat32, {1})));
+  const QuantizedTensor shifted = quantize_row({-6, 24, 2}, 4, Format::kInt4, {.symmetric = false});
+  EXPECT_TRUE(starts_with(shifted.codes, {0xF0, 0x34}));
+  EXPECT_TRUE(starts_with(shifted.zero_points.value_or(Tensor()), {3}));
+}
+
+TEST_P(Quantize, Int8IsSigned) {
+  EXPECT_TRUE(starts_with(quantize_row({255, -255, -2}, 4, Format::kInt8).codes, {0x7F, 0x80, 0xFF, 0}));
+  const QuantizedTensor shifted = quantize_row({-10, 245}, 3, Format::kInt8, {.symmetric = false});
+  EXPECT_TRUE(starts_with(shifted.codes, {0x80, 0x7F, 0x8A}));
+  EXPECT_TRUE(starts_with(shifted.zero_points.value_or(Tensor()), {0x8A}));
+}
+
 TEST_P(Quantize, EveryEncodingAndType) {
   for (const Encoding& encoding : all_encodings()) {
     for (const DType dtype : kFloatingTypes) verify(awkward_tensor(random, dtype, {2, 13, 640}), encoding);
@@ -130,6 +148,10 @@ TEST_P(Quantize, MillionsOfElements) {
   verify(x, {Format::kNvfp4});
   verify(x, {.format = Format::kNf4, .double_quant = true});
   verify(slice(x, 0, 130), {Format::kFp8, {BlockSize::kWhole, BlockSize::kWhole}});
+  verify(slice(x, 0, 40), {.format = Format::kInt4,
+                           .block_size = {BlockSize::kWhole, BlockSize::kWhole},
+                           .rule = ScaleRule::kSearch,
+                           .symmetric = false});
 }
 
 TEST_P(Quantize, MoreRowsThanAGridAxisHolds) {
@@ -184,11 +206,12 @@ TEST_P(Quantize, ZerosStayZero) {
 TEST_P(Quantize, NanAndInfinitySpoilOnlyTheirBlock) {
   constexpr int64_t kSpoiled = 4096 * 2 + 300;
   const std::vector<std::pair<Encoding, int64_t>> block_lengths = {
-      {{Format::kNvfp4}, 16},     {{Format::kMxfp4}, 32},
-      {{Format::kMxfp8}, 32},     {{Format::kMxfp8E5M2}, 32},
-      {{Format::kFp4}, 64},       {{.format = Format::kNf4, .double_quant = true}, 64},
-      {{Format::kFp8}, 512},      {{Format::kFp8, {BlockSize::kWhole, BlockSize::kWhole}}, 1},
-      {{Format::kDynamic8}, 4096}};
+      {{Format::kNvfp4}, 16},      {{Format::kMxfp4}, 32},
+      {{Format::kMxfp8}, 32},      {{Format::kMxfp8E5M2}, 32},
+      {{Format::kFp4}, 64},        {{.format = Format::kNf4, .double_quant = true}, 64},
+      {{Format::kFp8}, 512},       {{Format::kFp8, {BlockSize::kWhole, BlockSize::kWhole}}, 1},
+      {{Format::kDynamic8}, 4096}, {{.format = Format::kInt4, .symmetric = false}, 128},
+      {{Format::kInt8}, 512}};
   for (const auto& [encoding, length] : block_lengths) {
     for (const float bad : {kNan, -kInfinity}) {
       const Tensor x = random_tensor(random, DType::kBFloat16, {40, 512});

@@ -2,13 +2,14 @@
 #include <numbers>
 
 #include "core/fail.hpp"
+#include "ops/parts.hpp"
 #include "support/device_test.hpp"
 
 namespace nybble::test {
 namespace {
 
-constexpr std::array kFormats = {Format::kNvfp4,     Format::kMxfp4, Format::kMxfp8,
-                                 Format::kMxfp8E5M2, Format::kNf4,   Format::kFp4};
+constexpr std::array kFormats = {Format::kNvfp4, Format::kMxfp4, Format::kMxfp8, Format::kMxfp8E5M2,
+                                 Format::kNf4,   Format::kFp4,   Format::kInt4,  Format::kInt8};
 
 class Search : public DeviceTest {
  protected:
@@ -26,9 +27,10 @@ class Search : public DeviceTest {
     const QuantizedTensor q = quantize(upload(x), format, {.scale_rule = rule}, context);
     const std::vector<float> found = values_of(dequantize(q, DType::kFloat32).to({}));
     const std::vector<float> wanted = values_of(x);
-    std::vector<double> sums(ceil_div(wanted.size(), q.block_size.cols));
+    const int64_t length = view_of(q).block_cols;
+    std::vector<double> sums(ceil_div(wanted.size(), length));
     for (size_t i = 0; i < wanted.size(); ++i) {
-      sums[i / q.block_size.cols] += std::pow(double{found[i]} - wanted[i], 2);
+      sums[i / length] += std::pow(double{found[i]} - wanted[i], 2);
     }
     return sums;
   }
@@ -48,6 +50,7 @@ TEST_P(Search, ComesCloseToTheBestScaleOnGaussianWeights) {
   EXPECT_LE(relative_error(x, Format::kNvfp4), 0.082);
   EXPECT_LE(relative_error(x, Format::kMxfp4), 0.1125);
   EXPECT_LE(relative_error(x, Format::kNf4), 0.0855);
+  EXPECT_LE(relative_error(x, Format::kInt4), 0.103);
 }
 
 TEST_P(Search, WorksWhereSquaresLeaveTheRangeOfFloat32) {

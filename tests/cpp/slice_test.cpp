@@ -11,6 +11,9 @@ Tensor decoded(QuantizedTensor q) {
   return reference_dequantize(check_parts("test", "result", q), DType::kFloat32);
 }
 
+constexpr Encoding kActOrder{
+    .format = Format::kInt4, .block_size = {1, 32}, .symmetric = false, .act_order = true};
+
 class Slice : public DeviceTest {
  protected:
   QuantizedTensor weight(const Encoding& encoding, const Shape& shape) {
@@ -18,8 +21,10 @@ class Slice : public DeviceTest {
     return reference_quantize(random_tensor(random, DType::kFloat32, shape), encoding.format);
   }
 
+  /// Those that can be cut along every axis.
   static std::vector<Encoding> encodings() {
     std::vector<Encoding> all = weight_encodings();
+    std::erase_if(all, [](const Encoding& encoding) { return encoding.act_order; });
     all.push_back({.format = Format::kDynamic8});
     return all;
   }
@@ -105,6 +110,51 @@ TEST_P(Slice, JoinsWeightsThatWereMadeApart) {
   join({fp8(DType::kBFloat16, {}), fp8(DType::kFloat16, {4, 16}), fp8(DType::kFloat32, {-1, -1})}, 0);
 }
 
+TEST_P(Slice, JoinsIntegersOfEveryGrouping) {
+  for (int trial = 0; trial < 60; ++trial) {
+    const Format format = random.one_in(2) ? Format::kInt4 : Format::kInt8;
+    const auto axis = static_cast<size_t>(trial % 3);
+    const auto piece = [&] {
+      const std::array<BlockSize, 5> blocks = {{{1, 32}, {1, 64}, {1, 96}, {1, -1}, {-1, -1}}};
+      return weight({.format = format,
+                     .block_size = random.pick(blocks),
+                     .symmetric = random.one_in(2),
+                     .act_order = axis != 1 && random.one_in(3)},
+                    {2, 3, 160});
+    };
+    const QuantizedTensor whole = join({piece(), piece(), piece()}, axis);
+    EXPECT_TRUE(same(dequantize(pack(whole, context), DType::kFloat32, context), decoded(whole)))
+        << describe(whole);
+  }
+}
+
+TEST_P(Slice, CutsActOrderOnlyBetweenItsGroups) {
+  const QuantizedTensor q = weight(kActOrder, {3, 6, 96});
+  cut_and_join(q, 0, {0, 1, 3});
+  cut_and_join(q, 1, {0, 0, 2, 6});
+  cut_and_join(q, 2, {0, 96});
+  QuantizedTensor wide = join({q, weight(kActOrder, {3, 6, 75})}, 2);
+  for_each_part(wide, [](std::string_view, Tensor& part) { part = part.to({}); });
+  cut_and_join(wide, 2, {0, 96, 171});
+  EXPECT_REFUSED("act-order", slice(upload(q), 2, 0, 32));
+  EXPECT_REFUSED("differ in `group_index`",
+                 concatenate(std::array{upload(q), upload(weight(kActOrder, q.shape))}, 1));
+}
+
+TEST_P(Slice, CutsWithinAnIntegerGroupAtAnyByte) {
+  for (const auto& [format, begin] : {std::pair{Format::kInt4, 6}, {Format::kInt8, 7}}) {
+    const QuantizedTensor q = weight({.format = format, .block_size = {1, -1}, .symmetric = false}, {3, 75});
+    for (const int64_t end : {begin + 10, 75}) {
+      EXPECT_TRUE(same(decoded(slice(upload(q), 1, begin, end, context)),
+                       narrowed(decoded(q), 1, begin, end - begin).to({})));
+    }
+  }
+  const QuantizedTensor int4 = upload(weight({.format = Format::kInt4}, {3, 256}));
+  EXPECT_REFUSED("multiples of 2", slice(int4, 1, 1, 8));
+  EXPECT_REFUSED("multiples of 2", slice(int4, 1, 0, 7));
+  EXPECT_REFUSED("multiples of 32", slice(int4, 1, 8, 256));
+}
+
 TEST_P(Slice, KeepsTheFewestGlobalScales) {
   const Encoding encoding{.global_scale = GlobalScale::kOne};
   const QuantizedTensor a = weight(encoding, {8, 32});
@@ -117,7 +167,9 @@ TEST_P(Slice, KeepsTheFewestGlobalScales) {
 }
 
 TEST_P(Slice, StacksAndSelectsExperts) {
-  for (const Encoding& encoding : encodings()) {
+  std::vector<Encoding> kinds = encodings();
+  kinds.push_back(kActOrder);
+  for (const Encoding& encoding : kinds) {
     const std::array experts = {weight(encoding, {6, 48}), weight(encoding, {6, 48}),
                                 weight(encoding, {6, 48})};
     const QuantizedTensor all =

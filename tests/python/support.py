@@ -8,7 +8,7 @@ import torch
 import nybble
 from nybble._core.tensors import parts_of
 
-FORMATS = ["nvfp4", "mxfp4", "mxfp8", "nf4", "fp4", "fp8"]
+FORMATS = ["nvfp4", "mxfp4", "mxfp8", "nf4", "fp4", "fp8", "int4", "int8"]
 FLOATS = [torch.bfloat16, torch.float16, torch.float32]
 
 # Every way in which a weight's parts can be arranged.
@@ -18,6 +18,7 @@ RECIPES = {
     "nf4-nested": {"format": "nf4", "double_quant": True},
     "fp8-tensor": {"format": "fp8", "block_size": (-1, -1)},
     "fp8-block": {"format": "fp8", "block_size": (128, 128)},
+    "int4-zeros": {"format": "int4", "block_size": 32, "symmetric": False},
 }
 
 every_format = pytest.mark.parametrize("format", FORMATS)
@@ -69,7 +70,7 @@ def assert_is_product(y, x, w, bias=None, *, weight_dtype=torch.float32):
 
 def weight_dtype(format, activations):
     """The type to which a kernel may round the weights."""
-    return activations if format in ("nf4", "fp4") else torch.float32
+    return activations if format in ("nf4", "fp4", "int4", "int8") else torch.float32
 
 
 TINY = {

@@ -11,6 +11,7 @@ from support import assert_same_weight
 
 SHAPE = (160, 256)
 ROW_SCALES = torch.linspace(0.001, 0.002, SHAPE[0])
+ACT_ORDER = torch.arange(SHAPE[1], dtype=torch.int32) % 2
 
 
 def layer_of(device, format, dtype=torch.float32, **options):
@@ -52,6 +53,13 @@ EXACT = [
     ("nvfp4", {"scale_layout": "swizzled"}, {}),
     ("nvfp4", {"global_scale": ROW_SCALES}, {}),
     ("nvfp4", {}, {"global_scale": torch.full(SHAPE[:1], 0.002)}),
+    ("int4", {"symmetric": False}, {"dtype": torch.float16}),
+    ("int4", {"group_index": ACT_ORDER, "symmetric": False}, {"block_size": -1, "symmetric": False}),
+    (
+        "int8",
+        {"block_size": 128, "group_index": ACT_ORDER, "symmetric": False},
+        {"block_size": 128, "group_index": 1 - ACT_ORDER},
+    ),
 ]
 INVERTED = [("nvfp4", {"global_scale_divides": True}, {}), ("nvfp4", {}, {"global_scale_divides": True})]
 TOO_FINE = [
@@ -59,6 +67,9 @@ TOO_FINE = [
     ("nf4", {"block_size": 128}, {}),
     ("fp8", {}, {"block_size": (128, 128)}),
     ("nvfp4", {}, {"global_scale": ROW_SCALES}),
+    ("int4", {}, {"symmetric": False}),
+    ("int4", {}, {"group_index": ACT_ORDER}),
+    ("int8", {"dtype": torch.float16}, {}),
 ]
 
 

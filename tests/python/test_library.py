@@ -38,21 +38,21 @@ def operator_calls(device):
     one, many = (w._storage, w._layout), (experts._storage, experts._layout)
     offsets = torch.tensor([1, 4], device=device)
     x, grad = floats(5, 128).detach(), floats(5, 64).detach()
-    ops = torch.ops.nybble
+    ops, none = torch.ops.nybble, list(library.Given())
     return {
-        "quantize": (ops.quantize, x, None, None, None, "nf4", [1, 64], "absmax", False, True, "row_major"),
+        "quantize": (ops.quantize, x, None, none, "nf4", [1, 64], "absmax", False, True, "row_major", True),
         "silu_mul_quantize": (
             ops.quantize,
             x,
             x + 1,
-            None,
-            None,
+            none,
             "mxfp4",
             [1, 32],
             "even",
             False,
             False,
             "swizzled",
+            True,
         ),
         "dequantize": (
             ops.dequantize,

@@ -224,7 +224,7 @@ W = nybble.pack(Q)
 
 BAD_CALLS = {
     "`format`": lambda: nybble.quantize(X, "fp3"),
-    "integer formats": lambda: nybble.quantize(X, "int4"),
+    "int4, int8": lambda: nybble.quantize(X, "int3"),
     "`format` is a NoneType": lambda: nybble.quantize(X, None),
     "`x` is a list": lambda: nybble.quantize([1.0], "nf4"),
     "`x` is float64": lambda: nybble.quantize(X.double(), "nf4"),

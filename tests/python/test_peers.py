@@ -16,6 +16,15 @@ def sample(dtype, rows=256, cols=512):
     return x.to(dtype)
 
 
+def extremes(x, block_size):
+    """The least and the greatest value of each block."""
+    rows, cols = (
+        length if extent < 0 else extent for extent, length in zip(block_size, x.shape, strict=True)
+    )
+    blocks = x.unflatten(1, (-1, cols)).unflatten(0, (-1, rows))
+    return blocks.amin((1, 3)), blocks.amax((1, 3))
+
+
 @every_float
 @pytest.mark.parametrize("format", ["nf4", "fp4"])
 @pytest.mark.parametrize("block_size", [32, 64, 4096])
@@ -72,13 +81,39 @@ def test_nvfp4_decodes_and_swizzles_as_torchao(device):
 def test_fp8_matches_compressed_tensors(device, dtype, block_size, strategy):
     peer = pytest.importorskip("compressed_tensors.quantization")
     x = sample(dtype)
-    rows, cols = (
-        length if extent < 0 else extent for extent, length in zip(block_size, x.shape, strict=True)
-    )
-    blocks = x.unflatten(1, (-1, cols)).unflatten(0, (-1, rows))
     args = peer.QuantizationArgs(num_bits=8, type="float", symmetric=True, **strategy)
-    scales, zeros = peer.utils.calculate_qparams(blocks.amin((1, 3)), blocks.amax((1, 3)), args)
+    scales, zeros = peer.utils.calculate_qparams(*extremes(x, block_size), args)
     codes = peer.quantize(x, scales, zeros, args, dtype=torch.float8_e4m3fn)
     q = nybble.quantize(x.to(device), "fp8", block_size=block_size)
     assert_same_bits(q.scales, scales)
     assert_same_bits(q.codes, codes)
+
+
+@every_float
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("symmetric", [True, False])
+@pytest.mark.parametrize(
+    ("block_size", "strategy"),
+    [
+        ((-1, -1), {"strategy": "tensor"}),
+        ((1, -1), {"strategy": "channel"}),
+        ((1, 32), {"strategy": "group", "group_size": 32}),
+        ((1, 128), {"strategy": "group", "group_size": 128}),
+    ],
+)
+def test_integers_match_compressed_tensors(device, dtype, bits, symmetric, block_size, strategy):
+    peer = pytest.importorskip("compressed_tensors.quantization")
+    x = sample(dtype)
+    x[5], x[6], x[7] = x[5].abs(), -x[6].abs(), x[7] * 1e-3
+    args = peer.QuantizationArgs(num_bits=bits, type="int", symmetric=symmetric, **strategy)
+    scales, zeros = peer.utils.calculate_qparams(*extremes(x, block_size), args)
+    codes = peer.quantize(x, scales, zeros, args, dtype=torch.int8)
+    q = nybble.quantize(x.to(device), f"int{bits}", block_size=block_size, symmetric=symmetric)
+    assert_same_bits(nybble.dequantize(q, dtype), peer.dequantize(codes, scales, zeros, args, dtype=dtype))
+    if bits == 4:
+        codes, zeros = (codes + 8).view(torch.uint8), zeros + 8
+        codes = codes[:, ::2] | codes[:, 1::2] << 4
+    assert_same_bits(q.scales, scales)
+    assert_same_bits(q.codes, codes)
+    if not symmetric:
+        assert_same_bits(q.zero_points, zeros)

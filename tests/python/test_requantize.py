@@ -39,13 +39,14 @@ def test_a_weights_own_scales_give_its_codes(device, recipe, compiled):
     x = torch.randn(48, 128, device=device)
     q = nybble.quantize(x, **recipe)
 
-    def again(x, scales, global_scale):
-        return nybble.quantize(x, scales=scales, global_scale=global_scale, **recipe)
+    def again(x, q):
+        given = {"scales": q.scales, "global_scale": q.global_scale, "zero_points": q.zero_points}
+        return nybble.quantize(x, **given, **recipe)
 
     if compiled:
         torch.compiler.reset()
         again = torch.compile(again, fullgraph=True, backend="aot_eager")
-    assert_same_weight(again(x, q.scales, q.global_scale), q)
+    assert_same_weight(again(x, q), q)
 
 
 def test_values_round_and_clip_under_given_scales(device):
@@ -79,7 +80,7 @@ def test_a_zero_adapter_changes_no_bit(device, recipe):
 def block_errors(q, values):
     """Adds up each block by a loop over the blocks' corners."""
     squares = (exact(q) - values).square()
-    rows, cols = q.block_size if q.format == "fp8" else (1, q.block_size)
+    rows, cols = q.block_size if isinstance(q.block_size, tuple) else (1, q.block_size)
     rows, cols = (length if size == -1 else size for size, length in zip((rows, cols), q.shape, strict=True))
     corners = [(r, c) for r in range(0, q.shape[0], rows) for c in range(0, q.shape[1], cols)]
     return torch.stack([squares[r : r + rows, c : c + cols].sum() for r, c in corners])
@@ -87,7 +88,7 @@ def block_errors(q, values):
 
 def under_old_scales(values, old):
     plain = nybble.slice(old, 0, 0, old.shape[0])
-    names = ("block_size", "scales", "global_scale", "global_scale_divides")
+    names = ("block_size", "scales", "global_scale", "global_scale_divides", "zero_points")
     return nybble.quantize(values, old.format, **{name: getattr(plain, name) for name in names})
 
 
@@ -101,6 +102,8 @@ def test_a_scale_changes_only_for_less_error(device, recipe, size):
     changed = under_old_scales(values, new).scales.view(torch.uint8) != kept.scales.view(torch.uint8)
     errors, kept_errors = block_errors(new, values), block_errors(kept, values)
     changed = changed.reshape(len(errors), -1).any(1)
+    if old.zero_points is not None:
+        changed |= (new.zero_points != old.zero_points).flatten()
     assert (errors[changed] < kept_errors[changed] * (1 + 1e-5)).all()
     assert torch.equal(errors[~changed], kept_errors[~changed])
     assert not changed[kept_errors == 0].any()

@@ -8,12 +8,13 @@ import dataclasses
 import math
 import warnings
 import weakref
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .formats import FORMATS
-from .scales import block_extents, plain_scales, swizzled
+from .scales import block_extents, groups_in_order, plain_scales, swizzled
 from .tensors import PackedWeight, QuantizedTensor, as_bytes, fits_in, pack, unpack
 from .torch_internals import current_raw_stream
 
@@ -54,6 +55,27 @@ def _global_scale_like(scale: Tensor, q: QuantizedTensor, count: int) -> Tensor 
     return for_rows[:, 0] if bool((for_rows == for_rows[:, :1]).all()) else None
 
 
+def _integer_parts_like(q: QuantizedTensor, like: QuantizedTensor, scales: Tensor) -> dict[str, Any] | None:
+    """The parts that only int4 and int8 need converted. `scales` are already in the blocks of `like`."""
+    narrowed = scales.to(like.scales.dtype)
+    if not torch.allclose(narrowed.float(), scales.float(), rtol=0, atol=0, equal_nan=True):
+        return None
+    parts: dict[str, Any] = {"scales": narrowed}
+    middle = 0 if q.codes.dtype.is_signed else 8
+    if like.zero_points is not None:
+        zeros = q.codes.new_full(q.scales.shape, middle) if q.zero_points is None else q.zero_points
+        parts["zero_points"] = _in_blocks_of(zeros, q, like)
+    elif q.zero_points is not None and bool((q.zero_points != middle).any()):
+        return None
+    if q.group_index is not None:
+        if like.group_index is None or block_extents(q, q.shape[-2:]) != block_extents(like, q.shape[-2:]):
+            return None
+        parts["group_index"] = q.group_index
+    elif like.group_index is not None:
+        parts["group_index"] = groups_in_order(like, q.device)
+    return {name: part.reshape(getattr(like, name).shape) for name, part in parts.items()}
+
+
 def _in_layout_of(q: QuantizedTensor, like: QuantizedTensor) -> QuantizedTensor | None:
     """The same values, except that a global scale is rounded if it has to be inverted."""
     if like.nested_scales is not None:
@@ -63,6 +85,9 @@ def _in_layout_of(q: QuantizedTensor, like: QuantizedTensor) -> QuantizedTensor 
         return None
     scales = swizzled(scales) if like.scale_layout == "swizzled" else scales
     result = dataclasses.replace(like, codes=q.codes, scales=scales.reshape(like.scales.shape))
+    if FORMATS[q.format].may_have_zero_points:
+        parts = _integer_parts_like(q, like, scales)
+        return None if parts is None else dataclasses.replace(result, **parts)
     if q.global_scale is not None and like.global_scale is not None:
         scale = _global_scale_like(q.global_scale, q, like.global_scale.numel())
         if scale is None:
@@ -86,7 +111,8 @@ def fit_to_graphs(name: str, new: PackedWeight, old: PackedWeight) -> PackedWeig
     converted = _in_layout_of(unpack(new), old._outline)
     if converted is None:
         raise ValueError(
-            f"`{name}` has more scales, or more exact ones, than the weight that a CUDA graph was captured "
-            "with; quantize it with the layer's options, or pass assign=True and capture the graph again"
+            f"`{name}` has more scales, more exact ones or other parts than the weight that a CUDA graph was "
+            "captured with; quantize it with the layer's options, or pass assign=True and capture the graph "
+            "again"
         )
     return pack(converted)

@@ -12,6 +12,8 @@ class Facts(NamedTuple):
     default_block_size: tuple[int, int]  # Rows and columns.
     has_global_scale: bool
     has_scales_of_input_type: bool
+    scales_sums: bool
+    may_have_zero_points: bool
     may_search: bool
 
 

@@ -6,7 +6,7 @@ QuantizedTensor as what `flatten` returns.
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -65,34 +65,40 @@ def _weight_shape(layout: str) -> Sequence[int]:
 ABSENT = torch.bool
 
 
+class Given(NamedTuple):
+    """The options of `quantize` that are tensors."""
+
+    global_scale: Tensor | None = None
+    scales: Tensor | None = None
+    zero_points: Tensor | None = None
+    group_index: Tensor | None = None
+
+
 @custom_op("nybble::quantize", mutates_args=())
 def quantize(
     x: Tensor,
     up: Tensor | None,
-    scales: Tensor | None,
-    global_scale: Tensor | None,
+    given: Sequence[Tensor | None],
     format: str,
     block_size: Sequence[int],
     scale_rule: str,
     divides: bool,
     double_quant: bool,
     scale_layout: str,
+    symmetric: bool,
 ) -> list[Tensor]:
-    fields = _native.quantize(
-        x, up, scales, global_scale, format, block_size, scale_rule, divides, double_quant, scale_layout, None
-    )
+    options = (scale_rule, divides, double_quant, scale_layout, symmetric)
+    fields = _native.quantize(x, up, given, format, block_size, *options, None)
     return [fields[name] if name in fields else x.new_empty(0, dtype=ABSENT) for name in PARTS]
 
 
 @quantize.register_fake
-def _(
-    x: Tensor, up: Tensor | None, scales: Tensor | None, global_scale: Tensor | None, *options: Any
-) -> list[Tensor]:
+def _(x: Tensor, up: Tensor | None, given: Sequence[Tensor | None], *options: Any) -> list[Tensor]:
     # Scales that would take the type of `x` keep their own if they are given.
+    scales = Given(*given).scales
     dtype = scales.dtype if scales is not None and as_bytes(scales).is_floating_point() else x.dtype
-    if global_scale is not None:
-        global_scale = global_scale.new_empty([int(length) for length in global_scale.shape])
-    fields = _native.outline([int(length) for length in x.shape], dtype, global_scale, *options)
+    given = [None if t is None else t.new_empty([int(length) for length in t.shape]) for t in given]
+    fields = _native.outline([int(length) for length in x.shape], dtype, given, *options)
     return [
         x.new_empty(fields[name].shape, dtype=fields[name].dtype)
         if name in fields

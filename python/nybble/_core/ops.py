@@ -80,30 +80,33 @@ def _quantize(
     format: str,
     block_size: BlockSize | None,
     scale_rule: str,
-    global_scale: Tensor | float | None,
     divides: bool,
     double_quant: bool,
     scale_layout: str,
+    symmetric: bool,
     out: QuantizedTensor | None,
-    scales: Tensor | None = None,
+    global_scale: Tensor | float | None,
+    **given_parts: Tensor | None,
 ) -> QuantizedTensor:
     check_type(operation, "x" if up is None else "gate", x, Tensor, "pass a tensor")
     check_type(operation, "format", format, str, 'pass a name, such as "nvfp4"')
+    check_type(operation, "symmetric", symmetric, bool, "pass True or False")
     if out is not None:
         check_type(operation, "out", out, QuantizedTensor, "pass the result of an earlier call")
-    global_scale = _as_scale(global_scale, x)
-    if scales is not None:
-        check_type(operation, "scales", scales, Tensor, "pass the `scales` of a QuantizedTensor")
-    inputs = [x, up, scales, global_scale]
+    for name, given_part in given_parts.items():
+        if given_part is not None:
+            check_type(operation, name, given_part, Tensor, f"pass the `{name}` of a QuantizedTensor")
+    given = library.Given(_as_scale(global_scale, x), **given_parts)
+    inputs = [x, up, *given]
     if is_in_forward_mode():  # Detaching would drop a tangent too.
         _refuse_tangents(*inputs)
     tracked = torch.is_grad_enabled() and (x.requires_grad or (up is not None and up.requires_grad))
     if torch.is_grad_enabled():
         inputs = [t.detach() if t is not None and t.requires_grad else t for t in inputs]
-    options = (scale_rule, divides, double_quant, scale_layout)
+    options = (scale_rule, divides, double_quant, scale_layout, symmetric)
 
     if _is_direct(*inputs):
-        fields = _native.quantize(x, up, scales, global_scale, format, block_size, *options, out)
+        fields = _native.quantize(x, up, given, format, block_size, *options, out)
         q = QuantizedTensor(**fields) if out is None else out
         if out is not None:
             torch.autograd.graph.increment_version(parts_of(out).values())
@@ -112,7 +115,7 @@ def _quantize(
             raise ValueError(f"{operation}: `format` is {format!r}; use one of {', '.join(FORMATS)}")
         facts = FORMATS[format]
         block = rows_and_columns(block_size or facts.default_block_size)
-        results = library.quantize(*inputs, format, block, *options)
+        results = library.quantize(*inputs[:2], inputs[2:], format, block, *options)
         parts = {name: t for name, t in zip(PARTS, results, strict=True) if t.dtype != library.ABSENT}
         q = QuantizedTensor(
             format=format,
@@ -142,7 +145,10 @@ def quantize(
     global_scale_divides: bool = False,
     double_quant: bool = False,
     scale_layout: str = "row_major",
+    symmetric: bool = True,
     scales: Tensor | None = None,
+    zero_points: Tensor | None = None,
+    group_index: Tensor | None = None,
     out: QuantizedTensor | None = None,
 ) -> QuantizedTensor:
     """Quantizes `x` in blocks along its last axis; for nf4, fp4 and dynamic8, over all of it flattened.
@@ -151,21 +157,28 @@ def quantize(
 
     Args:
         x: float32, float16 or bfloat16, with any strides.
-        format: "nvfp4", "mxfp4", "mxfp8", "mxfp8_e5m2", "nf4", "fp4", "fp8" or "dynamic8".
+        format: "nvfp4", "mxfp4", "mxfp8", "mxfp8_e5m2", "nf4", "fp4", "fp8", "dynamic8", "int4" or "int8".
         block_size: For nf4, fp4 and dynamic8, a power of two from 32 to 4096. For fp8, (rows, columns),
-            where -1 is a whole axis; the default is a scale per row.
+            where -1 is a whole axis; the default is a scale per row. For int4 and int8, the group along a
+            row: a multiple of 32, -1 for the whole row, or (-1, -1) for the whole matrix. The default is 128
+            for int4, and the row for int8.
         scale_rule: "absmax" or "search"; for the MX formats also "floor", "ceil", "even" or "rceil".
         global_scale: For nvfp4: one number, one per row or one per matrix. By default one number, from the
             largest finite magnitude.
         global_scale_divides: Whether values are divided by the global scale, not multiplied.
         double_quant: For nf4 and fp4: store the scales in 8 bits.
         scale_layout: "row_major", or "swizzled" for the 128 x 4 tiles that Blackwell reads.
+        symmetric: For int4 and int8: if False, each block gets a zero point.
         scales: Block scales to round under, in place of choosing them, laid out as the result's. Values that
             they cannot reach are clipped. nvfp4 then needs its `global_scale` too.
+        zero_points: For int4 and int8: those that go with `scales`.
+        group_index: For int4 and int8, int32 [..., K]: the group of each column of each matrix (act-order).
+            On a GPU this waits for the stream.
         out: The result of an earlier call with the same shape, type and options, to be overwritten.
     """
-    options = (block_size, scale_rule, global_scale, global_scale_divides, double_quant, scale_layout)
-    return _quantize("quantize", x, None, format, *options, out, scales)
+    options = (block_size, scale_rule, global_scale_divides, double_quant, scale_layout, symmetric)
+    parts = {"scales": scales, "zero_points": zero_points, "group_index": group_index}
+    return _quantize("quantize", x, None, format, *options, out, global_scale, **parts)
 
 
 def silu_mul_quantize(
@@ -179,12 +192,13 @@ def silu_mul_quantize(
     global_scale_divides: bool = False,
     double_quant: bool = False,
     scale_layout: str = "row_major",
+    symmetric: bool = True,
     out: QuantizedTensor | None = None,
 ) -> QuantizedTensor:
     """`quantize(silu(gate) * up)` in one pass. The product is computed in float32 and rounded once."""
     check_type("silu_mul_quantize", "up", up, Tensor, "pass a tensor")
-    options = (block_size, scale_rule, global_scale, global_scale_divides, double_quant, scale_layout)
-    return _quantize("silu_mul_quantize", gate, up, format, *options, out)
+    options = (block_size, scale_rule, global_scale_divides, double_quant, scale_layout, symmetric)
+    return _quantize("silu_mul_quantize", gate, up, format, *options, out, global_scale)
 
 
 def _result_dtype(dtype: torch.dtype | None, out: Tensor | None, default: torch.dtype) -> torch.dtype:

@@ -21,6 +21,13 @@ def block_extents(q: QuantizedTensor, matrix: Sequence[int]) -> list[int]:
     return [length if extent == -1 else min(extent, length) for extent, length in extents]
 
 
+def groups_in_order(like: QuantizedTensor, device: torch.device) -> Tensor:
+    """The `group_index` that changes nothing, for a weight of the shape and block size of `like`."""
+    _, group = block_extents(like, like.shape[-2:])
+    columns = torch.arange(like.shape[-1], dtype=torch.int32, device=device)
+    return (columns // max(group, 1)).repeat(*like.shape[:-2], 1)
+
+
 def in_tiles(matrices: Tensor, rows: int, cols: int) -> Tensor:
     """Pads with zeros, to [..., tiles down, rows, tiles across, cols]."""
     padded = torch.nn.functional.pad(matrices, (0, -matrices.shape[-1] % cols, 0, -matrices.shape[-2] % rows))

@@ -41,10 +41,14 @@ class QuantizedTensor:
         shape: Of the values that it stands for.
         global_scale: For nvfp4, float32: one number, one per row or one per expert.
         global_scale_divides: Whether values are divided by the global scale, not multiplied.
-        block_size: How many values share a scale. For fp8, (rows, columns), where -1 is a whole axis.
+        block_size: How many values share a scale. For fp8, int4 and int8, (rows, columns), where -1 is a
+            whole axis.
         scale_layout: "row_major", or "swizzled" for the 128 x 4 tiles that Blackwell reads.
         nested_scales: Under double quantization, block i's scale is
             `code_book[scales[i]] * nested_scales[i // 256] + nested_offset`.
+        zero_points: For int4 and int8, typed as the codes and shaped as the scales. A value is
+            `(code - zero point) * scale`. None stands for 8 in int4, and 0 in int8.
+        group_index: For int4 and int8, int32 [..., K]: the group of each column (act-order).
     """
 
     __module__ = "nybble"  # Pickles name the class where it will stay.
@@ -60,6 +64,8 @@ class QuantizedTensor:
     nested_scales: Tensor | None = None
     nested_offset: Tensor | None = None
     code_book: Tensor | None = None
+    zero_points: Tensor | None = None
+    group_index: Tensor | None = None
 
     # Set if it was made from a tensor that autograd tracks, whose gradient a multiply would silently lose.
     _cuts_gradient: bool = False
@@ -126,7 +132,7 @@ def from_settings(settings: dict[str, Any], parts: dict[str, Any]) -> QuantizedT
 
 def _has_narrow_scales(q: QuantizedTensor) -> bool:
     is_narrow = isinstance(q.scales, Tensor) and q.scales.dtype in (torch.float16, torch.bfloat16)
-    return is_narrow and q.format in FORMATS and FORMATS[q.format].has_scales_of_input_type
+    return is_narrow and q.format in FORMATS and FORMATS[q.format].scales_sums
 
 
 def _as_stored(q: QuantizedTensor) -> QuantizedTensor:

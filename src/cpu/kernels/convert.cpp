@@ -35,6 +35,8 @@ struct Elements {
   [[nodiscard]] float one(int64_t index) const {
     if constexpr (F::kBits == 4 || HasCodeBook<F>) {
       return table[q.code<F>(index)];
+    } else if constexpr (HasIntegerCodes<F>) {
+      return static_cast<float>(F::decode(q.code<F>(index)));
     } else {
       return F::Element::decode(q.code<F>(index));
     }
@@ -44,6 +46,8 @@ struct Elements {
   [[nodiscard]] NYBBLE_INLINE Floats vector(int64_t index) const {
     if constexpr (F::kBits == 4) {
       return lookup(table, spread_nibbles<F::facts().high_nibble_first>(q.codes + (index >> 1)));
+    } else if constexpr (HasIntegerCodes<F>) {
+      return decode_bytes<BiasedByte>(q.codes + index) - kByteBias;
     } else if constexpr (HasCodeBook<F>) {
       Floats values{};
       for (int i = 0; i < kLanes; ++i) values[i] = one(index + i);
@@ -53,11 +57,14 @@ struct Elements {
     }
   }
 
-  NYBBLE_INLINE void scale(int64_t index, int count, float step, float* to) const {
+  NYBBLE_INLINE void scale(int64_t index, int count, float step, float* to, float zero = 0) const {
+    const auto scaled = [=](auto elements) NYBBLE_INLINE {
+      return (HasIntegerCodes<F> ? elements - zero : elements) * step;
+    };
     int i = 0;
-    if (index % kPerByte != 0) to[i++] = one(index) * step;
-    for (; i + kLanes <= count; i += kLanes) store(to + i, vector(index + i) * step);
-    for (; i < count; ++i) to[i] = one(index + i) * step;
+    if (index % kPerByte != 0) to[i++] = scaled(one(index));
+    for (; i + kLanes <= count; i += kLanes) store(to + i, scaled(vector(index + i)));
+    for (; i < count; ++i) to[i] = scaled(one(index + i));
   }
 };
 
@@ -87,14 +94,26 @@ template <class F>
 void decode_across_blocks(const QuantizedView& encoded, Run run, float* to) {
   const Elements<F> elements{encoded};
   const QuantizedView& q = elements.q;
-  const int64_t first = run.row * q.cols + run.col;
+  const int64_t first = run.row * q.code_cols<F>() + run.col;
   int64_t block = q.scale_index<F>(run.row, run.col);
   int64_t block_end = q.block_cols - (F::kBlocking == Blocking::kFlat ? first : run.col) % q.block_cols;
   for (int i = 0; i < run.count; ++block, block_end += q.block_cols) {
     const auto end = static_cast<int>(lesser<int64_t>(block_end, run.count));
-    elements.scale(first + i, end - i, q.scale<F>(block), to + i);
+    elements.scale(first + i, end - i, q.scale<F>(block), to + i, q.zero<F>(block));
     i = end;
   }
+}
+
+/// Act-order. The groups are known to exist.
+template <class F>
+void decode_scattered_groups(const QuantizedView& encoded, Run run, float* to) {
+  const Elements<F> elements{encoded};
+  const QuantizedView& q = elements.q;
+  elements.scale(run.row * q.code_cols<F>() + run.col, run.count, 1, to);
+  const int32_t* groups = q.group_index + run.row / q.rows * q.cols + run.col;
+  const int64_t first = q.scale_index<F>(run.row, 0);
+  for (int i = 0; i < run.count; ++i)
+    to[i] = (to[i] - q.zero<F>(first + groups[i])) * q.scale<F>(first + groups[i]);
 }
 
 }  // namespace
@@ -137,6 +156,8 @@ void decode(const QuantizedView& q, Run run, float* to) {
   visit_format(q.format, [&]<class F>(F) {
     if constexpr (F::kBlocking == Blocking::kAlongRows) {
       decode_along_rows<F>(q, run, to);
+    } else if (F::facts().may_reorder_groups && q.group_index != nullptr) {
+      decode_scattered_groups<F>(q, run, to);
     } else {
       decode_across_blocks<F>(q, run, to);
     }

@@ -27,6 +27,26 @@ struct ByteDecoder {
   }
 };
 
+/// What another decoder gives, less each row's zero point. Taking that out of the sums instead would be
+/// cheaper, but in float32 it would lose small products beside a large activation whose weight is zero.
+template <class Decoder>
+struct LessZeroPoints {
+  static constexpr int kBits = Decoder::kBits;
+
+  Decoder inner;
+  const float* zeros = nullptr;  ///< Of the span that is being decoded.
+
+  template <int kVectors, class Use>
+  NYBBLE_INLINE void decode(const uint8_t* group, int row, Use use) const {
+    inner.template decode<kVectors>(group, row, [&](int col, int v, Floats values) NYBBLE_INLINE {
+      use(col, v, values - load<Floats>(zeros + row + v * kLanes));
+    });
+  }
+};
+
+template <class Decoder>
+concept SubtractsZeroPoints = requires(Decoder decoder) { decoder.zeros; };
+
 #ifdef NYBBLE_ISA_SHUFFLES_BYTES
 
 // Zipping moves bytes across lanes. These orders undo that in advance, so that lanes end up as rows.

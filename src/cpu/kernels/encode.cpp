@@ -294,7 +294,7 @@ void encode_blocks(const Source& x, const QuantizedView& q, ScaleRule rule, Run 
     if constexpr (F::kBlocking != Blocking::kRectangles)
       BlockEncoder<F>(x, q, run).encode(rule);
     else
-      static_assert(std::is_same_v<F, Fp8>, "quantize_rectangles encodes all rectangles as fp8");
+      static_assert(std::is_same_v<F, Fp8> || HasIntegerCodes<F>, "other rectangles have no encoder");
   });
 }
 
@@ -322,6 +322,55 @@ uint32_t largest(const Source& x, Run run, bool skip_non_finite) {
   return most;
 }
 
+affine::Extremes extremes(const float* values, int count) {
+  // As signed integers the largest bits are those of the largest positive value; as unsigned ones, of the
+  // most negative.
+  constexpr uint32_t kSign = 0x80000000;
+  int32_t above = 0;
+  uint32_t below = kSign;
+  for (int i = 0; i < count; ++i) {
+    above = greater(above, static_cast<int32_t>(bits_of(values[i])));
+    below = greater(below, bits_of(values[i]));
+  }
+  return {below - kSign, static_cast<uint32_t>(above)};
+}
+
+template <class F>
+__attribute__((flatten)) uint64_t sum_errors(const float* values, int count, affine::Encoder<F> encoder,
+                                             affine::Fit fit, float unit) {
+  uint64_t total = 0;
+  for (int start = 0; start < count; start += affine::kMaxErrorTerms) {
+    const int end = lesser(start + affine::kMaxErrorTerms, count);
+    uint32_t sum = 0;
+    for (int i = start; i < end; ++i) sum += encoder.error(values[i], values[i] / fit.scale, fit, unit);
+    total += sum;
+  }
+  return total;
+}
+
+uint64_t integer_error(const float* values, int count, const QuantizedView& q, DType dtype, affine::Fit fit,
+                       float unit) {
+  return visit_integers(q.format,
+                        [&]<class F>(F) { return sum_errors<F>(values, count, {q, dtype}, fit, unit); });
+}
+
+void encode_integers(const float* values, Run run, const QuantizedView& q, DType dtype, affine::Fit fit) {
+  visit_integers(q.format, [&]<class F>(F) {
+    const affine::Encoder<F> encoder(q, dtype);
+    uint8_t* to = q.codes + (run.row * q.code_cols<F>() + run.col) * F::kBits / 8;
+    Buffer<uint8_t, kMaxRun + 1> nibbles;
+    uint8_t* codes = F::kBits == 8 ? to : nibbles.data();
+    if (fit.is_blank())
+      std::fill_n(codes, run.count, static_cast<uint8_t>(encoder.code(0, fit.zero)));
+    else
+      generate(codes, run.count, [=](int i) { return encoder.code(values[i] / fit.scale, fit.zero); });
+    if constexpr (F::kBits == 4) {
+      codes[run.count] = 0;
+      generate(to, ceil_div(run.count, 2), [=](int i) { return codes[2 * i] | codes[2 * i + 1] << 4; });
+    }
+  });
+}
+
 bool any_exceeds(const float* values, int count, float limit) {
   uint32_t signs = 0;
   for (int i = 0; i < count; ++i) signs |= bits_of(limit) - magnitude_bits(values[i]);
@@ -330,8 +379,9 @@ bool any_exceeds(const float* values, int count, float limit) {
 
 }  // namespace
 
-extern const Codec kCodec = {load_floats, store_floats,  decode,    any_exceeds,
-                             largest,     encode_blocks, encode_fp8};
+extern const Codec kCodec = {load_floats, store_floats,  decode,         any_exceeds,
+                             largest,     encode_blocks, encode_fp8,     read,
+                             extremes,    integer_error, encode_integers};
 
 }  // namespace nybble::cpu::NYBBLE_ISA
 NYBBLE_END_ISA

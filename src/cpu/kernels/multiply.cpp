@@ -27,9 +27,10 @@ void stream_chunk(const Decoder& decoder, Chunk chunk) {
   constexpr int kColBytes = kStripRows * Decoder::kBits / 8;
   constexpr int kPassBytes = kLeastSpan * kVectors * kLanes * Decoder::kBits / 8;
 
-  const Operands<Decoder> operands{decoder};  // a copy, which no store can alias
+  Operands<Decoder> operands{decoder};  // a copy, which no store can alias
   const uint8_t* ahead = chunk.codes + kPrefetchBytes;
   for (int start = 0; start < chunk.cols; start += chunk.span, chunk.scales += kStripRows) {
+    if constexpr (SubtractsZeroPoints<Decoder>) operands.decoder.zeros = zeros_of(chunk.scales);
     const int span = lesser(chunk.span, chunk.cols - start);
     for (int row = 0; row < kStripRows; row += kVectors * kLanes) {
       Floats parts[kTokens][kVectors][kChains] = {};
@@ -70,10 +71,11 @@ template <bool kExact, class Decoder>
 void fill_panel(const Decoder& decoder, Chunk chunk, int row, bool scaled, uint32_t* panel) {
   constexpr int kGroupBytes = kStripRows * Decoder::kBits;
   constexpr int kPassBytes = kPanelRows * Decoder::kBits;
-  const Operands<Decoder> operands{decoder};
+  Operands<Decoder> operands{decoder};
   const uint8_t* codes = chunk.codes;
   const uint8_t* ahead = codes + kChunkCols / kGroupCols * (kGroupBytes + row * Decoder::kBits);
   for (int start = 0; start < chunk.cols; start += chunk.span, chunk.scales += kStripRows) {
+    if constexpr (SubtractsZeroPoints<Decoder>) operands.decoder.zeros = zeros_of(chunk.scales);
     Floats scales[kPanelVectors];
     NYBBLE_UNROLLED(v, kPanelVectors)
       scales[v] = scaled ? load<Floats>(chunk.scales + row + v * kLanes) : splat(1.0F);
@@ -126,6 +128,14 @@ void multiply_tiles(const Decoder& decoder, const StripProduct& p) {
   });
 }
 
+void multiply_integers(const StripProduct& p) {
+  static constexpr float kStoredNibbles[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  const QuantizedView& q = p.w.quantized;
+  if (q.format == Format::kInt8) return multiply_tiles(LessZeroPoints<ByteDecoder<BiasedByte>>{}, p);
+  if (!q.has_zero_points) return multiply_tiles(NarrowNibbleDecoder(nibble_values_of(q.format)), p);
+  multiply_tiles(LessZeroPoints<NarrowNibbleDecoder>{NarrowNibbleDecoder(kStoredNibbles)}, p);
+}
+
 void multiply(const StripProduct& p) {
   const Format format = p.w.quantized.format;
   [[maybe_unused]] const MatrixUnit unit;
@@ -142,6 +152,8 @@ void multiply(const StripProduct& p) {
       [[fallthrough]];
     case ElementKind::kE2M1:
       return multiply_tiles(NarrowNibbleDecoder(nibble_values_of(format)), p);
+    case ElementKind::kInteger:
+      return multiply_integers(p);
     case ElementKind::kStoredBook:  // never multiplied
       break;
   }

@@ -49,7 +49,7 @@ struct Operands {
 
   template <int kVectors, class Use>
   NYBBLE_INLINE void plain(const uint8_t* group, int row, Use use) const {
-    if constexpr (Decoder::kBits == 4) {
+    if constexpr (Decoder::kBits == 4 && !SubtractsZeroPoints<Decoder>) {
       // The table is there twice, so that the fifth bit of an index is harmless.
       const auto values = load<Floats>(decoder.values);
       const Words table = round_to_halves(values, values);

@@ -13,24 +13,33 @@
 NYBBLE_BEGIN_ISA
 namespace nybble::cpu::NYBBLE_ISA {
 
+/// How codes become integers.
+enum class Nibbles : uint8_t {
+  kCodeBook,  ///< From a table, of two bytes each.
+  kE2M1,      ///< From a table, of one byte each.
+  kInteger,   ///< By subtracting the zero point.
+};
+
 /// How a 4-bit format's weights are multiplied in fixed point.
 struct FixedPoint {
   int denominator = 1;  ///< Makes its values whole. nf4's are then rounded, no further than to bfloat16.
   int block_cols = 0;   ///< Activations that share a power of two. They lie within one block of the weight.
-  bool fits_bytes = false;
+  Nibbles nibbles = Nibbles::kCodeBook;
 };
 
 template <class F>
 constexpr FixedPoint fixed_point() {
   constexpr int kBlockCols = lesser(F::facts().block_lengths.least, 32);
   if constexpr (F::facts().element == ElementKind::kE2M1)
-    return {2, kBlockCols, true};
+    return {2, kBlockCols, Nibbles::kE2M1};
+  else if constexpr (std::is_same_v<F, Int4>)
+    return {1, kBlockCols, Nibbles::kInteger};
   else if constexpr (std::is_same_v<F, Nf4>)
     return {2048, kBlockCols};
   else if constexpr (std::is_same_v<F, Fp4>)
     return {192, kBlockCols};
   else
-    static_assert(F::kBits != 4 || !F::facts().is_tiled);
+    static_assert(F::kBits != 4);
   return {};
 }
 
@@ -48,7 +57,7 @@ struct alignas(64) Token {
   int leftover_count;
   bool in_digits;
   uint32_t leftovers[kChunkCols];          ///< The bfloat16 value above its column.
-  float offsets[kChunkCols / kLeastSpan];  ///< With digits: what takes kE2M1Bias out of each block's sum.
+  float offsets[kChunkCols / kLeastSpan];  ///< With digits: what takes 1 from each weight of a block.
 };
 
 template <int kBlock>
@@ -87,7 +96,7 @@ inline void to_digits(int cols, int block, Token& token) {
   for (int start = 0; start < cols; start += block) {
     int sum = 0;
     for (int i = start; i < start + block; ++i) sum += static_cast<std::int16_t>(token.integers[i]);
-    token.offsets[start / block] = static_cast<float>(-kE2M1Bias * sum) * token.units[start / block];
+    token.offsets[start / block] = static_cast<float>(-sum) * token.units[start / block];
   }
   static constexpr uint8_t kOrder[] = {0, 8, 2, 10, 1, 9, 3, 11, 4, 12, 6, 14, 5, 13, 7, 15};
   // A negative low digit borrows from the high one.
@@ -103,7 +112,7 @@ inline void split(const uint16_t* from, int cols, Format format, bool alone, voi
   const FixedPoint weights = visit_format(format, []<class F>(F) { return fixed_point<F>(); });
   const float weight_unit = 1.0F / static_cast<float>(weights.denominator);
   (weights.block_cols == 16 ? split_blocks<16> : split_blocks<32>)(from, cols, weight_unit, token);
-  token.in_digits = alone && weights.fits_bytes;
+  token.in_digits = alone && weights.nibbles != Nibbles::kCodeBook;
   if (token.in_digits) to_digits(cols, weights.block_cols, token);
 }
 

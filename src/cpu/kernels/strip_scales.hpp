@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <numeric>
 
 #include "cpu/kernels.hpp"
@@ -7,6 +8,12 @@
 
 NYBBLE_BEGIN_ISA
 namespace nybble::cpu::NYBBLE_ISA {
+
+/// The zero points that go with decoded scales. int4's are as stored, and int8's are plus kByteBias.
+template <class Float>
+NYBBLE_INLINE inline Float* zeros_of(Float* scales) {
+  return scales + Workspace::kScales;
+}
 
 /// Decodes a strip's block scales, a chunk at a time, so that the multiply loops need not know the format.
 class StripScales {
@@ -17,8 +24,12 @@ class StripScales {
         are_tiled_(layout.scale_size > 0),
         codec_(p.codec),
         stored_(p.w.tiles + layout.scales_at(p.matrix, p.first_row)),
+        stored_zeros_(stored_ + layout.scale_bytes),
         block_bytes_(layout.scale_size * kStripRows),
         span_(q_.block_cols >= q_.cols ? kChunkCols : static_cast<int>(std::gcd(q_.block_cols, kChunkCols))) {
+    if (has_integer_codes(q_.format) && !q_.has_zero_points)
+      std::fill_n(zeros_of(p.workspace.scales), kChunkCols / span_ * kStripRows,
+                  q_.format == Format::kInt4 ? Int4::encode(0) : kByteBias);
     if (are_tiled_ && q_.nested_scales == nullptr) return;
     for (int lane = 0; lane < kStripRows; ++lane) {
       const int64_t row = p.matrix * q_.rows + lesser(p.first_row + lane, q_.rows - 1);
@@ -35,10 +46,15 @@ class StripScales {
       for (int k = 0; k < cols; k += span_, to += kStripRows) gather((col + k) / q_.block_cols, to);
       return;
     }
-    const int64_t block = col / q_.block_cols;
-    const int count = ceil_div(cols, span_) * kStripRows;
+    if (span_ == q_.block_cols) return decode_blocks(col / span_, ceil_div(cols, span_), to);
+    for (int k = 0; k < cols; k += span_, to += kStripRows) decode_blocks((col + k) / q_.block_cols, 1, to);
+  }
+
+ private:
+  void decode_blocks(int64_t block, int blocks, float* to) {
+    const int count = blocks * kStripRows;
     const uint8_t* from = stored_ + block * block_bytes_;
-    const int64_t bytes = count / kStripRows * block_bytes_;
+    const int64_t bytes = blocks * block_bytes_;
     prefetch(from + 2 * bytes, bytes);
 
     if (kind_ == ScaleKind::kE4M3) {
@@ -50,15 +66,21 @@ class StripScales {
     } else {
       codec_.load(from, q_.scale_dtype, count, to);
     }
+    if (q_.has_zero_points) decode_zeros(stored_zeros_ + block * kStripRows, count, zeros_of(to));
   }
 
- private:
+  void decode_zeros(const uint8_t* from, int count, float* to) const {
+    prefetch(from + 2 * count, count);
+    const float bias = q_.format == Format::kInt4 ? kByteBias : 0;
+    for (int i = 0; i < count; i += kLanes) store(to + i, decode_bytes<BiasedByte>(from + i) - bias);
+  }
+
   static void decode_e4m3(const uint8_t* from, int count, float* to) {
     if constexpr (kLanes == 16) {
       for (int i = 0; i < count; i += kLanes) store(to + i, decode_bytes<E4M3>(from + i));
     } else {
       // In a pass of their own, the 16-bit steps fill whole registers.
-      alignas(64) uint16_t halves[sizeof(Workspace::scales) / sizeof(float)];
+      alignas(64) uint16_t halves[Workspace::kScales];
       for (int start = 0; start < count; start += kStripRows) {
         for (int i = start; i < start + kStripRows; ++i)
           halves[i] = e4m3_to_float16<uint16_t>(static_cast<std::int8_t>(from[i]));
@@ -115,6 +137,7 @@ class StripScales {
   bool are_tiled_;
   const Codec& codec_;
   const uint8_t* stored_;
+  const uint8_t* stored_zeros_;
   int64_t block_bytes_;
   int span_;
 

@@ -75,6 +75,8 @@ inline Words dot_byte_pairs(Words a, Words b, Words sum) {
   return sum;
 }
 
+inline Words subtract_bytes(Words a, Words b) { return words_of(_mm256_sub_epi8(raw(a), raw(b))); }
+
 /// Pairs of the signed bytes 0 and 2 of each lane, and of 1 and 3.
 inline Words extend_even_bytes(Words a) {
   return words_of(_mm256_maddubs_epi16(_mm256_set1_epi16(1), raw(a)));
@@ -87,6 +89,8 @@ inline Words lookup_of_8(const uint32_t* table, Words index) {
 }
 
 inline Floats from_integers(Words a) { return _mm256_cvtepi32_ps(raw(a)); }
+
+inline Words to_integers(Floats a) { return words_of(_mm256_cvttps_epi32(a)); }
 
 inline Words widen(Halves a) { return words_of(_mm256_cvtepu16_epi32(reinterpret_cast<__m128i>(a))); }
 inline Halves narrow(Words a) { return __builtin_convertvector(a, Halves); }

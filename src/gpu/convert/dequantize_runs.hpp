@@ -81,6 +81,7 @@ struct DequantizeRuns {
     Codes codes[kRunsPerThread];
     float steps[kRunsPerThread];
     [[maybe_unused]] uint32_t scales[kRunsPerThread];
+    [[maybe_unused]] float zeros[kRunsPerThread];
     NYBBLE_UNROLL
     for (int run = 0; run < kRunsPerThread; ++run) {
       const int64_t index = lesser(first + run * kThreads * kRun, numel - kRun);
@@ -92,6 +93,7 @@ struct DequantizeRuns {
         scales[run] = at<uint8_t>(q.scales, q.scale_index<F>(row, col));
       else
         steps[run] = q.step<F>(row, col);
+      if constexpr (F::facts().may_have_zero_points) zeros[run] = q.zero<F>(q.scale_index<F>(row, col));
     }
     float* step_table = table + ElementTable<F>::kSize;
     if constexpr (F::facts().has_byte_scales()) {
@@ -106,7 +108,8 @@ struct DequantizeRuns {
       const Elements unscaled{codes[run], table};
       float values[kRun];
       NYBBLE_UNROLL
-      for (int i = 0; i < kRun; ++i) values[i] = unscaled[i];
+      for (int i = 0; i < kRun; ++i)
+        values[i] = F::facts().may_have_zero_points ? unscaled[i] - zeros[run] : unscaled[i];
       scale_run(values, steps[run], largest_of(out.dtype));
       out.store(index, values, kRun);
     }
@@ -119,7 +122,8 @@ template <class F, class Elements = ElementsByTable<F>>
 bool try_dequantize_runs(const PackedView& w, void* out, DType dtype, const Stream& stream) {
   using Runs = DequantizeRuns<F, Elements>;
   const QuantizedView q = w.quantized.as_one_row_if_possible();
-  if (w.tiles != nullptr || q.cols % kRun != 0 || q.block_cols % kRun != 0 || !is_aligned(q.codes, F::kBits))
+  if (w.tiles != nullptr || q.group_index != nullptr || q.cols % kRun != 0 || q.block_cols % kRun != 0 ||
+      !is_aligned(q.codes, F::kBits))
     return false;
   const int64_t blocks = ceil_div(q.numel(), Runs::kThreads * Runs::kRunsPerThread * kRun);
   launch(Runs{q, {}, {out, dtype, is_aligned(out, sizeof(Chunk))}},

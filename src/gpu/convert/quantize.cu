@@ -163,6 +163,7 @@ Source close_gaps(Source x, const QuantizedView& q, const Stream& stream, std::s
 }  // namespace
 
 void quantize(const Source& source, const QuantizedView& target, ScaleRule rule, const Stream& stream) {
+  if (has_integer_codes(target.format)) return encode_integers(source, target, rule, stream);
   std::shared_ptr<void> memory;
   const bool must_close = blocking_of(target.format) == Blocking::kFlat && !is_one_run(source, target);
   const Source x = must_close ? close_gaps(source, target, stream, memory) : source;
@@ -178,7 +179,7 @@ void quantize(const Source& source, const QuantizedView& target, ScaleRule rule,
       using Kernel = QuantizeFlat<std::conditional_t<F::kBits == 4, Nf4, F>, kPath>;
       launch(Kernel{reader, q, floor_log2(q.block_cols), F::book()},
              {blocks, sizeof(typename Kernel::Shared)}, stream);
-    } else {
+    } else if constexpr (!HasIntegerCodes<F>) {
       static_assert(std::is_same_v<F, Fp8>);
       memory = rectangle_maxima(x, q, q.block_is_matrix(), stream);
       launch(QuantizeRectangles{reader, q, static_cast<uint32_t*>(memory.get())}, {blocks}, stream);

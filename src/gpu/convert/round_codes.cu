@@ -34,10 +34,14 @@ struct RoundCodes {
 
 void round_codes(const Source& x, const QuantizedView& q, const Stream& stream) {
   visit_format(q.format, [&]<class F>(F) {
-    const Rounder<F> rounder{x, q};
-    const Grid grid{blocks_to_stride(stream.gpu(), rounder.bytes(), RoundCodes<F>::kThreads)};
-    launch(RoundCodes<F>{rounder, true}, grid, stream);
-    launch(RoundCodes<F>{rounder, false}, grid, stream);
+    if constexpr (HasIntegerCodes<F>) {
+      encode_integers(x, q, std::nullopt, stream);
+    } else {
+      const Rounder<F> rounder{x, q};
+      const Grid grid{blocks_to_stride(stream.gpu(), rounder.bytes(), RoundCodes<F>::kThreads)};
+      launch(RoundCodes<F>{rounder, true}, grid, stream);
+      launch(RoundCodes<F>{rounder, false}, grid, stream);
+    }
   });
 }
 

@@ -66,6 +66,8 @@ class Mender {
     else if constexpr (std::is_same_v<F, Mxfp8>)  // It shares its kernels with E5M2's format.
       return facts_of(p_.w.quantized.format).element == ElementKind::kE5M2 ? E5M2::decode(code)
                                                                            : E4M3::decode(code);
+    else if constexpr (HasIntegerCodes<F>)
+      return F::decode(code);
     else
       return F::Element::decode(code);
   }
@@ -77,7 +79,8 @@ class Mender {
       if (kIsTiled || p_.w.tiles != nullptr) return tiled_weight(row, static_cast<int>(col));
     }
     const int64_t in_all = work_.matrix * q.rows + row;
-    return element(q.code<F>(in_all * q.code_cols<F>() + col)) * q.scale<F>(q.scale_index<F>(in_all, col));
+    const int64_t block = q.scale_index<F>(in_all, col);
+    return (element(q.code<F>(in_all * q.code_cols<F>() + col)) - q.zero<F>(block)) * q.scale<F>(block);
   }
 
   [[nodiscard]] NYBBLE_DEVICE double tiled_weight(int row, int col) const {

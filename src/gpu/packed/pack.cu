@@ -127,6 +127,7 @@ struct Unpack {
 }  // namespace
 
 int64_t tile_bytes(const QuantizedView& q) {
+  if (!facts_of(q.format).is_tiled) return 0;
   // The kernels change the scale of their sums only between tiles, and find it by a shift.
   const bool whole_tiles =
       q.block_cols >= kTileCols && std::has_single_bit(static_cast<uint64_t>(q.block_cols));

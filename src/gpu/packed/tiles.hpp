@@ -156,6 +156,8 @@ struct ElementTable {
       return q.code_book[code];
     else if constexpr (F::kBits == 4)
       return nibbles[code];
+    else if constexpr (HasIntegerCodes<F>)
+      return static_cast<float>(F::decode(code));
     else
       static_assert(kIsHandled<F>);
   }
@@ -220,7 +222,7 @@ struct TileReader {
  private:
   NYBBLE_DEVICE_COLD float plain_value(const float* table, int64_t row, int64_t col) const {
     const QuantizedView& q = w.quantized;
-    return decoded_value(table[q.code<F>(row * q.code_cols<F>() + col)], q.step<F>(row, col), largest);
+    return q.value<F>(table[q.code<F>(row * q.code_cols<F>() + col)], row, col, largest);
   }
 
   NYBBLE_DEVICE float tiled_step(const uint8_t* scale, int64_t row, int64_t col) const {

@@ -159,6 +159,8 @@ QuantizedTensor DeviceTest::upload(QuantizedTensor q, Layout layout) const {
 QuantizeOptions DeviceTest::upload(QuantizeOptions options) const {
   options.global_scale = upload(options.global_scale);
   options.scales = upload(options.scales);
+  options.zero_points = upload(options.zero_points);
+  options.group_index = upload(options.group_index);
   return options;
 }
 
