@@ -22,6 +22,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -55,6 +56,20 @@ EXPERTS = [
 SWEEP_EDGES = [*range(8, 64, 8), *range(64, 256, 16), *range(256, 512, 32)]
 SWEEP = sorted({1, 2, 4, 512, *SWEEP_EDGES, *(m + 1 for m in SWEEP_EDGES)})
 BASELINES = ("cublas", "floor", "serial")
+
+
+def quantized(dense: Tensor, name: str, **options: Any) -> nybble.QuantizedTensor:
+    """`name` is a format, and then any of "+zero" for zero points, "+order" for act-order and "+32" for a block size."""
+    format, *variants = name.split("+")
+    for variant in variants:
+        if variant == "zero":
+            options["symmetric"] = False
+        elif variant == "order":
+            groups = torch.randperm(dense.shape[-1], device=dense.device) // options.setdefault("block_size", 128)
+            options["group_index"] = groups.int()
+        else:
+            options["block_size"] = int(variant)
+    return nybble.quantize(dense, format, **options)
 
 
 def random_tensor(*shape: int) -> Tensor:
@@ -145,14 +160,14 @@ class Benchmark:
             add("floor", "nvfp4", ReadFloor, dense, overlap=True)
             add("floor serial", "nvfp4", ReadFloor, dense, overlap=False)
         for format in formats:
-            q = nybble.quantize(dense, format)
+            q = quantized(dense, format)
             w = nybble.pack(q)
             for kernel, split_k in itertools.product(self.options.kernels, self.options.splits):
                 name = " ".join(filter(None, ["nybble", kernel, split_k and f"/{split_k}"]))
                 add(name, format, Nybble, w, kernel=kernel, split_k=split_k)
             if "serial" in rivals:
                 add("nybble serial", format, Nybble, w, serial_launches=True)
-            if "humming" in rivals and format in ("nvfp4", "mxfp4", "fp8"):
+            if "humming" in rivals and Humming.takes(q):
                 add("humming", format, Humming, q)
         if "bitsandbytes" in rivals:
             add("bitsandbytes", "nf4", Bitsandbytes, dense)
@@ -265,18 +280,18 @@ class Benchmark:
 
     def time_conversions(self, format: str, shape: str, dense: list[Tensor]) -> None:
         """nvfp4 is given its global scale."""
-        quantized = [nybble.quantize(x, format) for x in dense]
-        nbytes = dense[0].nbytes + quantized[0].nbytes
+        results = [quantized(x, format) for x in dense]
+        nbytes = dense[0].nbytes + results[0].nbytes
         calls: list[Call] = [
-            functools.partial(nybble.quantize, x, format, global_scale=q.global_scale, out=q)
-            for x, q in zip(dense, quantized, strict=True)
+            functools.partial(quantized, x, format, global_scale=q.global_scale, out=q)
+            for x, q in zip(dense, results, strict=True)
         ]
-        packed = [nybble.pack(q) for q in quantized]
+        packed = [nybble.pack(q) for q in results]
         for form in (calls[0](), packed[0]):
             check_close(nybble.dequantize(form), dense[0], 0.26)  # mxfp4 may clip a value by a quarter.
         self.time_traffic("quantize", format, shape, nbytes, calls)
         outs = [torch.empty_like(x) for x in dense]
-        for name, forms in (("dequantize", quantized), ("dequantize packed", packed)):
+        for name, forms in (("dequantize", results), ("dequantize packed", packed)):
             calls = [
                 functools.partial(nybble.dequantize, w, out=out) for w, out in zip(forms, outs, strict=True)
             ]
@@ -309,8 +324,8 @@ def parse_arguments() -> argparse.Namespace:
     add(
         "--formats",
         nargs="+",
-        default=["nvfp4", "mxfp4", "nf4", "fp8"],
-        help="experts have their models' own",
+        default=["nvfp4", "mxfp4", "nf4", "fp8", "int4"],
+        help="with variants, as in int4+zero, int4+order or int4+32. Experts have their models' own",
     )
     add("--m", nargs="+", type=int, help="token counts")
     add("--shapes", nargs="+", metavar="NxK")

@@ -141,6 +141,10 @@ class Humming(Contender):
 
     compiles_on_first_call = True
 
+    @staticmethod
+    def takes(q: nybble.QuantizedTensor) -> bool:
+        return q.format in ("nvfp4", "mxfp4", "fp8", "int4") and q.group_index is None
+
     def __init__(self, q: nybble.QuantizedTensor) -> None:
         from humming.layer import HummingLayer
 
@@ -153,6 +157,12 @@ class Humming(Contender):
         elif q.format == "mxfp4":
             config |= {"group_size": 32, "scale_dtype": "float8e8m0"}
             tensors["weight_scale"] = q.scales.view(torch.float8_e8m0fnu)
+        elif q.format == "int4":
+            config = {"dtype": "uint4", "group_size": k // q.scales.shape[-1]}
+            if q.zero_points is not None:  # It wants eight rows' in a word.
+                pairs = q.zero_points[..., 0::2, :] | q.zero_points[..., 1::2, :] << 4
+                tensors["zero_point"] = pairs.mT.contiguous().view(torch.int32).mT
+                config["has_zero_point"] = True
         else:
             config = {"dtype": "float8e4m3"}
         layer = HummingLayer(

@@ -259,7 +259,8 @@ struct Integer {
             .scale = ScaleKind::kFloating,
             .may_have_zero_points = true,
             .may_reorder_groups = true,
-            .may_search = true};
+            .may_search = true,
+            .is_tiled = true};
   }
 
   /// The signed integer that a code or a zero point stands for. Nibbles are stored plus 8.

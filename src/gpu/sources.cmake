@@ -11,7 +11,7 @@ nybble_gpu_sources(nybble_gpu_host_sources
   backend.cpp linear/linear.cpp linear/table.cpp packed/rescaling.cpp targets.cpp)
 
 # NVIDIA's tensor-core multiplies. Each is compiled once for each Decoding, so that they build in parallel.
-set(nybble_decodings Nvfp4 Mxfp4 Mxfp8 Fp8 CodeBook)
+set(nybble_decodings Nvfp4 Mxfp4 Mxfp8 Fp8 CodeBook Int4 AsymmetricInt4 Int8)
 nybble_gpu_sources(nybble_mma_kernels linear/kernels/mma.cu linear/kernels/skinny.cu)
 nybble_gpu_sources(nybble_wgmma_kernels linear/kernels/wgmma.cu)
 

@@ -10,12 +10,12 @@
 
 namespace nybble::gpu {
 
-enum class Decoding : uint8_t { kNvfp4, kMxfp4, kMxfp8, kFp8, kCodeBook };
-inline constexpr int kDecodingCount = static_cast<int>(Decoding::kCodeBook) + 1;
+enum class Decoding : uint8_t { kNvfp4, kMxfp4, kMxfp8, kFp8, kCodeBook, kInt4, kAsymmetricInt4, kInt8 };
+inline constexpr int kDecodingCount = static_cast<int>(Decoding::kInt8) + 1;
 
 /// Nothing for a format that is not tiled.
-constexpr std::optional<Decoding> decoding_of(Format format) {
-  return visit_format(format, []<class F>(F) -> std::optional<Decoding> {
+constexpr std::optional<Decoding> decoding_of(const QuantizedView& q) {
+  return visit_format(q.format, [&]<class F>(F) -> std::optional<Decoding> {
     if constexpr (!F::facts().is_tiled)
       return {};
     else if constexpr (std::is_same_v<F, Nvfp4>)
@@ -28,6 +28,10 @@ constexpr std::optional<Decoding> decoding_of(Format format) {
       return Decoding::kFp8;
     else if constexpr (std::is_base_of_v<NibbleBookFormat, F>)
       return Decoding::kCodeBook;
+    else if constexpr (std::is_same_v<F, Int4>)
+      return q.has_zero_points ? Decoding::kAsymmetricInt4 : Decoding::kInt4;
+    else if constexpr (std::is_same_v<F, Int8>)
+      return Decoding::kInt8;
     else
       static_assert(kIsHandled<F>);
   });

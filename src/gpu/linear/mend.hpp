@@ -92,8 +92,10 @@ class Mender {
     if constexpr (F::facts().scales_sums) {
       return value * q.scale<F>(index);
     } else {
-      const int64_t offset = tile.scale_offset(p_.layout, row % kPanelRows, col % kTileCols / 16);
-      return value * load_tiled_scale<F>(q, p_.w.tiles + offset, index);
+      const int step = col % kTileCols / 16;
+      const int64_t offset = tile.scale_offset(p_.layout, row % kPanelRows, step);
+      return (value - tile.zero<F>(p_.w, p_.layout, row % kPanelRows, step)) *
+             load_tiled_scale<F>(q, p_.w.tiles + offset, index);
     }
   }
 

@@ -115,8 +115,9 @@ struct Request {
 
   /// To read the weights once.
   [[nodiscard]] double memory_cycles() const {
+    const TileLayout& layout = problem.layout;
     const double row_tile_bytes =
-        real(problem.layout.code_tile_bytes + problem.layout.scale_tile_bytes()) / kPanelRows;
+        real(layout.code_tile_bytes + (layout.scale_tile_bytes() >> layout.scale_shift)) / kPanelRows;
     return real(busy_matrices * rows * k_tiles) * row_tile_bytes /
            (kMemoryBytesPerCycle * gpu.multiprocessors);
   }

@@ -51,7 +51,7 @@ Choice choose(const Request& request) {
   const Kernel* best = nullptr;
   Plan best_plan;
   bool is_named = false;
-  for (const Kernel& kernel : table(decoding_of(p.w.quantized.format).value_or(Decoding{}))) {
+  for (const Kernel& kernel : table(decoding_of(p.w.quantized).value_or(Decoding{}))) {
     if (!kernel.name.starts_with(forced) || !kernel.runs_on(request.gpu)) continue;
     is_named = true;
     // The kernel that takes anything is a last resort, which is not worth pricing otherwise.

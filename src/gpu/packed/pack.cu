@@ -18,10 +18,18 @@ struct Survey {
   }
 };
 
-/// Whether a run at `col` is the one that moves its block's scale.
+/// Whether a run at `col` is the one that moves a tiled block's scale.
 template <class F>
-NYBBLE_DEVICE bool starts_block(const QuantizedView& q, int64_t col) {
-  return !F::facts().scales_sums && (col & (q.block_cols - 1)) == 0;
+NYBBLE_DEVICE bool starts_block(const TileLayout& layout, int64_t col) {
+  return !F::facts().scales_sums && (col & (layout.block_cols - 1)) == 0;
+}
+
+/// A scale of two or four bytes, bit for bit.
+NYBBLE_DEVICE void copy_float(const void* from, void* to, int bytes) {
+  if (bytes == 4)
+    at<uint32_t>(to) = at<uint32_t>(from);
+  else
+    at<uint16_t>(to) = at<uint16_t>(from);
 }
 
 template <class F>
@@ -49,8 +57,12 @@ struct Pack {
         // through it.
         seen.add_scale(scale, F::facts().scales_sums || (HasMinifloatCodes<F> ? has_values : scale != 0));
         if (HasE4M3Scales<F> && has_values && scale == 0) seen.irregular = 1;
-        if (starts_block<F>(q, col))
-          pack_scale(scale_index, tiles + tile.scale_offset(layout, run.row + side, run.step()), seen);
+        if (!starts_block<F>(layout, col)) return;
+        pack_scale(scale_index, tiles + tile.scale_offset(layout, run.row + side, run.step()), seen);
+        if (F::facts().may_have_zero_points && q.has_zero_points) {
+          tiles[tile.zero_point_offset(layout, run.row + side, run.step())] =
+              flip_zero_point<F>(q.zero_points[scale_index]);
+        }
       });
       store_run<F>(tiles + tile.code_offset(layout), run, codes);
     }
@@ -83,7 +95,7 @@ struct Pack {
       if (code >= F::Scale::kNanCode) seen.irregular = 1;  // NaN, or a negative E4M3
       *to = static_cast<uint8_t>(HasE4M3Scales<F> ? NormalScale::from_e4m3(code) : code);
     } else if (q.nested_scales == nullptr) {
-      at<uint32_t>(to) = at<uint32_t>(q.scales, index * 4);
+      copy_float(&at<uint8_t>(q.scales, index * layout.scale_bytes), to, layout.scale_bytes);
     } else {
       *to = at<uint8_t>(q.scales, index);
     }
@@ -109,15 +121,23 @@ struct Unpack {
       for (int i = 0; i < RunPair::kCols; ++i) {
         const uint32_t code = code_at<F>(codes, side, i);
         const bool is_high = i % 2 == (F::facts().high_nibble_first ? 0 : 1);
-        if (F::kBits == 8 && col + i < q.code_cols<F>()) to[i] = static_cast<uint8_t>(code);
+        if (col + i >= q.code_cols<F>()) break;
+        if (F::kBits == 8) to[i] = static_cast<uint8_t>(code);
         if (F::kBits == 4 && is_high)
           to[i / 2] = static_cast<uint8_t>(code << 4 | code_at<F>(codes, side, i ^ 1));
       }
-      if (!starts_block<F>(q, col)) return;
+      if (!starts_block<F>(layout, col)) return;
+      // Of the copies of a scale that the tiles repeat, the first goes back.
+      if (F::kBlocking == Blocking::kRectangles && (col % q.block_cols != 0 || row % q.block_rows != 0))
+        return;
       const uint8_t* scale = tiles + tile.scale_offset(layout, run.row + side, run.step());
       const int64_t index = q.scale_index<F>(row, col);
-      if (q.scale_dtype == DType::kFloat32)
-        at<uint32_t>(q.scales, index * 4) = at<uint32_t>(scale);
+      if (F::facts().may_have_zero_points && q.has_zero_points) {
+        q.zero_points[index] =
+            flip_zero_point<F>(tiles[tile.zero_point_offset(layout, run.row + side, run.step())]);
+      }
+      if (layout.scale_bytes > 1)
+        copy_float(scale, &at<uint8_t>(q.scales, index * layout.scale_bytes), layout.scale_bytes);
       else
         at<uint8_t>(q.scales, index) = HasE4M3Scales<F> ? NormalScale::to_e4m3(*scale) : *scale;
     });

@@ -34,6 +34,16 @@ std::optional<Rescaling> for_code_book(ExponentRange scales, NarrowType type) {
   return Rescaling{.normalize = power_of_two(lift), .restore = power_of_two(-lift)};
 }
 
+std::optional<Rescaling> for_integers(ExponentRange scales, NarrowType type) {
+  // The largest scale moves as near to the top of the type's range as a float32 factor can take it.
+  const int normalize = lesser(type.bias - 1 - scales.top, 127);
+  const int lift = normalize + integer_lift(type) + 1 - type.bias - type.mantissa_bits;
+  // Moving down must neither make weights subnormal, nor push small products out of float32's range.
+  const bool stay_normal = scales.top - scales.span + lift > -type.bias;
+  if ((lift < 0 && !stay_normal) || (lift < -7 && scales.span > 64) || lift < -126) return {};
+  return Rescaling{.normalize = power_of_two(normalize), .restore = power_of_two(-lift)};
+}
+
 /// In bfloat16. No element is under 2^-16 of its scale, and a decoder either keeps the scales as they are or
 /// moves the largest to about 1.
 bool may_decode_to_subnormals(ExponentRange scales) { return lesser(scales.top, 0) - scales.span < -100; }
@@ -55,6 +65,8 @@ std::optional<Rescaling> rescaling_for(const QuantizedView& q, ExponentRange sca
       return for_scaled_sums<typename F::Element>(q, scales, type);
     else if constexpr (HasCodeBook<F>)
       return for_code_book(scales, type);
+    else if constexpr (HasIntegerCodes<F>)
+      return for_integers(scales, type);
     else
       static_assert(kIsHandled<F>);
   });

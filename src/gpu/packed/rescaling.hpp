@@ -31,6 +31,10 @@ struct NarrowType {
   }
 };
 
+/// An integer's bits, read as a subnormal number, are worth it times a tiny power of two. float16 has too
+/// little range to leave it there, so its decoder multiplies by 2 to this power.
+constexpr int integer_lift(NarrowType type) { return type.is_bf16 ? 0 : type.bias; }
+
 /// For one weight and one NarrowType.
 struct alignas(16) Rescaling {
   uint32_t scale_bias = 0;   ///< A pair, added to power-of-two scales once they are shifted into place.

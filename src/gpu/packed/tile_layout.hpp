@@ -26,7 +26,9 @@
 //          either loads a whole chunk, or gets word w of a row pair's four chunks from ldmatrix. At 8 bits,
 //          pairs 2 and 3 lie in a second plane of chunks.
 // Scales   A scale tile is [row pair][block][row] for the blocks in 64 columns. A longer block's scale tile
-//          serves several code tiles. Scales that multiply sums, as fp8's do, are not tiled.
+//          serves several code tiles. Scales that multiply sums, as fp8's do, are not tiled. Zero points
+//          follow each strip's scales, in the same order. Blocks are a power of two long and one row high,
+//          so a scale that serves any other shape is repeated.
 
 #include "gpu/packed/rescaling.hpp"
 
@@ -63,7 +65,9 @@ struct TileLayout {
   int scale_shift = 0;  ///< Code tile t uses scale tile t >> scale_shift.
   int blocks_per_tile = 0;
   int blocks_per_row = 0;
+  int block_cols = 0;
   int scale_bytes = 0;
+  int scale_strip_bytes = 0;  ///< Of one strip of a scale tile, with its zero points.
   int64_t scales_start = 0;
   int64_t summary_start = 0;  ///< 0 if the weight cannot be tiled.
 
@@ -78,17 +82,32 @@ struct TileLayout {
     k_tiles = static_cast<int>(ceil_div(q.cols, kTileCols));
     code_tile_bytes = kPanelRows * kTileCols * facts.code_bits / 8;
     if (!facts.scales_sums) {
-      scale_shift = floor_log2(ceil_div(q.block_cols, kTileCols));
-      scale_tiles = k_tiles >> scale_shift;
-      blocks_per_tile = static_cast<int>(ceil_div(kTileCols, q.block_cols));
+      const bool is_whole_row = facts.blocking == Blocking::kRectangles && q.block_cols >= q.cols;
+      block_cols = static_cast<int>(is_whole_row ? kMaxExtent : q.block_cols & -q.block_cols);
+      scale_shift = floor_log2(ceil_div(block_cols, kTileCols));
+      scale_tiles = ceil_div(k_tiles, 1 << scale_shift);
+      blocks_per_tile = ceil_div(kTileCols, block_cols);
       blocks_per_row = static_cast<int>(q.blocks_per_row());
       scale_bytes = static_cast<int>(size_of(q.scale_dtype));
+      scale_strip_bytes = kStripRows * blocks_per_tile * (scale_bytes + (q.has_zero_points ? 1 : 0));
     }
     scales_start = code_offset(q.matrices * panels, 0);
     summary_start = scale_offset(q.matrices * panels, 0);
   }
 
-  [[nodiscard]] constexpr int scale_tile_bytes() const { return blocks_per_tile * scale_bytes * kPanelRows; }
+  [[nodiscard]] constexpr int scale_tile_bytes() const {
+    return scale_strip_bytes * (kPanelRows / kStripRows);
+  }
+
+  /// Within a scale tile, as is the next.
+  [[nodiscard]] constexpr int offset_of_scale(int row, int block) const {
+    return (row >> 4) * scale_strip_bytes + scale_place(row & 15, block, blocks_per_tile) * scale_bytes;
+  }
+
+  [[nodiscard]] constexpr int offset_of_zero_point(int row, int block) const {
+    return (row >> 4) * scale_strip_bytes + kStripRows * blocks_per_tile * scale_bytes +
+           scale_place(row & 15, block, blocks_per_tile);
+  }
 
   /// `panel` counts through all matrices.
   [[nodiscard]] constexpr int64_t code_offset(int64_t panel, int k_tile) const {
@@ -138,6 +157,29 @@ struct E2M1Word {
 };
 static_assert(E2M1Word::scatter(0xFFFFFFFF) == 0xFFFFFFFF);
 static_assert(E2M1Word::gather(E2M1Word::scatter(0x9E3C57A1), 1) == 0x9E3C);
+
+/// int4 codes lie in a word with each pair's first element in the low half and its second in the high, so
+/// that a mask leaves a pair of 16-bit integers.
+struct Int4Word {
+  /// As E2M1Word's, like the next.
+  static constexpr uint32_t scatter(uint32_t codes) { return squeeze(codes) | squeeze(codes >> 4) << 16; }
+
+  static constexpr uint32_t gather(uint32_t word, int half) {
+    const uint32_t bytes = word >> (half * 8);
+    return (bytes & 0x000F) | (bytes >> 12 & 0x00F0) | (bytes << 4 & 0x0F00) | (bytes >> 8 & 0xF000);
+  }
+
+ private:
+  /// Every other nibble.
+  static constexpr uint32_t squeeze(uint32_t nibbles) {
+    return (nibbles & 0xF) | (nibbles >> 4 & 0xF0) | (nibbles >> 8 & 0xF00) | (nibbles >> 12 & 0xF000);
+  }
+};
+static_assert(Int4Word::scatter(0x76543210) == 0x75316420);
+static_assert(Int4Word::gather(0x75316420, 1) == 0x7654);
+
+/// Tiles hold int8's codes and zero points plus 128, which makes them unsigned and keeps their differences.
+inline constexpr uint32_t kInt8Offset = 0x80;
 
 /// An E4M3 scale as tiles hold it. A positive one has its subnormals normalized: 5 exponent bits, biased by
 /// 22, and 3 of mantissa. It then becomes a 16-bit number by a shift. Zero stays 0, which may read as a tiny

@@ -36,15 +36,41 @@ NYBBLE_DEVICE uint32_t code_at(const Chunk& run, int side, int col) {
   return run.word[col / 2] >> code_shift<F>(side, col) & ((1U << F::kBits) - 1);
 }
 
+/// A word of tiled codes, as plain ones in the order of code_shift. Of 4-bit codes, only one half's are
+/// wanted.
+template <class F>
+NYBBLE_DEVICE uint32_t plain_word(uint32_t word, int half) {
+  if constexpr (HasE2M1Codes<F>)
+    return E2M1Word::gather(word, half);
+  else if constexpr (HasIntegerCodes<F>)
+    return F::kBits == 4 ? Int4Word::gather(word, half) : word ^ kInt8Offset * 0x01010101;
+  else
+    return F::kBits == 4 ? word >> (half * 16) : word;
+}
+
+/// The inverse, for a whole word.
+template <class F>
+NYBBLE_DEVICE uint32_t tiled_word(uint32_t codes) {
+  if constexpr (HasE2M1Codes<F>)
+    return E2M1Word::scatter(codes);
+  else if constexpr (HasIntegerCodes<F>)
+    return F::kBits == 4 ? Int4Word::scatter(codes) : plain_word<F>(codes, 0);
+  else
+    return codes;
+}
+
+/// Turns a stored zero point into a tiled one, and back.
+template <class F>
+NYBBLE_DEVICE uint8_t flip_zero_point(uint8_t code) {
+  return F::kBits == 8 ? code ^ kInt8Offset : code;
+}
+
 template <class F>
 NYBBLE_DEVICE Chunk load_run(const uint8_t* tile, RunPair run) {
   Chunk chunk = at<Chunk>(
       tile, chunk_offset(run.row, run.step()) + (F::kBits == 8 ? run.half() * kChunkPlaneBytes : 0));
-  if constexpr (F::kBits == 4) {
-    NYBBLE_UNROLL
-    for (uint32_t& word : chunk.word)
-      word = HasE2M1Codes<F> ? E2M1Word::gather(word, run.half()) : word >> (run.half() * 16);
-  }
+  NYBBLE_UNROLL
+  for (uint32_t& word : chunk.word) word = plain_word<F>(word, run.half());
   return chunk;
 }
 
@@ -52,11 +78,9 @@ NYBBLE_DEVICE Chunk load_run(const uint8_t* tile, RunPair run) {
 template <class F>
 NYBBLE_DEVICE uint32_t load_code(const uint8_t* tile, int row, int col) {
   const RunPair run{row, col};
-  uint32_t word = at<uint32_t>(tile, chunk_offset(row, run.step()) + col / 2 % 4 * 4 +
-                                         (F::kBits == 8 ? run.half() * kChunkPlaneBytes : 0));
-  if constexpr (F::kBits == 4)
-    word = HasE2M1Codes<F> ? E2M1Word::gather(word, run.half()) : word >> (run.half() * 16);
-  return word >> code_shift<F>(row % 2, col) & ((1U << F::kBits) - 1);
+  const uint32_t word = at<uint32_t>(tile, chunk_offset(row, run.step()) + col / 2 % 4 * 4 +
+                                               (F::kBits == 8 ? run.half() * kChunkPlaneBytes : 0));
+  return plain_word<F>(word, run.half()) >> code_shift<F>(row % 2, col) & ((1U << F::kBits) - 1);
 }
 
 /// QuantizedView::scale_index for a tiled weight whose scales are not swizzled. It divides in 32 bits, which
@@ -77,6 +101,8 @@ NYBBLE_DEVICE float load_tiled_scale(const QuantizedView& q, const uint8_t* scal
     return E8M0::decode(*scale);
   } else if constexpr (HasE4M3Scales<F>) {
     return E4M3::decode(NormalScale::to_e4m3(*scale));
+  } else if constexpr (F::facts().scale == ScaleKind::kFloating) {
+    return load_float(scale, q.scale_dtype, 0);
   } else {
     static_assert(F::facts().scale == ScaleKind::kFloat32);
     return q.nested_scales == nullptr ? at<float>(scale) : q.nested_scale(*scale, index);
@@ -86,14 +112,10 @@ NYBBLE_DEVICE float load_tiled_scale(const QuantizedView& q, const uint8_t* scal
 /// Every lane of a wave calls it, with neighbouring runs.
 template <class F>
 NYBBLE_DEVICE void store_run(uint8_t* tile, RunPair run, Chunk chunk) {
-  if constexpr (F::kBits == 4) {
-    NYBBLE_UNROLL
-    for (uint32_t& word : chunk.word) {
-      word |= shuffle_xor(word, 1) << 16;
-      if (HasE2M1Codes<F>) word = E2M1Word::scatter(word);
-    }
-    if (run.half() == 1) return;
-  }
+  NYBBLE_UNROLL
+  for (uint32_t& word : chunk.word)
+    word = tiled_word<F>(F::kBits == 4 ? word | shuffle_xor(word, 1) << 16 : word);
+  if (F::kBits == 4 && run.half() == 1) return;
   at<Chunk>(tile, chunk_offset(run.row, run.step()) + run.half() * kChunkPlaneBytes) = chunk;
 }
 
@@ -115,9 +137,24 @@ struct TileIndex {
   }
 
   [[nodiscard]] NYBBLE_DEVICE int64_t scale_offset(const TileLayout& layout, int row, int step) const {
-    return layout.scale_offset(matrix * layout.panels + panel, static_cast<int>(k_tile)) +
-           scale_place(row, step * layout.blocks_per_tile / kTileSteps, layout.blocks_per_tile) *
-               layout.scale_bytes;
+    return scales_offset(layout) + layout.offset_of_scale(row, step * layout.blocks_per_tile / kTileSteps);
+  }
+
+  [[nodiscard]] NYBBLE_DEVICE int64_t zero_point_offset(const TileLayout& layout, int row, int step) const {
+    return scales_offset(layout) +
+           layout.offset_of_zero_point(row, step * layout.blocks_per_tile / kTileSteps);
+  }
+
+  /// As QuantizedView::zero.
+  template <class F>
+  [[nodiscard]] NYBBLE_DEVICE float zero(const PackedView& w, const TileLayout& layout, int row,
+                                         int step) const {
+    if constexpr (F::facts().may_have_zero_points) {
+      if (w.quantized.has_zero_points)
+        return static_cast<float>(
+            F::decode(flip_zero_point<F>(w.tiles[zero_point_offset(layout, row, step)])));
+    }
+    return 0;
   }
 
   /// Calls `visit(side, row, col)` for each row of the run that lies in the matrix, if the run starts before
@@ -130,6 +167,11 @@ struct TileIndex {
     for (int side = 0; side < 2; ++side) {
       if (row + side < q.rows && col < cols) visit(side, matrix * q.rows + row + side, col);
     }
+  }
+
+ private:
+  [[nodiscard]] NYBBLE_DEVICE int64_t scales_offset(const TileLayout& layout) const {
+    return layout.scale_offset(matrix * layout.panels + panel, static_cast<int>(k_tile));
   }
 };
 
@@ -208,8 +250,9 @@ struct TileReader {
       if (F::facts().is_tiled && w.tiles != nullptr) {
         const float step =
             tiled_step(w.tiles + tile.scale_offset(layout, run.row + side, run.step()), row, col);
+        const float zero = tile.zero<F>(w, layout, run.row + side, run.step());
         NYBBLE_UNROLL
-        for (int i = 0; i < RunPair::kCols; ++i) values[i] = table[code_at<F>(codes, side, i)];
+        for (int i = 0; i < RunPair::kCols; ++i) values[i] = table[code_at<F>(codes, side, i)] - zero;
         scale_run(values, step, largest, count);
       } else {
         NYBBLE_UNROLL

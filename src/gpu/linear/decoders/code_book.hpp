@@ -12,7 +12,7 @@ namespace nybble::gpu {
 using NarrowBook = std::array<uint16_t, 16>;
 
 template <class T>
-struct Decoder<Decoding::kCodeBook, T> : DecoderBase<Nf4, 0, NarrowBook> {
+struct Decoder<Decoding::kCodeBook, T> : VariableBlocksBase<Nf4, NarrowBook> {
   static constexpr bool kLooksUp = true;
   static constexpr int kEntryBytes = 128;
   static constexpr int kPairTableBytes = 256 * kEntryBytes;
@@ -37,12 +37,6 @@ struct Decoder<Decoding::kCodeBook, T> : DecoderBase<Nf4, 0, NarrowBook> {
     for (size_t code = 0; code < book.size(); ++code)
       book.at(code) = static_cast<uint16_t>(T::encode(problem.nibble_values.at(code)));
     return book;
-  }
-
-  static NYBBLE_DEVICE int scale_tile(const Problem& p, int k_tile) { return k_tile >> p.layout.scale_shift; }
-  static NYBBLE_DEVICE int scale_tile_bytes(const Problem& p) { return p.layout.scale_tile_bytes(); }
-  static NYBBLE_DEVICE int scale_offset(const Problem& p, int row, int step) {
-    return scale_place(row, block_of(p, step), p.layout.blocks_per_tile) * p.layout.scale_bytes;
   }
 
   NYBBLE_DEVICE void prepare(const Rescaling& of_weight, int threads) {
@@ -78,7 +72,7 @@ struct Decoder<Decoding::kCodeBook, T> : DecoderBase<Nf4, 0, NarrowBook> {
     return result;
   }
 
-  [[nodiscard]] NYBBLE_DEVICE Staged read_step(const uint8_t* scales) const {
+  [[nodiscard]] NYBBLE_DEVICE Staged read_step(const uint8_t* scales, int /*row*/, int /*step*/) const {
     return is_nested() ? Staged{{at<uint16_t>(scales)}} : at<Staged>(scales);
   }
 
@@ -115,11 +109,9 @@ struct Decoder<Decoding::kCodeBook, T> : DecoderBase<Nf4, 0, NarrowBook> {
 
   NYBBLE_DEVICE void tile_scales(const uint8_t* tile, int row, const RowState& rows, int k_tile,
                                  Scale (&scales)[kTileSteps]) const {
-    const auto of_step = [&](int step) {
-      return scale(read_step(tile + scale_offset(p, row, step)), rows, k_tile, step);
-    };
-    scales[0] = scales[1] = of_step(0);
-    scales[2] = scales[3] = p.layout.blocks_per_tile == 1 ? scales[0] : of_step(2);
+    fill_steps(scales, [&](int step) {
+      return scale(read_step(tile + scale_offset(p, row, step), row, step), rows, k_tile, step);
+    });
   }
 
   /// Four pairs, not yet scaled.
@@ -147,9 +139,6 @@ struct Decoder<Decoding::kCodeBook, T> : DecoderBase<Nf4, 0, NarrowBook> {
 
  private:
   [[nodiscard]] NYBBLE_DEVICE bool is_nested() const { return p.layout.scale_bytes == 1; }
-  static NYBBLE_DEVICE int block_of(const Problem& p, int step) {
-    return step / 2 & (p.layout.blocks_per_tile - 1);
-  }
 };
 
 }  // namespace nybble::gpu

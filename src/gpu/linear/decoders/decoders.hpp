@@ -5,6 +5,7 @@
 #include "gpu/linear/decoders/byte_scaled.hpp"  // IWYU pragma: export
 #include "gpu/linear/decoders/code_book.hpp"    // IWYU pragma: export
 #include "gpu/linear/decoders/fp8.hpp"          // IWYU pragma: export
+#include "gpu/linear/decoders/integer.hpp"      // IWYU pragma: export
 
 namespace nybble::gpu {
 

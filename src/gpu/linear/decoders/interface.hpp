@@ -28,7 +28,7 @@ concept WeightDecoder = requires(D decoder, const Problem& p, const Work& work, 
   { D::constants_for(p) } -> std::same_as<typename D::Constants>;
   decoder.prepare(*p.rescaling, n);
   { decoder.rows(work, n, n) } -> std::same_as<typename D::RowState>;
-  { decoder.read_step(memory) } -> std::same_as<typename D::Staged>;
+  { decoder.read_step(memory, n, n) } -> std::same_as<typename D::Staged>;
   { decoder.scale(staged, rows, n, n) } -> std::same_as<typename D::Scale>;
   decoder.tile_scales(memory, n, rows, n, scales);
   { decoder.operand(codes, n, scales[0]) } -> std::same_as<Chunk>;
@@ -92,8 +92,30 @@ struct DecoderBase {
     return {};
   }
 
-  [[nodiscard]] NYBBLE_DEVICE Staged read_step(const uint8_t* scales) const {
+  /// `scales` is at the scale_offset of `row` and `step`, or at the same place in another strip.
+  [[nodiscard]] NYBBLE_DEVICE Staged read_step(const uint8_t* scales, int /*row*/, int /*step*/) const {
     return kBlocks == 0 ? 0 : at<uint16_t>(scales);
+  }
+};
+
+/// For formats whose blocks and scales have sizes that only the layout knows. A tile has one block or two.
+template <class F, class HostConstants>
+struct VariableBlocksBase : DecoderBase<F, 0, HostConstants> {
+  static NYBBLE_DEVICE int scale_tile(const Problem& p, int k_tile) { return k_tile >> p.layout.scale_shift; }
+  static NYBBLE_DEVICE int scale_tile_bytes(const Problem& p) { return p.layout.scale_tile_bytes(); }
+  static NYBBLE_DEVICE int scale_offset(const Problem& p, int row, int step) {
+    return p.layout.offset_of_scale(row, block_of(p, step));
+  }
+
+  static NYBBLE_DEVICE int block_of(const Problem& p, int step) {
+    return step / 2 & (p.layout.blocks_per_tile - 1);
+  }
+
+  /// Calls `of_step` once for each block.
+  template <class Scale, class OfStep>
+  NYBBLE_DEVICE void fill_steps(Scale (&scales)[kTileSteps], OfStep&& of_step) const {
+    scales[0] = scales[1] = of_step(0);
+    scales[2] = scales[3] = this->p.layout.blocks_per_tile == 1 ? scales[0] : of_step(2);
   }
 };
 

@@ -117,8 +117,9 @@ struct MatrixLinear {
     const uint8_t* codes = p.w.tiles + p.layout.code_offset(panel, turn.k_tile) + chunk_offset(row, step);
     NYBBLE_UNROLL
     for (int c = 0; c < Decode::kChunks; ++c) stage.codes[c] = at<Chunk>(codes, c * kChunkPlaneBytes);
-    stage.scales = decoder.read_step(p.w.tiles + p.layout.scale_offset(panel, turn.k_tile) +
-                                     Decode::scale_offset(p, row, step));
+    stage.scales = decoder.read_step(
+        p.w.tiles + p.layout.scale_offset(panel, turn.k_tile) + Decode::scale_offset(p, row, step), row,
+        step);
     NYBBLE_UNROLL
     for (int batch = 0; batch < kBatches; ++batch) {
       // Lanes past the last token repeat it, and their sums go nowhere.

@@ -70,12 +70,16 @@ struct SkinnyLinear {
   Problem p;
   typename Decode::Constants constants = Decode::constants_for(p);
 
+  /// A lane's place in each strip: the first of its two rows, and its step.
+  static NYBBLE_DEVICE int own_row() { return lane_index() / 4 * 2; }
+  static NYBBLE_DEVICE int own_step() { return lane_index() % 4; }
+
   NYBBLE_DEVICE void operator()() const {
     Decode decoder{{p, constants, shared_memory()}};
     const int wave = static_cast<int>(thread_index() / kWaveSize);
     const int waves = static_cast<int>(block_threads() / kWaveSize);
-    const int row = lane_index() / 4 * 2;
-    const int step = lane_index() % 4;
+    const int row = own_row();
+    const int step = own_step();
     release_successor();
     const auto [work, part] = find_own_work(p);
     if (work.tokens == 0) return;
@@ -139,12 +143,12 @@ struct SkinnyLinear {
 
   NYBBLE_DEVICE void finish(const ForEnding<kRows>& for_ending, const float* partial, int waves) const {
     const auto [work, part] = for_ending.own;
-    const int own_row = static_cast<int>(thread_index() % kRows);
-    if (work.first_row + own_row >= p.w.quantized.rows) return;
+    const int row = static_cast<int>(thread_index() % kRows);
+    if (work.first_row + row >= p.w.quantized.rows) return;
     finish_tokens<typename Decode::Tiled>(
-        p, work, part, work.first_row + own_row, for_ending.terms[own_row],
-        static_cast<int>(thread_index() / kRows), waves * kWaveSize / kRows, [&](int token) {
-          const float* column = partial + token * kShape.stride() + own_row;
+        p, work, part, work.first_row + row, for_ending.terms[row], static_cast<int>(thread_index() / kRows),
+        waves * kWaveSize / kRows, [&](int token) {
+          const float* column = partial + token * kShape.stride() + row;
           float sum = 0;
           NYBBLE_UNROLL
           for (int w = 0; w < SkinnyShape::kMaxWaves; ++w)
@@ -185,7 +189,8 @@ struct SkinnyLinear {
       NYBBLE_UNROLL
       for (int c = 0; c < Decode::kChunks; ++c)
         stage.codes[s][c] = load_once(from.codes + s * kStripBytes + c * kChunkPlaneBytes);
-      stage.scales[s] = decoder.read_step(from.scales + Decode::scale_offset(p, s * kStripRows, 0));
+      stage.scales[s] =
+          decoder.read_step(from.scales + Decode::scale_offset(p, s * kStripRows, 0), own_row(), own_step());
     }
     NYBBLE_UNROLL
     for (int g = 0; g < kGroups; ++g) {

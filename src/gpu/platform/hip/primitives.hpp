@@ -70,6 +70,11 @@ NYBBLE_DEVICE uint32_t funnel_left(uint32_t high, uint32_t low, int bits) {
 
 NYBBLE_DEVICE uint32_t select_bits(uint32_t mask, uint32_t a, uint32_t b) { return (a & mask) | (b & ~mask); }
 
+NYBBLE_DEVICE uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+  const uint32_t digit_pairs = (selector | selector << 8) & 0x00FF00FF;
+  return amdgcn::perm(high, low, (digit_pairs | digit_pairs << 4) & 0x07070707);
+}
+
 template <int kPair>
 NYBBLE_DEVICE uint32_t widen_signed_bytes(uint32_t word) {
   const uint32_t bytes = amdgcn::perm(0, word, 0x04010400 + 0x00020002 * kPair);

@@ -1,0 +1,149 @@
+#pragma once
+
+// int4 and int8. A byte in the low bits of a 16-bit float reads as itself times a tiny power of two, for
+// subnormals and the first normal numbers are evenly spaced. A mask therefore converts a pair of codes. It
+// leaves int4's second row in the byte's top nibble, 16 times too large, which a later factor corrects.
+//
+// The difference from the zero point is exact. A weight is rounded twice: its scale, and then the product.
+
+#include "gpu/linear/decoders/interface.hpp"
+
+namespace nybble::gpu {
+
+/// How to read a row pair's scales, whatever their type, without a branch in the main loop.
+struct IntegerConstants {
+  uint32_t selectors[2];  ///< For permute_bytes: each row's bfloat16 or float32, as a float32.
+  uint32_t are_float16;
+  uint32_t has_zero_points;
+};
+
+template <class F, class T, bool kMayHaveZeroPoints>
+struct IntegerDecoder : VariableBlocksBase<F, IntegerConstants> {
+  using Base = VariableBlocksBase<F, IntegerConstants>;
+  using Base::p;
+
+  /// Where the rows' first scales and zero points lie in their strip of a scale tile.
+  struct RowState {
+    int scales_at, zero_points_at;
+  };
+  /// Both rows' scales, in one word unless they are float32, and both zero points, a byte each.
+  struct Staged {
+    uint32_t scales[2];
+    uint32_t zero_points;
+  };
+  /// Each has the first row in its low half.
+  struct Scale {
+    uint32_t multipliers, offsets;
+  };
+
+  static IntegerConstants constants_for(const Problem& problem) {
+    const QuantizedView& q = problem.w.quantized;
+    const bool are_wide = q.scale_dtype == DType::kFloat32;
+    return {{are_wide ? 0x3210U : 0x1044U, are_wide ? 0x7654U : 0x3244U},
+            q.scale_dtype == DType::kFloat16,
+            q.has_zero_points};
+  }
+
+  [[nodiscard]] NYBBLE_DEVICE RowState rows(const Work& /*work*/, int row, int /*first_tile*/) const {
+    row %= kStripRows;
+    return {p.layout.offset_of_scale(row, 0), p.layout.offset_of_zero_point(row, 0)};
+  }
+
+  [[nodiscard]] NYBBLE_DEVICE Staged read_step(const uint8_t* scales, int row, int step) const {
+    const int block = Base::block_of(p, step);
+    return read(scales,
+                scales + (p.layout.offset_of_zero_point(row, block) - p.layout.offset_of_scale(row, block)));
+  }
+
+  [[nodiscard]] NYBBLE_DEVICE Scale scale(Staged staged, RowState /*rows*/, int /*k_tile*/,
+                                          int /*step*/) const {
+    const float normalize = this->rescaling.normalize;
+    const float first = value_of(staged, Half::kLow) * normalize;
+    const float second = value_of(staged, Half::kHigh) * (kTakesOneStep ? normalize / 16 : normalize);
+    const uint32_t multipliers = round_pair<T>(first, second);
+    if constexpr (kTakesOneStep)
+      return {multipliers, scale_pairs<T>(multipliers, kSigns | kMiddle << 20 | kMiddle)};
+    const uint32_t negated =
+        kMayHaveZeroPoints ? widen_bytes<0>(staged.zero_points, kSigns >> 24) : kSigns | both_halves(kMiddle);
+    return {multipliers, kLift == 0 ? negated : scale_pairs<T>(negated, power_pair(kLift))};
+  }
+
+  NYBBLE_DEVICE void tile_scales(const uint8_t* tile, int row, RowState rows, int k_tile,
+                                 Scale (&scales)[kTileSteps]) const {
+    const uint8_t* strip = tile + row / kStripRows * p.layout.scale_strip_bytes;
+    this->fill_steps(scales, [&](int step) {
+      // A second block's pair of scales follows the first's, and `step` is 0 or 2.
+      const Staged staged =
+          read(strip + rows.scales_at + step * p.layout.scale_bytes, strip + rows.zero_points_at + step);
+      return scale(staged, rows, k_tile, step);
+    });
+  }
+
+  [[nodiscard]] NYBBLE_DEVICE Chunk operand(const Chunk* codes, int word, Scale scale) const {
+    Chunk pairs = placed(codes, word);
+    NYBBLE_UNROLL
+    for (int pair = 0; pair < 4; ++pair) {
+      const auto row = static_cast<Half>(pair % 2);
+      const uint32_t multiplier = broadcast(scale.multipliers, row);
+      const uint32_t offset = broadcast(scale.offsets, row);
+      const uint32_t lift = power_pair(F::kBits == 4 && row == Half::kHigh ? kLift - 4 : kLift);
+      uint32_t& bits = pairs.word[pair];
+      bits = kTakesOneStep ? multiply_add_pairs<T>(bits, multiplier, offset)
+                           : multiply_pairs<T>(multiply_add_pairs<T>(bits, lift, offset), multiplier);
+    }
+    return pairs;
+  }
+
+ private:
+  static constexpr uint32_t kSigns = 0x80008000;
+  static constexpr uint32_t kMiddle = 1U << (F::kBits - 1);  ///< The zero point of a symmetric weight.
+  static constexpr int kLift = integer_lift({kIsBf16<T>});
+  /// A power of two times the scale is exact, so that one fused step can subtract and scale.
+  static constexpr bool kTakesOneStep = F::kBits == 4 && !kMayHaveZeroPoints && kLift == 0;
+
+  static constexpr uint32_t power_pair(int exponent) {
+    constexpr NarrowType kType{kIsBf16<T>};
+    return both_halves(exponent + kType.bias) << kType.mantissa_bits;
+  }
+
+  [[nodiscard]] NYBBLE_DEVICE Staged read(const uint8_t* scales, const uint8_t* zero_points) const {
+    const bool has_zero_points =
+        kMayHaveZeroPoints && (F::kBits == 4 || this->constants.has_zero_points != 0);
+    return {{at<uint32_t>(scales), p.layout.scale_bytes == 4 ? at<uint32_t>(scales, 4) : 0},
+            has_zero_points ? at<uint16_t>(zero_points) : kMiddle * 0x0101};
+  }
+
+  [[nodiscard]] NYBBLE_DEVICE float value_of(const Staged& staged, Half row) const {
+    const IntegerConstants& how = this->constants;
+    const float narrow = widen<Float16>(staged.scales[0], row);
+    const float wide =
+        float_of(permute_bytes(staged.scales[0], staged.scales[1], how.selectors[static_cast<int>(row)]));
+    return how.are_float16 != 0 ? narrow : wide;
+  }
+
+  /// See Int4Word.
+  static NYBBLE_DEVICE Chunk placed(const Chunk* codes, int word) {
+    const uint32_t near = codes[0].word[word];
+    const uint32_t far = F::kBits == 4 ? near >> 8 : codes[Base::kChunks - 1].word[word];
+    if constexpr (F::kBits == 4)
+      return {{near & 0x000F000F, near & 0x00F000F0, far & 0x000F000F, far & 0x00F000F0}};
+    return {{widen_bytes<0>(near), widen_bytes<1>(near), widen_bytes<0>(far), widen_bytes<1>(far)}};
+  }
+
+  /// Bytes `2 * kPair` and the next, each in the low bits of a half whose other byte is `top`.
+  template <int kPair>
+  static NYBBLE_DEVICE uint32_t widen_bytes(uint32_t word, uint32_t top = 0) {
+    return permute_bytes(word, top, 0x4140 + 0x0202 * kPair);
+  }
+};
+
+template <class T>
+struct Decoder<Decoding::kInt4, T> : IntegerDecoder<Int4, T, false> {};
+
+template <class T>
+struct Decoder<Decoding::kAsymmetricInt4, T> : IntegerDecoder<Int4, T, true> {};
+
+template <class T>
+struct Decoder<Decoding::kInt8, T> : IntegerDecoder<Int8, T, true> {};
+
+}  // namespace nybble::gpu
