@@ -15,6 +15,7 @@ using Checkpoint = std::map<std::string, std::variant<Tensor, QuantizedTensor>, 
 struct LoadOptions {
   /// Map the files instead of reading them, for a model larger than memory. Tensors are then copy-on-write
   /// views, read when first touched, and need not be aligned. The files must not change while they live.
+  /// Parts that the files hold in another layout than nybble's, as GPTQ's and AWQ's do, are read at once.
   bool mmap = false;
 };
 

@@ -8,6 +8,7 @@
 
 #include "checkpoint/files/file.hpp"
 #include "checkpoint/files/json.hpp"
+#include "checkpoint/model.hpp"
 #include "checkpoint/store.hpp"
 #include "formats/block_formats.hpp"
 #include "models/choice.hpp"
@@ -18,13 +19,22 @@
 namespace nybble::python {
 namespace {
 
-/// Each value is a tensor, or the fields of a QuantizedTensor.
+/// Each value is a tensor, or the fields of a QuantizedTensor. If a layer must be repacked, it is the fields of
+/// its outline, and a function that returns its real ones.
 nb::dict load_checkpoint(const std::filesystem::path& path, bool mmap) {
   nb::dict values;
-  for (const auto& [name, value] : run_on({}, [&](const Context&) { return load(path, {.mmap = mmap}); })) {
-    const auto* tensor = std::get_if<Tensor>(&value);
-    values[nb::cast(name)] = tensor != nullptr ? from_tensor(*tensor)
-                                               : nb::object(from_quantized(std::get<QuantizedTensor>(value)));
+  const auto [dense, layers] = run_on({}, [&](const Context&) { return checkpoint::load_lazily(path, {.mmap = mmap}); });
+  for (const auto& [name, tensor] : dense) values[nb::cast(name)] = from_tensor(tensor);
+  for (const auto& [name, layer] : layers) {
+    if (!layer.repack) {
+      values[nb::cast(name)] = from_quantized(layer.weight);
+      continue;
+    }
+    // Not `loaded`: releasing pages would undo what the user has written to the tensors beside them.
+    const auto read = [repack = layer.repack] {
+      return from_quantized(run_on({}, [&](const Context&) { return repack(); }));
+    };
+    values[nb::cast(name)] = nb::make_tuple(from_quantized(layer.weight, true), nb::cpp_function(read));
   }
   return values;
 }
@@ -40,7 +50,7 @@ nb::object while_unchanged(const std::vector<std::filesystem::path>& files, cons
 }
 
 /// The tensors that stand for the `quantized` layers, the quantization config, and notes for the user.
-nb::tuple store_layers(const nb::dict& quantized, const nb::dict& dense, std::string_view config) {
+nb::tuple store_layers(const nb::dict& quantized, const nb::dict& dense, std::string_view config, std::string_view dialect) {
   Checkpoint model;
   for (const auto& [key, q] : quantized) {
     const auto name = nb::cast<std::string>(key);
@@ -50,7 +60,7 @@ nb::tuple store_layers(const nb::dict& quantized, const nb::dict& dense, std::st
     const auto name = nb::cast<std::string>(key);
     model[name] = to_outline(name, tensor);
   }
-  const checkpoint::StoredModel stored = checkpoint::store_model(model, config);
+  const checkpoint::StoredModel stored = checkpoint::store_model(model, config, dialect);
   nb::dict tensors;
   for (const auto& [name, tensor] : stored.tensors) {
     if (!dense.contains(name)) tensors[nb::cast(name)] = from_tensor(tensor);
@@ -91,6 +101,14 @@ nb::list choose_layers(const std::vector<std::tuple<std::string, Shape, std::str
   return verdicts;
 }
 
+int64_t usual_group_size(std::string_view format, const std::vector<std::tuple<std::string, Shape>>& parameters,
+                         std::string_view config) {
+  std::vector<models::Candidate> candidates;
+  candidates.reserve(parameters.size());
+  for (const auto& [name, shape] : parameters) candidates.push_back({name, shape});
+  return models::usual_group_size(parse_format(format), candidates, architecture_of(config));
+}
+
 /// The global scale of each matrix of fused layers, from the largest magnitudes in each layer.
 std::vector<float> shared_scales(const std::vector<std::vector<float>>& largest, bool divides) {
   models::SharedScale scale;
@@ -108,6 +126,7 @@ void define_checkpoints(nb::module_& module) {
   module.def("store", store_layers);
   module.def("matches", models::matches);
   module.def("choose_layers", choose_layers);
+  module.def("usual_group_size", usual_group_size);
   module.def("objection", objection);
   module.def("read_directly", read_directly);
   module.def("shared_scales", shared_scales);
@@ -118,9 +137,9 @@ void define_checkpoints(nb::module_& module) {
     const Format format = parse_format(name);
     return facts_of(format).has_global_scale && checkpoint::usual_dialect(format, {}).global_scale_divides;
   });
-  module.def("input_scale_name", [](std::string name, nb::handle q) {
-    return checkpoint::input_scale_name(
-        {.name = std::move(name), .weight = to_quantized("q", q, to_outline)});
+  module.def("input_names", [](std::string name, bool global_scale_divides) {
+    const checkpoint::Layer layer{.name = std::move(name), .weight = {.global_scale_divides = global_scale_divides}};
+    return std::vector{input_scale_name(layer), input_zero_point_name(layer)};
   });
   module.def("reason_to_keep", [](std::string_view name, const Shape& shape) {
     return models::reason_to_keep(name, shape, {});

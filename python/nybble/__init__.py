@@ -10,7 +10,8 @@ from . import _migration, _native, nn
 from ._core.ops import dequantize, gemm, grouped_linear, linear, quantize, silu_mul_quantize, unpack
 from ._core.slicing import concatenate, select, stack
 from ._core.slicing import slice as slice
-from ._core.tensors import PackedWeight, QuantizedTensor, load, pack
+from ._core.checkpoints import load
+from ._core.tensors import PackedWeight, QuantizedTensor, pack
 from ._lora import merge_lora
 from ._models.footprint import Footprint, footprint
 from ._quantize_model import pack_like_state_dict as pack_like_state_dict  # Pickles of a model name it.

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 
 from ._models import hosts
-from ._models.choice import choose_groups
+from ._models.choice import choose_groups, with_usual_groups
 from ._models.footprint import footprint
 from ._models.quantize import install, largest_magnitudes, quantize_group
 from ._models.slots import find_slots, slot_of
@@ -56,6 +56,7 @@ def quantize_model(model: Model, format: str, *, skip: str | Iterable[str] = (),
     register_hosts()
     facts = hosts.describe(model)
     slots = find_slots(model, facts)
+    options = with_usual_groups(slots, facts, format, options)
     groups = choose_groups(model, slots, facts, format, patterns, options)
     if not groups:
         raise ValueError(

@@ -5,16 +5,21 @@ add_library(nybble_checkpoint OBJECT
   commands/output.cpp
   commands/quantize_model.cpp
   dialect.cpp
+  dialects/awq.cpp
   dialects/bitsandbytes.cpp
   dialects/blocks.cpp
   dialects/comfyui.cpp
   dialects/common.cpp
+  dialects/compressed_integers.cpp
   dialects/compressed_tensors.cpp
   dialects/deepseek.cpp
   dialects/gpt_oss.cpp
   dialects/gptq.cpp
+  dialects/integers.cpp
   dialects/modelopt.cpp
   dialects/patterns.cpp
+  dialects/qweight.cpp
+  dialects/qweight_config.cpp
   files/file.cpp
   files/folder.cpp
   files/json.cpp
@@ -28,12 +33,12 @@ add_library(nybble_checkpoint OBJECT
   model.cpp
   readers.cpp
   schemes.cpp
-  store.cpp
-  views.cpp)
+  store.cpp)
 set_target_properties(nybble_checkpoint PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0
   UNITY_BUILD_CODE_BEFORE_INCLUDE "// NOLINTNEXTLINE(bugprone-suspicious-include)")
 target_compile_options(nybble_checkpoint PRIVATE -Og)
 target_link_libraries(nybble_checkpoint PRIVATE nybble_settings nlohmann_json::nlohmann_json)
 
-target_sources(nybble_internal PRIVATE commands/chunks.cpp health.cpp $<TARGET_OBJECTS:nybble_checkpoint>)
+target_sources(nybble_internal PRIVATE commands/chunks.cpp dialects/words.cpp health.cpp views.cpp
+  $<TARGET_OBJECTS:nybble_checkpoint>)
 target_link_libraries(nybble_internal PUBLIC nlohmann_json::nlohmann_json)

@@ -10,12 +10,15 @@ namespace nybble::checkpoint {
 Layer Layer::loaded() const {
   Layer layer = *this;
   if (repack) layer.weight = repack();
+  for (const Tensor& part : repacked_from) release_pages(part);
   layer.repack = nullptr;
+  layer.repacked_from.clear();
+  layer.stored_scales.reset();
   return layer;
 }
 
 const Scheme& Parts::scheme_of(const std::string& layer, Format format) const {
-  return schemes_.of(module_of(layer), code_bits(format));
+  return schemes_.of(module_of(layer), format);
 }
 
 const Tensor* Parts::find(const std::string& name) const {
@@ -67,6 +70,11 @@ std::string input_scale_name(const Layer& layer) {
   const std::string module = module_of(layer.name);
   return module + (module == layer.name ? "_" : ".") +
          (layer.weight.global_scale_divides ? "input_global_scale" : "input_scale");
+}
+
+std::string input_zero_point_name(const Layer& layer) {
+  const std::string module = module_of(layer.name);
+  return module + (module == layer.name ? "_" : ".") + "input_zero_point";
 }
 
 }  // namespace nybble::checkpoint

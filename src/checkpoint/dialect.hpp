@@ -24,6 +24,12 @@ struct ModelFiles;
 inline constexpr const char* kHeaderConfigKey = "quantization_config";
 inline constexpr const char* kLayerMarkersKey = "_quantization_metadata";
 
+/// Something wrong with one tensor.
+struct Fault {
+  std::string tensor;
+  std::string cause;  ///< Follows the tensor's name in a sentence.
+};
+
 /// A quantized layer, whatever its dialect.
 struct Layer {
   std::string name;                ///< Of the parameter that it replaces.
@@ -31,21 +37,23 @@ struct Layer {
   DType dtype = DType::kBFloat16;  ///< Of the weight before it was quantized, where that is known.
   /// The calibrated scale of its activations. It divides if the weight's global scale does.
   std::optional<Tensor> input_scale;
-  bool dynamic_inputs = false;  ///< Whether its activations are quantized without calibration.
-  bool wider_inputs = false;    ///< Whether `input_scale` is for activations of more bits than its codes.
+  std::optional<Tensor> input_zero_point;  ///< Beside that, for asymmetric integers.
+  bool dynamic_inputs = false;     ///< Whether its activations are quantized without calibration.
+  bool asymmetric_inputs = false;  ///< Whether they have zero points.
+  bool other_inputs = false;       ///< Whether they are in a format that no new config pairs with its own.
   const Dialect* dialect = nullptr;  ///< The one that it was read from.
   /// Set if the files hold a part in another layout than nybble's. That part of `weight` then has no memory,
   /// and this computes the whole weight, so that a command need hold only one layer at a time.
   std::function<QuantizedTensor()> repack;
+  std::vector<Tensor> repacked_from;    ///< The files' tensors, if there is `repack`.
+  std::optional<Tensor> stored_scales;  ///< In the files' layout, if `weight.scales` has no memory.
+  std::vector<Fault> hazards;           ///< What nybble reads rightly, but other engines would not.
 
-  /// This layer with memory behind every part.
+  /// Every value that a block scale has, without repacking. It may be nested or swizzled as the weight says.
+  [[nodiscard]] const Tensor& scale_values() const { return stored_scales ? *stored_scales : weight.scales; }
+
+  /// This layer with memory behind every part. It releases the pages that it was repacked from.
   [[nodiscard]] Layer loaded() const;
-};
-
-/// Something wrong with one tensor.
-struct Fault {
-  std::string tensor;
-  std::string cause;  ///< Follows the tensor's name in a sentence.
 };
 
 /// Hands a model's tensors to the adapter that reads one layer. `take` and `refuse` throw a Fault.
@@ -58,6 +66,7 @@ class Parts {
   [[nodiscard]] std::string_view method() const { return method_; }
   /// What the config says of the parameter `layer`, if it is stored in `format`.
   [[nodiscard]] const Scheme& scheme_of(const std::string& layer, Format format) const;
+  [[nodiscard]] const QweightConfig& qweight_config() const { return schemes_.qweight_config(); }
   [[nodiscard]] bool has_metadata(std::string_view key) const { return contents_.metadata.contains(key); }
   [[nodiscard]] const Tensors& tensors() const { return contents_.tensors; }
   [[nodiscard]] const Tensor* find(const std::string& name) const;
@@ -90,6 +99,9 @@ struct Dialect {
   bool global_scale_divides = false;
   BlockSize fp8_block_size;     ///< The default.
   bool stacks_experts = false;  ///< Whether its readers want experts in one tensor.
+  bool has_float16_scales = false;  ///< Whether its readers compute with those, whatever the model's type.
+  /// The version of it that a model needs if any layer has zero points. Null if this one will do.
+  const Dialect* for_zero_points = nullptr;
 
   /// A scheme of its library that the config or the header names, and that nybble cannot run. Empty if there
   /// is none. May be null.
@@ -105,8 +117,14 @@ struct Dialect {
   /// The layer's tensors. Parts without memory give tensors of the same types and shapes.
   Tensors (*store)(const Layer& layer);
   nlohmann::json (*configure)(const Contents& contents);
+
+  [[nodiscard]] const Dialect& version_for(bool has_zero_points) const {
+    return has_zero_points && for_zero_points != nullptr ? *for_zero_points : *this;
+  }
 };
 
+extern const Dialect kAutoRound;
+extern const Dialect kAwq;
 extern const Dialect kBitsandbytes;
 extern const Dialect kComfyUi;
 extern const Dialect kCompressedTensors;
@@ -117,10 +135,10 @@ extern const Dialect kModelOpt;
 
 /// Those that nybble writes.
 inline constexpr std::array kDialects = {&kBitsandbytes, &kGptOss, &kDeepSeek, &kModelOpt,
-                                         &kCompressedTensors};
+                                         &kCompressedTensors, &kGptq, &kAwq};
 
 /// All of them. The first that reads a layer has it.
-inline constexpr std::array kReaders = {&kComfyUi,  &kGptq,     &kBitsandbytes,     &kGptOss,
+inline constexpr std::array kReaders = {&kComfyUi, &kAutoRound, &kAwq, &kGptq,     &kBitsandbytes,     &kGptOss,
                                         &kDeepSeek, &kModelOpt, &kCompressedTensors};
 
 const Dialect& parse_dialect(std::string_view name);
@@ -139,5 +157,6 @@ bool takes_input_scale(Format format);
 
 /// The name of the tensor that holds a layer's `input_scale`.
 std::string input_scale_name(const Layer& layer);
+std::string input_zero_point_name(const Layer& layer);
 
 }  // namespace nybble::checkpoint

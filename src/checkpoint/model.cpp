@@ -6,7 +6,6 @@
 #include "checkpoint/health.hpp"
 #include "checkpoint/leftovers.hpp"
 #include "core/shape.hpp"
-#include "nybble/checkpoint.hpp"
 
 namespace nybble::checkpoint {
 namespace {
@@ -32,7 +31,12 @@ void take_input_scale(Parts& parts, Layer& layer) {
   const Tensor* scale = parts.find(name);
   if (takes_input_scale(layer.weight.format) && scale != nullptr && is_floating(scale->dtype()))
     layer.input_scale = parts.take(name);
-  layer.wider_inputs = parts.scheme_of(layer.name, layer.weight.format).wider_inputs;
+  const Scheme& scheme = parts.scheme_of(layer.name, layer.weight.format);
+  layer.other_inputs = scheme.other_inputs;
+  layer.asymmetric_inputs = scheme.asymmetric_inputs;
+  const std::string zero_point = input_zero_point_name(layer);
+  if (layer.input_scale && has_integer_codes(layer.weight.format) && parts.find(zero_point) != nullptr)
+    layer.input_zero_point = parts.take(zero_point);
 }
 
 void check_input_scale(const Parts& parts, const Layer& layer) {
@@ -53,6 +57,10 @@ std::optional<Layer> read_layer(Parts& parts, const std::string& name, const Ten
       layer->dialect = dialect;
       if (layer->name != name && parts.find(layer->name) != nullptr) {
         Parts::refuse(name, text("stands for {:?}, which is there too", layer->name));
+      }
+      for (size_t i = 0; layer->repack && i < parts.taken().size(); ++i) {
+        layer->repacked_from.push_back(*parts.find(parts.taken()[i]));
+        release_pages(layer->repacked_from.back());
       }
       take_input_scale(parts, *layer);
       return layer;
@@ -165,6 +173,7 @@ Model read_model(ModelFiles files) {
   for (const auto& [name, layer] : model.layers) {
     for (const Fault& fault : faults_in_values(layer)) model.raise(fault);
     release_pages(layer.weight);
+    release_pages(layer.scale_values());
   }
   return model;
 }
@@ -176,15 +185,22 @@ Model read_model(const fs::path& path) {
   return model;
 }
 
+Loaded load_lazily(const fs::path& path, const LoadOptions& options) {
+  Model model = options.mmap ? read_model(path) : read_model(read_into_memory(open_model(path)));
+  for (const auto& [name, layer] : model.layers) {
+    if (layer.input_scale) model.dense[input_scale_name(layer)] = *layer.input_scale;
+    if (layer.input_zero_point) model.dense[input_zero_point_name(layer)] = *layer.input_zero_point;
+  }
+  return {std::move(model.dense), std::move(model.layers)};
+}
+
 }  // namespace nybble::checkpoint
 
 nybble::Checkpoint nybble::load(const std::filesystem::path& path, const LoadOptions& options) {
-  const checkpoint::Model model = options.mmap ? checkpoint::read_model(path)
-                                               : read_model(read_into_memory(checkpoint::open_model(path)));
-  Checkpoint result(model.dense.begin(), model.dense.end());
-  for (const auto& [name, layer] : model.layers) {
-    result[name] = layer.loaded().weight;
-    if (layer.input_scale) result[input_scale_name(layer)] = *layer.input_scale;
-  }
+  auto [dense, layers] = checkpoint::load_lazily(path, options);
+  Checkpoint result(dense.begin(), dense.end());
+  // Each layer's stored tensors are freed as it is repacked, so the model is never held twice.
+  for (auto layer = layers.begin(); layer != layers.end(); layer = layers.erase(layer))
+    result[layer->first] = layer->second.loaded().weight;
   return result;
 }

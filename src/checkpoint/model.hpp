@@ -7,6 +7,7 @@
 #include "checkpoint/dialect.hpp"
 #include "checkpoint/files/folder.hpp"
 #include "checkpoint/roles.hpp"
+#include "nybble/checkpoint.hpp"
 
 namespace nybble::checkpoint {
 
@@ -41,5 +42,13 @@ Model assemble(ModelFiles files);
 /// `assemble`. Throws if a layer has any fault, in its parts or in their values.
 Model read_model(ModelFiles files);
 Model read_model(const fs::path& path);
+
+struct Loaded {
+  Tensors dense;
+  ByName<Layer> layers;
+};
+
+/// What `load` returns, before any layer is repacked.
+Loaded load_lazily(const fs::path& path, const LoadOptions& options);
 
 }  // namespace nybble::checkpoint

@@ -11,11 +11,16 @@ namespace {
 
 /// Whether any run of the weight's rows, with the same run of each other part, is a weight too.
 bool has_only_row_parts(const QuantizedTensor& q) {
-  return !q.global_scale && q.block_size.rows == 1 && blocking_of(q.format) != Blocking::kFlat;
+  return !q.global_scale && !has_integer_codes(q.format) && q.block_size.rows == 1 && blocking_of(q.format) != Blocking::kFlat;
 }
 
 /// transformers decodes the experts of most families into one stack, with code of its own.
-std::string_view trouble_with_expert(const QuantizedTensor& q, const Dialect& dialect) {
+std::string_view trouble_with_expert(const Layer& layer, const Dialect& dialect) {
+  const QuantizedTensor& q = layer.weight;
+  if (has_integer_codes(q.format)) {
+    const bool is_plain = !q.zero_points && !layer.input_scale && !layer.dynamic_inputs;
+    return is_plain ? "" : "misreads experts with zero points or quantized activations";
+  }
   if (&dialect == &kBitsandbytes || q.global_scale) return "misreads experts in this format and dialect";
   // For codes of 8 bits, that code multiplies by the stored scales as they lie.
   const bool has_blocks = q.block_size.cols != BlockSize::kWhole;
@@ -27,6 +32,8 @@ std::string_view trouble_with_expert(const QuantizedTensor& q, const Dialect& di
 std::string_view trouble_with(const Layer& layer, const Dialect& dialect, const Architecture& architecture,
                               bool has_dense_experts) {
   if (&dialect == &kModelOpt) return "does not read the modelopt dialect";
+  // It hands these to GPTQModel.
+  if (dialect.method == kGptq.method || &dialect == &kAwq) return {};
   if (layer.weight.shape.size() == 3) {
     if (!dialect.stacks_experts) return "has no layout for these stacked experts";
     return architecture.model_type == "gpt_oss" ? "" : "reads this dialect only for gpt-oss";
@@ -46,9 +53,9 @@ std::string_view trouble_with(const Layer& layer, const Dialect& dialect, const 
       return "decodes this model only to bfloat16";
   }
   if (architecture.unstacks_experts && &dialect != &kDeepSeek) return {};
-  if (has_dense_experts && &dialect == &kCompressedTensors && code_bits(format) == 4)
-    return "drops unquantized experts from a model with layers of 4 bits";
-  return experts_holding(module).empty() ? "" : trouble_with_expert(layer.weight, dialect);
+  if (has_dense_experts && &dialect == &kCompressedTensors && (code_bits(format) == 4 || has_integer_codes(format)))
+    return "drops unquantized experts from a model with layers of 4 bits or of integers";
+  return experts_holding(module).empty() ? "" : trouble_with_expert(layer, dialect);
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "checkpoint/files/json.hpp"
+#include "formats/block_formats.hpp"
 
 namespace nybble::checkpoint {
 namespace {
@@ -19,9 +20,20 @@ void allow_block(Scheme& scheme, const Json& value) {
     allow_block(scheme, (*sizes)[0], (*sizes)[1]);
 }
 
+void add_integer_settings(Scheme& scheme, const Json& weights, const Json& inputs) {
+  scheme.is_stated = true;
+  scheme.may_have_zero_points = scheme.needs_zero_points = member(weights, "symmetric") == false;
+  const Json& order = member(weights, "actorder");
+  scheme.needs_group_index = order == "group" || order == "dynamic" || order == true;
+  scheme.asymmetric_inputs = member(inputs, "symmetric") == false;
+  const bool is_w8a8 =
+      member(weights, "num_bits") == 8 && member(inputs, "num_bits") == 8 && member(inputs, "type") == "int";
+  scheme.other_inputs = inputs.is_object() && !is_w8a8;
+}
+
 }  // namespace
 
-Schemes::Schemes(const Json& quantization) {
+Schemes::Schemes(const Json& quantization) : qweight_config_(quantization) {
   const Json& groups = member(quantization, "config_groups");
   for (const Json& group : groups) add_group(group);
   if (const Json& layers = member(quantization, "quantized_layers"); layers.is_object()) {
@@ -35,24 +47,34 @@ Schemes::Schemes(const Json& quantization) {
   // These are embeddings, which have one scale whatever blocks the linear layers have.
   if (!member(quantization, "modules_to_convert").empty())
     fp8.blocks.emplace(BlockSize::kWhole, BlockSize::kWhole);
-  if (fp8.calibrated_inputs || !fp8.leaves_blocks_open) add(8, "", fp8);
+  if (fp8.calibrated_inputs || !fp8.leaves_blocks_open) add(Codes::kFloat8, "", fp8);
 }
 
-const Scheme& Schemes::of(const std::string& module, int code_bits) const {
+Schemes::Codes Schemes::codes_of(bool is_integer, int bits) {
+  if (is_integer) return bits == 4 ? Codes::kInt4 : Codes::kInt8;
+  return bits == 4 ? Codes::kFloat4 : Codes::kFloat8;
+}
+
+const Scheme& Schemes::of(const std::string& module, Format format) const {
   static const Scheme kUnstated;
-  auto found = schemes_.find({code_bits, module});
-  if (found == schemes_.end()) found = schemes_.find({code_bits, ""});
+  const Codes codes = codes_of(has_integer_codes(format), code_bits(format));
+  auto found = schemes_.find({codes, module});
+  if (found == schemes_.end()) found = schemes_.find({codes, ""});
   return found == schemes_.end() ? kUnstated : found->second;
 }
 
-void Schemes::add(int code_bits, const std::string& module, const Scheme& group) {
-  if (!module.empty()) add(code_bits, "", group);
-  Scheme& all = schemes_.try_emplace({code_bits, module}, group).first->second;
+void Schemes::add(Codes codes, const std::string& module, const Scheme& group) {
+  if (!module.empty()) add(codes, "", group);
+  Scheme& all = schemes_.try_emplace({codes, module}, group).first->second;
   all.blocks.insert(group.blocks.begin(), group.blocks.end());
   all.leaves_blocks_open |= group.leaves_blocks_open;
   all.dynamic_inputs |= group.dynamic_inputs;
   all.calibrated_inputs &= group.calibrated_inputs;
-  all.wider_inputs |= group.wider_inputs;
+  all.asymmetric_inputs |= group.asymmetric_inputs;
+  all.other_inputs |= group.other_inputs;
+  all.may_have_zero_points |= group.may_have_zero_points;
+  all.needs_zero_points &= group.needs_zero_points;
+  all.needs_group_index &= group.needs_group_index;
 }
 
 /// An entry of `config_groups`, as compressed-tensors and ModelOpt write them.
@@ -64,7 +86,9 @@ void Schemes::add_group(const Json& group) {
   const bool dynamic = member(inputs, "dynamic") == true;
   Scheme scheme{.dynamic_inputs = dynamic,
                 .calibrated_inputs = inputs.is_object() && !dynamic,
-                .wider_inputs = bits == 4 && member(inputs, "num_bits") == 8};
+                .other_inputs = bits == 4 && member(inputs, "num_bits") == 8};
+  const bool is_integer = member(weights, "type") == "int";
+  if (is_integer) add_integer_settings(scheme, weights, inputs);
   if (member(weights, "strategy") == "tensor") {
     allow_block(scheme, BlockSize::kWhole, BlockSize::kWhole);
   } else if (member(weights, "strategy") == "channel") {
@@ -73,17 +97,17 @@ void Schemes::add_group(const Json& group) {
     allow_block(scheme, member(weights, "block_structure"));
     allow_block(scheme, Json::array({1, member(weights, "group_size")}));
   }
-  add(bits, "", scheme);
-  for (const Json& target : member(group, "targets")) add(bits, string_of(target), scheme);
+  add(codes_of(is_integer, bits), "", scheme);
+  for (const Json& target : member(group, "targets")) add(codes_of(is_integer, bits), string_of(target), scheme);
 }
 
 /// ModelOpt's own description of a model, or of one layer in a model of mixed precision.
 void Schemes::add_algorithm(const std::string& module, const Json& fields) {
   const std::string algorithm = string_of(member(fields, "quant_algo"));
   if (algorithm.find("FP4") == std::string::npos) return;
-  Scheme scheme{.wider_inputs = algorithm.starts_with("W4A8")};
+  Scheme scheme{.other_inputs = algorithm.starts_with("W4A8")};
   allow_block(scheme, Json::array({1, member(fields, "group_size")}));
-  add(4, module, scheme);
+  add(Codes::kFloat4, module, scheme);
 }
 
 }  // namespace nybble::checkpoint

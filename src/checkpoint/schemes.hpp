@@ -8,6 +8,7 @@
 #include <set>
 #include <string>
 
+#include "checkpoint/dialects/qweight_config.hpp"
 #include "nybble/quantized.hpp"
 
 namespace nybble::checkpoint {
@@ -20,22 +21,36 @@ struct Scheme {
   bool leaves_blocks_open = true;  ///< Whether there is no group, or one that names no block size.
   bool dynamic_inputs = false;     ///< Whether any quantizes activations without calibration.
   bool calibrated_inputs = false;  ///< Whether all of them need a stored scale for activations.
-  bool wider_inputs = false;       ///< Whether any gives activations more bits than weights, as W4A8 does.
+  bool asymmetric_inputs = false;  ///< Whether any gives activations zero points.
+  bool other_inputs = false;       ///< Whether any gives activations another format than weights, as W4A8 does.
+
+  // For integers.
+  bool is_stated = false;  ///< Whether there is a group at all.
+  bool may_have_zero_points = false;  ///< Whether any is asymmetric.
+  bool needs_zero_points = false;     ///< Whether all are.
+  bool needs_group_index = false;     ///< Whether all reorder the columns.
 };
 
 class Schemes {
  public:
   explicit Schemes(const nlohmann::json& quantization);
 
-  /// From the groups that list `module` by name. If none does, from all groups with codes of this size:
+  /// From the groups that list `module` by name. If none does, from all groups with codes of this size and kind:
   /// their patterns and class names can be matched only against a running model.
-  [[nodiscard]] const Scheme& of(const std::string& module, int code_bits) const;
+  [[nodiscard]] const Scheme& of(const std::string& module, Format format) const;
+
+  [[nodiscard]] const QweightConfig& qweight_config() const { return qweight_config_; }
 
  private:
-  /// By code size and module. The empty name stands for all modules.
-  std::map<std::pair<int, std::string>, Scheme> schemes_;
+  /// What a config can tell apart without a layer's tensors.
+  enum class Codes : uint8_t { kFloat4, kFloat8, kInt4, kInt8 };
 
-  void add(int code_bits, const std::string& module, const Scheme& group);
+  /// By codes and module. The empty name stands for all modules.
+  std::map<std::pair<Codes, std::string>, Scheme> schemes_;
+  QweightConfig qweight_config_;
+
+  static Codes codes_of(bool is_integer, int bits);
+  void add(Codes codes, const std::string& module, const Scheme& group);
   void add_group(const nlohmann::json& group);
   void add_algorithm(const std::string& module, const nlohmann::json& fields);
 };

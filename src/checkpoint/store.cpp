@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <set>
 
-#include "checkpoint/dialects/common.hpp"
+#include "checkpoint/dialects/integers.hpp"
 #include "checkpoint/health.hpp"
 #include "checkpoint/leftovers.hpp"
 #include "checkpoint/readers.hpp"
@@ -20,17 +20,41 @@ void merge_equal_global_scales(QuantizedTensor& q) {
   if (values.size() == 1) q.global_scale = float_tensor({*values.begin()}, {});
 }
 
+/// Scales that float16 would round keep their type. Readers round them as they load, but nothing is lost.
+Layer with_float16_scales_if_exact(Layer layer) {
+  if (!has_integer_codes(layer.weight.format)) return layer;
+  if (const std::optional<Tensor> narrow = as_float16(layer.scale_values())) {
+    Tensor& scales = layer.weight.scales;
+    scales = layer.stored_scales ? Tensor(nullptr, DType::kFloat16, scales.shape()) : *narrow;
+  }
+  return layer;
+}
+
+/// The usual one for the layers' format, unless only GPTQ can hold them, as with act-order.
+const Dialect& dialect_for(const std::vector<Layer>& layers, const Architecture& architecture) {
+  const bool only_stacks =
+      std::ranges::all_of(layers, [](const Layer& layer) { return layer.weight.shape.size() == 3; });
+  const Dialect& usual = usual_dialect(layers[0].weight.format, only_stacks ? architecture.model_type : "");
+  const bool needs_gptq = std::ranges::any_of(layers, [&](const Layer& layer) {
+    return has_integer_codes(layer.weight.format) && !usual.objection(layer.weight).empty();
+  });
+  return needs_gptq ? kGptq : usual;
+}
+
 }  // namespace
 
-std::vector<Layer> layers_to_store(const Layer& layer, const Dialect& dialect,
+std::vector<Layer> layers_to_store(const Layer& given, const Dialect& dialect,
                                    const Architecture& architecture) {
+  const Layer layer = dialect.has_float16_scales ? with_float16_scales_if_exact(given) : given;
   std::vector<Layer> layers;
   if (!dialect.stacks_experts && !layer.input_scale) {
     for (const ExpertSlice& slice : expert_slices(layer.name, layer.weight.shape, architecture)) {
       layers.push_back({.name = slice.name,
                         .weight = rows_of(layer.weight, range_of(slice)),
                         .dtype = layer.dtype,
-                        .dynamic_inputs = layer.dynamic_inputs});
+                        .dynamic_inputs = layer.dynamic_inputs,
+                        .asymmetric_inputs = layer.asymmetric_inputs,
+                        .other_inputs = layer.other_inputs});
     }
   }
   if (layers.empty()) layers.push_back(layer);
@@ -71,6 +95,16 @@ Json quantization_config(const Dialect& dialect, std::span<const Layer> layers, 
   return dialect.configure({layers, {modules.begin(), modules.end()}, architecture});
 }
 
+Json cache_settings(const Json& old_config, const Dialect& dialect) {
+  Json settings = Json::object();
+  if (const Json cache = modelopt_cache_algorithm(old_config); &dialect == &kModelOpt && !cache.is_null())
+    settings["kv_cache_quant_algo"] = cache;
+  if (const Json& cache = member(old_config, "kv_cache_scheme");
+      &dialect == &kCompressedTensors && member(old_config, "quant_method") == dialect.method && !cache.is_null())
+    settings["kv_cache_scheme"] = cache;
+  return settings;
+}
+
 StoredModel store_model(const Checkpoint& model, std::string_view config, std::string_view dialect) {
   const Json fields = parse_python_object(config, "config.json");
   const Architecture architecture(fields);
@@ -93,11 +127,10 @@ StoredModel store_model(const Checkpoint& model, std::string_view config, std::s
     whole_layers.push_back(layer);
   }
   if (whole_layers.empty()) fail("save: the model has no quantized layer");
-  const bool only_stacks =
-      std::ranges::all_of(whole_layers, [](const Layer& layer) { return layer.weight.shape.size() == 3; });
-  const Dialect& chosen = dialect.empty() ? usual_dialect(whole_layers[0].weight.format,
-                                                          only_stacks ? architecture.model_type : "")
-                                          : parse_dialect(dialect);
+  const bool has_zero_points =
+      std::ranges::any_of(whole_layers, [](const Layer& layer) { return layer.weight.zero_points.has_value(); });
+  const Dialect& chosen =
+      (dialect.empty() ? dialect_for(whole_layers, architecture) : parse_dialect(dialect)).version_for(has_zero_points);
   std::vector<Layer> layers;
   for (const Layer& layer : whole_layers) {
     std::ranges::move(layers_to_store(layer, chosen, architecture), std::back_inserter(layers));

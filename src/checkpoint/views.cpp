@@ -16,6 +16,19 @@ Tensor float_tensor(const std::vector<float>& values, Shape shape) {
   return tensor;
 }
 
+Tensor rounded_to(const Tensor& values, DType dtype) {
+  const Tensor wide = widened(values);
+  Tensor result = Tensor::empty(dtype, values.shape());
+  for (int64_t i = 0; i < wide.numel(); ++i) store_float(result.data(), dtype, i, wide.data<float>()[i]);
+  return result;
+}
+
+bool have_same_values(const Tensor& a, const Tensor& b) {
+  const Tensor first = widened(a);
+  const Tensor second = widened(b);
+  return std::equal(first.data<float>(), first.data<float>() + first.numel(), second.data<float>());
+}
+
 int64_t matrix_count(const Shape& shape) { return checked_numel(leading(shape, 2)); }
 
 int64_t row_count(const Shape& shape) { return shape.size() < 2 ? 1 : shape[shape.size() - 2]; }

@@ -13,6 +13,12 @@ namespace nybble::checkpoint {
 /// A float32 tensor that owns these values.
 Tensor float_tensor(const std::vector<float>& values, Shape shape);
 
+/// A copy of contiguous floating values in another floating type.
+Tensor rounded_to(const Tensor& values, DType dtype);
+
+/// Of contiguous floating tensors of one size.
+bool have_same_values(const Tensor& a, const Tensor& b);
+
 /// Rows of one matrix of a stack. A plain matrix is a stack of one.
 struct RowRange {
   int64_t matrix = 0;

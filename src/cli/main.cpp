@@ -72,7 +72,7 @@ BlockSize parse_block_size(std::string_view given) {
   const auto length = [&](std::string_view digits) {
     int32_t value = 0;
     if (std::from_chars(digits.begin(), digits.end(), value).ptr != digits.end() || value < 1) {
-      fail("--block-size is {:?}; give a length such as 64, or for fp8 128x128, row or tensor", given);
+      fail("--block-size is {:?}; give a length such as 64, row, tensor, or for fp8 128x128", given);
     }
     return value;
   };
@@ -105,15 +105,16 @@ void add_quantize(Command& command) {
         {{"scale_rule", name_of(recipe.options.scale_rule)}, {"device", name_of(recipe.device)}});
     return outcome;
   });
-  app.add_option("--format", given->format, "nvfp4, mxfp4, mxfp8, nf4, fp4 or fp8")->required();
+  app.add_option("--format", given->format, "nvfp4, mxfp4, mxfp8, nf4, fp4, fp8, int4 or int8")->required();
   app.add_option("--scale-rule", given->scale_rule,
                  "absmax, search, or for MX formats floor, ceil, even, rceil [the most accurate]");
-  app.add_option("--block-size", given->block_size,
-                 "nf4 and fp4: 32 to 4096 [64]. fp8: row, tensor or such as 128x128");
+  app.add_option("--block-size,--group-size", given->block_size,
+                 "nf4 and fp4: 32 to 4096 [64]. fp8: row, tensor or such as 128x128. int4 and int8: a multiple of 32, row or tensor [128 or less; row]");
+  app.add_flag("--symmetric,!--asymmetric", given->recipe.options.symmetric, "int4 and int8: whether to do without zero points [symmetric]");
   app.add_flag("--double-quant", given->recipe.options.double_quant,
                "nf4 and fp4: store the scales in 8 bits");
   app.add_option("--dialect", given->dialect,
-                 "compressed-tensors, modelopt, bitsandbytes, gpt-oss or deepseek [the format's usual one]");
+                 "compressed-tensors, modelopt, bitsandbytes, gpt-oss, deepseek, gptq or awq [the format's usual one]");
   app.add_option("--skip", given->recipe.skip,
                  "Leave layers as they are, such as layers.0 or 'mlp.*_proj'; may be repeated")
       ->allow_extra_args(false);

@@ -44,6 +44,8 @@ Json report_json(const Report& report) {
                               {"shape", layer.shape},
                               {"block_size", {layer.block_size.rows, layer.block_size.cols}},
                               {"double_quant", layer.double_quant},
+                              {"symmetric", !layer.has_zero_points},
+                              {"act_order", layer.has_act_order},
                               {"bytes", layer.bytes},
                               {"relative_error", error_json(layer.deviation)}});
   }

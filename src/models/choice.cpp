@@ -89,9 +89,29 @@ void choose_layers(std::span<Candidate> candidates, const Architecture& architec
   }
 }
 
+bool takes_any_rectangle(Format format) {
+  return blocking_of(format) == Blocking::kRectangles && facts_of(format).block_lengths.least == 0;
+}
+
+int64_t usual_group_size(Format format, std::span<const Candidate> candidates, const Architecture& architecture) {
+  const BlockLengths lengths = facts_of(format).block_lengths;
+  if (!has_integer_codes(format) || lengths.usual == 0) return 0;
+  std::map<int64_t, double, std::greater<>> weights_in_whole_groups;
+  for (int64_t size = lengths.least; size <= lengths.usual; size *= 2) weights_in_whole_groups[size] = 0;
+  for (const Candidate& each : candidates) {
+    if (!reason_to_keep(each.name, each.shape, architecture).empty()) continue;
+    for (auto& [size, weights] : weights_in_whole_groups) {
+      if (each.shape.back() % size == 0) weights += static_cast<double>(checked_numel(each.shape));
+    }
+  }
+  // A twentieth of the weights in 16 bits costs about as much as halving the groups.
+  const double enough = 0.95 * weights_in_whole_groups.at(lengths.least);
+  return std::ranges::find_if(weights_in_whole_groups, [&](const auto& entry) { return entry.second >= enough; })->first;
+}
+
 std::string partial_blocks(const QuantizedTensor& outline) {
-  // Every reader lets a rectangle at the edge end short.
-  if (facts_of(outline.format).blocking == Blocking::kRectangles ||
+  // Every reader lets a rectangle end short at the edge.
+  if (takes_any_rectangle(outline.format) || outline.block_size.cols == BlockSize::kWhole ||
       outline.shape.back() % outline.block_size.cols == 0)
     return {};
   return text("its rows are not whole blocks of {}", outline.block_size.cols);

@@ -12,6 +12,7 @@ ScaleRule default_scale_rule(Format format) {
     case Format::kNvfp4:
     case Format::kNf4:
     case Format::kFp4:
+    case Format::kInt4:
       return ScaleRule::kSearch;
     case Format::kMxfp4:
       return ScaleRule::kEven;

@@ -10,6 +10,7 @@
 #include "checkpoint/model.hpp"
 #include "checkpoint/store.hpp"
 #include "core/shape.hpp"
+#include "formats/block_formats.hpp"
 #include "nybble/ops.hpp"
 
 extern "C" size_t LLVMFuzzerMutate(uint8_t* data, size_t size, size_t capacity);
@@ -36,9 +37,13 @@ void exercise(const Safetensors& file) {
     dequantize(layer.loaded().weight, DType::kFloat32, {.threads = 1});
     for (const Dialect* dialect : kDialects) {
       try {
-        const std::vector<Layer> layers = layers_to_store(layer, *dialect, model.architecture);
-        for (const Layer& each : layers) dialect->store(each);
-        dump(quantization_config(*dialect, layers, model.dense, model.architecture));
+        const Dialect& version = dialect->version_for(layer.weight.zero_points.has_value());
+        // `convert` plans with the layer as it was found, and writes it once it is loaded.
+        for (const Layer& form : {layer, layer.loaded()}) {
+          const std::vector<Layer> layers = layers_to_store(form, version, model.architecture);
+          for (const Layer& each : layers) version.store(each);
+          dump(quantization_config(version, layers, model.dense, model.architecture));
+        }
       } catch (const ArgumentError&) {  // NOLINT(bugprone-empty-catch): it cannot hold this layer.
       }
     }
@@ -51,19 +56,65 @@ Tensor zeros(DType dtype, const Shape& shape) {
   return tensor;
 }
 
-Safetensors sample(std::minstd_rand& random) {
+Tensor alternating_groups(const Shape& shape) {
+  Tensor groups = zeros(DType::kInt32, shape);
+  for (int64_t i = 0; i < groups.numel(); i += 2) groups.data<int32_t>()[i] = 1;
+  return groups;
+}
+
+QuantizedTensor sample_weight(std::minstd_rand& random, const Shape& shape) {
   constexpr std::array kFormats = {Format::kNvfp4, Format::kMxfp4, Format::kMxfp8, Format::kNf4,
-                                   Format::kFp8};
+                                   Format::kFp8,   Format::kInt4,  Format::kInt8};
   const Format format = kFormats.at(random() % kFormats.size());
-  const bool experts = random() % 2 == 0;
-  const QuantizeOptions options{
+  QuantizeOptions options{
       .block_size = format == Format::kFp8 && random() % 2 == 0 ? BlockSize{2, 16} : BlockSize{},
       .double_quant = format == Format::kNf4 && random() % 2 == 0};
-  Checkpoint model = {
-      {experts ? "m.experts.gate_up_proj" : "m.q_proj.weight",
-       quantize(zeros(DType::kBFloat16, experts ? Shape{2, 4, 64} : Shape{3, 64}), format, options)}};
+  if (has_integer_codes(format)) {
+    options.symmetric = random() % 2 == 0;
+    if (random() % 4 != 0) options.block_size = {1, 32};
+    if (options.block_size.cols == 32 && random() % 2 == 0)
+      options.group_index = alternating_groups(appended(leading(shape, 2), shape.back()));
+  }
+  return quantize(zeros(DType::kBFloat16, shape), format, options);
+}
+
+/// Layers in the layouts that nybble reads, but does not write from a model in memory.
+StoredModel foreign_sample(std::minstd_rand& random) {
+  const Tensor bytes = zeros(DType::kInt8, {8, 64});
+  switch (random() % 3) {
+    case 0:
+      return {{{"m.weight", bytes},
+               {"m.SCB", zeros(DType::kFloat32, {8})},
+               {"m.weight_format", zeros(DType::kUInt8, {})}},
+              R"({"quant_method":"bitsandbytes"})"};
+    case 1:
+      return {{{"m.weight", bytes},
+               {"m.weight_scale", zeros(DType::kFloat16, {8, 2})},
+               {"m.weight_zero_point", zeros(DType::kInt8, {8, 2})},
+               {"m.weight_g_idx", alternating_groups({64})}},
+              text(R"({{"quant_method":"compressed-tensors","config_groups":{{"g":{{"weights":)"
+                   R"({{"type":"int","num_bits":{},"symmetric":false,"group_size":32}}}}}}}})",
+                   random() % 2 == 0 ? 4 : 8)};
+    default:
+      return {{{"m.qweight", zeros(DType::kInt32, {8, 8})},
+               {"m.qzeros", zeros(DType::kInt32, {2, 1})},
+               {"m.scales", zeros(DType::kFloat16, {2, 8})}},
+              R"({"quant_method":"auto-round","packing_format":"auto_round:auto_gptq",)"
+              R"("extra_config":{"m":{"bits":4,"group_size":32}}})"};
+  }
+}
+
+StoredModel own_sample(std::minstd_rand& random) {
+  const bool experts = random() % 2 == 0;
+  const int64_t rows = random() % 2 == 0 ? 3 : 8;
+  Checkpoint model = {{experts ? "m.experts.gate_up_proj" : "m.q_proj.weight",
+                       sample_weight(random, experts ? Shape{2, 4, 64} : Shape{rows, 64})}};
   if (random() % 2 == 0) model["m.q_proj.input_scale"] = zeros(DType::kFloat32, {});
-  const StoredModel stored = store_model(model, "{}", kDialects.at(random() % kDialects.size())->name);
+  return store_model(model, "{}", kDialects.at(random() % kDialects.size())->name);
+}
+
+Safetensors sample(std::minstd_rand& random) {
+  const StoredModel stored = random() % 32 == 0 ? foreign_sample(random) : own_sample(random);
   const std::string config =
       text(R"({{"model_type":"qwen3_moe","quantization_config":{}}})", stored.quantization_config);
   return {.tensors = stored.tensors, .metadata = {{"config", config}}};

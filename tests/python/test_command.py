@@ -39,6 +39,10 @@ RECIPES = {
     "fp8": ("fp8", [], {}),
     "fp8-tensor": ("fp8", ["--block-size", "tensor"], {"block_size": (-1, -1)}),
     "fp8-block": ("fp8", ["--block-size", "128x128"], {"block_size": (128, 128)}),
+    "int4": ("int4", [], {}),
+    "int4-zeros": ("int4", ["--asymmetric", "--group-size", "32"], {"symmetric": False, "block_size": 32}),
+    "int8": ("int8", [], {}),
+    "int8-tensor": ("int8", ["--asymmetric", "--block-size", "tensor"], {"symmetric": False, "block_size": (-1, -1)}),
 }
 every_recipe = pytest.mark.parametrize(("format", "flags", "options"), RECIPES.values(), ids=RECIPES)
 
@@ -65,6 +69,8 @@ def test_streaming_gives_the_bits_of_one_call(tmp_path, device, format, flags, o
         ("mxfp4", "even"),
         ("mxfp8", "rceil"),
         ("fp8", "absmax"),
+        ("int4", "search"),
+        ("int8", "absmax"),
     ],
 )
 def test_the_default_rule(tmp_path, device, format, rule):

@@ -144,13 +144,12 @@ def test_convert_keeps_codes_and_block_scales(tmp_path, vectors, name):
 @pytest.mark.parametrize(
     ("config", "tensors", "words"),
     [
-        ({"quant_method": "gptq"}, {}, "gptq"),
-        ({"quant_method": "bitsandbytes", "load_in_8bit": True}, {}, "LLM.int8"),
+        ({"quant_method": "hqq"}, {}, "hqq"),
         ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, {}, "NVFP4_AWQ"),
-        ({"config_groups": {"g": {"weights": {"type": "int", "num_bits": 4}}}}, {}, '"int" with num_bits 4'),
+        ({"config_groups": {"g": {"weights": {"type": "int", "num_bits": 3}}}}, {}, '"int" with num_bits 3'),
         ({"transform_config": {"config_groups": {"u": {}}}}, {}, "transform_config"),
         (None, {"a.qweight": torch.int32}, "GPTQ"),
-        (None, {"a.weight_packed": torch.int32}, "pack-quantized"),
+        (None, {"a.weight_packed": torch.int32}, "weight_shape"),
         (None, {"a.weight": torch.int8, "a.weight_scale": torch.float32}, "int8"),
     ],
 )

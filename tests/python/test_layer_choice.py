@@ -29,7 +29,7 @@ def three_ways(original, folder, format, skip=()):
     ]
 
 
-@pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "mxfp8", "nf4", "fp4", "fp8"])
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "mxfp8", "nf4", "fp4", "fp8", "int4", "int8"])
 @pytest.mark.parametrize("build", [tiny_llama, lambda: tiny_experts("mixtral")], ids=["dense", "experts"])
 def test_every_route_gives_the_same_values(build, format, tmp_path):
     first, *others = three_ways(build().bfloat16(), tmp_path, format)

@@ -46,6 +46,11 @@ def assert_peer_reads(tmp_path, model, format, *flags, **save_options):
         "nf4",
         "nf4 --double-quant --skip layers.0.mlp --shard-size 50kB",
         "fp4 --block-size 128",
+        "int4",
+        "int4 --asymmetric --group-size 32 --skip layers.0.mlp",
+        "int8",
+        "int8 --asymmetric --group-size 64",
+        "int8 --asymmetric --group-size tensor",
     ],
 )
 @pytest.mark.parametrize("tied", [False, True])
@@ -78,13 +83,13 @@ def tiny_model(model_type, intermediate_size=96):
 
 
 @pytest.mark.parametrize(
-    "recipe", ["nvfp4", "mxfp4", "nf4", "fp8 --block-size 128x128", "fp8 --dialect deepseek"]
+    "recipe", ["nvfp4", "mxfp4", "nf4", "fp8 --block-size 128x128", "fp8 --dialect deepseek", "int4"]
 )
 def test_layers_that_are_not_whole_blocks(tmp_path, recipe):
     assert_peer_reads(tmp_path, tiny_model("llama", intermediate_size=200), *recipe.split())
 
 
-@pytest.mark.parametrize("format", ["mxfp4", "fp8"])
+@pytest.mark.parametrize("format", ["mxfp4", "fp8", "int4"])
 @pytest.mark.parametrize("stacked", [False, True])
 @pytest.mark.parametrize("model_type", ["qwen3_moe", "mixtral"])
 def test_experts(tmp_path, format, stacked, model_type):
@@ -109,6 +114,8 @@ def test_the_command_warns_of_experts_that_transformers_misreads(tmp_path, forma
         ("qwen3_moe", "mxfp8", "misreads experts"),
         ("qwen3_moe", "fp8 --block-size 32x32", "misreads experts"),
         ("qwen3_moe", "mxfp4 --skip experts", "drops unquantized experts"),
+        ("qwen3_moe", "int4 --asymmetric", "misreads experts"),
+        ("qwen3_moe", "int8 --skip experts", "drops unquantized experts"),
         ("falcon", "nf4", "this dialect"),
         ("llama", "nvfp4 --dialect modelopt", "modelopt"),
     ],
@@ -120,7 +127,7 @@ def test_the_command_says_what_transformers_cannot_read(tmp_path, model_type, re
     assert "nybble.from_pretrained" in note
 
 
-@pytest.mark.parametrize("recipe", ["fp8 --block-size tensor", "fp8 --skip experts", "mxfp8 --skip experts"])
+@pytest.mark.parametrize("recipe", ["fp8 --block-size tensor", "fp8 --skip experts", "mxfp8 --skip experts", "int8 --group-size 32"])
 def test_experts_beside_other_layers(tmp_path, recipe):
     assert_peer_reads(tmp_path, tiny_model("mixtral"), *recipe.split())
 

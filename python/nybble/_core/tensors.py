@@ -7,7 +7,6 @@ import dataclasses
 import functools
 import io
 import json
-import os
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn, ParamSpec, TypeAlias, TypeVar
@@ -351,19 +350,6 @@ def unpack(w: PackedWeight) -> QuantizedTensor:
     if w._native is None:
         return map_parts(w._outline, torch.empty_like)
     return unpacked(w._native, w._outline)
-
-
-def load(path: str | os.PathLike[str], *, mmap: bool = False) -> dict[str, Tensor | QuantizedTensor]:
-    """Reads a model's folder, or one safetensors file, in any dialect that nybble reads.
-
-    A quantized layer appears once, as [out, in] or [experts, out, in], under the name of the parameter that
-    it replaces. Values are on the CPU, and independent of the files.
-
-    With `mmap=True`, for a model larger than memory, values are read when first touched. Writing to one
-    still leaves its file alone, but the files must not change while the values are in use.
-    """
-    values = _native.load(path, mmap)
-    return {name: v if isinstance(v, Tensor) else QuantizedTensor(**v) for name, v in values.items()}
 
 
 torch.serialization.add_safe_globals([QuantizedTensor, PackedWeight])

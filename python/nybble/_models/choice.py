@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import math
 import warnings
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 
 from .. import _native
 from .._core.ops import quantize
+from .._core.tensors import rows_and_columns
 from .hosts import Facts
 from .slots import Slot
 
@@ -20,6 +22,15 @@ def _check_patterns(model: torch.nn.Module, skip: list[str]) -> None:
     for pattern in skip:
         if not any(_native.matches(pattern, name) for name in names):
             raise ValueError(f"`skip` has {pattern!r}, which matches nothing in the model")
+
+
+def with_usual_groups(
+    slots: dict[str, Slot], facts: Facts | None, format: str, options: dict[str, Any]
+) -> dict[str, Any]:
+    """`options`, with the group size that the command would choose, unless they have a `block_size`."""
+    shapes = [(name, slot.shape) for name, slot in slots.items()]
+    size = _native.usual_group_size(format, shapes, facts.config if facts else "{}")
+    return options | {"block_size": size} if size and options.get("block_size") is None else options
 
 
 def choose_groups(
@@ -41,7 +52,8 @@ def choose_groups(
 
     # A model that could go into a checkpoint keeps dense what the checkpoint could not hold. Any other model,
     # or one in a format that no checkpoint has, is saved as a state dict, which holds any weight.
-    suits_checkpoints = facts is not None and not objection((2, 4096, 4096))
+    block_length = max(rows_and_columns(options.get("block_size"))[1], 1)
+    suits_checkpoints = facts is not None and not objection((2, 4096, math.lcm(4096, block_length)))
 
     def obstacle(name: str) -> str:
         if name not in slots:

@@ -103,6 +103,22 @@ QuantizedTensor nested(const QuantizedTensor& plain, const Context& context) {
   return q;
 }
 
+/// `quantize`, with scales of the given type.
+QuantizedTensor quantized(const Tensor& values, Format format, QuantizeOptions options, DType scale_dtype,
+                          const Context& context) {
+  QuantizedTensor q = quantize(values, format, options, context);
+  if (q.scales.dtype() == scale_dtype) return q;
+  const Tensor rounded = rounded_to(q.scales.to({}, context), scale_dtype);
+  if (!have_same_values(rounded, q.scales.to({}, context))) {
+    options.scale_rule = ScaleRule::kAbsmax;
+    options.scales = rounded.to(values.device(), context);
+    options.zero_points = q.zero_points;
+    q = quantize(values, format, options, context);
+  }
+  q.scales = rounded;
+  return q;
+}
+
 }  // namespace
 
 Deviation deviation(const Tensor& original, const Tensor& values) {
@@ -129,21 +145,24 @@ std::vector<float> largest_magnitudes(const Tensor& weight, const Context& conte
 }
 
 QuantizedTensor quantize_in_chunks(const Tensor& weight, Format format, const QuantizeOptions& options,
-                                   Device device, const Context& context) {
+                                   DType scale_dtype, Device device, const Context& context) {
   QuantizeOptions plain = options;
   plain.double_quant = false;
-  QuantizedTensor q = allocated(outline("quantize", format, weight.shape(), weight.dtype(), plain));
+  QuantizedTensor q = allocated(outline("quantize", format, weight.shape(), scale_dtype, plain));
   q.global_scale = options.global_scale;
   const int64_t step = q.block_size.rows == BlockSize::kWhole ? row_count(q.shape) : row_step(q);
   map_chunks(weight, step, context, [&](RowRange range, const Context& own) {
     const QuantizedTensor target = rows_of(q, range);
     QuantizeOptions of_chunk = plain;
     if (target.global_scale) of_chunk.global_scale = target.global_scale->to(device, own);
-    const QuantizedTensor result = quantize(rows_of(weight, range).to(device, own), format, of_chunk, own);
-    for (const auto part : {&QuantizedTensor::codes, &QuantizedTensor::scales}) {
-      const Tensor bytes = (result.*part).to({}, own);
-      std::memcpy((target.*part).data(), bytes.data(), static_cast<size_t>(bytes.nbytes()));
-    }
+    const QuantizedTensor result =
+        quantized(rows_of(weight, range).to(device, own), format, of_chunk, target.scales.dtype(), own);
+    const auto copy = [&](const Tensor& from, const Tensor& to) {
+      std::memcpy(to.data(), from.to({}, own).data(), static_cast<size_t>(from.nbytes()));
+    };
+    copy(result.codes, target.codes);
+    copy(result.scales, target.scales);
+    if (result.zero_points && target.zero_points) copy(*result.zero_points, *target.zero_points);
     return range.count;
   });
   return options.double_quant ? nested(q, context) : q;

@@ -21,6 +21,8 @@ struct Report {
     Shape shape;
     BlockSize block_size;
     bool double_quant;
+    bool has_zero_points;
+    bool has_act_order;
     int64_t bytes;
     std::optional<Deviation> deviation;
   };
@@ -50,7 +52,7 @@ struct Destination {
 
 struct Recipe {
   Format format = Format::kNvfp4;
-  QuantizeOptions options;           ///< The block size, the scale rule and double quantization.
+  QuantizeOptions options;           ///< The block size, the scale rule, symmetry and double quantization.
   const Dialect* dialect = nullptr;  ///< Null: the usual one.
   std::vector<std::string> skip;     ///< Patterns for `matches`.
   Device device;

@@ -106,6 +106,7 @@ void plan_decoding(Output& output, const Model& model, const std::set<std::strin
 void plan_translation(Output& output, const Model& model, const Dialect& dialect) {
   for (const auto& entry : model.layers) {
     const std::vector<Layer> planned = layers_to_store(entry.second, dialect, model.architecture);
+    release_pages(entry.second.scale_values());
     // A stack is loaded once for all its experts, and each is let go when it has been written.
     const auto loaded = std::make_shared<std::vector<Layer>>();
     for (size_t i = 0; i < planned.size(); ++i) {
@@ -118,19 +119,26 @@ void plan_translation(Output& output, const Model& model, const Dialect& dialect
   }
 }
 
-/// Whether the source's config would describe the output too. It may say more than a new one would.
+/// Whether the source's config would describe the output too. It may say more than a new one would. Integers
+/// can be stored in several ways, of which the output may have another.
 bool keeps_config(const Model& model, const Dialect& dialect) {
   const Json& config = model.files.quantization;
   return member(config, "quant_method") == dialect.method && config.contains("config_groups") &&
-         std::ranges::all_of(model.layers, [&](const auto& entry) { return !entry.second.repack; });
+         std::ranges::all_of(model.layers, [&](const auto& entry) { return !entry.second.repack && !has_integer_codes(entry.second.weight.format); });
 }
 
-/// A new config can only say that activations have as many bits as weights, for which these scales are wrong.
-bool drop_scales_of_wider_inputs(Model& model) {
+/// A new config can only say that activations have the weights' format, and GPTQ's and AWQ's not even that.
+/// Returns whether any layer's activations are unquantized as a result.
+bool drop_other_inputs(Model& model, const Dialect& dialect) {
   bool any = false;
   for (auto& [name, layer] : model.layers) {
-    if (!layer.wider_inputs || !layer.input_scale) continue;
+    const bool is_integer = has_integer_codes(layer.weight.format);
+    const bool is_quantized = layer.input_scale || (is_integer && layer.dynamic_inputs);
+    const bool can_be_said = !layer.other_inputs && (!is_integer || &dialect == &kCompressedTensors);
+    if (!is_quantized || can_be_said) continue;
     layer.input_scale.reset();
+    layer.input_zero_point.reset();
+    layer.dynamic_inputs = false;
     any = true;
   }
   return any;
@@ -152,18 +160,20 @@ Report convert_model(const fs::path& source, const Destination& destination, con
     plan_decoding(output, model, recorded, context);
     return output.write(progress);
   }
+  dialect = &dialect->version_for(
+      std::ranges::any_of(model.layers, [](const auto& entry) { return entry.second.weight.zero_points.has_value(); }));
   const Json& old_config = model.files.quantization;
   if (keeps_config(model, *dialect)) {
     plan_translation(output, model, *dialect);
     return output.write(progress, old_config);
   }
-  if (drop_scales_of_wider_inputs(model)) {
+  if (drop_other_inputs(model, *dialect)) {
     output.report().notes.emplace_back(
         "the scales for 8-bit activations are left out: beside these weights, the new config leaves "
         "activations unquantized");
   }
   plan_translation(output, model, *dialect);
-  const bool keeps_cache = dialect == &kModelOpt && !modelopt_cache_algorithm(old_config).is_null();
+  const bool keeps_cache = !cache_settings(old_config, *dialect).empty();
   if (!keeps_cache && (!member(old_config, "kv_cache_scheme").is_null() ||
                        !member(old_config, "kv_cache_quant_algo").is_null())) {
     output.report().notes.emplace_back(

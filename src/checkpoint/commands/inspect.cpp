@@ -97,11 +97,13 @@ Report inspect_model(const fs::path& path, const fs::path& original, const Conte
   Report report{.source_bytes = total_bytes(model.files.contents.tensors), .faults = model.faults};
   report.bytes = report.source_bytes;
   for (const auto& entry : model.layers) {
-    const Layer layer = entry.second.loaded();
+    const Layer& layer = entry.second;
+    report.faults.insert(report.faults.end(), layer.hazards.begin(), layer.hazards.end());
     std::ranges::move(faults_in_values(layer), std::back_inserter(report.faults));
     report.add(layer, *layer.dialect,
-               original.empty() ? std::nullopt : compare(layer, originals, context, report.faults));
+               original.empty() ? std::nullopt : compare(layer.loaded(), originals, context, report.faults));
     release_pages(layer.weight);
+    release_pages(layer.scale_values());
     if (progress)
       progress(static_cast<double>(report.quantized.size()) / static_cast<double>(model.layers.size()));
   }

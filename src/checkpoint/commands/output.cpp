@@ -46,7 +46,7 @@ void stream_into(SafetensorsWriter& shard, std::string_view name, const Tensor& 
 void Report::add(const Layer& layer, const Dialect& dialect, std::optional<Deviation> deviation) {
   const QuantizedTensor& q = layer.weight;
   quantized.push_back({layer.name, dialect.name, q.format, q.shape, q.block_size, q.nested_scales.has_value(),
-                       nbytes(q), deviation});
+                       q.zero_points.has_value(), q.group_index.has_value(), nbytes(q), deviation});
 }
 
 Output::Output(const Model& source, const Destination& destination)
@@ -117,8 +117,9 @@ void Output::plan_layer(const Layer& layer, const Dialect& dialect, std::functio
   planned_.push_back({[this, index = layers_.size() - 1] { return dialect_->store(layers_[index]); },
                       checked_numel(layer.weight.shape),
                       [&dialect, compute = std::move(compute)](SafetensorsWriter& shard) {
-                        for (const auto& [name, tensor] : dialect.store(compute()))
-                          stream_into(shard, name, tensor);
+                        const Layer whole = compute();
+                        for (const auto& [name, tensor] : dialect.store(whole)) stream_into(shard, name, tensor);
+                        release_pages(whole.weight);
                       }});
 }
 
@@ -175,15 +176,14 @@ void Output::write_configs(Json quantization) {
                       std::back_inserter(report_.notes));
     if (quantization.is_null())
       quantization = quantization_config(*dialect_, layers_, copied_, source_.architecture);
-    if (const Json cache = modelopt_cache_algorithm(source_.files.quantization);
-        dialect_ == &kModelOpt && !cache.is_null()) {
-      quantization["kv_cache_quant_algo"] = cache;
-    }
+    quantization.update(cache_settings(source_.files.quantization, *dialect_));
     config["quantization_config"] = quantization;
-    if (dialect_ == &kModelOpt) {
-      write_json(staging_.folder() / kModelOptConfigFile, modelopt_side_config(quantization));
-      os::restrict_to(audience_, staging_.folder() / kModelOptConfigFile);
-    }
+    const auto write_side_config = [&](const char* name, const Json& fields) {
+      write_json(staging_.folder() / name, fields);
+      os::restrict_to(audience_, staging_.folder() / name);
+    };
+    if (dialect_ == &kModelOpt) write_side_config(kModelOptConfigFile, modelopt_side_config(quantization));
+    if (dialect_->method == kGptq.method) write_side_config(kGptqConfigFile, quantization);
   }
   write_json(staging_.folder() / kConfigFile, config);
   const fs::path& original = source_.files.config_file;

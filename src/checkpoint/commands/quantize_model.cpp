@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "checkpoint/commands/output.hpp"
+#include "checkpoint/health.hpp"
 #include "core/shape.hpp"
 #include "models/choice.hpp"
 #include "models/scales.hpp"
@@ -24,8 +25,8 @@ class Quantizer {
       : model_(model),
         recipe_(recipe),
         context_(context),
-        dialect_(recipe.dialect != nullptr ? *recipe.dialect
-                                           : usual_dialect(recipe.format, model.architecture.model_type)),
+        dialect_((recipe.dialect != nullptr ? *recipe.dialect
+                                           : usual_dialect(recipe.format, model.architecture.model_type)).version_for(!recipe.options.symmetric)),
         options_(checked_options()),
         output_(model, destination) {}
 
@@ -58,14 +59,26 @@ class Quantizer {
   Output output_;
   ByName<Group> groups_;
 
+  [[nodiscard]] BlockSize usual_block_size() const {
+    if (models::takes_any_rectangle(recipe_.format)) return dialect_.fp8_block_size;
+    std::vector<models::Candidate> candidates;
+    for (const auto& entry : model_.dense) candidates.push_back({entry.first, model_.oriented(entry.first).shape()});
+    return {1, models::usual_group_size(recipe_.format, candidates, model_.architecture)};
+  }
+
+  [[nodiscard]] DType scale_dtype(const Tensor& values) const {
+    return dialect_.has_float16_scales ? DType::kFloat16 : values.dtype();
+  }
+
   [[nodiscard]] QuantizeOptions checked_options() const {
     QuantizeOptions options = recipe_.options;
     options.global_scale_divides = facts_of(recipe_.format).has_global_scale && dialect_.global_scale_divides;
-    if (facts_of(recipe_.format).blocking == Blocking::kRectangles && options.block_size == BlockSize{})
-      options.block_size = dialect_.fp8_block_size;
-    // A shape that every format and dialect has room for.
+    if (options.block_size == BlockSize{}) options.block_size = usual_block_size();
+    // A shape that is whole blocks of any size, so that only the options are in question.
+    Shape shape = {4096, options.block_size.cols > 0 ? 8 * options.block_size.cols : 4096};
+    if (dialect_.stacks_experts) shape.insert(shape.begin(), 2);
     const std::string objection =
-        dialect_.objection(outline("quantize", recipe_.format, {2, 4096, 4096}, DType::kBFloat16, options));
+        dialect_.objection(outline("quantize", recipe_.format, shape, DType::kBFloat16, options));
     if (!objection.empty()) fail("the dialect {} cannot hold these weights: {}", dialect_.name, objection);
     for (const std::string& pattern : recipe_.skip) {
       if (std::ranges::none_of(model_.dense,
@@ -78,7 +91,7 @@ class Quantizer {
   }
 
   [[nodiscard]] QuantizedTensor outline_of(const Tensor& values) const {
-    QuantizedTensor q = outline("quantize", recipe_.format, values.shape(), values.dtype(), options_);
+    QuantizedTensor q = outline("quantize", recipe_.format, values.shape(), scale_dtype(values), options_);
     if (q.global_scale) q.global_scale = Tensor(nullptr, DType::kFloat32, leading(q.shape, 2));
     return q;
   }
@@ -106,14 +119,11 @@ class Quantizer {
                                     ends_short(q.shape.back(), q.block_size.cols))) {
       return text("it is not whole blocks of {} x {}", q.block_size.rows, q.block_size.cols);
     }
-    const std::string reason = dialect_.objection(q);
+    const std::string reason = dialect_.objection(outline_of(sources_of(name, values).front().values));
     return reason.empty() ? "" : text("{}: {}", dialect_.name, reason);
   }
 
-  void plan(const models::Candidate& candidate) {
-    const std::string& name = candidate.name;
-    if (!candidate.reason_to_keep.empty()) return output_.plan_copy(name, candidate.reason_to_keep);
-    const Tensor values = model_.oriented(name);
+  [[nodiscard]] std::vector<Source> sources_of(const std::string& name, const Tensor& values) const {
     std::vector<Source> sources;
     if (!dialect_.stacks_experts) {
       for (const ExpertSlice& slice : expert_slices(name, values.shape(), model_.architecture)) {
@@ -121,7 +131,14 @@ class Quantizer {
       }
     }
     if (sources.empty()) sources.push_back({name, name, values});
-    for (const Source& source : sources) {
+    return sources;
+  }
+
+  void plan(const models::Candidate& candidate) {
+    const std::string& name = candidate.name;
+    if (!candidate.reason_to_keep.empty()) return output_.plan_copy(name, candidate.reason_to_keep);
+    const Tensor values = model_.oriented(name);
+    for (const Source& source : sources_of(name, values)) {
       Group& group = groups_[group_name(candidate, source)];
       const size_t member = group.members.size();
       group.members.push_back(source);
@@ -156,8 +173,10 @@ class Quantizer {
     }
     Layer layer{
         .name = source.layer,
-        .weight = quantize_in_chunks(source.values, recipe_.format, options, recipe_.device, context_),
+        .weight = quantize_in_chunks(source.values, recipe_.format, options, scale_dtype(source.values), recipe_.device, context_),
         .dtype = source.values.dtype()};
+    if (dialect_.has_float16_scales && count_non_finite(layer.weight.scales) > 0)
+      model_.raise({source.tensor, "has values too large for scales in float16; use compressed-tensors"});
     output_.report().add(layer, dialect_, deviation_in_chunks(source.values, layer.weight, context_));
     release_pages(source.values);
     return layer;

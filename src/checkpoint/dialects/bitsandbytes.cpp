@@ -1,11 +1,13 @@
 // bitsandbytes' 4-bit layers: weight, whose bytes may be viewed as any type; weight.absmax; weight.quant_map;
 // weight.quant_state.bitsandbytes__<format>, JSON that holds the shape; and under double quantization
 // weight.nested_absmax and weight.nested_quant_map.
+//
+// Its 8-bit layers, LLM.int8, are only read: weight; SCB, the largest magnitude in each row; and weight_format.
 
 #include <algorithm>
 #include <cmath>
 
-#include "checkpoint/dialects/common.hpp"
+#include "checkpoint/dialects/integers.hpp"
 #include "checkpoint/dialects/patterns.hpp"
 
 namespace nybble::checkpoint {
@@ -47,15 +49,30 @@ QuantizedTensor outline_of(const Json& state, const std::string& name, Format fo
   return q;
 }
 
-std::string unsupported(const ModelFiles& files) {
-  return member(files.quantization, "load_in_8bit") == true ? "bitsandbytes' 8-bit integers (LLM.int8)" : "";
+Layer read_int8(Parts& parts, const std::string& name) {
+  const Tensor& codes = parts.take(name);
+  if (codes.dtype() != DType::kInt8 || codes.shape().size() != 2 || codes.numel() == 0) {
+    Parts::refuse(name, text("is {} of shape {}, but LLM.int8 needs a matrix of int8", name_of(codes.dtype()),
+                             codes.shape()));
+  }
+  if (const std::string order = name + "_format"; parts.find(order) != nullptr && !all_within(parts.take(order), 0))
+    Parts::refuse(order, "names one of LLM.int8's old tiled orders, and nybble reads only rows, which is 0");
+  QuantizedTensor q = outline("load", Format::kInt8, codes.shape(), DType::kFloat32, {.block_size = {1, BlockSize::kWhole}});
+  const std::string maxima = module_of(name) + ".SCB";
+  q.codes = codes;
+  q.scales = widened(parts.take(maxima, {nullptr, take_scales(parts, maxima).dtype(), q.scales.shape()}));
+  for (int64_t row = 0; row < q.scales.numel(); ++row) q.scales.data<float>()[row] *= 1.0F / 127;
+  return {.name = name, .weight = q};
 }
 
 std::optional<Layer> read(Parts& parts, const std::string& name, const Tensor& codes) {
-  if (name.ends_with(".SCB"))
-    Parts::refuse(name, "scales int8 weights (LLM.int8), and nybble has no integer formats");
+  if (const auto module = without_suffix(name, ".SCB"); module && parts.find(*module + ".weight") == nullptr)
+    Parts::refuse(name, text("has no codes to scale: {:?} is absent", *module + ".weight"));
+  const bool is_int8 = parts.find(module_of(name) + ".SCB") != nullptr ||
+                       (parts.method() == kBitsandbytes.method && codes.dtype() == DType::kInt8);
   const bool is_nf4 = parts.find(state_name(name, "nf4")) != nullptr;
   const bool is_fp4 = parts.find(state_name(name, "fp4")) != nullptr;
+  if (!is_nf4 && !is_fp4 && is_int8 && name.ends_with(".weight")) return read_int8(parts, name);
   if (!is_nf4 && !is_fp4) {
     const bool declared = parts.method() == kBitsandbytes.method && holds_codes(name, codes, DType::kUInt8);
     if (declared || (parts.find(name + ".absmax") != nullptr && parts.find(name + ".quant_map") != nullptr)) {
@@ -89,6 +106,7 @@ std::optional<Layer> read(Parts& parts, const std::string& name, const Tensor& c
 }
 
 std::string objection(const QuantizedTensor& weight) {
+  if (weight.format == Format::kInt8) return "nybble reads its int8, but does not write it";
   return weight.format == Format::kNf4 || weight.format == Format::kFp4 ? "" : lacks_format(weight);
 }
 
@@ -145,7 +163,6 @@ Json configure(const Contents& contents) {
 
 const Dialect kBitsandbytes = {.name = "bitsandbytes",
                                .method = "bitsandbytes",
-                               .unsupported = bitsandbytes::unsupported,
                                .read = bitsandbytes::read,
                                .objection = bitsandbytes::objection,
                                .store = bitsandbytes::store,

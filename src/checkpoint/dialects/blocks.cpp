@@ -48,8 +48,34 @@ Shape scales_shape(const Shape& shape, BlockSize block) {
                   ceil_div(shape.back(), cols));
 }
 
-/// The blocks that give the scales their shape: one of those that the config names or, where it leaves that
-/// open, the first of `usual` that fits.
+/// For a format whose blocks have one length. Stored blocks may be several times as long, and each scale is
+/// then repeated, which changes no value.
+Layer with_block_scales(Parts& parts, const std::string& name, QuantizedTensor q,
+                        const std::string& scales_name, const std::vector<BlockSize>& usual) {
+  const BlockSize block = block_size_of(parts, parts.scheme_of(name, q.format), scales_name, q.shape, usual);
+  const auto [rows, cols] = extent_in(q.shape, block);
+  if (rows != 1 || cols % q.block_size.cols != 0 || q.shape.back() % cols != 0) {
+    Parts::refuse(scales_name,
+                  text("is for blocks of {} x {}, but {} needs whole blocks of 1 x {}, or of a multiple "
+                       "of that",
+                       rows, cols, name_of(q.format), q.block_size.cols));
+  }
+  const Tensor stored = parts.take(scales_name, {nullptr, q.scales.dtype(), scales_shape(q.shape, block)});
+  if (cols == q.block_size.cols) q.scales = stored;
+  Layer layer{.name = name, .weight = q};
+  if (cols == q.block_size.cols) return layer;
+  layer.stored_scales = stored;
+  layer.repack = [q, stored, repeats = cols / q.block_size.cols] {
+    QuantizedTensor whole = q;
+    const Tensor repeated = elements_of(stored, 0, {stored.numel(), repeats}, {1, 0}).to({});
+    whole.scales = elements_of(repeated, 0, q.scales.shape());
+    return whole;
+  };
+  return layer;
+}
+
+}  // namespace
+
 BlockSize block_size_of(const Parts& parts, const Scheme& scheme, const std::string& scales_name,
                         const Shape& shape, const std::vector<BlockSize>& usual) {
   const Tensor& scales = parts.tensors().at(scales_name);
@@ -88,33 +114,6 @@ BlockSize block_size_of(const Parts& parts, const Scheme& scheme, const std::str
   }
   return *first;
 }
-
-/// For a format whose blocks have one length. Stored blocks may be several times as long, and each scale is
-/// then repeated, which changes no value.
-Layer with_block_scales(Parts& parts, const std::string& name, QuantizedTensor q,
-                        const std::string& scales_name, const std::vector<BlockSize>& usual) {
-  const BlockSize block = block_size_of(parts, parts.scheme_of(name, q.format), scales_name, q.shape, usual);
-  const auto [rows, cols] = extent_in(q.shape, block);
-  if (rows != 1 || cols % q.block_size.cols != 0 || q.shape.back() % cols != 0) {
-    Parts::refuse(scales_name,
-                  text("is for blocks of {} x {}, but {} needs whole blocks of 1 x {}, or of a multiple "
-                       "of that",
-                       rows, cols, name_of(q.format), q.block_size.cols));
-  }
-  const Tensor stored = parts.take(scales_name, {nullptr, q.scales.dtype(), scales_shape(q.shape, block)});
-  if (cols == q.block_size.cols) q.scales = stored;
-  Layer layer{.name = name, .weight = q};
-  if (cols == q.block_size.cols) return layer;
-  layer.repack = [q, stored, repeats = cols / q.block_size.cols] {
-    QuantizedTensor whole = q;
-    const Tensor repeated = elements_of(stored, 0, {stored.numel(), repeats}, {1, 0}).to({});
-    whole.scales = elements_of(repeated, 0, q.scales.shape());
-    return whole;
-  };
-  return layer;
-}
-
-}  // namespace
 
 Layer read_e2m1(Parts& parts, const std::string& layer, const std::string& codes_name,
                 const std::string& global_scale_name, bool divides) {

@@ -20,6 +20,11 @@ bool holds_codes(const std::string& name, const Tensor& tensor, DType dtype);
 /// The small JSON object whose text a tensor holds.
 Json take_json(Parts& parts, const std::string& name);
 
+/// The blocks that give the scales their shape: one of those that the config names or, where it leaves that
+/// open, the first of `usual` that fits.
+BlockSize block_size_of(const Parts& parts, const Scheme& scheme, const std::string& scales_name,
+                        const Shape& shape, const std::vector<BlockSize>& usual);
+
 /// E2M1 codes with `<layer>_scale`: nvfp4, or mxfp4 if the scales are exponents.
 Layer read_e2m1(Parts& parts, const std::string& layer, const std::string& codes_name,
                 const std::string& global_scale_name, bool divides);

@@ -3,11 +3,12 @@
 //   nvfp4        weight_packed, weight_scale, weight_global_scale, and input_global_scale if calibrated
 //   mxfp4        weight_packed, weight_scale
 //   fp8, mxfp8   weight, weight_scale, and input_scale if calibrated
+//   int4, int8   see compressed_integers.hpp
 
 #include <algorithm>
 #include <set>
 
-#include "checkpoint/dialects/common.hpp"
+#include "checkpoint/dialects/compressed_integers.hpp"
 #include "checkpoint/dialects/patterns.hpp"
 
 namespace nybble::checkpoint {
@@ -18,30 +19,35 @@ std::string unsupported(const ModelFiles& files) {
   for (const Json& group : member(files.quantization, "config_groups")) {
     const Json& weights = member(group, "weights");
     const Json& bits = member(weights, "num_bits");
-    if (weights.is_object() && (member(weights, "type") != "float" || (bits != 4 && bits != 8))) {
-      return text("weights of type {} with num_bits {}", excerpt(member(weights, "type")), excerpt(bits));
-    }
+    const Json& type = member(weights, "type");
+    if (weights.is_object() && ((type != "float" && type != "int") || (bits != 4 && bits != 8)))
+      return text("weights of type {} with num_bits {}", excerpt(type), excerpt(bits));
+    if (const Json& strategy = member(weights, "strategy"); type == "int" && strategy == "block")
+      return text("integers with the strategy {}", excerpt(strategy));
   }
+  if (member(files.quantization, "format") == "marlin-24") return "the sparse format \"marlin-24\"";
   if (!member(files.quantization, "transform_config").empty()) return "weights rotated by a transform_config";
   const Json& sparsity = member(member(files.quantization, "sparsity_config"), "format");
   return sparsity.is_null() || sparsity == "dense" ? "" : text("the sparse format {}", excerpt(sparsity));
 }
 
-bool is_all_zero(const Tensor& tensor) {
-  return std::all_of(tensor.data<char>(), tensor.data<char>() + tensor.nbytes(),
-                     [](char byte) { return byte == 0; });
+/// Refuses a part that only integers have, beside other codes or none.
+void check_is_beside_integers(const Parts& parts, const std::string& name, const Tensor& tensor) {
+  for (const std::string_view part : {"_g_idx", "_zero_point"}) {
+    const auto parameter = without_suffix(name, part);
+    if (!parameter || !parameter->ends_with("weight") || has_integers(parts, *parameter)) continue;
+    if (part == "_g_idx" || !all_within(tensor, 0))
+      Parts::refuse(name, "changes what its layer computes, in a scheme that nybble cannot run");
+  }
 }
 
 std::optional<Layer> read(Parts& parts, const std::string& name, const Tensor& codes) {
-  if (name.ends_with("weight_g_idx") || (name.ends_with("weight_zero_point") && !is_all_zero(codes))) {
-    Parts::refuse(name, "changes what its layer computes, in a scheme that nybble cannot run");
-  }
+  check_is_beside_integers(parts, name, codes);
   std::optional<Layer> layer;
-  if (const auto parameter = without_suffix(name, "_packed");
-      parameter && is_layer(*parameter, codes.shape())) {
-    if (codes.dtype() == DType::kInt32) {
-      Parts::refuse(name, "holds integers (pack-quantized), and nybble has no integer formats");
-    }
+  const auto parameter = without_suffix(name, "_packed");
+  if (codes.dtype() == (parameter ? DType::kInt32 : DType::kInt8) && has_integers(parts, parameter.value_or(name))) {
+    layer = read_integers(parts, parameter.value_or(name));
+  } else if (parameter && is_layer(*parameter, codes.shape())) {
     layer = read_e2m1(parts, *parameter, name, *parameter + "_global_scale", true);
   } else if (holds_codes(name, codes, DType::kFloat8E4M3) &&
              (parts.find(name + "_scale") != nullptr || !parts.method().empty())) {
@@ -52,6 +58,7 @@ std::optional<Layer> read(Parts& parts, const std::string& name, const Tensor& c
 }
 
 std::string objection(const QuantizedTensor& weight) {
+  if (has_integer_codes(weight.format)) return integer_objection(weight);
   if (weight.format == Format::kFp8) {
     const bool has_name = fp8_blocks(weight) != Fp8Blocks::kRectangle ||
                           (weight.block_size.rows > 0 && weight.block_size.cols > 0);
@@ -64,6 +71,7 @@ std::string objection(const QuantizedTensor& weight) {
 }
 
 Tensors store(const Layer& layer) {
+  if (has_integer_codes(layer.weight.format)) return store_integers(layer);
   const QuantizedTensor q = canonical(layer.weight);
   const bool one_scale = q.format == Format::kFp8 && fp8_blocks(q) == Fp8Blocks::kTensor;
   Tensors tensors = {{code_bits(q.format) == 4 ? layer.name + "_packed" : layer.name, q.codes},
@@ -83,6 +91,7 @@ bool is_fp8_expert(const Layer& layer) {
 /// A config group, without its targets.
 Json scheme_of(const Layer& layer) {
   const QuantizedTensor& q = layer.weight;
+  if (has_integer_codes(q.format)) return integer_scheme(layer);
   Json weights = {
       {"type", "float"}, {"num_bits", code_bits(q.format)}, {"symmetric", true}, {"dynamic", false}};
   Json inputs = weights;

@@ -93,6 +93,35 @@ void read_configs(ModelFiles& model, const fs::path& folder) {
   }
 }
 
+/// Completes the quantization config from the files of GPTQ, AWQ and auto-round. Other libraries use the same
+/// names, so these count only beside such weights.
+void read_qweight_configs(ModelFiles& model, const fs::path& folder) {
+  const auto is_qweight = [](const auto& entry) { return entry.first.ends_with(".qweight"); };
+  if (std::ranges::none_of(model.contents.tensors, is_qweight)) return;
+  const auto format_in = [](const Json& config) {
+    return member(config, config.contains("checkpoint_format") ? "checkpoint_format" : "format");
+  };
+  for (const char* name : kQweightConfigFiles) {
+    if (!is_present(folder / name)) continue;
+    Json fields = read_watched(model, folder / name);
+    if (!fields.contains("quant_method")) {
+      const bool is_awq = fields.contains("w_bit") || fields.contains("zero_point");
+      fields["quant_method"] = fields.value("method", Json(is_awq ? "awq" : "gptq"));
+    }
+    const Json method = member(model.quantization, "quant_method");
+    if (!method.is_null() && method != fields["quant_method"]) continue;
+    // Some readers prefer one file and some the other, and the wrong version gives wrong weights.
+    if (const Json format = format_in(model.quantization);
+        !format.is_null() && !format_in(fields).is_null() && format != format_in(fields)) {
+      fail_in(folder / name, "it names the format {}, but {} names {}; correct the one that is wrong",
+              excerpt(format_in(fields)), kConfigFile, excerpt(format));
+    }
+    for (const auto& [key, value] : fields.items()) {
+      if (member(model.quantization, key).is_null()) model.quantization[key] = value;
+    }
+  }
+}
+
 /// The file that config.json names in `transformers_weights`, which transformers takes before any other.
 void add_named_weights(ModelFiles& model, const Json& name) {
   const std::string file = string_of(name);
@@ -137,6 +166,15 @@ bool is_weights_name(const fs::path& name) {
          os::matches_glob(text("model-{0}-of-{0}.safetensors", "[0-9][0-9][0-9][0-9][0-9]"), name.string());
 }
 
+bool is_qweight_config(const fs::path& file) {
+  try {
+    const Json fields = is_present(file) ? read_json(file) : Json();
+    return fields.contains("bits") || fields.contains("w_bit");
+  } catch (const Error&) {
+    return false;
+  }
+}
+
 const fs::path& ModelFiles::file_of(std::string_view tensor) const {
   const auto found = shard_of.find(tensor);
   return found == shard_of.end() ? path : shards[found->second];
@@ -162,7 +200,9 @@ ModelFiles open_model(const fs::path& path) {
   }
   if (std::error_code ignored; !fs::is_directory(path, ignored)) {
     add_shard(model, path);
-    if (is_weights_name(path.filename())) read_configs(model, path.parent_path());
+    if (!is_weights_name(path.filename())) return model;
+    read_configs(model, path.parent_path());
+    read_qweight_configs(model, path.parent_path());
     return model;
   }
   read_configs(model, path);
@@ -178,6 +218,7 @@ ModelFiles open_model(const fs::path& path) {
   } else {
     add_other_weights(model);
   }
+  read_qweight_configs(model, path);
   return model;
 }
 

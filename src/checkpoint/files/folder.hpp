@@ -3,6 +3,8 @@
 // A model as Hugging Face lays it out: config.json, one safetensors file or several with an index, and side
 // files such as the tokenizer's.
 
+#include <array>
+
 #include "checkpoint/files/json.hpp"
 #include "checkpoint/files/safetensors.hpp"
 
@@ -10,12 +12,18 @@ namespace nybble::checkpoint {
 
 inline constexpr const char* kConfigFile = "config.json";
 inline constexpr const char* kModelOptConfigFile = "hf_quant_config.json";
+inline constexpr const char* kGptqConfigFile = "quantize_config.json";
+/// Where GPTQ, AWQ and auto-round repeat their config, or kept it before config.json had a place for it.
+inline constexpr std::array kQweightConfigFiles = {kGptqConfigFile, "quant_config.json", "quantization_config.json"};
 inline constexpr const char* kWeightsFile = "model.safetensors";
 inline constexpr const char* kAdapterFile = "adapter_model.safetensors";
 inline constexpr const char* kIndexFile = "model.safetensors.index.json";
 
 /// Whether a file has a name that transformers gives weights: `kWeightsFile`, or that of a numbered shard.
 bool is_weights_name(const fs::path& name);
+
+/// Whether one of `kQweightConfigFiles` is there, and is such a config. Other files have the same names.
+bool is_qweight_config(const fs::path& file);
 
 struct ModelFiles {
   fs::path path;                 ///< The folder, or a lone safetensors file.

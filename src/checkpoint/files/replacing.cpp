@@ -55,6 +55,9 @@ std::set<fs::path> old_model_files(const fs::path& folder) {
   for (const char* config : {kConfigFile, kModelOptConfigFile}) {
     if (is_present(folder / config)) files.insert(config);
   }
+  for (const char* config : kQweightConfigFiles) {
+    if (is_qweight_config(folder / config)) files.insert(config);
+  }
   for (const fs::path& file : side_files(folder).files) {
     // An adapter is somebody's training. A document goes only if the new model brings its own.
     if (!is_adapter(file) && !is_document(file)) files.insert(file);

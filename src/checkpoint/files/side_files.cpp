@@ -101,7 +101,7 @@ class SideFileSearch {
       add_class(string_of(member(module, "type")), {});
     }
     read_code();
-    for (const char* rewritten : {kConfigFile, kModelOptConfigFile}) found_.files.erase(rewritten);
+    for (const char* rewritten : {kConfigFile, kModelOptConfigFile, kGptqConfigFile}) found_.files.erase(rewritten);
   }
 
   [[nodiscard]] const SideFiles& found() const { return found_; }

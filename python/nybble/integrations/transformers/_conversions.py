@@ -14,10 +14,17 @@ from typing import Any
 import torch
 
 from ... import _native
-from ..._core import slicing
+from ..._core import checkpoints, slicing
 from ..._core.tensors import Device, QuantizedTensor
 from ._internals import core_model_loading as loading
 from ._internals import get_model_conversion_mapping
+
+
+def _as_int8(q: QuantizedTensor) -> QuantizedTensor:
+    """The values of an int4 weight, to join those that a checkpoint gives 8 bits."""
+    nibbles = torch.stack((q.codes & 0xF, q.codes >> 4), -1).flatten(-2)[..., : q.shape[-1]]
+    zero_points = None if q.zero_points is None else q.zero_points.to(torch.int8) - 8
+    return dataclasses.replace(q, format="int8", codes=nibbles.to(torch.int8) - 8, zero_points=zero_points)
 
 
 @dataclasses.dataclass
@@ -38,8 +45,9 @@ class StandIn:
         return True
 
     def __getitem__(self, everything: types.EllipsisType) -> "StandIn":
+        """transformers asks this when the weight's turn comes, and lets the result go afterwards."""
         self.is_taken = True
-        return self
+        return StandIn(checkpoints.read(self.weight))
 
     def contiguous(self) -> "StandIn":
         return self
@@ -85,6 +93,8 @@ class StandIn:
                 "the model holds these layers as one weight, but only some of them are quantized"
             )
         pieces = [piece.weight for piece in args[0]]
+        if {piece.format for piece in pieces} == {"int4", "int8"}:
+            pieces = [_as_int8(piece) if piece.format == "int4" else piece for piece in pieces]
         return StandIn(slicing.stack(pieces) if function is torch.stack else slicing.concatenate(pieces, dim))
 
 

@@ -17,6 +17,8 @@ import torch
 from ...nn import _pop_weight
 
 _CONFIGS = ("config.json", "generation_config.json")
+# Where GPTQ, AWQ and auto-round repeat their config, or kept it before config.json had a place for it.
+QWEIGHT_CONFIGS = ("quantize_config.json", "quant_config.json", "quantization_config.json")
 
 
 def weight_file_names(variant: str | None) -> tuple[str, str]:
@@ -67,11 +69,20 @@ def detach_from_files(model: torch.nn.Module) -> None:
             tensor.data = tensor.data.clone()
 
 
+def is_qweight_config(path: Path) -> bool:
+    """Other files have the same names."""
+    try:
+        return bool(read_json(path).keys() & {"bits", "w_bit"})
+    except ValueError:
+        return False
+
+
 def declares_quantization(folder: Path) -> bool:
     config = read_json(folder / "config.json")
     parts = (config, config.get("text_config"))
     in_config = any(isinstance(part, dict) and part.get("quantization_config") for part in parts)
-    return in_config or (folder / "hf_quant_config.json").is_file()
+    in_older_file = any(is_qweight_config(folder / name) for name in QWEIGHT_CONFIGS)
+    return in_config or in_older_file or (folder / "hf_quant_config.json").is_file()
 
 
 @dataclasses.dataclass
@@ -107,6 +118,8 @@ class Source:
                     return self.fetch(name, *_shards(folder / name)) / name
             elif name.endswith(".safetensors") and (path := self.fetch(name) / name).is_file():
                 return path
+        if not (named or variant) and declares_quantization(folder):
+            self.fetch("*.safetensors")  # AutoGPTQ named the file after its settings.
         others = [path for path in folder.glob("*.safetensors") if not path.name.startswith("adapter_")]
         has_other_format = any(folder.glob("pytorch_model*"))
         return others[0] if len(others) == 1 and not (named or variant or has_other_format) else None

@@ -16,7 +16,7 @@ from torch import Tensor
 from ... import _native
 from ..._core.ops import dequantize
 from ..._core.tensors import QuantizedTensor
-from ..._models.choice import choose_groups
+from ..._models.choice import choose_groups, with_usual_groups
 from ..._models.quantize import check_experts, install, quantize_group
 from ..._models.slots import find_slots
 from ._conversions import StandIn
@@ -38,7 +38,8 @@ class Loader(core_model_loading.ConversionOps):  # type: ignore[misc]
         self.slots = find_slots(model, facts)
         self.groups = []
         if config is not None:
-            self.groups = choose_groups(model, self.slots, facts, config.format, config.skip, config.options)
+            self.options = with_usual_groups(self.slots, facts, config.format, config.options)
+            self.groups = choose_groups(model, self.slots, facts, config.format, config.skip, self.options)
         self.group_of = {name: group for group in self.groups for name in group}
         self.waiting: dict[str, Tensor] = {}  # For the rest of their fused group.
         self.stackers: list[Any] = []
@@ -165,7 +166,7 @@ class Loader(core_model_loading.ConversionOps):  # type: ignore[misc]
 
     def _quantize(self, model: Any, names: list[str]) -> None:
         dense = {name: self.waiting.pop(name) for name in names}
-        for name, weight in quantize_group(dense, self.config.format, self.config.options).items():
+        for name, weight in quantize_group(dense, self.config.format, self.options).items():
             self._install(model, name, weight)
 
     def _install(self, model: Any, name: str, weight: QuantizedTensor) -> None:

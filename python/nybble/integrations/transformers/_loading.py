@@ -15,7 +15,8 @@ import transformers
 from torch import Tensor
 
 from ... import _native
-from ..._core.tensors import QuantizedTensor, load
+from ..._core.checkpoints import load
+from ..._core.tensors import QuantizedTensor
 from . import _quantizer
 from ._conversions import StandIn
 from ._files import Source, declares_quantization, read_json, read_state_dict, usual_layout, weight_files
@@ -36,7 +37,9 @@ _REFUSED = {
 
 def _as_state_dict(checkpoint: dict[str, Tensor | QuantizedTensor], source: str) -> dict[str, Any]:
     layers = {name: value for name, value in checkpoint.items() if isinstance(value, QuantizedTensor)}
-    input_scales = {_native.input_scale_name(name, q) for name, q in layers.items()} & checkpoint.keys()
+    input_scales = checkpoint.keys() & {
+        part for name, q in layers.items() for part in _native.input_names(name, q.global_scale_divides)
+    }
     if input_scales:
         warnings.warn(
             f"{source} was calibrated to quantize activations too; nybble leaves them in the model's type",

@@ -28,8 +28,9 @@ _METHOD = "nybble"
 
 # What `from_pretrained` has read, while transformers builds the model for it.
 checkpoint: contextvars.ContextVar[dict[str, Any]] = contextvars.ContextVar("checkpoint")
-# The `state_dict` argument of `save_pretrained`, which transformers does not pass to a quantizer.
+# The arguments of `save_pretrained` that transformers does not pass to a quantizer.
 _state_to_save: contextvars.ContextVar[dict[str, Any] | None] = contextvars.ContextVar("state", default=None)
+_dialect_to_save: contextvars.ContextVar[str | None] = contextvars.ContextVar("dialect", default=None)
 
 
 class NybbleConfig(QuantizationConfigMixin):  # type: ignore[misc]
@@ -66,7 +67,8 @@ class AsStoredConfig(NybbleConfig):
 def _refuse_quantized_files(files: list[str] | None) -> None:
     """transformers takes a dialect that it does not know for unquantized, and would cast its codes."""
     for name, tensor in (unmapped_tensors(files) or {}).items():
-        if "weight" in name and tensor.get_dtype().startswith(("U8", "F8")):
+        is_bytes = "weight" in name and tensor.get_dtype().startswith(("U8", "I8", "F8"))
+        if is_bytes or name.endswith((".qweight", ".weight_packed")):
             raise ValueError(f"{name} is already quantized; open this model with nybble.from_pretrained")
 
 
@@ -135,7 +137,7 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor] | None, dict[str, str]]:
         if getattr(model, "_hf_peft_config_loaded", False):  # `save_pretrained` saves only the adapter.
             return None, {}
-        return _saving.stored_tensors(model, _state_to_save.get()), {}
+        return _saving.stored_tensors(model, _state_to_save.get(), _dialect_to_save.get()), {}
 
 
 def _mark_quantized(model: Any, config: NybbleConfig) -> None:
@@ -190,15 +192,19 @@ def _save_pretrained(original: Callable[..., Any], model: Any, *args: Any, **kwa
         return original(model, *args, **kwargs)
     if not isinstance(getattr(model, "hf_quantizer", None), Quantizer):  # Only a part of it was quantized.
         _mark_quantized(model, AsStoredConfig(weights[0].format))
+    dialect = kwargs.pop("dialect", None)
     call = inspect.signature(original).bind(model, *args, **kwargs)
     # The quantizer restores the original names on whole weights. transformers must not repeat that on parts.
     call.arguments["save_original_format"] = False
-    token = _state_to_save.set(call.arguments.get("state_dict"))
-    try:
-        with _saving.removing_stale_layout(call.arguments["save_directory"], call.arguments.get("variant")):
-            return original(*call.args, **call.kwargs)
-    finally:
-        _state_to_save.reset(token)
+    context = contextvars.copy_context()
+    context.run(_state_to_save.set, call.arguments.get("state_dict"))
+    context.run(_dialect_to_save.set, dialect)
+    folder = call.arguments["save_directory"]
+    with _saving.removing_stale_layout(folder, call.arguments.get("variant")):
+        result = context.run(original, *call.args, **call.kwargs)
+    if call.arguments.get("is_main_process", True) and not getattr(model, "_hf_peft_config_loaded", False):
+        _saving.update_side_configs(folder, model.config.quantization_config)
+    return result
 
 
 def _num_parameters(

@@ -1,4 +1,4 @@
-"""Turns a model with packed layers into the tensors and the config of its format's usual dialect."""
+"""Turns a model with packed layers into the tensors and the config of a dialect."""
 
 import contextlib
 import json
@@ -14,11 +14,11 @@ from ... import _native
 from ..._models.footprint import packed_weights
 from ...nn import _pop_weight
 from ._conversions import as_stored
-from ._files import weight_file_names
+from ._files import QWEIGHT_CONFIGS, is_qweight_config, weight_file_names
 from ._internals import remove_tied_weights_from_state_dict
 
 
-def stored_tensors(model: Any, given: dict[str, Any] | None) -> dict[str, Tensor]:
+def stored_tensors(model: Any, given: dict[str, Any] | None, dialect: str | None) -> dict[str, Tensor]:
     """Also puts the dialect's config into the model's. `given` takes the place of the model's state dict."""
     state = model.state_dict() if given is None else dict(given)
     packed = {
@@ -34,11 +34,20 @@ def stored_tensors(model: Any, given: dict[str, Any] | None) -> dict[str, Tensor
     quantized = {name: value for name, value in state.items() if name not in dense}
     # `save_pretrained` names the class later too, and the dialect's config may depend on it.
     model.config.architectures = [type(model).__name__]
-    tensors, config, notes = _native.store(quantized, dense, model.config.to_json_string(use_diff=False))
+    tensors, config, notes = _native.store(quantized, dense, model.config.to_json_string(use_diff=False), dialect or "")
     model.config.quantization_config = json.loads(config)
     for note in notes:
         warnings.warn(note, stacklevel=6)
     return dense | tensors
+
+
+def update_side_configs(folder: str | os.PathLike[str], config: dict[str, Any]) -> None:
+    """GPTQModel prefers these files to config.json, so none may be left that describes older weights."""
+    paths = [Path(folder, name) for name in QWEIGHT_CONFIGS]
+    for path in filter(is_qweight_config, paths):
+        path.unlink()
+    if config["quant_method"] == "gptq" and not paths[0].exists():
+        paths[0].write_text(json.dumps(config, indent=2))
 
 
 def _versions(paths: list[Path]) -> dict[Path, tuple[int, int]]:

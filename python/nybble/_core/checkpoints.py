@@ -1,0 +1,70 @@
+"""Reads checkpoints."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _native
+from .formats import PARTS
+from .tensors import QuantizedTensor
+
+
+class DeferredTensor(QuantizedTensor):
+    """A layer that its mapped file holds in another layout, such as GPTQ's.
+
+    The first look at a part repacks the layer, and turns this object into a plain QuantizedTensor.
+    """
+
+    def __init__(self, outline: dict[str, Any], repack: Callable[[], dict[str, Any]]) -> None:
+        super().__init__(**outline)
+        self._nbytes = sum(outline[name].nbytes for name in PARTS if name in outline)
+        self._repack = repack
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in PARTS or name == "__reduce_ex__":
+            vars(self).update(vars(read(self)))
+            object.__setattr__(self, "__class__", QuantizedTensor)
+            for own in ("_nbytes", "_repack"):
+                vars(self).pop(own, None)
+        return object.__getattribute__(self, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if "_repack" in vars(self):  # Repacking later would overwrite the new value.
+            _ = self.codes
+        object.__setattr__(self, name, value)
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device("cpu")
+
+    @property
+    def nbytes(self) -> int:
+        return self._nbytes
+
+
+def read(q: QuantizedTensor) -> QuantizedTensor:
+    """`q` with its parts at hand. A deferred one stays so, and the result alone holds their memory."""
+    repack = vars(q).get("_repack")
+    return q if repack is None else QuantizedTensor(**repack())
+
+
+def load(path: str | os.PathLike[str], *, mmap: bool = False) -> dict[str, Tensor | QuantizedTensor]:
+    """Reads a model's folder, or one safetensors file, in any dialect that nybble reads.
+
+    A quantized layer appears once, as [out, in] or [experts, out, in], under the name of the parameter that
+    it replaces. Values are on the CPU, and independent of the files.
+
+    With `mmap=True`, for a model larger than memory, values are read when first touched. Writing to one
+    still leaves its file alone, but the files must not change while the values are in use. A layer in
+    another layout than nybble's, as in GPTQ and AWQ, has memory of its own from then on.
+    """
+    values: dict[str, Any] = _native.load(path, mmap)
+    for name, value in values.items():  # In place, so that each stored layer is freed as it is repacked.
+        if isinstance(value, dict):
+            values[name] = QuantizedTensor(**value)
+        elif isinstance(value, tuple):
+            values[name] = DeferredTensor(*value) if mmap else read(DeferredTensor(*value))
+    return values
