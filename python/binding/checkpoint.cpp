@@ -81,6 +81,14 @@ std::vector<std::string_view> read_directly(std::string_view config) {
   return patterns;
 }
 
+/// Those of the parameters that the unquantized model holds as [in, out].
+std::vector<std::string> transposed(std::vector<std::string> names, std::string_view config) {
+  const models::Architecture architecture = architecture_of(config);
+  std::erase_if(names,
+                [&](const std::string& name) { return !models::is_transposed(name, architecture, {}); });
+  return names;
+}
+
 /// Why the usual dialect for a model of this type could not store such a weight. Empty if it could.
 std::string objection(nb::handle q, std::string_view model_type) {
   const QuantizedTensor weight = to_quantized("q", q, to_outline);
@@ -129,6 +137,7 @@ void define_checkpoints(nb::module_& module) {
   module.def("usual_group_size", usual_group_size);
   module.def("objection", objection);
   module.def("read_directly", read_directly);
+  module.def("transposed", transposed);
   module.def("shared_scales", shared_scales);
   module.def("default_scale_rule", [](std::string_view format) {
     return name_of(models::default_scale_rule(parse_format(format)));

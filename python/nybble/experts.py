@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ._core.ops import grouped_linear
+from ._core.routing import sort_by_expert
 
 __all__ = ["run_llama4", "run_routed"]
 
@@ -16,9 +17,7 @@ __all__ = ["run_llama4", "run_routed"]
 def run_routed(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     """transformers' common interface. It never waits for the device, so a graph can hold it."""
     tokens, top_k = top_k_index.shape
-    chosen, order = top_k_index.flatten().sort(stable=True)
-    numbers = torch.arange(experts.down_proj.num_experts, dtype=chosen.dtype, device=chosen.device)
-    offsets = torch.searchsorted(chosen, numbers, right=True)
+    order, offsets = sort_by_expert(top_k_index, experts.down_proj.num_experts)
 
     def project(name: str, x: Tensor) -> Tensor:
         bias = getattr(experts, f"{name}_bias") if experts.has_bias else None

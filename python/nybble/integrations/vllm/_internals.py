@@ -1,0 +1,41 @@
+"""Every name of vLLM that the plug-in uses, beyond those that register it. A test checks that all are here.
+
+vLLM promises none of them, so this is the file to read when a release breaks nybble.
+"""
+
+from vllm.config import get_current_vllm_config, get_current_vllm_config_or_none
+from vllm.logger import init_logger
+from vllm.model_executor.layers.attention import Attention, MLAAttention
+from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, RoutedExperts, UnquantizedFusedMoEMethod
+from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase, UnquantizedLinearMethod
+from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, UnquantizedEmbeddingMethod
+from vllm.model_executor.model_loader import DefaultModelLoader
+from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
+
+__all__ = [
+    "Attention",
+    "BaseKVCacheMethod",
+    "DefaultModelLoader",
+    "FusedMoEMethodBase",
+    "LinearBase",
+    "LinearMethodBase",
+    "MLAAttention",
+    "ParallelLMHead",
+    "RoutedExperts",
+    "UnquantizedEmbeddingMethod",
+    "UnquantizedFusedMoEMethod",
+    "UnquantizedLinearMethod",
+    "get_current_vllm_config",
+    "get_current_vllm_config_or_none",
+    "init_logger",
+    "record_metadata_for_reloading",
+]
+
+# `get_all_weights` is wrapped. `_prepare_weights` downloads a model, and returns its folder first.
+LOADER_MEMBERS = ("get_all_weights", "_prepare_weights", "counter_before_loading_weights")
+
+
+def check_members() -> None:
+    for name in LOADER_MEMBERS:
+        getattr(DefaultModelLoader, name)
