@@ -173,8 +173,11 @@ QuantizeOptions Encoding::options(Random& random, const Shape& shape) const {
 }
 
 std::vector<Encoding> plain_encodings() {
-  return {{Format::kNvfp4}, {Format::kMxfp4}, {Format::kMxfp8}, {Format::kMxfp8E5M2}, {Format::kNf4},
-          {Format::kFp4},   {Format::kFp8},   {Format::kInt4},  {Format::kInt8}};
+  return {{Format::kNvfp4}, {Format::kMxfp4},
+          {Format::kMxfp8}, {Format::kMxfp8E5M2},
+          {Format::kNf4},   {Format::kFp4},
+          {Format::kFp8},   {Format::kInt4},
+          {Format::kInt8},  {.format = Format::kInt4, .symmetric = false}};
 }
 
 std::vector<Encoding> weight_encodings() {
@@ -199,7 +202,6 @@ std::vector<Encoding> weight_encodings() {
                  {.format = Format::kFp8, .block_size = {128, 128}},
                  {.format = Format::kFp8, .block_size = {1, 128}},
                  {.format = Format::kFp8, .block_size = {5, 24}},
-                 {.format = Format::kInt4, .symmetric = false},
                  {.format = Format::kInt4, .block_size = {1, 32}, .symmetric = false},
                  {.format = Format::kInt4, .block_size = {1, 64}, .act_order = true},
                  {.format = Format::kInt4, .block_size = {1, 96}},

@@ -67,7 +67,7 @@ struct Encoding {
   [[nodiscard]] QuantizeOptions options(Random& random, const Shape& shape) const;
 };
 
-/// Each format that can be multiplied, with its default options.
+/// Each format that can be multiplied, with its default options, and with zero points where kernels differ.
 std::vector<Encoding> plain_encodings();
 /// Those, and every option that changes how a weight is stored.
 std::vector<Encoding> weight_encodings();

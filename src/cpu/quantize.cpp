@@ -142,11 +142,13 @@ void nest_scales(const float* scales, const QuantizedView& q, const Call& call) 
                              .scale_dtype = DType::kFloat32,
                              .code_book = q.code_book};
   quantize({.values = memory.get(), .stride = count}, nested, ScaleRule::kAbsmax, call);
-  if (std::all_of(scales, scales + count, is_finite)) return;
-  q.code_book[NestedScales::kNanCode] = kNan;
+  const bool has_nan = !std::all_of(scales, scales + count, is_finite);
   for (int64_t i = 0; i < count; ++i) {
-    nested.codes[i] = static_cast<uint8_t>(NestedScales::encode(nested.codes[i], scales[i], true));
+    const uint32_t nearest = NestedScales::kept_finite(
+        nested.codes[i], q.code_book, q.nested_scales[i / NestedScales::kBlockSize], *q.nested_offset);
+    nested.codes[i] = static_cast<uint8_t>(NestedScales::encode(nearest, scales[i], has_nan));
   }
+  if (has_nan) q.code_book[NestedScales::kNanCode] = kNan;
 }
 
 void dequantize(const PackedView& w, void* out, DType dtype, const Call& call) {

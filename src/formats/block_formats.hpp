@@ -207,6 +207,13 @@ struct NestedScales {
   static constexpr float decode(float entry, float nested_scale, float offset) {
     return entry * nested_scale + offset;
   }
+
+  /// The entry nearest to a scale at the top of float's range may lie beyond it. The book ascends.
+  static constexpr uint32_t kept_finite(uint32_t nearest, const float* book, float nested_scale,
+                                        float offset) {
+    while (book[nearest] > 0 && !is_finite(decode(book[nearest], nested_scale, offset))) --nearest;
+    return nearest;
+  }
 };
 
 /// value = element * scale. Encodes as compressed-tensors does, which computes in the weight's own type.

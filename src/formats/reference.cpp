@@ -210,7 +210,9 @@ void nest_scales(const float* scales, const QuantizedView& q) {
     const float scale = Dynamic8::scale_for(float_of(most), is_short);
     q.nested_scales[start / NestedScales::kBlockSize] = scale;
     for (int64_t i = start; i < end; ++i) {
-      const uint32_t nearest = kDynamic8Book.nearest(Dynamic8::normalize(centred(i), scale, is_short));
+      const uint32_t nearest =
+          NestedScales::kept_finite(kDynamic8Book.nearest(Dynamic8::normalize(centred(i), scale, is_short)),
+                                    kDynamic8Book.values.data(), scale, *q.nested_offset);
       static_cast<uint8_t*>(q.scales)[i] =
           static_cast<uint8_t>(NestedScales::encode(nearest, scales[i], has_nan));
     }

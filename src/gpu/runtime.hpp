@@ -9,17 +9,11 @@
 #include "backend/backend.hpp"
 #include "nybble/device/target.hpp"
 
-// One library holds this folder twice, for CUDA and for HIP. Declaring `gpu` within an inline namespace for
-// the platform keeps their symbols apart; every later `namespace nybble::gpu` reopens this one.
-namespace nybble {
+// One library holds this folder twice, for CUDA and for HIP. Renaming the namespace in HIP's copy keeps their
+// symbols apart. An inline namespace would not: clang does not reopen one for `namespace nybble::gpu`.
 #ifdef NYBBLE_PLATFORM_HIP
-inline namespace on_hip {
-#else
-inline namespace on_cuda {
+#define gpu hip_gpu
 #endif
-namespace gpu {}
-}
-}  // namespace nybble
 
 namespace nybble::gpu {
 

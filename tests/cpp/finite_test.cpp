@@ -32,9 +32,8 @@ TEST_P(Finite, SurvivesQuantizingAndDecoding) {
     for (const DType dtype : kFloatingTypes) {
       const Tensor x = Tensor::empty(dtype, {4, 128});
       for (int64_t i = 0; i < x.numel(); ++i)
-        set_value(
-            x, i,
-            largest_of(dtype) * (i % 32 == 0 ? 1 : random.uniform(-1, 1) / static_cast<float>(1 + i / 256)));
+        set_value(x, i,
+                  largest_of(dtype) * (i % 32 == 0 ? 1 : random.uniform(-1, 1) / (i < 256 ? 1.0F : 2.0F)));
       const QuantizedTensor q = quantize(upload(x), encoding.format,
                                          {.block_size = encoding.block_size,
                                           .scale_rule = encoding.rule,
@@ -49,6 +48,17 @@ TEST_P(Finite, SurvivesQuantizingAndDecoding) {
         EXPECT_TRUE(is_all_finite(pack(q, context))) << describe(q) << ' ' << describe(x);
       }
     }
+  }
+}
+
+TEST_P(Finite, SurvivesNestingScalesAtTheTopOfTheRange) {
+  for (int round = 0; round < 20; ++round) {
+    // The smallest scale lies farthest from the mean, so the largest falls between two entries of the book.
+    const Tensor x = Tensor::empty(DType::kFloat32, {4, 64});
+    const float shares[] = {1, 1, random.uniform(0.5F, 1), 0};
+    for (int64_t i = 0; i < x.numel(); ++i) set_value(x, i, largest_of(DType::kFloat32) * shares[i / 64]);
+    const QuantizedTensor q = quantize(upload(x), Format::kNf4, {.double_quant = true}, context);
+    EXPECT_TRUE(std::ranges::all_of(values_of(dequantize(q, DType::kFloat32, context).to({})), is_finite));
   }
 }
 

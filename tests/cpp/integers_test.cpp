@@ -103,7 +103,7 @@ TEST_P(Integers, AGroupThatDoesNotExistIsNeverRead) {
     q.group_index.value_or(Tensor()).data<int32_t>()[9] = group;
     EXPECT_REFUSED("give indices from 0 to 1", packed(q));
     if (device().type == DeviceType::kCpu)
-      EXPECT_REFUSED("give indices from 0 to 1", dequantize(q));
+      EXPECT_REFUSED("give indices from 0 to 1", dequantize(q, DType::kFloat32));
     else
       EXPECT_TRUE(
           same(dequantize(upload(q), DType::kFloat32, context), reference_dequantize(q, DType::kFloat32)));
@@ -129,7 +129,7 @@ TEST_P(Integers, BadPartsAndOptionsAreRefused) {
       quantize(x, Format::kInt4, {.block_size = {1, 64}, .scales = parts.scales, .symmetric = false}));
   QuantizedTensor offset_bytes = quantize(x, Format::kInt8);
   offset_bytes.codes = viewed_as(offset_bytes.codes, DType::kUInt8, x.shape());
-  EXPECT_REFUSED("needs int8", dequantize(offset_bytes));
+  EXPECT_REFUSED("needs int8", dequantize(offset_bytes, DType::kFloat32));
 }
 
 }  // namespace

@@ -60,6 +60,12 @@ TEST_P(Pack, TakesAtMostTwoPercentMore) {
     const QuantizedTensor q = random_weight(random, encoding, {256, 4096});
     int64_t bytes = 0;
     for_each_part(q, [&](std::string_view, const Tensor& part) { bytes += part.nbytes(); });
+    // GPUs repeat a scale whose group is no power of two.
+    const int64_t group = q.block_size.cols;
+    if (device().type != DeviceType::kCpu && has_integer_codes(q.format) && group > 0) {
+      const int64_t copies = group >> std::countr_zero(static_cast<uint64_t>(group));
+      bytes += (copies - 1) * (q.scales.nbytes() + (q.zero_points ? q.zero_points->nbytes() : 0));
+    }
     EXPECT_LE(packed(q).nbytes(), bytes * 102 / 100) << describe(q);
   }
 }
@@ -84,8 +90,8 @@ TEST_P(Pack, StorageTakesAnyOtherValues) {
           product.w.scales.data<uint8_t>()[random.integer(0, product.w.scales.numel() - 1)] = odd;
       }
       const DType scales = is_floating(product.w.scales.dtype()) ? product.w.scales.dtype() : dtype;
-      const PackedWeight w =
-          packed(reference_quantize(random_tensor(random, scales, {20, 256}), encoding.format, {}));
+      const PackedWeight w = packed(reference_quantize(random_tensor(random, scales, {20, 256}),
+                                                       encoding.format, {.symmetric = encoding.symmetric}));
       backend_for(device()).copy(packed(product.w).packing().storage, w.packing().storage,
                                  {device(), context});
       verify_with(w, product);

@@ -3,8 +3,8 @@
 //
 // Activations  Integers times a power of two for each block (split.hpp). Those left over are multiplied in
 //              float32, one by one. So nothing is rounded, and no token affects another.
-// Weights      Integers times the format's unit. E2M1 and int4 are exact; see `denominator` for the code
-// books. Sums         A block's is exact in 32 bits. It is then scaled and added in float32.
+// Weights      Integers times the format's unit. E2M1 and int4 are exact; for code books see `denominator`.
+// Sums         A block's is exact in 32 bits. It is then scaled and added in float32.
 //
 // As in multiply.cpp, lanes are weight rows, a step is two columns, and many tokens share a decoded panel.
 

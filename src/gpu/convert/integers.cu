@@ -204,6 +204,7 @@ struct QuantizeBlocks {
     sync_block();
     if (lane_index() == 0) by_wave[thread_index() / kWaveSize] = value;
     sync_block();
+    NYBBLE_NO_UNROLL
     for (uint32_t wave = 0; wave < block_threads() / kWaveSize; ++wave) visit(by_wave[wave]);
   }
 };

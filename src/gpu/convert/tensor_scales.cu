@@ -114,6 +114,7 @@ struct NestScales {
     const uint32_t thread = thread_index();
     const int64_t i = grid_thread_index();
     const bool has_nan = !is_finite(float_of(*maximum));
+    shared.book.values[thread] = book.values[thread];
     shared.book.bounds[thread] = book.bounds[thread];
     shared.book.code_of_rank[thread] = book.code_of_rank[thread];
     if (i == thread)
@@ -129,7 +130,9 @@ struct NestScales {
     const bool is_short = i - thread + kThreads > count;
     const float scale = Dynamic8::scale_for(float_of(most), is_short);
     if (thread == 0) q.nested_scales[block_index()] = scale;
-    const uint32_t nearest = shared.book.nearest(Dynamic8::normalize(centred, scale, is_short));
+    const uint32_t nearest =
+        NestedScales::kept_finite(shared.book.nearest(Dynamic8::normalize(centred, scale, is_short)),
+                                  shared.book.values.data(), scale, *q.nested_offset);
     at<uint8_t>(q.scales, i) = NestedScales::encode(nearest, scales[i], has_nan);
   }
 };

@@ -7,8 +7,8 @@
 //          rows: one scale for each row, and 32 neighbouring bytes of each token. mma does not mind the order
 //          of K as long as both operands agree.
 // Needs    Activations padded with zeros to whole tiles, and code-book blocks of whole tiles.
-// Keeps    Sums are float32, and waves are added in order, so reruns match bit for bit. No global memory
-//          is touched before the previous kernel ends.
+// Keeps    Sums are float32, and waves are added in order, so reruns match bit for bit. Nothing is read from
+//          global memory, or written to it, before the previous kernel ends.
 
 #include "gpu/linear/decoders/decoders.hpp"
 #include "gpu/linear/kernel.hpp"

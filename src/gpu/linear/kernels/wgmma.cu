@@ -9,8 +9,8 @@
 // Cluster  Its blocks split K, and each finishes a share of the sums. Without a split, blocks loop over
 //          items.
 // Keeps    A stage is released only after the last wgmma that reads it has finished. Sums are float32 and
-//          added in rank order, so reruns match bit for bit. No global memory is touched before the
-//          previous kernel ends.
+//          added in rank order, so reruns match bit for bit. Nothing is read from global memory, or
+//          written to it, before the previous kernel ends.
 // Avoids   Anything that compiles to a call, such as exact or 64-bit division: it would serialize the wgmmas.
 
 #include "gpu/hopper/async.hpp"
