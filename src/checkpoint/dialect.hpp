@@ -38,9 +38,9 @@ struct Layer {
   /// The calibrated scale of its activations. It divides if the weight's global scale does.
   std::optional<Tensor> input_scale;
   std::optional<Tensor> input_zero_point;  ///< Beside that, for asymmetric integers.
-  bool dynamic_inputs = false;     ///< Whether its activations are quantized without calibration.
-  bool asymmetric_inputs = false;  ///< Whether they have zero points.
-  bool other_inputs = false;       ///< Whether they are in a format that no new config pairs with its own.
+  bool dynamic_inputs = false;             ///< Whether its activations are quantized without calibration.
+  bool asymmetric_inputs = false;          ///< Whether they have zero points.
+  bool other_inputs = false;         ///< Whether they are in a format that no new config pairs with its own.
   const Dialect* dialect = nullptr;  ///< The one that it was read from.
   /// Set if the files hold a part in another layout than nybble's. That part of `weight` then has no memory,
   /// and this computes the whole weight, so that a command need hold only one layer at a time.
@@ -97,8 +97,8 @@ struct Dialect {
   std::string_view name;
   std::string_view method;  ///< Its `quant_method`.
   bool global_scale_divides = false;
-  BlockSize fp8_block_size;     ///< The default.
-  bool stacks_experts = false;  ///< Whether its readers want experts in one tensor.
+  BlockSize fp8_block_size;         ///< The default.
+  bool stacks_experts = false;      ///< Whether its readers want experts in one tensor.
   bool has_float16_scales = false;  ///< Whether its readers compute with those, whatever the model's type.
   /// The version of it that a model needs if any layer has zero points. Null if this one will do.
   const Dialect* for_zero_points = nullptr;
@@ -134,12 +134,13 @@ extern const Dialect kGptq;
 extern const Dialect kModelOpt;
 
 /// Those that nybble writes.
-inline constexpr std::array kDialects = {&kBitsandbytes, &kGptOss, &kDeepSeek, &kModelOpt,
-                                         &kCompressedTensors, &kGptq, &kAwq};
+inline constexpr std::array kDialects = {&kBitsandbytes,      &kGptOss, &kDeepSeek, &kModelOpt,
+                                         &kCompressedTensors, &kGptq,   &kAwq};
 
 /// All of them. The first that reads a layer has it.
-inline constexpr std::array kReaders = {&kComfyUi, &kAutoRound, &kAwq, &kGptq,     &kBitsandbytes,     &kGptOss,
-                                        &kDeepSeek, &kModelOpt, &kCompressedTensors};
+inline constexpr std::array kReaders = {&kComfyUi,  &kAutoRound,    &kAwq,
+                                        &kGptq,     &kBitsandbytes, &kGptOss,
+                                        &kDeepSeek, &kModelOpt,     &kCompressedTensors};
 
 const Dialect& parse_dialect(std::string_view name);
 

@@ -11,7 +11,8 @@ namespace {
 
 /// Whether any run of the weight's rows, with the same run of each other part, is a weight too.
 bool has_only_row_parts(const QuantizedTensor& q) {
-  return !q.global_scale && !has_integer_codes(q.format) && q.block_size.rows == 1 && blocking_of(q.format) != Blocking::kFlat;
+  return !q.global_scale && !has_integer_codes(q.format) && q.block_size.rows == 1 &&
+         blocking_of(q.format) != Blocking::kFlat;
 }
 
 /// transformers decodes the experts of most families into one stack, with code of its own.
@@ -52,18 +53,67 @@ std::string_view trouble_with(const Layer& layer, const Dialect& dialect, const 
     if (facts_of(format).has_byte_scales() && layer.dtype != DType::kBFloat16)
       return "decodes this model only to bfloat16";
   }
-  if (architecture.unstacks_experts && &dialect != &kDeepSeek) return {};
-  if (has_dense_experts && &dialect == &kCompressedTensors && (code_bits(format) == 4 || has_integer_codes(format)))
+  if (architecture.unstacks_experts && &dialect != &kDeepSeek)
+    return has_dense_experts ? "drops this family's unquantized experts from a quantized model" : "";
+  if (has_dense_experts && &dialect == &kCompressedTensors &&
+      (code_bits(format) == 4 || has_integer_codes(format)))
     return "drops unquantized experts from a model with layers of 4 bits or of integers";
   return experts_holding(module).empty() ? "" : trouble_with_expert(layer, dialect);
 }
 
+std::string_view trouble_in_vllm(const Layer& layer, const Dialect& dialect,
+                                 const Architecture& architecture) {
+  const QuantizedTensor& q = layer.weight;
+  if (&dialect == &kBitsandbytes) return "no longer reads the bitsandbytes dialect";
+  if (q.shape.size() == 3 && !dialect.stacks_experts) return "has no layout for these stacked experts";
+  if (q.group_index) return "no longer reads act-order";
+  if (q.zero_points && dialect.method == kGptq.method) return "reads GPTQ only without zero points";
+  const bool has_inputs = layer.input_scale || layer.dynamic_inputs;
+  if (has_integer_codes(q.format) && q.block_size.rows != 1 && !has_inputs)
+    return "reads integers only in groups or rows";
+  // It transposes whatever is called `weight` there, codes included.
+  if (is_transposed(layer.name, architecture, {}) && dialect.store(layer).contains(layer.name))
+    return "misreads these Conv1D layers";
+  return {};
+}
+
+std::string_view trouble_in_sglang(const Layer& layer, const Dialect& dialect,
+                                   const Architecture& /*unused*/) {
+  const QuantizedTensor& q = layer.weight;
+  if (&dialect != &kCompressedTensors || layer.input_scale || layer.dynamic_inputs) return {};
+  if (q.format == Format::kMxfp8) return "does not read mxfp8 weights with 16-bit activations";
+  const bool is_expert = !experts_holding(module_of(layer.name)).empty();
+  if (q.format == Format::kFp8 && fp8_blocks(q) == Fp8Blocks::kRectangle && !is_expert)
+    return "reads fp8 rectangles only in the deepseek dialect";
+  return {};
+}
+
 }  // namespace
+
+std::map<std::string, std::string> engine_notes(const std::vector<Layer>& layers, const Dialect& dialect,
+                                                const Architecture& architecture) {
+  std::map<std::string, std::string> notes;
+  const auto check = [&](const char* engine, auto trouble_in, std::string_view remedy) {
+    for (const Layer& layer : layers) {
+      const std::string_view trouble = trouble_in(layer, dialect, architecture);
+      if (trouble.empty()) continue;
+      notes[engine] = text("{} {}{}", engine, trouble, remedy);
+      return;
+    }
+  };
+  check("vLLM", trouble_in_vllm, "; serve this with `--quantization nybble`");
+  check("SGLang", trouble_in_sglang, "");
+  return notes;
+}
 
 std::vector<std::string> reader_notes(const std::vector<Layer>& layers, const Tensors& dense,
                                       const Dialect& dialect, const Architecture& architecture) {
-  const bool has_dense_experts = std::ranges::any_of(dense, [](const auto& entry) {
-    return is_layer(entry.first, entry.second.shape()) && !experts_holding(module_of(entry.first)).empty();
+  // In the form that transformers loses: apart where it would stack them, or the reverse.
+  const bool has_dense_experts = std::ranges::any_of(dense, [&](const auto& entry) {
+    const auto& [name, tensor] = entry;
+    if (!is_layer(name, tensor.shape())) return false;
+    return architecture.unstacks_experts ? tensor.shape().size() == 3
+                                         : !experts_holding(module_of(name)).empty();
   });
   for (const Layer& layer : layers) {
     const std::string_view trouble = trouble_with(layer, dialect, architecture, has_dense_experts);

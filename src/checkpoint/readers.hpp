@@ -9,4 +9,8 @@ namespace nybble::checkpoint {
 std::vector<std::string> reader_notes(const std::vector<Layer>& layers, const Tensors& dense,
                                       const Dialect& dialect, const models::Architecture& architecture);
 
+/// By engine, why it could not serve these layers with its own kernels. Those that could are left out.
+std::map<std::string, std::string> engine_notes(const std::vector<Layer>& layers, const Dialect& dialect,
+                                                const models::Architecture& architecture);
+
 }  // namespace nybble::checkpoint

@@ -98,7 +98,8 @@ void Schemes::add_group(const Json& group) {
     allow_block(scheme, Json::array({1, member(weights, "group_size")}));
   }
   add(codes_of(is_integer, bits), "", scheme);
-  for (const Json& target : member(group, "targets")) add(codes_of(is_integer, bits), string_of(target), scheme);
+  for (const Json& target : member(group, "targets"))
+    add(codes_of(is_integer, bits), string_of(target), scheme);
 }
 
 /// ModelOpt's own description of a model, or of one layer in a model of mixed precision.

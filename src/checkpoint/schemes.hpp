@@ -22,10 +22,10 @@ struct Scheme {
   bool dynamic_inputs = false;     ///< Whether any quantizes activations without calibration.
   bool calibrated_inputs = false;  ///< Whether all of them need a stored scale for activations.
   bool asymmetric_inputs = false;  ///< Whether any gives activations zero points.
-  bool other_inputs = false;       ///< Whether any gives activations another format than weights, as W4A8 does.
+  bool other_inputs = false;  ///< Whether any gives activations another format than weights, as W4A8 does.
 
   // For integers.
-  bool is_stated = false;  ///< Whether there is a group at all.
+  bool is_stated = false;             ///< Whether there is a group at all.
   bool may_have_zero_points = false;  ///< Whether any is asymmetric.
   bool needs_zero_points = false;     ///< Whether all are.
   bool needs_group_index = false;     ///< Whether all reorder the columns.
@@ -35,8 +35,8 @@ class Schemes {
  public:
   explicit Schemes(const nlohmann::json& quantization);
 
-  /// From the groups that list `module` by name. If none does, from all groups with codes of this size and kind:
-  /// their patterns and class names can be matched only against a running model.
+  /// From the groups that list `module` by name. If none does, from all groups with codes of this size and
+  /// kind: their patterns and class names can be matched only against a running model.
   [[nodiscard]] const Scheme& of(const std::string& module, Format format) const;
 
   [[nodiscard]] const QweightConfig& qweight_config() const { return qweight_config_; }

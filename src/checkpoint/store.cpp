@@ -100,7 +100,8 @@ Json cache_settings(const Json& old_config, const Dialect& dialect) {
   if (const Json cache = modelopt_cache_algorithm(old_config); &dialect == &kModelOpt && !cache.is_null())
     settings["kv_cache_quant_algo"] = cache;
   if (const Json& cache = member(old_config, "kv_cache_scheme");
-      &dialect == &kCompressedTensors && member(old_config, "quant_method") == dialect.method && !cache.is_null())
+      &dialect == &kCompressedTensors && member(old_config, "quant_method") == dialect.method &&
+      !cache.is_null())
     settings["kv_cache_scheme"] = cache;
   return settings;
 }
@@ -127,10 +128,10 @@ StoredModel store_model(const Checkpoint& model, std::string_view config, std::s
     whole_layers.push_back(layer);
   }
   if (whole_layers.empty()) fail("save: the model has no quantized layer");
-  const bool has_zero_points =
-      std::ranges::any_of(whole_layers, [](const Layer& layer) { return layer.weight.zero_points.has_value(); });
-  const Dialect& chosen =
-      (dialect.empty() ? dialect_for(whole_layers, architecture) : parse_dialect(dialect)).version_for(has_zero_points);
+  const bool has_zero_points = std::ranges::any_of(
+      whole_layers, [](const Layer& layer) { return layer.weight.zero_points.has_value(); });
+  const Dialect& chosen = (dialect.empty() ? dialect_for(whole_layers, architecture) : parse_dialect(dialect))
+                              .version_for(has_zero_points);
   std::vector<Layer> layers;
   for (const Layer& layer : whole_layers) {
     std::ranges::move(layers_to_store(layer, chosen, architecture), std::back_inserter(layers));

@@ -16,7 +16,8 @@ std::vector<Layer> layers_to_store(const Layer& layer, const Dialect& dialect,
 nlohmann::json quantization_config(const Dialect& dialect, std::span<const Layer> layers,
                                    const Tensors& dense, const Architecture& architecture);
 
-/// What `old_config` says of the KV cache, as entries for a new config of `dialect`. Only its own can be carried.
+/// What `old_config` says of the KV cache, as entries for a new config of `dialect`. Only its own can be
+/// carried.
 nlohmann::json cache_settings(const nlohmann::json& old_config, const Dialect& dialect);
 
 struct StoredModel {

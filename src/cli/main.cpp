@@ -109,12 +109,15 @@ void add_quantize(Command& command) {
   app.add_option("--scale-rule", given->scale_rule,
                  "absmax, search, or for MX formats floor, ceil, even, rceil [the most accurate]");
   app.add_option("--block-size,--group-size", given->block_size,
-                 "nf4 and fp4: 32 to 4096 [64]. fp8: row, tensor or such as 128x128. int4 and int8: a multiple of 32, row or tensor [128 or less; row]");
-  app.add_flag("--symmetric,!--asymmetric", given->recipe.options.symmetric, "int4 and int8: whether to do without zero points [symmetric]");
+                 "nf4 and fp4: 32 to 4096 [64]. fp8: row, tensor or such as 128x128. int4 and int8: a "
+                 "multiple of 32, row or tensor [128 or less; row]");
+  app.add_flag("--symmetric,!--asymmetric", given->recipe.options.symmetric,
+               "int4 and int8: whether to do without zero points [symmetric]");
   app.add_flag("--double-quant", given->recipe.options.double_quant,
                "nf4 and fp4: store the scales in 8 bits");
-  app.add_option("--dialect", given->dialect,
-                 "compressed-tensors, modelopt, bitsandbytes, gpt-oss, deepseek, gptq or awq [the format's usual one]");
+  app.add_option(
+      "--dialect", given->dialect,
+      "compressed-tensors, modelopt, bitsandbytes, gpt-oss, deepseek, gptq or awq [the format's usual one]");
   app.add_option("--skip", given->recipe.skip,
                  "Leave layers as they are, such as layers.0 or 'mlp.*_proj'; may be repeated")
       ->allow_extra_args(false);

@@ -93,7 +93,8 @@ bool takes_any_rectangle(Format format) {
   return blocking_of(format) == Blocking::kRectangles && facts_of(format).block_lengths.least == 0;
 }
 
-int64_t usual_group_size(Format format, std::span<const Candidate> candidates, const Architecture& architecture) {
+int64_t usual_group_size(Format format, std::span<const Candidate> candidates,
+                         const Architecture& architecture) {
   const BlockLengths lengths = facts_of(format).block_lengths;
   if (!has_integer_codes(format) || lengths.usual == 0) return 0;
   std::map<int64_t, double, std::greater<>> weights_in_whole_groups;
@@ -106,7 +107,9 @@ int64_t usual_group_size(Format format, std::span<const Candidate> candidates, c
   }
   // A twentieth of the weights in 16 bits costs about as much as halving the groups.
   const double enough = 0.95 * weights_in_whole_groups.at(lengths.least);
-  return std::ranges::find_if(weights_in_whole_groups, [&](const auto& entry) { return entry.second >= enough; })->first;
+  return std::ranges::find_if(weights_in_whole_groups,
+                              [&](const auto& entry) { return entry.second >= enough; })
+      ->first;
 }
 
 std::string partial_blocks(const QuantizedTensor& outline) {

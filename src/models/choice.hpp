@@ -34,7 +34,8 @@ bool takes_any_rectangle(Format format);
 /// The group size for a model whose user names none, or 0 for the format's default. int4 gets the longest of
 /// 128, 64 and 32 that leaves few more weights dense than 32 would. Engines run one size best, so all layers
 /// get the same.
-int64_t usual_group_size(Format format, std::span<const Candidate> candidates, const Architecture& architecture);
+int64_t usual_group_size(Format format, std::span<const Candidate> candidates,
+                         const Architecture& architecture);
 
 /// A reason to keep a layer dense if its rows would end inside a block, which readers of checkpoints refuse
 /// or decode wrongly. Otherwise empty.

@@ -87,7 +87,9 @@ class Integers:
 
     def config_group(self, inputs=None, **changes):
         weights = {"type": "int", "num_bits": self.bits, "symmetric": self.sym}
-        weights |= {"strategy": "channel"} if self.group < 0 else {"strategy": "group", "group_size": self.group}
+        weights |= (
+            {"strategy": "channel"} if self.group < 0 else {"strategy": "group", "group_size": self.group}
+        )
         weights["actorder"] = "group" if self.act_order else None
         return {"targets": ["Linear"], "weights": weights | changes, "input_activations": inputs}
 

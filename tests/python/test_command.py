@@ -42,7 +42,11 @@ RECIPES = {
     "int4": ("int4", [], {}),
     "int4-zeros": ("int4", ["--asymmetric", "--group-size", "32"], {"symmetric": False, "block_size": 32}),
     "int8": ("int8", [], {}),
-    "int8-tensor": ("int8", ["--asymmetric", "--block-size", "tensor"], {"symmetric": False, "block_size": (-1, -1)}),
+    "int8-tensor": (
+        "int8",
+        ["--asymmetric", "--block-size", "tensor"],
+        {"symmetric": False, "block_size": (-1, -1)},
+    ),
 }
 every_recipe = pytest.mark.parametrize(("format", "flags", "options"), RECIPES.values(), ids=RECIPES)
 
@@ -266,7 +270,7 @@ def test_a_weight_that_is_not_finite_is_named(tmp_path, format, value):
     ("flags", "words", "status"),
     [
         ([], "--format", 2),
-        (["--format", "int4"], "integer formats", 1),
+        (["--format", "int3"], "int4, int8", 1),
         (["--format", "nf4", "--dialect", "modelopt"], "it has no nf4", 1),
         (["--format", "nf4", "--block-size", "48"], "power of two", 1),
         (["--format", "fp8", "--block-size", "8x"], "--block-size", 1),

@@ -79,6 +79,7 @@ def test_the_current_folder_can_be_the_destination(source, out):
     [
         ["papers/draft.tex"],
         ["config.json", "README.md"],
+        ["config.json", "model.safetensors.index.json"],
         ["tokenizer.json"],
         ["adapter_config.json", "adapter_model.safetensors"],
         ["latents.safetensors"],

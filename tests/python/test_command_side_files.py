@@ -43,6 +43,7 @@ def test_known_files_are_copied_and_the_rest_are_named(source):
     own += ["processor_config.json", "qformer_tokenizer/tokenizer_config.json", "qformer_tokenizer/vocab.txt"]
     others = [".env", "additional_chat_templates/chats.jsonl", "hf_token.txt", "pytorch_model.bin"]
     others += ["tokenizer_corpus.txt", "train.jsonl", "train.py", "trainer_state.json"]
+    others += ["LICENSE.key", "LICENSE_KEY.txt"]
     named = assert_copies(source, own, [*others, ".git/HEAD", "run-5/tokenizer.json"])
     assert named == sorted([*others, "run-5"])
 

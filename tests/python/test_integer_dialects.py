@@ -70,7 +70,9 @@ CASES = [
     for options in LAYERS
     if dialect != "awq" or not options.keys() & {"bits", "act_order"}
 ]
-CASES += [(name, {"rows": 13, "cols": 99, "bits": bits, "sym": False}) for name in DIALECTS[3:] for bits in (4, 8)]
+CASES += [
+    (name, {"rows": 13, "cols": 99, "bits": bits, "sym": False}) for name in DIALECTS[3:] for bits in (4, 8)
+]
 CASES += [("gptq_v2", {"rows": 13, "cols": 99, "sym": False})]
 
 
@@ -94,7 +96,9 @@ def test_convert_writes_each_layout_bit_for_bit(tmp_path, options, target):
     run(*arguments)
     dialect = {"gptq": "gptq" if layer.sym else "gptq_v2", "awq": "awq"}.get(target, "pack-quantized")
     wanted, written = under("a", layer.stored(dialect)[0]), stored(tmp_path / "out")
-    assert {k: (t.dtype, t.shape) for k, t in written.items()} == {k: (t.dtype, t.shape) for k, t in wanted.items()}
+    assert {k: (t.dtype, t.shape) for k, t in written.items()} == {
+        k: (t.dtype, t.shape) for k, t in wanted.items()
+    }
     for name, tensor in wanted.items():
         assert_same_bits(written[name], tensor)
     assert torch.equal(decoded(tmp_path / "out"), layer.values())
@@ -104,7 +108,9 @@ def test_only_gptq_holds_act_order(tmp_path):
     layer = Integers(act_order=True, sym=False)
     source = write_layer(tmp_path / "source", *layer.stored("pack-quantized"))
     for target in ("awq", "compressed-tensors"):
-        assert_refused(["convert", source, tmp_path / target, "--to", target], "a.weight", "act-order", "gptq")
+        assert_refused(
+            ["convert", source, tmp_path / target, "--to", target], "a.weight", "act-order", "gptq"
+        )
     run("convert", source, tmp_path / "gptq", "--to", "gptq")
     assert config_of(tmp_path / "gptq")["quantization_config"]["desc_act"]
     assert torch.equal(decoded(tmp_path / "gptq"), layer.values())
@@ -126,13 +132,20 @@ def test_gptq_gets_float16_scales_unless_that_would_round_one(tmp_path, smallest
 
 @pytest.mark.parametrize("dialect", ["gptq", "auto-round", "compressed-tensors"])
 def test_each_layer_may_have_its_own_settings(tmp_path, dialect):
-    layers = {"m.0.a": Integers(), "m.0.b": Integers(bits=8, group=128), "m.1.a": Integers(group=32, sym=False)}
+    layers = {
+        "m.0.a": Integers(),
+        "m.0.b": Integers(bits=8, group=128),
+        "m.1.a": Integers(group=32, sym=False),
+    }
     overrides = {name: {"bits": x.bits, "group_size": x.group, "sym": x.sym} for name, x in layers.items()}
     first = layers["m.0.a"]
     config = {
         "gptq": first.gptq_config(format="gptq_v2", dynamic=overrides | {r"-:.*\.1\.b": {}}),
         "auto-round": overrides["m.0.a"]
-        | {"packing_format": "auto_round", "extra_config": overrides | {"m.1.b": {"bits": 16, "data_type": "fp"}}},
+        | {
+            "packing_format": "auto_round",
+            "extra_config": overrides | {"m.1.b": {"bits": 16, "data_type": "fp"}},
+        },
         "compressed-tensors": {
             "config_groups": {n: x.config_group() | {"targets": [f"re:.*{n}"]} for n, x in layers.items()}
         },
@@ -164,7 +177,13 @@ def test_each_layer_may_have_its_own_settings(tmp_path, dialect):
 def test_auto_round(tmp_path, packing, dialect, sym):
     layer = Integers(sym=sym)
     parts = {name: part for name, part in layer.stored(dialect)[0].items() if name != "g_idx"}
-    config = {"quant_method": "auto-round", "packing_format": packing, "bits": 4, "group_size": 64, "sym": sym}
+    config = {
+        "quant_method": "auto-round",
+        "packing_format": packing,
+        "bits": 4,
+        "group_size": 64,
+        "sym": sym,
+    }
     assert torch.equal(decoded(write_layer(tmp_path / "model", parts, config)), layer.values())
 
 
@@ -226,7 +245,9 @@ def test_llm_int8_decodes_to_its_models_type_as_bitsandbytes_does(tmp_path, dtyp
     assert torch.equal(nybble.dequantize(q, dtype), (codes * maxima[:, None] * (1 / 127)).to(dtype))
 
 
-@pytest.mark.parametrize("touch", [copy.copy, copy.deepcopy, lambda q: pickle.loads(pickle.dumps(q)), nybble.pack])
+@pytest.mark.parametrize(
+    "touch", [copy.copy, copy.deepcopy, lambda q: pickle.loads(pickle.dumps(q)), nybble.pack]
+)
 def test_a_mapped_layer_is_repacked_when_it_is_first_used(tmp_path, touch):
     folder = write_layer(tmp_path / "model", *Integers(sym=False, act_order=True).stored("gptq"))
     eager, lazy = (nybble.load(folder, mmap=mmap)["a.weight"] for mmap in (False, True))
@@ -253,7 +274,11 @@ def write_large_model(folder, config, parts):
 def test_converting_holds_one_layer_at_a_time(tmp_path, source):
     if source == "awq":
         config = Integers(sym=False, group=128).awq_config()
-        parts = {"qweight": ("I32", 4, 4096, 512), "qzeros": ("I32", 4, 32, 512), "scales": ("F16", 2, 32, 4096)}
+        parts = {
+            "qweight": ("I32", 4, 4096, 512),
+            "qzeros": ("I32", 4, 32, 512),
+            "scales": ("F16", 2, 32, 4096),
+        }
     else:
         config = Integers(bits=8, group=-1).compressed_config()
         parts = {"weight": ("I8", 1, 2048, 4096), "weight_scale": ("F16", 2, 2048, 1)}

@@ -1,4 +1,4 @@
-"""Integer checkpoints that are broken, ambiguous or unsupported are refused by name, and `inspect` says why."""
+"""Broken, ambiguous and unsupported integer checkpoints are refused by name, and `inspect` says why."""
 
 import json
 
@@ -106,7 +106,9 @@ def test_zero_points_in_the_other_versions_convention(tmp_path, bits, version, l
 
 
 @pytest.mark.parametrize("bits", [4, 8])
-@pytest.mark.parametrize("meta", [None, {"quantizer": ["gptqmodel:0.8.1"]}, {"quantizer": ["optimum:1.24.0"]}])
+@pytest.mark.parametrize(
+    "meta", [None, {"quantizer": ["gptqmodel:0.8.1"]}, {"quantizer": ["optimum:1.24.0"]}]
+)
 def test_only_gptqmodel_is_trusted_with_a_zero_point_of_0_in_v1(tmp_path, bits, meta):
     layer = Integers(bits=bits, sym=False)
     assert_fault(write_layer(tmp_path / "model", layer.gptq(), layer.gptq_config(meta=meta)), "ambiguous")

@@ -25,10 +25,11 @@ transformers = pytest.importorskip("transformers")
 def test_the_peers_checkpoints_give_their_logits(tmp_path, vectors, device, name):
     folder = vectors / f"checkpoints/llama-{name}"
     expected = load_file(f"{folder}.expected.safetensors")
+    tokens = expected["input_ids"].view(1, -1)
     model = nybble.from_pretrained(folder, dtype=torch.float32, device_map=device)
     assert len(nybble.footprint(model).packed) == 14
     with torch.no_grad():
-        packed = model(expected["input_ids"].to(device)).logits.cpu()
+        packed = model(tokens.to(device)).logits[0].cpu()
     # The peers round each weight to 16 bits, and a multiply in float32 does not.
     rounding = max(torch.finfo(value.dtype).eps for key, value in expected.items() if key.endswith("weight"))
     assert_near(packed, expected["logits"], 2 * rounding)
@@ -41,7 +42,7 @@ def test_the_peers_checkpoints_give_their_logits(tmp_path, vectors, device, name
     twin = transformers.LlamaForCausalLM(model.config).eval()
     twin.load_state_dict(saved)
     with torch.no_grad():
-        assert_near(twin(expected["input_ids"]).logits, expected["logits"])
+        assert_near(twin(tokens).logits[0], expected["logits"])
 
 
 def write_twins(tmp_path, model, dialect, options_of):
@@ -84,7 +85,10 @@ def test_a_model_runs_packed_and_is_saved_unchanged(tmp_path, device, family, di
     packed, dense = write_twins(tmp_path, original, dialect, options_of)
     twin = type(original).from_pretrained(dense, device_map=device, experts_implementation="eager")
     model = nybble.from_pretrained(packed, device_map=device)
-    assert {name.split(".")[-2] for name, p in model.named_parameters() if p.ndim > 1} <= {"embed_tokens", "gate"}
+    assert {name.split(".")[-2] for name, p in model.named_parameters() if p.ndim > 1} <= {
+        "embed_tokens",
+        "gate",
+    }
     assert_near(logits(model), logits(twin))
     model.save_pretrained(tmp_path / "saved")
     values = stored(dense)
@@ -94,7 +98,7 @@ def test_a_model_runs_packed_and_is_saved_unchanged(tmp_path, device, family, di
 
 
 def test_an_autogptq_folder(tmp_path):
-    """Its file is named after its settings, only a side file has those, and every layer has a bias of zeros."""
+    """Its file is named after its settings, only a side file has those, and each layer has a zero bias."""
     packed, dense = write_twins(tmp_path, tiny_llama(), "gptq", lambda _: {})
     tensors, config = stored(packed), config_of(dense)
     tensors["model.layers.0.mlp.up_proj.bias"] = torch.zeros(256)
@@ -110,7 +114,9 @@ def test_an_autogptq_folder(tmp_path):
 def test_saving_in_one_dialect_over_another(tmp_path, options):
     original = tiny_llama()
     original.save_pretrained(tmp_path / "dense")
-    model = nybble.from_pretrained(tmp_path / "dense", quantization_config=nybble.NybbleConfig("int4", **options))
+    model = nybble.from_pretrained(
+        tmp_path / "dense", quantization_config=nybble.NybbleConfig("int4", **options)
+    )
     assert_near(logits(model), logits(dense_twin(original, model)))
     out = tmp_path / "out"
     add_files(out, {"quant_config.json": {"notes": "mine"}})
@@ -133,7 +139,9 @@ for folder, backend in json.loads(sys.argv[1]).items():
     model = GPTQModel.load(folder, device="cpu", dtype=torch.float16, backend=backend).model
     layers = {name: module for name, module in model.named_modules() if hasattr(module, "qweight")}
     with torch.no_grad():
-        values = {f"{name}.weight": m(torch.eye(m.in_features).half()).T.contiguous() for name, m in layers.items()}
+        values = {}
+        for name, layer in layers.items():
+            values[f"{name}.weight"] = layer(torch.eye(layer.in_features).half()).T.contiguous()
         values["logits"] = model(torch.arange(24).view(2, 12)).logits
     save_file(values, f"{folder}.safetensors")
 """
@@ -165,7 +173,9 @@ def test_gptqmodel_reads_what_is_written(tmp_path):
     nybble.quantize_model(model, "int4").save_pretrained(tmp_path / "out-saved", dialect="gptq")
 
     folders = sorted(tmp_path.glob("out*"))
-    backends = {str(each): config_of(each)["quantization_config"]["quant_method"] + "_torch" for each in folders}
+    backends = {
+        str(each): config_of(each)["quantization_config"]["quant_method"] + "_torch" for each in folders
+    }
     for folder in folders:
         tokenizer.save_pretrained(folder)
     settings = {"PYTHONPATH": str(own_folder), "HF_HUB_OFFLINE": "1", "TORCHDYNAMO_DISABLE": "1"}

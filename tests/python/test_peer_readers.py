@@ -101,6 +101,12 @@ def test_transposed_experts(tmp_path, model_type, format):
     assert_peer_reads(tmp_path, tiny_model(model_type), format)
 
 
+def test_the_command_warns_of_llama4s_dense_experts(tmp_path):
+    tiny_model("llama4_text").save_pretrained(tmp_path / "source")
+    (note,) = quantize(tmp_path / "source", tmp_path / "out", "fp8", "--skip", "experts")["notes"]
+    assert "drops this family's unquantized experts" in note
+
+
 @pytest.mark.parametrize("format", ["nvfp4", "nf4"])
 def test_the_command_warns_of_experts_that_transformers_misreads(tmp_path, format):
     tiny_model("qwen3_moe").save_pretrained(tmp_path / "source")
@@ -127,7 +133,28 @@ def test_the_command_says_what_transformers_cannot_read(tmp_path, model_type, re
     assert "nybble.from_pretrained" in note
 
 
-@pytest.mark.parametrize("recipe", ["fp8 --block-size tensor", "fp8 --skip experts", "mxfp8 --skip experts", "int8 --group-size 32"])
+@pytest.mark.parametrize(
+    ("model_type", "recipe", "engine", "words"),
+    [
+        ("llama", "nf4", "vLLM", "bitsandbytes"),
+        ("llama", "int4 --asymmetric --dialect gptq", "vLLM", "zero points"),
+        ("llama", "int8 --block-size tensor", "vLLM", "groups or rows"),
+        ("gpt2", "fp8", "vLLM", "Conv1D"),
+        ("llama", "mxfp8", "SGLang", "mxfp8"),
+        ("llama", "fp8 --block-size 32x32", "SGLang", "deepseek"),
+    ],
+)
+def test_the_command_says_what_an_engine_cannot_read(tmp_path, model_type, recipe, engine, words):
+    tiny_model(model_type).save_pretrained(tmp_path / "source")
+    notes = quantize(tmp_path / "source", tmp_path / "out", *recipe.split())["engine_notes"]
+    assert list(notes) == [engine]
+    assert words in notes[engine]
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    ["fp8 --block-size tensor", "fp8 --skip experts", "mxfp8 --skip experts", "int8 --group-size 32"],
+)
 def test_experts_beside_other_layers(tmp_path, recipe):
     assert_peer_reads(tmp_path, tiny_model("mixtral"), *recipe.split())
 

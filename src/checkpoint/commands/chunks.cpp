@@ -108,15 +108,10 @@ QuantizedTensor quantized(const Tensor& values, Format format, QuantizeOptions o
                           const Context& context) {
   QuantizedTensor q = quantize(values, format, options, context);
   if (q.scales.dtype() == scale_dtype) return q;
-  const Tensor rounded = rounded_to(q.scales.to({}, context), scale_dtype);
-  if (!have_same_values(rounded, q.scales.to({}, context))) {
-    options.scale_rule = ScaleRule::kAbsmax;
-    options.scales = rounded.to(values.device(), context);
-    options.zero_points = q.zero_points;
-    q = quantize(values, format, options, context);
-  }
-  q.scales = rounded;
-  return q;
+  options.scale_rule = ScaleRule::kAbsmax;
+  options.scales = rounded_to(q.scales.to({}, context), scale_dtype).to(values.device(), context);
+  options.zero_points = q.zero_points;
+  return quantize(values, format, options, context);
 }
 
 }  // namespace

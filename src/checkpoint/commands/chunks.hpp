@@ -34,8 +34,8 @@ std::vector<float> largest_magnitudes(const Tensor& weight, const Context& conte
 
 /// `quantize`, computed on `device`, with the result on the CPU. nvfp4 needs `options.global_scale`.
 /// Scales that would have the weight's type get `scale_dtype`, and the codes are chosen for them as rounded.
-QuantizedTensor quantize_in_chunks(const Tensor& weight, Format format, const QuantizeOptions& options, DType scale_dtype,
-                                   Device device, const Context& context);
+QuantizedTensor quantize_in_chunks(const Tensor& weight, Format format, const QuantizeOptions& options,
+                                   DType scale_dtype, Device device, const Context& context);
 
 Deviation deviation_in_chunks(const Tensor& original, const QuantizedTensor& q, const Context& context);
 

@@ -39,6 +39,7 @@ struct Report {
   int64_t source_bytes = 0;  ///< Of the tensors that were read.
   int64_t bytes = 0;         ///< Of those that the report describes.
   std::vector<std::string> notes;
+  std::map<std::string, std::string> engine_notes;  ///< For each engine that cannot read the output.
   std::vector<Fault> faults;
 
   void add(const Layer& layer, const Dialect& dialect, std::optional<Deviation> deviation = {});

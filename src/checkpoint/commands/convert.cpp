@@ -124,7 +124,9 @@ void plan_translation(Output& output, const Model& model, const Dialect& dialect
 bool keeps_config(const Model& model, const Dialect& dialect) {
   const Json& config = model.files.quantization;
   return member(config, "quant_method") == dialect.method && config.contains("config_groups") &&
-         std::ranges::all_of(model.layers, [&](const auto& entry) { return !entry.second.repack && !has_integer_codes(entry.second.weight.format); });
+         std::ranges::all_of(model.layers, [&](const auto& entry) {
+           return !entry.second.repack && !has_integer_codes(entry.second.weight.format);
+         });
 }
 
 /// A new config can only say that activations have the weights' format, and GPTQ's and AWQ's not even that.
@@ -160,8 +162,8 @@ Report convert_model(const fs::path& source, const Destination& destination, con
     plan_decoding(output, model, recorded, context);
     return output.write(progress);
   }
-  dialect = &dialect->version_for(
-      std::ranges::any_of(model.layers, [](const auto& entry) { return entry.second.weight.zero_points.has_value(); }));
+  dialect = &dialect->version_for(std::ranges::any_of(
+      model.layers, [](const auto& entry) { return entry.second.weight.zero_points.has_value(); }));
   const Json& old_config = model.files.quantization;
   if (keeps_config(model, *dialect)) {
     plan_translation(output, model, *dialect);

@@ -118,7 +118,8 @@ void Output::plan_layer(const Layer& layer, const Dialect& dialect, std::functio
                       checked_numel(layer.weight.shape),
                       [&dialect, compute = std::move(compute)](SafetensorsWriter& shard) {
                         const Layer whole = compute();
-                        for (const auto& [name, tensor] : dialect.store(whole)) stream_into(shard, name, tensor);
+                        for (const auto& [name, tensor] : dialect.store(whole))
+                          stream_into(shard, name, tensor);
                         release_pages(whole.weight);
                       }});
 }
@@ -174,6 +175,7 @@ void Output::write_configs(Json quantization) {
   if (dialect_ != nullptr) {
     std::ranges::move(reader_notes(layers_, copied_, *dialect_, source_.architecture),
                       std::back_inserter(report_.notes));
+    report_.engine_notes = engine_notes(layers_, *dialect_, source_.architecture);
     if (quantization.is_null())
       quantization = quantization_config(*dialect_, layers_, copied_, source_.architecture);
     quantization.update(cache_settings(source_.files.quantization, *dialect_));

@@ -26,7 +26,8 @@ class Quantizer {
         recipe_(recipe),
         context_(context),
         dialect_((recipe.dialect != nullptr ? *recipe.dialect
-                                           : usual_dialect(recipe.format, model.architecture.model_type)).version_for(!recipe.options.symmetric)),
+                                            : usual_dialect(recipe.format, model.architecture.model_type))
+                     .version_for(!recipe.options.symmetric)),
         options_(checked_options()),
         output_(model, destination) {}
 
@@ -62,7 +63,8 @@ class Quantizer {
   [[nodiscard]] BlockSize usual_block_size() const {
     if (models::takes_any_rectangle(recipe_.format)) return dialect_.fp8_block_size;
     std::vector<models::Candidate> candidates;
-    for (const auto& entry : model_.dense) candidates.push_back({entry.first, model_.oriented(entry.first).shape()});
+    for (const auto& entry : model_.dense)
+      candidates.push_back({entry.first, model_.oriented(entry.first).shape()});
     return {1, models::usual_group_size(recipe_.format, candidates, model_.architecture)};
   }
 
@@ -171,10 +173,10 @@ class Quantizer {
       options.global_scale =
           float_tensor(group.scale.values(options.global_scale_divides), leading(source.values.shape(), 2));
     }
-    Layer layer{
-        .name = source.layer,
-        .weight = quantize_in_chunks(source.values, recipe_.format, options, scale_dtype(source.values), recipe_.device, context_),
-        .dtype = source.values.dtype()};
+    Layer layer{.name = source.layer,
+                .weight = quantize_in_chunks(source.values, recipe_.format, options,
+                                             scale_dtype(source.values), recipe_.device, context_),
+                .dtype = source.values.dtype()};
     if (dialect_.has_float16_scales && count_non_finite(layer.weight.scales) > 0)
       model_.raise({source.tensor, "has values too large for scales in float16; use compressed-tensors"});
     output_.report().add(layer, dialect_, deviation_in_chunks(source.values, layer.weight, context_));

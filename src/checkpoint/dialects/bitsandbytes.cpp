@@ -2,7 +2,8 @@
 // weight.quant_state.bitsandbytes__<format>, JSON that holds the shape; and under double quantization
 // weight.nested_absmax and weight.nested_quant_map.
 //
-// Its 8-bit layers, LLM.int8, are only read: weight; SCB, the largest magnitude in each row; and weight_format.
+// Its 8-bit layers, LLM.int8, are only read: weight; SCB, the largest magnitude in each row; and
+// weight_format.
 
 #include <algorithm>
 #include <cmath>
@@ -55,9 +56,11 @@ Layer read_int8(Parts& parts, const std::string& name) {
     Parts::refuse(name, text("is {} of shape {}, but LLM.int8 needs a matrix of int8", name_of(codes.dtype()),
                              codes.shape()));
   }
-  if (const std::string order = name + "_format"; parts.find(order) != nullptr && !all_within(parts.take(order), 0))
+  if (const std::string order = name + "_format";
+      parts.find(order) != nullptr && !all_within(parts.take(order), 0))
     Parts::refuse(order, "names one of LLM.int8's old tiled orders, and nybble reads only rows, which is 0");
-  QuantizedTensor q = outline("load", Format::kInt8, codes.shape(), DType::kFloat32, {.block_size = {1, BlockSize::kWhole}});
+  QuantizedTensor q =
+      outline("load", Format::kInt8, codes.shape(), DType::kFloat32, {.block_size = {1, BlockSize::kWhole}});
   const std::string maxima = module_of(name) + ".SCB";
   q.codes = codes;
   q.scales = widened(parts.take(maxima, {nullptr, take_scales(parts, maxima).dtype(), q.scales.shape()}));

@@ -49,7 +49,8 @@ QuantizedTensor canonical(const QuantizedTensor& weight) {
   QuantizedTensor result = weight;
   result.codes = view_as(weight.codes, wanted.codes.dtype(), wanted.codes.shape());
   result.scales = view_as(weight.scales, wanted.scales.dtype(), wanted.scales.shape());
-  if (weight.zero_points) result.zero_points = view_as(*weight.zero_points, wanted.codes.dtype(), wanted.scales.shape());
+  if (weight.zero_points)
+    result.zero_points = view_as(*weight.zero_points, wanted.codes.dtype(), wanted.scales.shape());
   return result;
 }
 

@@ -20,8 +20,10 @@ Shape take_shape(Parts& parts, const std::string& name, const Tensor& words) {
   Shape shape(words.shape().size());
   const int64_t size = size_of(lengths.dtype());
   for (int64_t axis = 0; axis < rank; ++axis)
-    std::memcpy(&shape[static_cast<size_t>(axis)], lengths.data<char>() + axis * size, static_cast<size_t>(size));
-  if (leading(shape, 1) != leading(words.shape(), 1) || shape.back() < 1 || shape.back() > 32 * words.shape().back())
+    std::memcpy(&shape[static_cast<size_t>(axis)], lengths.data<char>() + axis * size,
+                static_cast<size_t>(size));
+  if (leading(shape, 1) != leading(words.shape(), 1) || shape.back() < 1 ||
+      shape.back() > 32 * words.shape().back())
     Parts::refuse(name, text("says {}, but the packed weight has shape {}", shape, words.shape()));
   return shape;
 }
@@ -51,7 +53,8 @@ QuantizedTensor with_scales(Parts& parts, const std::string& name, Format format
   q.scales = parts.take(name + "_scale", q.scales);
   if (order) set_group_index(q, name + "_g_idx", *order);
   if (parts.find(name + "_g_idx") == nullptr && scheme.needs_group_index && group_count(q) > 1)
-    Parts::refuse(name + "_g_idx", "is absent, but the config's actorder says that the columns are reordered");
+    Parts::refuse(name + "_g_idx",
+                  "is absent, but the config's actorder says that the columns are reordered");
   return q;
 }
 
@@ -91,7 +94,8 @@ bool has_one_scale(const QuantizedTensor& q) { return q.block_size.rows == Block
 
 /// Engines want int8 weights as bytes if they multiply them by int8 activations, and packed otherwise.
 bool has_int8_inputs(const Layer& layer) {
-  return layer.weight.format == Format::kInt8 && !layer.other_inputs && (layer.input_scale || layer.dynamic_inputs);
+  return layer.weight.format == Format::kInt8 && !layer.other_inputs &&
+         (layer.input_scale || layer.dynamic_inputs);
 }
 
 }  // namespace
@@ -103,7 +107,8 @@ bool has_integers(const Parts& parts, const std::string& parameter) {
   const Tensor* bytes = parts.find(parameter);
   return bytes != nullptr && holds_codes(parameter, *bytes, DType::kInt8) &&
          parts.method() == kCompressedTensors.method &&
-         (parts.scheme_of(parameter, Format::kInt4).is_stated || parts.scheme_of(parameter, Format::kInt8).is_stated);
+         (parts.scheme_of(parameter, Format::kInt4).is_stated ||
+          parts.scheme_of(parameter, Format::kInt8).is_stated);
 }
 
 Layer read_integers(Parts& parts, const std::string& parameter) {
@@ -117,7 +122,8 @@ Layer read_integers(Parts& parts, const std::string& parameter) {
     if (parts.scheme_of(parameter, each).is_stated) named.insert(code_bits(each));
   }
   const auto fits = [&](int64_t bits) { return words_for(shape.back(), bits) == codes.shape().back(); };
-  const Format format = is_packed ? integer_format(codes_name, fits, named) : format_of_bytes(parts, parameter, codes);
+  const Format format =
+      is_packed ? integer_format(codes_name, fits, named) : format_of_bytes(parts, parameter, codes);
 
   QuantizedTensor q = with_scales(parts, parameter, format, shape);
   const std::optional<Tensor> zero_points = take_zero_points(parts, parameter, q);
@@ -134,7 +140,8 @@ Layer read_integers(Parts& parts, const std::string& parameter) {
     if (zero_points) whole.zero_points = unpacked_zero_points(*zero_points, q);
     return whole;
   };
-  const bool has_our_codes = is_packed ? format == Format::kInt4 && shape.back() % 8 == 0 : format == Format::kInt8;
+  const bool has_our_codes =
+      is_packed ? format == Format::kInt4 && shape.back() % 8 == 0 : format == Format::kInt8;
   Layer layer{.name = parameter, .weight = q, .dtype = q.scales.dtype()};
   if (has_our_codes && !zero_points) {
     layer.weight = repack();
@@ -152,7 +159,9 @@ std::string integer_objection(const QuantizedTensor& weight) {
 Tensors store_integers(const Layer& layer) {
   const QuantizedTensor q = canonical(layer.weight);
   const bool is_packed = !has_int8_inputs(layer);
-  const auto shaped = [&](const Tensor& part) { return has_one_scale(q) ? elements_of(part, 0, {part.numel()}) : part; };
+  const auto shaped = [&](const Tensor& part) {
+    return has_one_scale(q) ? elements_of(part, 0, {part.numel()}) : part;
+  };
   Tensors tensors = {{layer.name + "_scale", shaped(q.scales)}};
   if (is_packed) {
     const Tensor shape = Tensor::empty(DType::kInt64, {std::ssize(q.shape)});
@@ -166,9 +175,9 @@ Tensors store_integers(const Layer& layer) {
   }
   if (q.zero_points) {
     const Tensor fields = fields_from_zero_points(*q.zero_points, q.format);
-    tensors[layer.name + "_zero_point"] =
-        is_packed && !has_one_scale(q) ? transposed_copy(words_of(transposed_copy(fields), q.format))
-                                       : shaped(plus(fields, -middle_field(q.format), DType::kInt8));
+    tensors[layer.name + "_zero_point"] = is_packed && !has_one_scale(q)
+                                              ? transposed_copy(words_of(transposed_copy(fields), q.format))
+                                              : shaped(plus(fields, -middle_field(q.format), DType::kInt8));
   }
   return tensors;
 }
@@ -181,11 +190,14 @@ Json integer_scheme(const Layer& layer) {
                   {"num_bits", code_bits(q.format)},
                   {"symmetric", !q.zero_points},
                   {"dynamic", false},
-                  {"strategy", has_one_scale(q) ? "tensor" : has_groups ? "group" : "channel"}};
+                  {"strategy", has_one_scale(q) ? "tensor"
+                               : has_groups     ? "group"
+                                                : "channel"}};
   if (has_groups) weights["group_size"] = q.block_size.cols;
   if (!has_int8_inputs(layer))
     return {{"format", "pack-quantized"}, {"weights", weights}, {"input_activations", nullptr}};
-  const bool has_zero_point = layer.input_scale ? layer.input_zero_point.has_value() : layer.asymmetric_inputs;
+  const bool has_zero_point =
+      layer.input_scale ? layer.input_zero_point.has_value() : layer.asymmetric_inputs;
   const Json inputs = {{"type", "int"},
                        {"num_bits", 8},
                        {"symmetric", !has_zero_point},

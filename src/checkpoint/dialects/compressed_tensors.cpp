@@ -45,7 +45,8 @@ std::optional<Layer> read(Parts& parts, const std::string& name, const Tensor& c
   check_is_beside_integers(parts, name, codes);
   std::optional<Layer> layer;
   const auto parameter = without_suffix(name, "_packed");
-  if (codes.dtype() == (parameter ? DType::kInt32 : DType::kInt8) && has_integers(parts, parameter.value_or(name))) {
+  if (codes.dtype() == (parameter ? DType::kInt32 : DType::kInt8) &&
+      has_integers(parts, parameter.value_or(name))) {
     layer = read_integers(parts, parameter.value_or(name));
   } else if (parameter && is_layer(*parameter, codes.shape())) {
     layer = read_e2m1(parts, *parameter, name, *parameter + "_global_scale", true);

@@ -1,5 +1,5 @@
-// GPTQ, which AutoGPTQ and GPTQModel write, and auto-round, which borrows its layout or AWQ's. qweight.hpp has
-// the tensors.
+// GPTQ, which AutoGPTQ and GPTQModel write, and auto-round, which borrows its layout or AWQ's. qweight.hpp
+// has the tensors.
 
 #include <algorithm>
 #include <bit>
@@ -42,8 +42,8 @@ Json settings_of(const QuantizedTensor& q) {
   return {{"bits", code_bits(q.format)}, {"group_size", q.block_size.cols}, {"sym", !q.zero_points}};
 }
 
-/// For the layers that differ from `usual`, or are dense. No two patterns catch one layer, so their order, which
-/// decides among those that do, need not be kept.
+/// For the layers that differ from `usual`, or are dense. No two patterns catch one layer, so their order,
+/// which decides among those that do, need not be kept.
 Json overrides(const Contents& contents, const Json& usual) {
   Json dynamic = Json::object();
   for (const Layer& layer : contents.layers) {
@@ -68,13 +68,14 @@ Json configure(const Contents& contents) {
   if (const Json dynamic = overrides(contents, config); !dynamic.empty()) config["dynamic"] = dynamic;
   const auto any_layer = [&](const auto& test) { return std::ranges::any_of(contents.layers, test); };
   const char* format = kVersion == 1 ? "gptq" : "gptq_v2";
-  config.update({{"quant_method", kGptq.method},
-                 {"checkpoint_format", format},
-                 {"format", format},
-                 {"pack_dtype", "int32"},
-                 {"desc_act", any_layer([](const Layer& layer) { return layer.weight.group_index.has_value(); })},
-                 {"lm_head", any_layer([](const Layer& layer) { return matches("lm_head", layer.name); })},
-                 {"meta", {{"quantizer", Json::array({text("nybble:{}", version())})}}}});
+  config.update(
+      {{"quant_method", kGptq.method},
+       {"checkpoint_format", format},
+       {"format", format},
+       {"pack_dtype", "int32"},
+       {"desc_act", any_layer([](const Layer& layer) { return layer.weight.group_index.has_value(); })},
+       {"lm_head", any_layer([](const Layer& layer) { return matches("lm_head", layer.name); })},
+       {"meta", {{"quantizer", Json::array({text("nybble:{}", version())})}}}});
   return config;
 }
 

@@ -37,7 +37,8 @@ const Tensor& take_scales(Parts& parts, const std::string& name) {
 
 void check_group_size(const std::string& name, int64_t size) {
   if (size != BlockSize::kWhole && size % Int4::kGroupMultiple != 0)
-    Parts::refuse(name, text("is for groups of {}, and nybble runs only multiples of {}", size, Int4::kGroupMultiple));
+    Parts::refuse(
+        name, text("is for groups of {}, and nybble runs only multiples of {}", size, Int4::kGroupMultiple));
 }
 
 std::vector<int32_t> groups_of_columns(const Tensor& group_index) {
@@ -56,8 +57,8 @@ void set_group_index(QuantizedTensor& q, const std::string& name, const Tensor& 
     std::vector<int64_t> sizes(static_cast<size_t>(groups));
     for (int64_t col = 0; col < cols; ++col) {
       if (row[col] < 0 || row[col] >= groups) {
-        Parts::refuse(name, text("is out of range: it puts column {} in group {}, but there are {} groups", col,
-                                 row[col], groups));
+        Parts::refuse(name, text("is out of range: it puts column {} in group {}, but there are {} groups",
+                                 col, row[col], groups));
       }
       ++sizes[static_cast<size_t>(row[col])];
     }
@@ -76,7 +77,8 @@ Tensor group_index_of(const QuantizedTensor& q) {
   if (q.codes.data() == nullptr) return {nullptr, DType::kInt32, {q.shape.back()}};
   Tensor index = Tensor::empty(DType::kInt32, {q.shape.back()});
   const int64_t length = group_length(q);
-  for (int64_t col = 0; col < index.numel(); ++col) index.data<int32_t>()[col] = static_cast<int32_t>(col / length);
+  for (int64_t col = 0; col < index.numel(); ++col)
+    index.data<int32_t>()[col] = static_cast<int32_t>(col / length);
   return index;
 }
 

@@ -24,14 +24,16 @@ void check_has_codes(const Parts& parts, const std::string& name) {
 const Tensor& take_words(Parts& parts, const std::string& name) {
   const Tensor& words = parts.take(name);
   if (words.dtype() != DType::kInt32 || words.shape().size() != 2 || words.numel() == 0) {
-    Parts::refuse(name, text("is {} of shape {}, not a matrix of int32", name_of(words.dtype()), words.shape()));
+    Parts::refuse(name,
+                  text("is {} of shape {}, not a matrix of int32", name_of(words.dtype()), words.shape()));
   }
   return words;
 }
 
 /// The fields of the zero points, as [G, N].
 Tensor zero_fields(const Tensor& qzeros, Layout layout, Format format, int64_t rows) {
-  if (layout == Layout::kAwq) return transposed_copy(fields_of(words_from_awq(qzeros), format, qzeros.shape()[0]));
+  if (layout == Layout::kAwq)
+    return transposed_copy(fields_of(words_from_awq(qzeros), format, qzeros.shape()[0]));
   return fields_of(layout == Layout::kGptqV1 ? plus_in_each_field(qzeros, format, 1) : qzeros, format, rows);
 }
 
@@ -84,15 +86,17 @@ class QweightReader {
 
   QuantizedTensor outline_of_layer() {
     if (scales_.shape() != Shape{groups(), rows()}) {
-      Parts::refuse(module_ + ".scales",
-                    text("has shape {}, but in {}'s layout a qweight of {} and qzeros of {} need {}",
-                         scales_.shape(), is_awq() ? "AWQ" : "GPTQ", qweight_.shape(), qzeros_.shape(),
-                         Shape{groups(), rows()}));
+      Parts::refuse(
+          module_ + ".scales",
+          text("has shape {}, but in {}'s layout a qweight of {} and qzeros of {} need {}", scales_.shape(),
+               is_awq() ? "AWQ" : "GPTQ", qweight_.shape(), qzeros_.shape(), Shape{groups(), rows()}));
     }
     const std::string order_name = module_ + ".g_idx";
     const Tensor* order = parts_.find(order_name);
     const auto fits_zeros = [&](int64_t bits) { return words_for(rows(), bits) == qzeros_.shape()[1]; };
-    const auto fits_order = [&](int64_t bits) { return words_for(order->numel(), bits) == qweight_.shape()[0]; };
+    const auto fits_order = [&](int64_t bits) {
+      return words_for(order->numel(), bits) == qweight_.shape()[0];
+    };
     // Zero points of a few rows take one word at any width.
     const bool order_decides = order != nullptr && fits_zeros(4) == fits_zeros(3);
     const auto fits = [&](int64_t bits) { return fits_zeros(bits) && (!order_decides || fits_order(bits)); };
@@ -116,19 +120,22 @@ class QweightReader {
     const auto first = named.lower_bound(ceil_div(cols, groups()));
     const bool one_fits = first != named.end() && fits(*first);
     if (groups() == 1) {
-      const bool is_group = one_fits && *first % Int4::kGroupMultiple == 0 && !named.contains(BlockSize::kWhole);
+      const bool is_group =
+          one_fits && *first % Int4::kGroupMultiple == 0 && !named.contains(BlockSize::kWhole);
       return is_group ? *first : BlockSize::kWhole;
     }
     const bool two_fit = one_fits && std::next(first) != named.end() && fits(*std::next(first));
     if (one_fits && !two_fit) return *first;
-    if (const int64_t size = g_idx_ ? std::ranges::count(groups_of_columns(*g_idx_), 0) : 0; fits(size)) return size;
+    if (const int64_t size = g_idx_ ? std::ranges::count(groups_of_columns(*g_idx_), 0) : 0; fits(size))
+      return size;
     if (two_fit) {
       Parts::refuse(module_ + ".scales",
                     text("fits groups of both {} and {}, which the config names", *first, *std::next(first)));
     }
     if (cols % groups() != 0 || !std::has_single_bit(static_cast<uint64_t>(cols / groups()))) {
-      Parts::refuse(module_ + ".scales",
-                    text("has {} groups for {} columns, which fits no group size in the config", groups(), cols));
+      Parts::refuse(
+          module_ + ".scales",
+          text("has {} groups for {} columns, which fits no group size in the config", groups(), cols));
     }
     return cols / groups();
   }
@@ -150,7 +157,8 @@ class QweightReader {
       Parts::refuse(name, "is absent, but the config has desc_act, so the order of the columns is lost");
     }
     if (layer.weight.group_index && !config_.act_order.contains(true) && !config_.act_order.empty()) {
-      layer.hazards.push_back({name, "reorders the columns, which engines ignore unless the config has desc_act"});
+      layer.hazards.push_back(
+          {name, "reorders the columns, which engines ignore unless the config has desc_act"});
     }
   }
 
@@ -161,9 +169,10 @@ class QweightReader {
     const int middle = middle_field(format);
     if (config_.layout == Layout::kGptqV1 && !config_.borrows &&
         !all_within(fields_of(qzeros_, format, rows()), 0, 2 * middle - 2)) {
-      Parts::refuse(name,
-                    "has a zero point whose bits are all ones. In GPTQ v1 that is ambiguous: writers differ, and "
-                    "only GPTQModel 0.9 or later, named in meta.quantizer, keeps the neighbouring ones intact");
+      Parts::refuse(
+          name,
+          "has a zero point whose bits are all ones. In GPTQ v1 that is ambiguous: writers differ, and "
+          "only GPTQModel 0.9 or later, named in meta.quantizer, keeps the neighbouring ones intact");
     }
     const Tensor fields = zero_fields(qzeros_, config_.layout, format, rows());
     if (all_within(fields, middle)) return config_.symmetric == std::set{false};
@@ -171,9 +180,10 @@ class QweightReader {
 
     const bool is_v1 = config_.layout == Layout::kGptqV1;
     if (!is_awq() && all_within(fields, is_v1 ? middle + 1 : middle - 1)) {
-      Parts::refuse(name, text("holds symmetric zero points as GPTQ {} stores them, but the config names the "
-                               "convention of {}; if the file is sound, set checkpoint_format and format to {}",
-                               is_v1 ? "v2" : "v1", is_v1 ? "v1" : "v2", is_v1 ? "gptq_v2" : "gptq"));
+      Parts::refuse(name,
+                    text("holds symmetric zero points as GPTQ {} stores them, but the config names the "
+                         "convention of {}; if the file is sound, set checkpoint_format and format to {}",
+                         is_v1 ? "v2" : "v1", is_v1 ? "v1" : "v2", is_v1 ? "gptq_v2" : "gptq"));
     }
     if (config_.symmetric != std::set{true}) return true;
     if (is_awq()) Parts::refuse(name, "holds zero points, but the config has zero_point false, or sym");
@@ -210,7 +220,9 @@ std::optional<Layer> read_qweight(Parts& parts, const std::string& name, const T
   return QweightReader(parts, *module).read();
 }
 
-std::string unsupported_qweight(const ModelFiles& files) { return QweightConfig(files.quantization).unsupported; }
+std::string unsupported_qweight(const ModelFiles& files) {
+  return QweightConfig(files.quantization).unsupported;
+}
 
 std::string qweight_objection(const QuantizedTensor& weight) {
   if (!has_integer_codes(weight.format)) return lacks_format(weight);

@@ -19,7 +19,8 @@ std::string unsupported_qweight(const ModelFiles& files);
 /// What neither layout can hold.
 std::string qweight_objection(const QuantizedTensor& weight);
 
-/// The scales and the zero points' fields, as [G, N]. Both layouts have zero points even if they are symmetric.
+/// The scales and the zero points' fields, as [G, N]. Both layouts have zero points even if they are
+/// symmetric.
 Tensor scales_by_group(const QuantizedTensor& q);
 Tensor zero_fields_by_group(const QuantizedTensor& q);
 

@@ -36,7 +36,8 @@ bool names_borrowing_writer(const Json& entry) {
   if (!name.starts_with(kWriter)) return false;
   const std::string_view release = std::string_view(name).substr(kWriter.size());
   const bool is_number = !release.empty() && release[0] >= '0' && release[0] <= '9';
-  const bool is_early = release.size() > 3 && release.starts_with("0.") && release[2] < '9' && release[3] == '.';
+  const bool is_early =
+      release.size() > 3 && release.starts_with("0.") && release[2] < '9' && release[3] == '.';
   return is_number && !is_early;
 }
 

@@ -163,7 +163,8 @@ Tensor fields_from_zero_points(const Tensor& zero_points, Format format) {
 }
 
 Tensor plus_in_each_field(const Tensor& words, Format format, int amount) {
-  const uint32_t addend = static_cast<uint32_t>(amount) * (code_bits(format) == 4 ? 0x11111111U : 0x01010101U);
+  const uint32_t addend =
+      static_cast<uint32_t>(amount) * (code_bits(format) == 4 ? 0x11111111U : 0x01010101U);
   return made_from(words, DType::kInt32, words.shape(), [&](const uint8_t* from, uint8_t* to) {
     for (int64_t i = 0; i < words.numel(); ++i)
       reinterpret_cast<uint32_t*>(to)[i] = read_at<uint32_t>(from, i) + addend;
@@ -192,7 +193,8 @@ Tensor awq_from_words(const Tensor& words) {
   return made_from(words, DType::kInt32, {8 * down, across}, [=](const uint8_t* from, uint8_t* to) {
     for_each_in_tiles(across, down, [=](int64_t col, int64_t row) {
       std::array<uint32_t, 8> square{};
-      for (size_t i = 0; i < 8; ++i) square[i] = read_at<uint32_t>(from, (8 * col + kAwqOrder[i]) * down + row);
+      for (size_t i = 0; i < 8; ++i)
+        square[i] = read_at<uint32_t>(from, (8 * col + kAwqOrder[i]) * down + row);
       transpose_nibbles(square);
       for (int64_t i = 0; i < 8; ++i)
         reinterpret_cast<uint32_t*>(to)[(8 * row + i) * across + col] = square[static_cast<size_t>(i)];

@@ -43,8 +43,8 @@ Tensor fields_from_zero_points(const Tensor& zero_points, Format format);
 /// one addition, so that a carry passes to the next field.
 Tensor plus_in_each_field(const Tensor& words, Format format, int amount);
 
-/// Between AWQ's words, [K, N / 8] with interleaved outputs, and words that are packed along rows, [N, K / 8].
-/// Any K is padded to a multiple of 8 on the way there, and must be one on the way back.
+/// Between AWQ's words, [K, N / 8] with interleaved outputs, and words that are packed along rows, [N, K /
+/// 8]. Any K is padded to a multiple of 8 on the way there, and must be one on the way back.
 Tensor words_from_awq(const Tensor& awq);
 Tensor awq_from_words(const Tensor& words);
 

@@ -14,7 +14,8 @@ inline constexpr const char* kConfigFile = "config.json";
 inline constexpr const char* kModelOptConfigFile = "hf_quant_config.json";
 inline constexpr const char* kGptqConfigFile = "quantize_config.json";
 /// Where GPTQ, AWQ and auto-round repeat their config, or kept it before config.json had a place for it.
-inline constexpr std::array kQweightConfigFiles = {kGptqConfigFile, "quant_config.json", "quantization_config.json"};
+inline constexpr std::array kQweightConfigFiles = {kGptqConfigFile, "quant_config.json",
+                                                   "quantization_config.json"};
 inline constexpr const char* kWeightsFile = "model.safetensors";
 inline constexpr const char* kAdapterFile = "adapter_model.safetensors";
 inline constexpr const char* kIndexFile = "model.safetensors.index.json";

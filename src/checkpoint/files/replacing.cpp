@@ -50,7 +50,7 @@ std::set<fs::path> old_weights(const fs::path& folder) {
 
 std::set<fs::path> old_model_files(const fs::path& folder) {
   std::set<fs::path> files = old_weights(folder);
-  if (files.empty())
+  if (files.size() == files.count(kIndexFile))
     fail_in(folder, "it holds no model, and --force replaces nothing else; name a new folder");
   for (const char* config : {kConfigFile, kModelOptConfigFile}) {
     if (is_present(folder / config)) files.insert(config);

@@ -70,6 +70,8 @@ constexpr Globs kDocuments = {"README",        "README.md",        "README.txt",
                               "[Ll]icen[cs]e", "[Ll]icen[cs]e.md", "[Ll]icen[cs]e.txt", "COPYING",
                               "NOTICE",        "NOTICE.md",        "NOTICE.txt",        "Notice",
                               "Notice.txt",    "USE_POLICY.md"};
+/// Whatever else their names match, these are somebody's secrets. `LICENSE.key` is no document.
+constexpr Globs kKeys = {"*[-._][Kk][Ee][Yy]", "*[-._][Kk][Ee][Yy].*", "*.lic", "*.pem"};
 /// What remote code may load by name, as a tokenizer does its vocabulary.
 constexpr Globs kDataOfCode = {
     "*.model",      "*.spm",        "*.bpe",           "*.vocab",          "*.jinja",      "*vocab*.txt",
@@ -101,7 +103,8 @@ class SideFileSearch {
       add_class(string_of(member(module, "type")), {});
     }
     read_code();
-    for (const char* rewritten : {kConfigFile, kModelOptConfigFile, kGptqConfigFile}) found_.files.erase(rewritten);
+    for (const char* rewritten : {kConfigFile, kModelOptConfigFile, kGptqConfigFile})
+      found_.files.erase(rewritten);
   }
 
   [[nodiscard]] const SideFiles& found() const { return found_; }
@@ -139,7 +142,7 @@ class SideFileSearch {
 
   void add_matching(const fs::path& folder, Globs globs) {
     for (const fs::path& name : list(folder)) {
-      if (is_named(globs, name)) add(folder / name);
+      if (is_named(globs, name) && !is_named(kKeys, name)) add(folder / name);
     }
   }
 
