@@ -52,7 +52,9 @@ def nybble_command(*arguments):
 def smollm():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     try:
-        return huggingface_hub.snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+        return huggingface_hub.snapshot_download(
+            name, allow_patterns=["*.json", "*.txt", "model.safetensors"]
+        )
     except OSError as error:
         pytest.skip(f"{name} cannot be had: {error}")
 

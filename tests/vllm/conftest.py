@@ -49,7 +49,9 @@ def original(tmp_path_factory):
     import checkpoints
 
     root = tmp_path_factory.mktemp("originals")
-    return lambda family: root / family if (root / family).exists() else checkpoints.write(family, root / family)
+    return lambda family: (
+        root / family if (root / family).exists() else checkpoints.write(family, root / family)
+    )
 
 
 @pytest.fixture

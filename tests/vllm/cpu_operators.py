@@ -5,7 +5,6 @@ vLLM publishes no wheel for the CPU on PyPI. None of these operators touches a q
 
 import functools
 
-
 import torch
 
 

@@ -6,12 +6,13 @@ import multiprocessing
 from typing import NamedTuple
 
 import torch
-from checkpoints import PROMPT, decoded_model, log_probabilities
 from vllm import LLM, ModelRegistry, SamplingParams
+from vllm.config import KernelConfig
 from vllm.plugins import load_general_plugins
 from vllm.v1.executor import multiproc_executor
 from vllm.v1.worker import cpu_worker  # noqa: F401
 
+from checkpoints import PROMPT, decoded_model, log_probabilities
 from nybble import PackedWeight
 
 OPTIONS = {
@@ -26,8 +27,9 @@ OPTIONS = {
     "gpu_memory_utilization": 0.05,
     "enable_prefix_caching": False,
     "compilation_config": {"custom_ops": ["none"]},
-    "kernel_config": {"enable_jit_warmup": False},
 }
+if hasattr(KernelConfig, "enable_jit_warmup"):  # Not in the oldest releases that the plug-in serves.
+    OPTIONS["kernel_config"] = {"enable_jit_warmup": False}
 ARCHITECTURES = (
     *("GPT2LMHeadModel", "GPTNeoXForCausalLM", "GptOssForCausalLM", "LlamaForCausalLM"),
     *("Qwen2MoeForCausalLM", "Qwen3ForCausalLM", "Qwen3MoeForCausalLM", "TransformersForCausalLM"),
@@ -69,6 +71,8 @@ def answer_and_layers(llm):
 
 
 def _run(folder, use, options):
+    if (OPTIONS | options)["enforce_eager"]:  # vLLM would still compile a few helpers, for a minute.
+        torch.compiler.set_stance("force_eager")
     llm = LLM(str(folder), **OPTIONS | options)
     try:
         return use(llm)

@@ -3,11 +3,11 @@
 import os
 from pathlib import Path
 
-import checkpoints
-import engine
 import pytest
 import torch
 
+import checkpoints
+import engine
 import nybble
 
 EVERY_DIALECT = [
@@ -16,21 +16,32 @@ EVERY_DIALECT = [
     "mxfp8",
     "fp8",
     "nvfp4 --dialect modelopt",
-    "fp8 --dialect modelopt --block-size tensor",
+    "fp8 --block-size tensor",
     "fp8 --dialect deepseek",
     "nf4 --double-quant",
     "fp4",
+    "int4 --asymmetric",
+    "int4 --dialect gptq",
+    "int4 --dialect awq",
+    "int8",
 ]
-ONE_OF_EACH = ["nvfp4", "nvfp4 --dialect modelopt", "fp8 --dialect deepseek", "nf4 --double-quant"]
+ONE_OF_EACH = [
+    "nvfp4",
+    "nvfp4 --dialect modelopt",
+    "fp8 --dialect deepseek --block-size 64x64",
+    "nf4 --double-quant",
+]
+INTEGER_SAMPLES = [f"llama-{name}" for name in ("gptq-actorder", "awq", "autoround", "bnb-int8", "ct-w8a8")]
+QWEIGHTS = ["int4 --dialect gptq", "int4 --dialect awq"]
 
 
 @pytest.mark.parametrize(
     ("family", "options"),
     [
         *(("qwen3", options) for options in EVERY_DIALECT),
-        *(("qwen3_moe", options) for options in [*ONE_OF_EACH, "fp8"]),
-        *(("gpt_oss", options) for options in [*ONE_OF_EACH, "mxfp4"]),
-        *(("smollm", options) for options in ONE_OF_EACH),
+        *(("qwen3_moe", options) for options in [*ONE_OF_EACH, *QWEIGHTS, "fp8", "int4"]),
+        *(("gpt_oss", options) for options in [*ONE_OF_EACH, "mxfp4", "int4"]),
+        *(("smollm", options) for options in [*ONE_OF_EACH, *QWEIGHTS]),
         ("qwen2_moe", "mxfp4"),
         ("gpt2", "nf4"),
     ],
@@ -42,7 +53,10 @@ def test_what_the_command_writes(quantized, family, options):
     assert any("experts" in name for name in layers) == ("moe" in family or family == "gpt_oss")
 
 
-@pytest.mark.parametrize("name", ["llama-bnb-nf4", "llama-ct-nvfp4", "llama-modelopt-fp8", "llama-modelopt-nvfp4"])
+@pytest.mark.parametrize(
+    "name",
+    ["llama-bnb-nf4", "llama-ct-nvfp4", "llama-modelopt-fp8", "llama-modelopt-nvfp4", *INTEGER_SAMPLES],
+)
 def test_what_other_libraries_wrote(name):
     if not os.environ.get("NYBBLE_TEST_VECTORS"):
         pytest.skip("NYBBLE_TEST_VECTORS is not set")

@@ -5,11 +5,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-import checkpoints
-import engine
 import pytest
 import vllm
 
+import checkpoints
+import engine
 import nybble.integrations.vllm as plug_in
 from nybble.integrations.vllm import _config, _internals
 
@@ -22,7 +22,7 @@ def test_an_unquantized_model(original):
 def test_a_dialect_that_nybble_does_not_read(quantized):
     folder = quantized("qwen3", "fp8")
     checkpoints.rewrite(folder, lambda _, config: config.update(quantization_config={"quant_method": "hqq"}))
-    with pytest.raises(RuntimeError, match="cannot run what its config names.*hqq"):
+    with pytest.raises(RuntimeError, match=r"cannot run what its config names.*hqq"):
         engine.run(folder)
 
 
@@ -34,6 +34,21 @@ def test_a_missing_layer(quantized):
     folder = quantized("qwen3_moe", "nvfp4")
     checkpoints.rewrite(folder, drop)
     with pytest.raises(ValueError, match=r"lacks part of model\.layers\.1\.mlp\.experts.*w13_weight"):
+        engine.run(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "named"),
+    [
+        ("layers.1.self_attn.v_proj.bias", "layers.1.self_attn.(qkv|v)"),
+        ("layers.1.post_attention_layernorm.weight", "layers.1.post_attention_layernorm"),
+        ("embed_tokens.weight", "embed_tokens"),
+    ],
+)
+def test_a_missing_dense_tensor(quantized, name, named):
+    folder = quantized("qwen2_moe", "nvfp4")
+    checkpoints.rewrite(folder, lambda tensors, _: tensors.pop(f"model.{name}"))
+    with pytest.raises(ValueError, match=f"(lacks part of|not initialized from).*{named}"):
         engine.run(folder)
 
 
@@ -65,7 +80,9 @@ def test_options(quantized, options, message):
 def test_a_shard_that_splits_a_block(quantized, capfd):
     with pytest.raises(Exception, match="initialization failed"):
         engine.run(quantized("qwen3_narrow", "mxfp4"), tensor_parallel_size=2)
-    assert "down_proj.weight cannot be cut into shards of 48 columns; use fewer" in "".join(capfd.readouterr())
+    assert "down_proj.weight cannot be cut into shards of 48 columns; use fewer" in "".join(
+        capfd.readouterr()
+    )
 
 
 def test_an_old_vllm(monkeypatch):
@@ -84,12 +101,16 @@ def test_the_names_taken_from_vllm_are_listed():
     importers, private = set(), set()
     for path in Path(plug_in.__file__).parent.glob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import | ast.ImportFrom) and ast.unparse(node).split()[1].startswith("vllm"):
+            if isinstance(node, ast.Import | ast.ImportFrom) and ast.unparse(node).split()[1].startswith(
+                "vllm"
+            ):
                 importers.add(path.name)
             if isinstance(node, ast.Attribute) and node.attr[0] == "_" and not node.attr.endswith("__"):
                 private.add(node.attr)
     assert importers == {"__init__.py", "_config.py", "_internals.py"}
-    assert private - {"_layout", "_storage", "_viewed"} <= set(_internals.LOADER_MEMBERS)  # Those are nybble's.
+    assert private - {"_layout", "_storage", "_viewed"} <= set(
+        _internals.LOADER_MEMBERS
+    )  # Those are nybble's.
     _internals.check_members()
 
 

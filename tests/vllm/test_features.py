@@ -3,14 +3,15 @@
 import functools
 import json
 
-import checkpoints
-import engine
 import pytest
 import torch
 from safetensors.torch import save_file
 from vllm.compilation.caching import aot_compile_hash_factors
 from vllm.compilation.counter import compilation_counter
 from vllm.lora.request import LoRARequest
+
+import checkpoints
+import engine
 
 
 def write_adapter(model, folder, targets):
@@ -20,7 +21,10 @@ def write_adapter(model, folder, targets):
     for name, layer in model.named_modules():
         if name.endswith(targets):
             a, b = 0.1 * torch.randn(8, layer.in_features), 0.1 * torch.randn(layer.out_features, 8)
-            tensors |= {f"base_model.model.{name}.lora_A.weight": a, f"base_model.model.{name}.lora_B.weight": b}
+            tensors |= {
+                f"base_model.model.{name}.lora_A.weight": a,
+                f"base_model.model.{name}.lora_B.weight": b,
+            }
             layer.weight.data += b @ a
     save_file(tensors, folder / "adapter_model.safetensors")
     config = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": targets}

@@ -6,11 +6,12 @@ import sys
 import time
 from pathlib import Path
 
-import checkpoints
-import engine
 import openai
 import psutil
 import pytest
+
+import checkpoints
+import engine
 
 TENSOR = {"tensor_parallel_size": 2}
 EXPERT = TENSOR | {"enable_expert_parallel": True}
@@ -22,6 +23,7 @@ PIPELINE = {"pipeline_parallel_size": 2}
     [
         ("qwen3", "nf4 --block-size 256 --double-quant", TENSOR),  # Shards end inside blocks.
         ("qwen2_moe", "fp8 --dialect deepseek", TENSOR),
+        ("qwen3_moe", "int4 --asymmetric --dialect gptq", TENSOR),
         ("qwen2_moe", "nvfp4", EXPERT),
         ("qwen3_moe", "nvfp4", PIPELINE),
         ("gpt_oss", "mxfp4", TENSOR),
@@ -59,6 +61,7 @@ def test_the_server_answers_the_openai_client(quantized, monkeypatch):
     command += ["--gpu-memory-utilization", 0.05, "--compilation-config", '{"custom_ops": ["none"]}']
     checkpoints.add_tokenizer(folder)
     monkeypatch.delenv("VLLM_ENABLE_V1_MULTIPROCESSING")
+    monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="unused", max_retries=0)
     server = psutil.Popen(list(map(str, command)), stdin=subprocess.DEVNULL)

@@ -16,6 +16,7 @@ _PLAIN: dict[str, Activation] = {
     "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
     "relu2": lambda x: functional.relu(x).square(),
 }
+_UNGATED = {f"{name}_no_mul": function for name, function in _PLAIN.items()}
 # vLLM's kernels fix these too.
 _GPT_OSS_LIMIT, _GPT_OSS_ALPHA = 7.0, 1.702
 
@@ -37,8 +38,8 @@ def activation_of(layer: Any) -> Activation:
     if layer.swiglu_alpha is None and layer.swiglu_beta is None:
         if name == "silu" or (name in _PLAIN and limit is None):
             return functools.partial(_gated, _PLAIN[name], limit)
-        if name.removesuffix("_no_mul") in _PLAIN and limit is None:
-            return _PLAIN[name.removesuffix("_no_mul")]
+        if name in _UNGATED and limit is None:
+            return _UNGATED[name]
         if name == "swigluoai" and limit in (None, _GPT_OSS_LIMIT):
             return _gpt_oss
     raise ValueError(

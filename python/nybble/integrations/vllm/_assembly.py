@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._core import slicing
+from ..._core import checkpoints, slicing
 from ..._core.tensors import QuantizedTensor
 from ._stand_ins import Box, Copy, Source, box_of
 
@@ -44,6 +44,13 @@ def check_complete(name: str, shape: Sequence[int], copies: Sequence[Copy]) -> N
         )
 
 
+def replay(copies: Sequence[Copy], tensor: Tensor) -> Tensor:
+    """Makes the copies for real, into a contiguous tensor of their target's shape."""
+    for view, source in copies:
+        tensor.as_strided(view.shape, view.stride(), view.storage_offset()).copy_(source)
+    return tensor
+
+
 def _cut(source: Source, q: QuantizedTensor, rows: range, columns: range) -> QuantizedTensor:
     for axis, kept in enumerate((rows, columns)):
         if len(kept) == q.shape[axis]:
@@ -66,7 +73,7 @@ def _matrices(copy: Copy, count: int, rows: int, columns: int) -> Iterator[Weigh
         yield from values.reshape(count, rows, columns)
         return
     assert isinstance(source, Source)
-    q = source.whole.weight
+    q = checkpoints.read(source.whole.weight)
     for matrix in [q] if len(box) == 2 else (slicing.select(q, expert) for expert in box[0]):
         yield _cut(source, matrix, *box[-2:])
 
@@ -96,7 +103,11 @@ def _pieces(name: str, shape: Sequence[int], copies: Sequence[Copy]) -> list[lis
 
 
 def _kind(weight: Weight) -> Any:
-    return None if isinstance(weight, Tensor) else (weight.format, weight.global_scale_divides)
+    """What pieces must have in common to be joined."""
+    if isinstance(weight, Tensor):
+        return None
+    order = None if weight.group_index is None else tuple(weight.group_index.tolist())
+    return weight.format, weight.global_scale_divides, order
 
 
 def _joined(pieces: Sequence[Any]) -> Any:
@@ -113,8 +124,8 @@ def assemble_matrix(name: str, shape: Sequence[int], copies: Sequence[Copy]) -> 
 
 def assemble_stack(name: str, shape: Sequence[int], copies: Sequence[Copy]) -> QuantizedTensor:
     matrices = _pieces(name, shape, copies)
-    kinds = {_kind(piece) for pieces in matrices for piece in pieces}
-    if len(kinds) > 1 or None in kinds:
-        found = " and ".join(sorted("unquantized" if kind is None else kind[0] for kind in kinds))
+    formats = {getattr(piece, "format", "unquantized") for pieces in matrices for piece in pieces}
+    if len(formats) > 1 or "unquantized" in formats:
+        found = " and ".join(sorted(formats))
         raise ValueError(f"{name} has {found} weights; quantize all the experts of a block in one format")
     return slicing.stack(_joined(pieces) for pieces in matrices)

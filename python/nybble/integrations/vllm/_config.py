@@ -10,7 +10,6 @@ from vllm.model_executor.layers.quantization.base_config import QuantizationConf
 
 from . import NAME
 
-
 OLDEST_VLLM = "0.26"
 NEWEST_TESTED_VLLM = "0.36"
 

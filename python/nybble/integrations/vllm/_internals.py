@@ -32,8 +32,14 @@ __all__ = [
     "record_metadata_for_reloading",
 ]
 
-# `get_all_weights` is wrapped. `_prepare_weights` downloads a model, and returns its folder first.
-LOADER_MEMBERS = ("get_all_weights", "_prepare_weights", "counter_before_loading_weights")
+# The first two are wrapped. `_prepare_weights` downloads a model, and returns its folder first.
+LOADER_MEMBERS = (
+    "get_all_weights",
+    "load_weights",
+    "_prepare_weights",
+    "counter_before_loading_weights",
+    "track_weights_loading",
+)
 
 
 def check_members() -> None:

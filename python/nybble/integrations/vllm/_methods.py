@@ -1,7 +1,6 @@
 """What vLLM calls a layer's quantization method: it makes the parameters, packs them and multiplies."""
 
-import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,126 +8,15 @@ from torch import Tensor
 
 from ..._core.ops import grouped_linear, linear
 from ..._core.routing import sort_by_expert
-from ..._core.tensors import PackedWeight, overwrite, packed_on
-from . import NAME, _internals
+from ..._core.tensors import PackedWeight
+from . import _internals
 from ._activations import activation_of
-from ._assembly import Weight, assemble_matrix, assemble_stack, check_complete, is_quantized
-from ._loader import LOAD_FORMATS
-from ._stand_ins import Copy, Record, Target
-
-Held = PackedWeight | Tensor
+from ._assembly import Weight, assemble_matrix, assemble_stack, is_quantized, replay
+from ._holding import Held, Holder
+from ._stand_ins import Copy
 
 
-def _check_options(config: Any) -> None:
-    load_format, offload = config.load_config.load_format, config.offload_config
-    if load_format not in LOAD_FORMATS:
-        raise ValueError(f"nybble reads checkpoints itself; leave out `--load-format {load_format}`")
-    if offload.uva.cpu_offload_gb > 0 or offload.prefetch.offload_group_size > 0:
-        raise ValueError("nybble cannot offload packed weights; leave out the `offload` options")
-    if not isinstance(config.additional_config, dict):
-        raise TypeError("nybble adds its layouts to `additional_config`; pass a dict")
-
-
-def _storage_of(weight: Held) -> Tensor:
-    return weight._storage if isinstance(weight, PackedWeight) else weight
-
-
-def _layout_of(weight: Held) -> str:
-    return f"{weight._layout} {weight.nbytes}" if isinstance(weight, PackedWeight) else str(weight.shape)
-
-
-def _overwritten(old: Held, new: Held) -> bool:
-    if isinstance(old, PackedWeight):
-        return isinstance(new, PackedWeight) and overwrite(old, new) is old
-    if isinstance(new, PackedWeight) or old.shape != new.shape:
-        return False
-    old.copy_(new)
-    return True
-
-
-class _Loading:
-    """The way from stand-ins to packed weights, which all layers share."""
-
-    def __init__(self, prefix: str) -> None:
-        self.prefix = prefix
-        self.config = _internals.get_current_vllm_config()
-        _check_options(self.config)
-        self.device = torch.empty(0, device=self.config.device_config.device).device
-        self.weights: list[Held] = []
-
-    def add_target(
-        self, layer: Any, name: str, shape: Sequence[int], dtype: torch.dtype, attributes: dict[str, Any]
-    ) -> None:
-        record = Record(f"{self.prefix}.{name}", shape, self.device)
-        target = Target.of(record, torch.empty(shape, dtype=dtype, device="meta"))
-        vars(target).update(attributes)
-        layer.register_parameter(name, target)
-
-    def take_copies(self, layer: Any) -> dict[str, list[Copy]]:
-        """For each stand-in, by name."""
-        copies = {}
-        for name, target in layer.named_parameters(recurse=False):
-            if isinstance(target, Target):
-                copies[name] = target.whole.take()
-                check_complete(target.whole.name, target.shape, copies[name])
-        return copies
-
-    def give_back(self, layer: Any, method: Any, create: Callable[[], None], copies: dict[str, Any]) -> None:
-        """Makes an unquantized layer what it would have been without nybble."""
-        if self.weights:
-            raise self.mismatch()
-        old = dict(layer.named_parameters(recurse=False))
-        with self.device:
-            layer.quant_method = method
-            create()
-            for name, before in old.items():
-                after = getattr(layer, name)
-                if name in copies:
-                    vars(after).update({k: v for k, v in vars(before).items() if not hasattr(after, k)})
-                    del after.whole, after.outline
-                    for view, source in copies[name]:
-                        after.data.as_strided(view.shape, view.stride(), view.storage_offset()).copy_(source)
-                else:  # A bias, or a head's weight that is tied to the embedding.
-                    layer.register_parameter(name, before)
-            _internals.record_metadata_for_reloading(layer)
-        method.process_weights_after_loading(layer)
-
-    def placed(self, weight: Weight, dtype: torch.dtype) -> Held:
-        if isinstance(weight, Tensor):
-            values = weight.to(self.device, dtype, copy=True).contiguous()
-            return torch.nn.Parameter(values, requires_grad=False)
-        return packed_on(weight, self.device)
-
-    def hold(self, layer: Any, targets: Sequence[str], weights: dict[str, Held]) -> None:
-        """Puts `weights` in place of the stand-ins. After the first time, graphs hold their addresses."""
-        new = list(weights.values())
-        if not self.weights:
-            self.weights = new
-            self.extend_compile_key()
-        elif len(new) != len(self.weights) or not all(map(_overwritten, self.weights, new)):
-            raise self.mismatch()
-        for name in targets:
-            delattr(layer, name)
-        for name, weight in zip(weights, self.weights, strict=True):
-            layer.register_parameter(name, _storage_of(weight))
-
-    def mismatch(self) -> ValueError:
-        return ValueError(
-            f"{self.prefix} cannot be reloaded with weights of another format, block size or number of "
-            "global scales; restart vLLM with the new checkpoint"
-        )
-
-    def extend_compile_key(self) -> None:
-        """Layouts are constants of a compiled graph, and vLLM checks none when it reuses one from its cache.
-
-        A model within a model has a config of its own, and either may be compiled.
-        """
-        for config in (self.config, _internals.get_current_vllm_config_or_none() or self.config):
-            key = repr([config.additional_config.get(NAME), self.prefix, *map(_layout_of, self.weights)])
-            config.additional_config[NAME] = hashlib.sha256(key.encode()).hexdigest()
-
-
-class NybbleLinearMethod(_Loading, _internals.LinearMethodBase):  # type: ignore[misc]
+class NybbleLinearMethod(Holder, _internals.LinearMethodBase):  # type: ignore[misc]
     def __init__(self, prefix: str, unquantized: Callable[[], Any]) -> None:
         super().__init__(prefix)
         self.unquantized = unquantized
@@ -146,7 +34,9 @@ class NybbleLinearMethod(_Loading, _internals.LinearMethodBase):  # type: ignore
         self.sizes = (input_size_per_partition, output_partition_sizes, input_size, output_size)
         self.shape = (sum(output_partition_sizes), input_size_per_partition)
         self.dtype, self.attributes = params_dtype, attributes
-        self.add_target(layer, "weight", self.shape, params_dtype, {"input_dim": 1, "output_dim": 0, **attributes})
+        self.add_target(
+            layer, "weight", self.shape, params_dtype, {"input_dim": 1, "output_dim": 0, **attributes}
+        )
 
     def process_weights_after_loading(self, layer: Any) -> None:
         copies = self.take_copies(layer)
@@ -155,12 +45,17 @@ class NybbleLinearMethod(_Loading, _internals.LinearMethodBase):  # type: ignore
         if not is_quantized(copies.get("weight", ())):
             method = self.unquantized()
             arguments = (layer, *self.sizes, self.dtype)
-            self.give_back(layer, method, lambda: method.create_weights(*arguments, **self.attributes), copies)
+            self.give_back(
+                layer, method, lambda: method.create_weights(*arguments, **self.attributes), copies
+            )
             return
+        self.hold(layer, copies)
+
+    def assembled(self, copies: dict[str, list[Copy]]) -> dict[str, Held]:
         runs = assemble_matrix(self.prefix, self.shape, copies["weight"])
         # vLLM's LoRA layers look for `weight_packed` to find the device.
         names = ["weight_packed", *(f"weight_packed_{index}" for index in range(1, len(runs)))]
-        self.hold(layer, ["weight"], {n: self.placed(run, self.dtype) for n, run in zip(names, runs, strict=True)})
+        return {name: self.placed(run, self.dtype) for name, run in zip(names, runs, strict=True)}
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         if len(self.weights) == 1 and isinstance(self.weights[0], PackedWeight):
@@ -169,7 +64,7 @@ class NybbleLinearMethod(_Loading, _internals.LinearMethodBase):  # type: ignore
         return y if bias is None else y + bias
 
 
-class NybbleExpertsMethod(_Loading, _internals.FusedMoEMethodBase):  # type: ignore[misc]
+class NybbleExpertsMethod(Holder, _internals.FusedMoEMethodBase):  # type: ignore[misc]
     def __init__(self, prefix: str, layer: Any) -> None:
         _internals.FusedMoEMethodBase.__init__(self, layer.moe_config)
         super().__init__(prefix)
@@ -193,9 +88,7 @@ class NybbleExpertsMethod(_Loading, _internals.FusedMoEMethodBase):  # type: ign
         for name, shape in self.shapes.items():
             self.add_target(layer, name, shape, params_dtype, attributes)
             if self.moe.has_bias:
-                bias = torch.nn.Parameter(torch.zeros(shape[:2], dtype=params_dtype), requires_grad=False)
-                vars(bias).update(attributes)
-                layer.register_parameter(name.replace("weight", "bias"), bias)
+                self.add_target(layer, name.replace("weight", "bias"), shape[:2], params_dtype, attributes)
 
     def get_fused_moe_quant_config(self, layer: Any) -> None:
         return None
@@ -209,11 +102,15 @@ class NybbleExpertsMethod(_Loading, _internals.FusedMoEMethodBase):  # type: ign
             return
         self.check_servable()
         self.activation = activation_of(layer)
-        stacks = {
-            f"{name}_packed": self.placed(assemble_stack(f"{self.prefix}.{name}", shape, copies[name]), self.dtype)
-            for name, shape in self.shapes.items()
-        }
-        self.hold(layer, list(self.shapes), stacks)
+        self.hold(layer, copies)
+
+    def assembled(self, copies: dict[str, list[Copy]]) -> dict[str, Held]:
+        weights: dict[str, Weight] = {}
+        for name, shape in self.shapes.items():
+            weights[f"{name}_packed"] = assemble_stack(f"{self.prefix}.{name}", shape, copies[name])
+            if (bias := name.replace("weight", "bias")) in copies:
+                weights[bias] = replay(copies[bias], torch.empty(shape[:2], dtype=self.dtype, device="cpu"))
+        return {name: self.placed(weight, self.dtype) for name, weight in weights.items()}
 
     def leave_unquantized(self, layer: Any, copies: dict[str, list[Copy]]) -> None:
         method = _internals.UnquantizedFusedMoEMethod(self.moe)
@@ -241,11 +138,13 @@ class NybbleExpertsMethod(_Loading, _internals.FusedMoEMethodBase):  # type: ign
 
     def apply(self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **_: Any) -> Tensor:
         """vLLM runs any shared experts itself. Nothing here waits for the device, so a graph can hold it."""
-        up, down = self.weights
-        assert isinstance(up, PackedWeight)
-        assert isinstance(down, PackedWeight)
+        up, down = (weight for weight in self.weights if isinstance(weight, PackedWeight))
         count, top_k = up.shape[0], topk_ids.shape[1]
-        chosen = topk_ids if layer.expert_map is None else torch.where(topk_ids < 0, -1, layer.expert_map[topk_ids])
+        chosen = (
+            topk_ids
+            if layer.expert_map is None
+            else torch.where(topk_ids < 0, -1, layer.expert_map[topk_ids])
+        )
         # -1 marks padding, and another rank's expert. Rows past the last expert give zeros.
         order, offsets = sort_by_expert(chosen % (count + 1), count)
         rows = x[order // top_k]

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
+from ..._core.checkpoints import read
 from ..._core.ops import dequantize
 from ..._core.tensors import QuantizedTensor
 
@@ -88,7 +89,9 @@ class _StandIn(torch.nn.Parameter):
         return stand_ins[0] if isinstance(result, Tensor) else stand_ins
 
     @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
         kwargs = kwargs or {}
         name, is_property = _name_of(function)
         if args and isinstance(self := args[0], _StandIn):
@@ -123,7 +126,7 @@ class Stored:
     @functools.cached_property
     def decoded(self) -> Tensor:
         self.on_decoding(self.name)
-        return dequantize(self.weight, self.dtype)
+        return dequantize(read(self.weight), self.dtype)
 
 
 class Source(_StandIn):
