@@ -6,24 +6,28 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "checkpoint/dialects/common.hpp"
 #include "checkpoint/files/file.hpp"
 #include "checkpoint/files/json.hpp"
+#include "checkpoint/health.hpp"
 #include "checkpoint/model.hpp"
 #include "checkpoint/store.hpp"
 #include "formats/block_formats.hpp"
 #include "models/choice.hpp"
 #include "models/scales.hpp"
+#include "ops/parts.hpp"
 #include "os/memory.hpp"
 #include "quantized.hpp"
 
 namespace nybble::python {
 namespace {
 
-/// Each value is a tensor, or the fields of a QuantizedTensor. If a layer must be repacked, it is the fields of
-/// its outline, and a function that returns its real ones.
+/// Each value is a tensor, or the fields of a QuantizedTensor. If a layer must be repacked, it is the fields
+/// of its outline, and a function that returns its real ones.
 nb::dict load_checkpoint(const std::filesystem::path& path, bool mmap) {
   nb::dict values;
-  const auto [dense, layers] = run_on({}, [&](const Context&) { return checkpoint::load_lazily(path, {.mmap = mmap}); });
+  const auto [dense, layers] =
+      run_on({}, [&](const Context&) { return checkpoint::load_lazily(path, {.mmap = mmap}); });
   for (const auto& [name, tensor] : dense) values[nb::cast(name)] = from_tensor(tensor);
   for (const auto& [name, layer] : layers) {
     if (!layer.repack) {
@@ -50,7 +54,8 @@ nb::object while_unchanged(const std::vector<std::filesystem::path>& files, cons
 }
 
 /// The tensors that stand for the `quantized` layers, the quantization config, and notes for the user.
-nb::tuple store_layers(const nb::dict& quantized, const nb::dict& dense, std::string_view config, std::string_view dialect) {
+nb::tuple store_layers(const nb::dict& quantized, const nb::dict& dense, std::string_view config,
+                       std::string_view dialect) {
   Checkpoint model;
   for (const auto& [key, q] : quantized) {
     const auto name = nb::cast<std::string>(key);
@@ -109,7 +114,8 @@ nb::list choose_layers(const std::vector<std::tuple<std::string, Shape, std::str
   return verdicts;
 }
 
-int64_t usual_group_size(std::string_view format, const std::vector<std::tuple<std::string, Shape>>& parameters,
+int64_t usual_group_size(std::string_view format,
+                         const std::vector<std::tuple<std::string, Shape>>& parameters,
                          std::string_view config) {
   std::vector<models::Candidate> candidates;
   candidates.reserve(parameters.size());
@@ -132,6 +138,13 @@ void define_checkpoints(nb::module_& module) {
   module.def("load", load_checkpoint);
   module.def("while_unchanged", while_unchanged);
   module.def("store", store_layers);
+  module.def("check_values", [](const std::string& name, nb::handle q) {
+    const Context context;
+    const QuantizedTensor weight = dense_parts({"load", {}, context}, name, to_quantized(name, q));
+    for (const checkpoint::Fault& fault :
+         checkpoint::faults_in_values({.name = name, .weight = checkpoint::canonical(weight)}))
+      fail("load: {:?} {}", fault.tensor, fault.cause);
+  });
   module.def("matches", models::matches);
   module.def("choose_layers", choose_layers);
   module.def("usual_group_size", usual_group_size);
@@ -147,7 +160,8 @@ void define_checkpoints(nb::module_& module) {
     return facts_of(format).has_global_scale && checkpoint::usual_dialect(format, {}).global_scale_divides;
   });
   module.def("input_names", [](std::string name, bool global_scale_divides) {
-    const checkpoint::Layer layer{.name = std::move(name), .weight = {.global_scale_divides = global_scale_divides}};
+    const checkpoint::Layer layer{.name = std::move(name),
+                                  .weight = {.global_scale_divides = global_scale_divides}};
     return std::vector{input_scale_name(layer), input_zero_point_name(layer)};
   });
   module.def("reason_to_keep", [](std::string_view name, const Shape& shape) {

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 import torch as _torch  # noqa: F401
 
 from . import _migration, _native, nn
+from ._core.checkpoints import load
 from ._core.ops import dequantize, gemm, grouped_linear, linear, quantize, silu_mul_quantize, unpack
 from ._core.slicing import concatenate, select, stack
 from ._core.slicing import slice as slice
-from ._core.checkpoints import load
 from ._core.tensors import PackedWeight, QuantizedTensor, pack
 from ._lora import merge_lora
 from ._models.footprint import Footprint, footprint

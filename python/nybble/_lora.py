@@ -10,8 +10,9 @@ from torch import Tensor
 from ._core.ops import dequantize
 from ._core.requantize import requantize as requantize_weight
 from ._core.tensors import unpack
-from ._core.torch_internals import carry_hooks
+from ._core.torch_internals import add_outer_hooks
 from ._models.footprint import packed_weights
+from ._models.quantize import take_over
 from .nn import Linear
 
 
@@ -60,7 +61,8 @@ def merge_lora(model: Any, *, requantize: bool = False) -> torch.nn.Module:
             error_squared += float((after - merged).square().sum())
         else:
             layer = dense_layer(merged.to(base.weight.dtype), base.bias)
-        carry_hooks(base, layer)
+        take_over(base, layer)
+        add_outer_hooks(model.get_submodule(path), layer)
         model.set_submodule(path, layer.train(base.training))
     if update_squared:
         kept, error = kept_product / update_squared, math.sqrt(error_squared / update_squared)
@@ -70,6 +72,7 @@ def merge_lora(model: Any, *, requantize: bool = False) -> torch.nn.Module:
             stacklevel=3,
         )
     plain = model.merge_and_unload()
+    plain.has_merged_adapters = True  # `save_pretrained` must not put it beside its adapter.
     if not packed_weights(plain) and getattr(plain, "hf_quantizer", None) is not None:
         plain.hf_quantizer.remove_quantization_config(plain)
     return plain

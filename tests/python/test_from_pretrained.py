@@ -187,7 +187,9 @@ def test_remote_code_runs_only_if_it_is_trusted(model, folder, monkeypatch, tmp_
 
 
 @pytest.mark.parametrize("is_beside", [True, False])
-def test_an_adapter_is_applied(folder, is_beside, tmp_path):
+@pytest.mark.parametrize("model_class", [None, transformers.AutoModelForCausalLM])
+@pytest.mark.parametrize("mark", [b"", codecs.BOM_UTF8])
+def test_an_adapter_is_applied(folder, is_beside, model_class, mark, tmp_path):
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
     tuned, where = (
@@ -195,7 +197,8 @@ def test_an_adapter_is_applied(folder, is_beside, tmp_path):
         folder if is_beside else tmp_path,
     )
     tuned.save_pretrained(where)
-    loaded = nybble.from_pretrained(where, adapter_name="mine")
+    (where / "adapter_config.json").write_bytes(mark + (where / "adapter_config.json").read_bytes())
+    loaded = nybble.from_pretrained(where, adapter_name="mine", model_class=model_class)
     assert loaded.active_adapters() == ["mine"]
     assert len(nybble.footprint(loaded).packed) == 14
     assert_near(logits(loaded), logits(tuned))
@@ -342,6 +345,33 @@ def test_layers_that_were_saved_as_state_dicts_open(model, folder):
     safetensors.save_file(model.state_dict(), folder / "model.safetensors")
     edit_config(folder, quantization_config=nybble.NybbleConfig("fp8").to_dict())
     assert torch.equal(logits(nybble.from_pretrained(folder)), logits(model))
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda state, name: state.pop(f"{name}.settings"), "settings` is absent"),
+        (lambda state, name: state[f"{name}.scales"].fill_(torch.nan), "NaN"),
+        (lambda state, _: state.update({"other.weight_packed": torch.zeros(4)}), "in a dialect"),
+    ],
+)
+def test_a_damaged_state_dict_is_refused(model, folder, damage, cause):
+    state = model.state_dict()
+    damage(state, "model.layers.1.mlp.up_proj.weight")
+    safetensors.save_file(state, folder / "model.safetensors")
+    with pytest.raises(ValueError, match=cause):
+        nybble.from_pretrained(folder)
+
+
+def test_a_lone_adapter_replaces_the_one_beside_its_model(folder, tmp_path):
+    peft = pytest.importorskip("peft")
+    beside, lone = (
+        peft.get_peft_model(nybble.from_pretrained(folder), peft.LoraConfig(init_lora_weights=False))
+        for _ in range(2)
+    )
+    beside.save_pretrained(folder)
+    lone.save_pretrained(tmp_path)
+    assert_near(logits(nybble.from_pretrained(tmp_path)), logits(lone))
 
 
 def test_a_model_opens_from_the_hubs_cache(model, folder, tmp_path):

@@ -166,6 +166,30 @@ def test_weights_that_a_modules_code_reads_stay_dense():
     assert_near(model(x), expected, 0.1)
 
 
+class ExtendsReadsWeights(ReadsWeights):
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = (
+            torch.nn.ModuleList(torch.nn.Linear(64, 64) for _ in range(2)) for _ in range(2)
+        )
+
+    def forward(self, x):
+        return self.first[1](super().forward(x) @ self.first[0].weight) @ self.last[-1].weight
+
+
+def test_so_do_those_that_it_reads_in_a_parent_class_or_by_an_index():
+    model, x = ExtendsReadsWeights(), torch.randn(3, 64)
+    expected = model(x)
+    assert packed(nybble.quantize_model(model, "fp8")) == {
+        "called",
+        "in_linear",
+        "typed",
+        "optional",
+        "first.1",
+    }
+    assert_near(model(x), expected, 0.15)
+
+
 def test_a_weight_that_the_code_reads_is_decoded_if_it_arrives_quantized(tmp_path):
     model = transformers.MambaForCausalLM(transformers.MambaConfig(**TINY, time_step_rank=64)).eval()
     mixer = model.backbone.layers[0].mixer

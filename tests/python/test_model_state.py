@@ -2,13 +2,14 @@
 
 import pickle
 import re
+import types
 
 import pytest
 import torch
 
 import command_support
 import nybble
-from support import assert_near, logits, tiny_experts, tiny_llama
+from support import assert_near, logits, tiny_experts, tiny_llama, with_lora
 
 transformers = pytest.importorskip("transformers")
 
@@ -157,3 +158,79 @@ def test_saving_twice_gives_the_same_names(tmp_path):
         model.save_pretrained(tmp_path / name)
     assert nybble.load(tmp_path / "a").keys() == nybble.load(tmp_path / "b").keys()
     assert_near(logits(nybble.from_pretrained(tmp_path / "b")), logits(model))
+
+
+def assert_saved_whole(model, folder):
+    model.save_pretrained(folder)
+    command_support.run("inspect", folder)
+    assert torch.equal(logits(nybble.from_pretrained(folder)), logits(model))
+
+
+@pytest.mark.parametrize("format", ["fp8", "nvfp4"])
+def test_a_layer_that_is_used_twice_is_saved_under_both_names(format, tmp_path):
+    model = nybble.quantize_model(tiny_llama(), format)
+    model.model.layers[1].mlp = model.model.layers[0].mlp
+    assert_saved_whole(model, tmp_path)
+
+
+def test_a_compiled_part_is_saved_under_its_own_names(tmp_path):
+    model = nybble.quantize_model(tiny_llama(), "fp8")
+    model.model.layers[0] = torch.compile(model.model.layers[0], backend="eager")
+    with torch.compiler.set_stance("force_eager"):
+        assert_saved_whole(model, tmp_path)
+
+
+def test_a_deleted_adapter_leaves_no_trace_in_a_checkpoint(tmp_path):
+    model = nybble.quantize_model(tiny_llama(), "fp8")
+    model.add_adapter(pytest.importorskip("peft").LoraConfig(init_lora_weights=False))
+    model.delete_adapter("default")
+    assert_saved_whole(model, tmp_path)
+
+
+def test_the_model_inside_pefts_is_not_saved_without_its_adapters(tmp_path):
+    tuned = with_lora(nybble.quantize_model(tiny_llama(), "fp8"))
+    with pytest.raises(ValueError, match="has an adapter; save peft's own model"):
+        tuned.get_base_model().save_pretrained(tmp_path)
+
+
+def test_a_dense_model_with_a_quantized_models_config_is_saved_as_dense(tmp_path):
+    config = nybble.quantize_model(tiny_llama(), "fp8").config
+    assert_saved_whole(transformers.AutoModelForCausalLM.from_config(config).eval(), tmp_path)
+    assert config.quantization_config.format == "fp8"
+
+
+@pytest.mark.parametrize("requantize", [False, True])
+@pytest.mark.filterwarnings("ignore:requantizing")
+def test_a_merged_model_is_not_saved_beside_its_adapter(requantize, tmp_path):
+    tuned = with_lora(nybble.quantize_model(tiny_llama(), "fp8"))
+    tuned.save_pretrained(tmp_path)
+    before = command_support.contents(tmp_path)
+    with pytest.raises(ValueError, match="holds an adapter"):
+        nybble.merge_lora(tuned, requantize=requantize).save_pretrained(tmp_path)
+    assert command_support.contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("requantize", [False, True])
+def test_hooks_inside_and_outside_an_adapter_survive_merging(requantize):
+    model, x = nybble.quantize_model(tiny_llama(), "fp8"), torch.randn(3, 128)
+    attention = model.model.layers[0].self_attn
+    plain = attention.v_proj(x)
+    attention.v_proj.register_buffer("shift", torch.tensor(1.0))
+    handles = [attention.v_proj.register_forward_hook(lambda layer, _, y: y + layer.shift)]
+    tuned = with_lora(model, size=0)
+    handles.append(attention.v_proj.register_forward_hook(lambda _, __, y: y * 3))
+    handles.append(attention.v_proj.register_forward_pre_hook(lambda _, args: (args[0] * 2,)))
+    nybble.merge_lora(tuned, requantize=requantize)
+    assert_near(attention.v_proj(x), (plain * 2 + 1) * 3)
+    for handle in handles:
+        handle.remove()
+    assert_near(attention.v_proj(x), plain)
+
+
+def test_functions_that_a_hook_keeps_on_its_layer_survive():
+    model, x = torch.nn.Sequential(torch.nn.Linear(64, 64)), torch.randn(3, 64)
+    model[0].squash, model[0].itself = torch.tanh, types.MethodType(lambda layer: layer, model[0])
+    model[0].register_forward_hook(lambda layer, _, y: layer.squash(y))
+    layer = nybble.quantize_model(model, "fp8")[0]
+    assert torch.equal(model(x), nybble.linear(x, layer.weight, layer.bias).tanh())
+    assert layer.itself() is layer

@@ -120,6 +120,7 @@ def test_every_private_name_is_nybbles_own_or_is_listed():
     internals = pytest.importorskip("nybble.integrations.transformers._internals")
     lists = [names for key, names in vars(internals).items() if key.isupper()]
     listed = {name for names in (*lists, torch_internals.MODULE_MEMBERS) for name in names}
+    listed.add("_prepare_weights")  # vLLM's. Its table needs vLLM, so tests/vllm checks that.
     assert private_members_used() - names_defined() - listed == set()
 
 

@@ -86,6 +86,7 @@ def _quantize(
     symmetric: bool,
     out: QuantizedTensor | None,
     global_scale: Tensor | float | None,
+    /,
     **given_parts: Tensor | None,
 ) -> QuantizedTensor:
     check_type(operation, "x" if up is None else "gate", x, Tensor, "pass a tensor")

@@ -5,7 +5,7 @@ A release of PyTorch may change any of them, so this is the file to read when on
 
 import contextlib
 import weakref
-from collections import OrderedDict
+from collections import ChainMap, OrderedDict
 from collections.abc import Iterator
 from typing import Any
 
@@ -37,6 +37,8 @@ MODULE_MEMBERS = (
     "_save_to_state_dict",
     *_HOOKS,
 )
+
+COMPILED_STEP = "_orig_mod."  # In the names of whatever lies inside a module that `torch.compile` made.
 
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
@@ -70,9 +72,26 @@ def carry_hooks(old: torch.nn.Module, new: torch.nn.Module) -> None:
     """Gives `new` the hooks of the module that it replaces. Their handles still remove them."""
     for name in _HOOKS:
         setattr(new, name, getattr(old, name))
-    for hook in new._load_state_dict_pre_hooks.values():
+    _rebind_load_hooks(new)
+
+
+def add_outer_hooks(wrapper: torch.nn.Module, inner: torch.nn.Module) -> None:
+    """Gives `inner` the hooks of a wrapper that it replaces, to run around its own."""
+    for name in _HOOKS:
+        outer, own = getattr(wrapper, name), getattr(inner, name)
+        if isinstance(outer, dict) and outer and own:
+            # A handle removes its hook from the table that it was made for, so both tables must stay. A chain
+            # lists its last table first.
+            setattr(inner, name, ChainMap(own, outer) if "_pre_" in name else ChainMap(outer, own))
+        else:
+            setattr(inner, name, outer or own)
+    _rebind_load_hooks(inner)
+
+
+def _rebind_load_hooks(module: torch.nn.Module) -> None:
+    for hook in module._load_state_dict_pre_hooks.values():
         if getattr(hook, "with_module", False):  # Only this kind of hook remembers its module.
-            vars(hook)["module"] = weakref.ref(new)
+            vars(hook)["module"] = weakref.ref(module)
 
 
 @contextlib.contextmanager

@@ -55,6 +55,8 @@ def _adds_nothing(kind: type) -> bool:
 def weights_read_by(kind: type) -> frozenset[str]:
     """The weights of its submodules, such as "proj.weight", whose values every `forward` of `kind` needs.
 
+    An index that is computed shows as `*`, as in "layers.*.weight".
+
     A use in only one branch of an `if` does not count: most are for options that are off, such as Llama's
     `pretraining_tp`. If such a branch is taken, the packed weight raises an error that says so.
     """
@@ -64,15 +66,21 @@ def weights_read_by(kind: type) -> frozenset[str]:
 class _Reader:
     def __init__(self, kind: type) -> None:
         self.kind = kind
-        self.seen: dict[str, set[str]] = {}
+        self.seen: dict[types.FunctionType, set[str]] = {}
+        self.owners: list[int] = []  # Of the methods being read: their classes' places in `kind.__mro__`.
 
-    def method(self, name: str) -> set[str]:
-        if name not in self.seen:
-            self.seen[name] = set()  # It may call itself.
-            function = inspect.getattr_static(self.kind, name, None)
-            if isinstance(function, types.FunctionType):
-                self.seen[name] = self.reads(*_parse(function))
-        return self.seen[name]
+    def method(self, name: str, first: int = 0) -> set[str]:
+        """Of the method that the classes from `first` on give."""
+        classes = list(enumerate(self.kind.__mro__))[first:]
+        owner, function = next(((i, vars(c)[name]) for i, c in classes if name in vars(c)), (0, None))
+        if not isinstance(function, types.FunctionType):
+            return set()
+        if function not in self.seen:
+            self.seen[function] = set()  # It may call itself.
+            self.owners.append(owner)
+            self.seen[function] = self.reads(*_parse(function))
+            self.owners.pop()
+        return self.seen[function]
 
     def reads(self, *nodes: ast.AST) -> set[str]:
         return set().union(*(self._reads_of(node) for node in nodes))
@@ -92,6 +100,8 @@ class _Reader:
                 return self.reads(*(each for each in arguments if not _weight_name(each)))
             case ast.Call(ast.Attribute(ast.Name("self"), called)):
                 return self.method(called) | self.reads(*node.args, *node.keywords)
+            case ast.Call(ast.Attribute(ast.Call(ast.Name("super")), called)):
+                return self.method(called, self.owners[-1] + 1) | self.reads(*node.args, *node.keywords)
         return self.reads(*ast.iter_child_nodes(node))
 
 
@@ -102,9 +112,19 @@ def _parse(function: Any) -> list[ast.stmt]:
         return []
 
 
+def _steps(node: ast.AST) -> list[str]:
+    match node:
+        case ast.Name(name):
+            return [name]
+        case ast.Attribute(value, step) | ast.Subscript(value, ast.Constant(step)):
+            return [*_steps(value), str(step)]
+        case ast.Subscript(value):
+            return [*_steps(value), "*"]
+    return [""]
+
+
 def _weight_name(node: ast.AST) -> str:
-    """For `self.a.b.weight`, "a.b.weight". For anything else, empty."""
-    if not (isinstance(node, ast.Attribute) and node.attr == "weight"):
-        return ""
-    root, _, name = ast.unparse(node).partition(".")
-    return name if root == "self" and name != "weight" else ""
+    """For `self.a[0].weight`, "a.0.weight". For anything but a submodule's weight, empty."""
+    root, *steps = _steps(node)
+    is_weight = isinstance(node, ast.Attribute) and node.attr == "weight"
+    return ".".join(steps) if is_weight and root == "self" and len(steps) > 1 else ""

@@ -9,11 +9,10 @@ from .._core.tensors import PackedWeight
 from ..nn import _PackedModule
 
 
-def packed_weights(model: torch.nn.Module) -> dict[str, PackedWeight]:
-    """By the path of the module that holds each."""
-    return {
-        path: module.weight for path, module in model.named_modules() if isinstance(module, _PackedModule)
-    }
+def packed_weights(model: torch.nn.Module, remove_duplicate: bool = True) -> dict[str, PackedWeight]:
+    """By the path of the module that holds each. A module that is used twice has two paths."""
+    modules = model.named_modules(remove_duplicate=remove_duplicate)
+    return {path: module.weight for path, module in modules if isinstance(module, _PackedModule)}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Puts packed weights into a model in place of its dense ones."""
 
+import types
 from collections.abc import Iterable
 from typing import Any
 
@@ -45,7 +46,7 @@ def quantize_group(
     return quantized
 
 
-def _take_over(old: Any, new: Any) -> None:
+def take_over(old: Any, new: Any) -> None:
     """Gives a layer whatever other code attached to the one that it replaces."""
     carry_hooks(old, new)
     for name, value in (*old.named_parameters(recurse=False), *old.named_children()):
@@ -54,9 +55,10 @@ def _take_over(old: Any, new: Any) -> None:
     for name, value in old.named_buffers(recurse=False):
         new.register_buffer(name, value, persistent=name in old.state_dict())
     for name, value in vars(old).items():
-        # A bound method, such as the `forward` that accelerate wraps, would go on calling the old layer.
-        if name not in vars(new) and not callable(value):
-            vars(new)[name] = value
+        # What wraps a method, as accelerate does `forward`, would go on calling the old layer.
+        if not hasattr(new, name) and name != "_old_forward":
+            is_bound = isinstance(value, types.MethodType) and value.__self__ is old
+            vars(new)[name] = types.MethodType(value.__func__, new) if is_bound else value
     if hook := vars(new).pop("_hf_hook", None):
         from accelerate.hooks import add_hook_to_module
 
@@ -71,7 +73,7 @@ def install(model: torch.nn.Module, name: str, slot: Slot, weight: QuantizedTens
     old: Any = model.get_submodule(path)
     if key == "weight":
         layer = Linear.from_weight(weight, old.bias, dtype=slot.dtype).train(old.training)
-        _take_over(old, layer)
+        take_over(old, layer)
         model.set_submodule(path, layer)
         return [layer]
     stack = GroupedLinear.from_weight(weight, dtype=slot.dtype).train(old.training)

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import fnmatch
 from typing import Any
 
 import torch
@@ -44,7 +45,11 @@ def _needed_dense(model: torch.nn.Module) -> set[str]:
     for path, module in model.named_modules():
         kind: type = type(module)
         if any(True for _ in module.children()):
-            names.update(f"{path}.{name}".lstrip(".") for name in code.weights_read_by(kind))
+            for pattern in code.weights_read_by(kind):
+                read = (
+                    fnmatch.filter(dict(module.named_parameters()), pattern) if "*" in pattern else [pattern]
+                )
+                names.update(f"{path}.{name}".lstrip(".") for name in read)
     return names
 
 

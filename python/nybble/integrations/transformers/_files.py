@@ -14,9 +14,11 @@ import huggingface_hub
 import safetensors
 import torch
 
+from ... import _native
 from ...nn import _pop_weight
 
-_CONFIGS = ("config.json", "generation_config.json")
+_CONFIGS = ("config.json", "generation_config.json", "adapter_config.json")
+_STATE_ENTRIES = (".weight.settings", ".weight.codes", ".weight.scales")  # Every packed layer has these.
 # Where GPTQ, AWQ and auto-round repeat their config, or kept it before config.json had a place for it.
 QWEIGHT_CONFIGS = ("quantize_config.json", "quant_config.json", "quantization_config.json")
 
@@ -60,6 +62,11 @@ def unmapped_tensors(paths: list[str] | None) -> dict[str, Any] | None:
     if not paths or not all(str(path).endswith(".safetensors") for path in paths):
         return None
     return {name: file.get_slice(name) for file in map(_open_unmapped, paths) for name in file.keys()}  # noqa: SIM118
+
+
+def holds_codes(name: str, unmapped: Any) -> bool:
+    is_bytes = "weight" in name and unmapped.get_dtype().startswith(("U8", "I8", "F8"))
+    return is_bytes or name.endswith((".qweight", ".weight_packed"))
 
 
 def detach_from_files(model: torch.nn.Module) -> None:
@@ -135,12 +142,19 @@ def read_state_dict(weights: Path) -> dict[str, Any] | None:
     except (OSError, safetensors.SafetensorError):  # `load` says what is wrong.
         return None
     file_of = {name: file for file in files for name in file.keys()}  # noqa: SIM118
-    layers = [name.removesuffix(".settings") for name in file_of if name.endswith(".weight.settings")]
+    layers = {name.rpartition(".")[0] for name in file_of if name.endswith(_STATE_ENTRIES)}
     if not layers:
         return None
     state = {name: file.get_tensor(name) for name, file in file_of.items()}
-    for name in layers:
-        weight: Any = _pop_weight(name, state)
+    packed: dict[str, Any] = {name: _pop_weight(name, state) for name in sorted(layers)}
+    for name in state:
+        if holds_codes(name, file_of[name].get_slice(name)):
+            raise ValueError(
+                f"from_pretrained: {weights} has {min(layers)} as a state dict holds it, but {name} in a "
+                "dialect; save the model again"
+            )
+    for name, weight in packed.items():
+        _native.check_values(name, weight)
         state[name.removesuffix(".weight") if len(weight.shape) == 3 else name] = weight
     return state
 
@@ -153,12 +167,15 @@ def _has_mark(path: Path) -> bool:
 def usual_layout(folder: Path, weights: Path | None) -> Iterator[Path]:
     """`folder`, or links to its files, in the form that both transformers and `load` read.
 
-    `load` looks for the weights under their usual names, and transformers takes no byte-order mark.
+    `load` looks for the weights under their usual names. transformers takes no byte-order mark, and needs an
+    index to have `metadata`.
     """
     single, index = weight_file_names(None)
-    rewritten = [name for name in (*_CONFIGS, index) if _has_mark(folder / name)]
-    usual = index if weights and weights.suffix == ".json" else single
-    is_hidden = usual == index and (folder / single).exists()
+    is_sharded = weights is not None and weights.suffix == ".json"
+    usual = index if is_sharded else single
+    rewritten = any(_has_mark(folder / name) for name in (*_CONFIGS, index))
+    rewritten |= is_sharded and "metadata" not in read_json(folder / index)
+    is_hidden = is_sharded and (folder / single).exists()
     if not rewritten and (weights is None or (weights.name == usual and not is_hidden)):
         yield folder
         return
@@ -169,7 +186,9 @@ def usual_layout(folder: Path, weights: Path | None) -> Iterator[Path]:
         for name, path in files.items():
             if name in (*_CONFIGS, index):
                 fields = {k: v for k, v in read_json(path).items() if k != "transformers_weights"}
-                Path(links, name).write_text(json.dumps(fields))
+                Path(links, name).write_text(
+                    json.dumps({"metadata": {}} | fields if name == index else fields)
+                )
             else:
                 Path(links, name).symlink_to(path.absolute())
         yield Path(links)

@@ -177,6 +177,18 @@ def _load(
     return model, info
 
 
+def _load_adapter(model: Any, folder: Path, options: dict[str, Any]) -> Any:
+    """It takes the place of any adapter that lay beside the model's weights."""
+    if names := list(getattr(model, "peft_config", ())):
+        model.delete_adapter(names)
+    token = _quantizer.checkpoint.set({})  # So that its file is read as the model's were.
+    try:
+        with usual_layout(folder, None) as usual:
+            return model.load_adapter(str(usual), **options).to_dict()
+    finally:
+        _quantizer.checkpoint.reset(token)
+
+
 def from_pretrained(
     name_or_folder: str | os.PathLike[str], *model_args: Any, model_class: Any = None, **kwargs: Any
 ) -> Any:
@@ -194,10 +206,11 @@ def from_pretrained(
     wants_info = kwargs.pop("output_loading_info", False)
     folder = source.fetch("*.json", "*.py", "adapter_model.*")
     adapter = read_json(folder / "adapter_config.json")
-    if adapter and not (folder / "config.json").exists():
+    lone_adapter = folder if adapter and not (folder / "config.json").exists() else None
+    if lone_adapter:
         if not (base := adapter.get("base_model_name_or_path")):
             raise ValueError(f"from_pretrained: {source.name} is an adapter that does not name its model")
-        kwargs["adapter_kwargs"] = (kwargs.get("adapter_kwargs") or {}) | {"_adapter_model_path": str(folder)}
+        options = {name: kwargs.pop(name) for name in kwargs.keys() & {"adapter_name", "adapter_kwargs"}}
         # The revision and the subfolder are the adapter's.
         source = Source(base, "", {name: value for name, value in hub.items() if name != "revision"})
         folder = source.fetch("*.json", "*.py")
@@ -206,4 +219,6 @@ def from_pretrained(
         [weights, *weight_files(weights)] if weights else [],
         functools.partial(_load, source, folder, weights, model_class, model_args, kwargs),
     )
+    if lone_adapter:
+        info = _load_adapter(model, lone_adapter, options)
     return (model, info) if wants_info else model

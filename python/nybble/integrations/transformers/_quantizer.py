@@ -1,10 +1,11 @@
 """nybble as one of transformers' quantization methods."""
 
+import contextlib
 import contextvars
 import functools
 import inspect
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ from ..._models.footprint import footprint, packed_weights
 from .._optional import prepare_for_adapters
 from . import _host, _saving
 from ._conversions import expert_stackers
-from ._files import detach_from_files, unmapped_tensors
+from ._files import detach_from_files, holds_codes, unmapped_tensors
 from ._loader import Loader
 
 _METHOD = "nybble"
@@ -67,8 +68,7 @@ class AsStoredConfig(NybbleConfig):
 def _refuse_quantized_files(files: list[str] | None) -> None:
     """transformers takes a dialect that it does not know for unquantized, and would cast its codes."""
     for name, tensor in (unmapped_tensors(files) or {}).items():
-        is_bytes = "weight" in name and tensor.get_dtype().startswith(("U8", "I8", "F8"))
-        if is_bytes or name.endswith((".qweight", ".weight_packed")):
+        if holds_codes(name, tensor):
             raise ValueError(f"{name} is already quantized; open this model with nybble.from_pretrained")
 
 
@@ -186,20 +186,34 @@ def _load_pretrained_model(
     return _native.while_unchanged(checkpoint_files or [], read)
 
 
+@contextlib.contextmanager
+def _without_our_config(config: Any) -> Iterator[None]:
+    """A dense model may have been built from a quantized model's config."""
+    ours = {name: value for name, value in vars(config).items() if isinstance(value, NybbleConfig)}
+    for name in ours:
+        delattr(config, name)
+    try:
+        yield
+    finally:
+        vars(config).update(ours)
+
+
 def _save_pretrained(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
-    weights = list(packed_weights(model).values())
-    if not weights:
-        return original(model, *args, **kwargs)
-    if not isinstance(getattr(model, "hf_quantizer", None), Quantizer):  # Only a part of it was quantized.
-        _mark_quantized(model, AsStoredConfig(weights[0].format))
     dialect = kwargs.pop("dialect", None)
     call = inspect.signature(original).bind(model, *args, **kwargs)
+    folder = call.arguments["save_directory"]
+    _saving.check_destination(model, folder)
+    weights = list(packed_weights(model).values())
+    if not weights:
+        with _without_our_config(model.config):
+            return original(model, *args, **kwargs)
+    if not isinstance(getattr(model, "hf_quantizer", None), Quantizer):  # Only a part of it was quantized.
+        _mark_quantized(model, AsStoredConfig(weights[0].format))
     # The quantizer restores the original names on whole weights. transformers must not repeat that on parts.
     call.arguments["save_original_format"] = False
     context = contextvars.copy_context()
     context.run(_state_to_save.set, call.arguments.get("state_dict"))
     context.run(_dialect_to_save.set, dialect)
-    folder = call.arguments["save_directory"]
     with _saving.removing_stale_layout(folder, call.arguments.get("variant")):
         result = context.run(original, *call.args, **call.kwargs)
     if call.arguments.get("is_main_process", True) and not getattr(model, "_hf_peft_config_loaded", False):

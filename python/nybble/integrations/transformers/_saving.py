@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from ... import _native
+from ..._core.torch_internals import COMPILED_STEP
 from ..._models.footprint import packed_weights
 from ...nn import _pop_weight
 from ._conversions import as_stored
@@ -18,23 +19,51 @@ from ._files import QWEIGHT_CONFIGS, is_qweight_config, weight_file_names
 from ._internals import remove_tied_weights_from_state_dict
 
 
+def _without_wrappers(model: Any, state: dict[str, Any]) -> dict[str, Any]:
+    """`torch.compile` and peft add a step to the names inside them. peft's outlasts a deleted adapter."""
+    modules = model.named_modules(remove_duplicate=False)
+    adapted = {path: module for path, module in modules if hasattr(module, "adapter_layer_names")}
+    for path, module in adapted.items():
+        if any(not name.startswith("base_layer.") for name, _ in module.named_parameters()):
+            raise ValueError(
+                f"save_pretrained: {path} has an adapter; save peft's own model, or call merge_lora first"
+            )
+
+    def plain(name: str) -> str:
+        path, step, rest = name.partition(".base_layer.")
+        return (f"{path}.{rest}" if step and path in adapted else name).replace(COMPILED_STEP, "")
+
+    return {plain(name): value for name, value in state.items()}
+
+
+def check_destination(model: Any, folder: str | os.PathLike[str]) -> None:
+    if getattr(model, "has_merged_adapters", False) and Path(folder, "adapter_config.json").exists():
+        raise ValueError(
+            f"save_pretrained: {folder} holds an adapter, which loading would apply on top of the merged "
+            "one; name another folder"
+        )
+
+
 def stored_tensors(model: Any, given: dict[str, Any] | None, dialect: str | None) -> dict[str, Tensor]:
     """Also puts the dialect's config into the model's. `given` takes the place of the model's state dict."""
     state = model.state_dict() if given is None else dict(given)
     packed = {
         path if len(weight.shape) == 3 else f"{path}.weight": _pop_weight(f"{path}.weight", state)
-        for path, weight in packed_weights(model).items()
+        for path, weight in packed_weights(model, remove_duplicate=False).items()
     }
     packed = {name: weight for name, weight in packed.items() if weight is not None}
     # transformers takes these two steps later, when the names that they go by are gone.
     for name in model._keys_to_ignore_on_save or ():
         state.pop(name, None)
-    state = as_stored(model, remove_tied_weights_from_state_dict(state, model) | packed)
+    state = remove_tied_weights_from_state_dict(state, model) | packed
+    state = as_stored(model, _without_wrappers(model, state))
     dense = {name: value for name, value in state.items() if isinstance(value, Tensor)}
     quantized = {name: value for name, value in state.items() if name not in dense}
     # `save_pretrained` names the class later too, and the dialect's config may depend on it.
     model.config.architectures = [type(model).__name__]
-    tensors, config, notes = _native.store(quantized, dense, model.config.to_json_string(use_diff=False), dialect or "")
+    tensors, config, notes = _native.store(
+        quantized, dense, model.config.to_json_string(use_diff=False), dialect or ""
+    )
     model.config.quantization_config = json.loads(config)
     for note in notes:
         warnings.warn(note, stacklevel=6)
