@@ -32,10 +32,21 @@ RULES = {
     "nf4": ["absmax", "search"],
     "nf4 --double-quant": ["absmax", "search"],
     "fp4": ["absmax", "search"],
+    "int4 --group-size 64": ["absmax", "search"],  # SmolLM2's rows are no multiple of 128.
+    "int4 --group-size 64 --asymmetric": ["absmax", "search"],
     "mxfp8": MX_RULES,
     "fp8": ["absmax"],
+    "int8": ["absmax", "search"],
 }
-PRESETS = {"nvfp4": "NVFP4A16", "mxfp4": "MXFP4A16", "mxfp8": "MXFP8A16", "fp8": "FP8_DYNAMIC"}
+PRESETS = {
+    "nvfp4": "NVFP4A16",
+    "mxfp4": "MXFP4A16",
+    "int4 --group-size 64": "W4A16",
+    "int4 --group-size 64 --asymmetric": "W4A16_ASYM",
+    "mxfp8": "MXFP8A16",
+    "fp8": "FP8_DYNAMIC",
+    "int8": "W8A8",
+}
 
 
 def by_nybble(folder: str, recipe: str, rule: str, original: Weights) -> Weights:
@@ -60,6 +71,8 @@ def by_bitsandbytes(recipe: str, original: Weights) -> Weights:
 def by_compressed_tensors(recipe: str, original: Weights) -> Weights:
     """With min-max scales in the weights' own type, and one global scale for layers that engines fuse."""
     args = preset_name_to_scheme(PRESETS[recipe], ["Linear"]).weights
+    if group_size := re.search(r"--group-size (\d+)", recipe):
+        args = args.model_copy(update={"group_size": int(group_size[1])})
 
     def group(name: str) -> str:
         return re.sub(r"\.([qkv]|gate|up)_proj", ".fused", name)

@@ -59,13 +59,15 @@ BASELINES = ("cublas", "floor", "serial")
 
 
 def quantized(dense: Tensor, name: str, **options: Any) -> nybble.QuantizedTensor:
-    """`name` is a format, and then any of "+zero" for zero points, "+order" for act-order and "+32" for a block size."""
+    """`name` is a format, then any of "+zero" (zero points), "+order" (act-order) and "+32" (block size)."""
     format, *variants = name.split("+")
     for variant in variants:
         if variant == "zero":
             options["symmetric"] = False
         elif variant == "order":
-            groups = torch.randperm(dense.shape[-1], device=dense.device) // options.setdefault("block_size", 128)
+            groups = torch.randperm(dense.shape[-1], device=dense.device) // options.setdefault(
+                "block_size", 128
+            )
             options["group_index"] = groups.int()
         else:
             options["block_size"] = int(variant)

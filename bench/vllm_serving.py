@@ -17,6 +17,7 @@ import time
 from pathlib import Path
 
 import torch
+
 import vllm_models
 from vllm_engine import CACHED_TOKENS, RATES, Engine
 
@@ -132,7 +133,9 @@ def main():
             run_round({key: engines[key] for key in chosen}, args.patience)
             for case, variant in chosen:
                 if variant != "nybble":
-                    is_well &= compare(case, variant, engines[case, "nybble"].result, engines[case, variant].result)
+                    is_well &= compare(
+                        case, variant, engines[case, "nybble"].result, engines[case, variant].result
+                    )
     return 0 if is_well else 1
 
 
