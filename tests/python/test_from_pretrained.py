@@ -240,6 +240,15 @@ def test_other_tensors_keep_the_type_that_transformers_gives_them(quantizes, tmp
         assert torch.equal(value, expected[name]), name
 
 
+def test_a_tensor_without_elements_loads(tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.AutoConfig.for_model("dinov3_vit", num_register_tokens=0, **sizes)
+    transformers.AutoModel.from_config(config).save_pretrained(tmp_path)
+    model = nybble.from_pretrained(tmp_path, quantization_config=nybble.NybbleConfig("fp8"))
+    assert model.embeddings.register_tokens.shape == (1, 0, 64)
+    assert nybble.footprint(model).packed
+
+
 def test_a_config_without_a_type_gives_that_of_the_dense_tensors(tmp_path):
     nybble.quantize_model(tiny_llama().half(), "nvfp4").save_pretrained(tmp_path)
     edit_config(tmp_path, dtype=None)

@@ -57,14 +57,22 @@ def _open_unmapped(path: str | Path) -> Any:
     return safetensors.safe_open(path, "pt", backend="pread")
 
 
+def _unread(file: Any, name: str) -> Any:
+    """safetensors cannot index a tensor that has no elements, so such a one is read at once."""
+    piece = file.get_slice(name)
+    return piece if all(piece.get_shape()) else file.get_tensor(name)
+
+
 def unmapped_tensors(paths: list[str] | None) -> dict[str, Any] | None:
     """Each is read when transformers indexes it. None unless the files are safetensors."""
     if not paths or not all(str(path).endswith(".safetensors") for path in paths):
         return None
-    return {name: file.get_slice(name) for file in map(_open_unmapped, paths) for name in file.keys()}  # noqa: SIM118
+    return {name: _unread(file, name) for file in map(_open_unmapped, paths) for name in file.keys()}  # noqa: SIM118
 
 
 def holds_codes(name: str, unmapped: Any) -> bool:
+    if isinstance(unmapped, torch.Tensor):  # It is empty.
+        return False
     is_bytes = "weight" in name and unmapped.get_dtype().startswith(("U8", "I8", "F8"))
     return is_bytes or name.endswith((".qweight", ".weight_packed"))
 
