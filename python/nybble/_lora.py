@@ -72,7 +72,7 @@ def merge_lora(model: Any, *, requantize: bool = False) -> torch.nn.Module:
             stacklevel=3,
         )
     plain = model.merge_and_unload()
-    plain.has_merged_adapters = True  # `save_pretrained` must not put it beside its adapter.
+    plain._has_merged_adapters = True  # `save_pretrained` must not put it beside its adapter.
     if not packed_weights(plain) and getattr(plain, "hf_quantizer", None) is not None:
         plain.hf_quantizer.remove_quantization_config(plain)
     return plain

@@ -372,6 +372,28 @@ def test_a_damaged_state_dict_is_refused(model, folder, damage, cause):
         nybble.from_pretrained(folder)
 
 
+def test_a_lone_adapters_keys_can_be_mapped(folder, tmp_path):
+    peft = pytest.importorskip("peft")
+    tuned = peft.get_peft_model(nybble.from_pretrained(folder), peft.LoraConfig(init_lora_weights=False))
+    tuned.save_pretrained(tmp_path)
+    path = tmp_path / "adapter_model.safetensors"
+    renamed = {
+        name.replace("self_attn", "mixer"): x.clone() for name, x in safetensors.load_file(path).items()
+    }
+    safetensors.save_file(renamed, path)
+    assert_near(logits(nybble.from_pretrained(tmp_path, key_mapping={"mixer": "self_attn"})), logits(tuned))
+
+
+def test_a_lone_adapters_mismatched_sizes_can_be_ignored(folder, tmp_path):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules=["q_proj"])
+    peft.get_peft_model(nybble.from_pretrained(folder), config).save_pretrained(tmp_path)
+    config.r *= 2
+    config.save_pretrained(tmp_path)
+    _, info = nybble.from_pretrained(tmp_path, ignore_mismatched_sizes=True, output_loading_info=True)
+    assert len(info["mismatched_keys"]) == 4
+
+
 def test_a_lone_adapter_replaces_the_one_beside_its_model(folder, tmp_path):
     peft = pytest.importorskip("peft")
     beside, lone = (

@@ -210,6 +210,14 @@ def test_a_merged_model_is_not_saved_beside_its_adapter(requantize, tmp_path):
     assert command_support.contents(tmp_path) == before
 
 
+def test_a_merged_models_next_adapter_can_be_saved_again(tmp_path):
+    model = nybble.merge_lora(with_lora(nybble.quantize_model(tiny_llama(), "fp8"), size=0), requantize=True)
+    model.add_adapter(pytest.importorskip("peft").LoraConfig())
+    for _ in range(2):
+        model.save_pretrained(tmp_path)
+    assert [path.name for path in tmp_path.glob("*.safetensors")] == ["adapter_model.safetensors"]
+
+
 @pytest.mark.parametrize("requantize", [False, True])
 def test_hooks_inside_and_outside_an_adapter_survive_merging(requantize):
     model, x = nybble.quantize_model(tiny_llama(), "fp8"), torch.randn(3, 128)

@@ -20,6 +20,7 @@ from ..._core.tensors import QuantizedTensor
 from . import _quantizer
 from ._conversions import StandIn
 from ._files import Source, declares_quantization, read_json, read_state_dict, usual_layout, weight_files
+from ._internals import get_model_conversion_mapping
 
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "force_download", "local_files_only", "proxies")
 
@@ -181,6 +182,7 @@ def _load_adapter(model: Any, folder: Path, options: dict[str, Any]) -> Any:
     """It takes the place of any adapter that lay beside the model's weights."""
     if names := list(getattr(model, "peft_config", ())):
         model.delete_adapter(names)
+    options["weight_mapping"] = get_model_conversion_mapping(model, options.pop("key_mapping", None))
     token = _quantizer.checkpoint.set({})  # So that its file is read as the model's were.
     try:
         with usual_layout(folder, None) as usual:
@@ -211,6 +213,7 @@ def from_pretrained(
         if not (base := adapter.get("base_model_name_or_path")):
             raise ValueError(f"from_pretrained: {source.name} is an adapter that does not name its model")
         options = {name: kwargs.pop(name) for name in kwargs.keys() & {"adapter_name", "adapter_kwargs"}}
+        options |= {name: kwargs[name] for name in kwargs.keys() & {"key_mapping", "ignore_mismatched_sizes"}}
         # The revision and the subfolder are the adapter's.
         source = Source(base, "", {name: value for name, value in hub.items() if name != "revision"})
         folder = source.fetch("*.json", "*.py")

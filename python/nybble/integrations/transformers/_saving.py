@@ -37,7 +37,9 @@ def _without_wrappers(model: Any, state: dict[str, Any]) -> dict[str, Any]:
 
 
 def check_destination(model: Any, folder: str | os.PathLike[str]) -> None:
-    if getattr(model, "has_merged_adapters", False) and Path(folder, "adapter_config.json").exists():
+    saves_only_adapter = getattr(model, "_hf_peft_config_loaded", False)
+    saves_merged_weights = getattr(model, "_has_merged_adapters", False) and not saves_only_adapter
+    if saves_merged_weights and Path(folder, "adapter_config.json").exists():
         raise ValueError(
             f"save_pretrained: {folder} holds an adapter, which loading would apply on top of the merged "
             "one; name another folder"
