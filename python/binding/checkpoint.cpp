@@ -24,12 +24,10 @@ namespace {
 
 /// Each value is a tensor, or the fields of a QuantizedTensor. If a layer must be repacked, it is the fields
 /// of its outline, and a function that returns its real ones.
-nb::dict load_checkpoint(const std::filesystem::path& path, bool mmap) {
+nb::dict values_of(const checkpoint::Loaded& loaded) {
   nb::dict values;
-  const auto [dense, layers] =
-      run_on({}, [&](const Context&) { return checkpoint::load_lazily(path, {.mmap = mmap}); });
-  for (const auto& [name, tensor] : dense) values[nb::cast(name)] = from_tensor(tensor);
-  for (const auto& [name, layer] : layers) {
+  for (const auto& [name, tensor] : loaded.dense) values[nb::cast(name)] = from_tensor(tensor);
+  for (const auto& [name, layer] : loaded.layers) {
     if (!layer.repack) {
       values[nb::cast(name)] = from_quantized(layer.weight);
       continue;
@@ -41,6 +39,20 @@ nb::dict load_checkpoint(const std::filesystem::path& path, bool mmap) {
     values[nb::cast(name)] = nb::make_tuple(from_quantized(layer.weight, true), nb::cpp_function(read));
   }
   return values;
+}
+
+nb::dict load_checkpoint(const std::filesystem::path& path, bool mmap) {
+  return values_of(run_on({}, [&](const Context&) { return checkpoint::load_lazily(path, {.mmap = mmap}); }));
+}
+
+/// The values, and a function that takes the files' pages out of memory, with any changes made to them.
+nb::tuple load_mapped(const std::filesystem::path& path) {
+  const checkpoint::Loaded loaded =
+      run_on({}, [&](const Context&) { return checkpoint::load_lazily(path, {.mmap = true}); });
+  const auto release = [mappings = loaded.mappings] {
+    for (const Tensor& mapping : mappings) checkpoint::release_pages(mapping);
+  };
+  return nb::make_tuple(values_of(loaded), nb::cpp_function(release));
 }
 
 /// Returns `work()`, which may map the files. If one of them changes or shrinks meanwhile, that is an error.
@@ -136,6 +148,7 @@ std::vector<float> shared_scales(const std::vector<std::vector<float>>& largest,
 
 void define_checkpoints(nb::module_& module) {
   module.def("load", load_checkpoint);
+  module.def("load_mapped", load_mapped);
   module.def("while_unchanged", while_unchanged);
   module.def("store", store_layers);
   module.def("check_values", [](const std::string& name, nb::handle q) {

@@ -191,13 +191,17 @@ Loaded load_lazily(const fs::path& path, const LoadOptions& options) {
     if (layer.input_scale) model.dense[input_scale_name(layer)] = *layer.input_scale;
     if (layer.input_zero_point) model.dense[input_zero_point_name(layer)] = *layer.input_zero_point;
   }
-  return {std::move(model.dense), std::move(model.layers)};
+  std::vector<Tensor> mappings(options.mmap ? model.files.shards.size() : 0);
+  for (const auto& [name, shard] : model.files.shard_of) {
+    if (options.mmap) mappings[shard] = whole_mapping(model.files.contents.tensors.at(name));
+  }
+  return {std::move(model.dense), std::move(model.layers), std::move(mappings)};
 }
 
 }  // namespace nybble::checkpoint
 
 nybble::Checkpoint nybble::load(const std::filesystem::path& path, const LoadOptions& options) {
-  auto [dense, layers] = checkpoint::load_lazily(path, options);
+  auto [dense, layers, mappings] = checkpoint::load_lazily(path, options);
   Checkpoint result(dense.begin(), dense.end());
   // Each layer's stored tensors are freed as it is repacked, so the model is never held twice.
   for (auto layer = layers.begin(); layer != layers.end(); layer = layers.erase(layer))

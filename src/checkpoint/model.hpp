@@ -46,6 +46,7 @@ Model read_model(const fs::path& path);
 struct Loaded {
   Tensors dense;
   ByName<Layer> layers;
+  std::vector<Tensor> mappings;  ///< Each mapped file's bytes, for `release_pages`.
 };
 
 /// What `load` returns, before any layer is repacked.

@@ -88,6 +88,12 @@ void release_pages(const Tensor& view) {
   owner->mapping->release({view.data<char>(), static_cast<size_t>(span * size_of(view.dtype()))});
 }
 
+Tensor whole_mapping(const Tensor& view) {
+  const auto* owner = std::get_deleter<KeepMapped>(view.owner());
+  const std::string_view bytes = owner == nullptr ? "" : owner->mapping->bytes();
+  return {bytes.data(), DType::kUInt8, {std::ssize(bytes)}, {}, {}, view.owner()};
+}
+
 Tensor read_copy(const os::File& file, const Tensor& view) {
   Tensor copy = Tensor::empty(view.dtype(), view.shape());
   file.read(view.data<char>() - static_cast<char*>(view.owner().get()),

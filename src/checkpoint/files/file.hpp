@@ -62,6 +62,9 @@ MappedFile map_file(const os::File& file);
 /// changes made to them. Touching them reads the file again.
 void release_pages(const Tensor& view);
 
+/// All the bytes of the mapped file that `view` is part of. Empty if it is not of one.
+Tensor whole_mapping(const Tensor& view);
+
 /// The bytes of a contiguous view of `file`'s mapping, read into memory of their own.
 Tensor read_copy(const os::File& file, const Tensor& view);
 
