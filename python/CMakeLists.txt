@@ -16,7 +16,8 @@ nanobind_add_module(nybble_python STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
   binding/module.cpp
   binding/quantized.cpp
   binding/slicing.cpp
-  binding/torch.cpp)
+  binding/torch.cpp
+  binding/training.cpp)
 target_link_libraries(nybble_python PRIVATE nybble_internal)
 # Another copy of nybble or of the CUDA runtime in the process must not see this one.
 target_link_options(nybble_python PRIVATE LINKER:--exclude-libs,ALL)

@@ -13,6 +13,7 @@
 #include "ops/packing.hpp"
 #include "quantized.hpp"
 #include "slicing.hpp"
+#include "training.hpp"
 
 namespace nybble::python {
 namespace {
@@ -212,4 +213,5 @@ NB_MODULE(_native, module) {
   define_operations(module);
   define_slicing(module);
   define_checkpoints(module);
+  define_training(module);
 }

@@ -14,8 +14,6 @@ namespace {
 
 constexpr size_t kDTypeCount = static_cast<size_t>(DType::kComplex64) + 1;
 
-nb::object interned(const char* name) { return nb::steal(PyUnicode_InternFromString(name)); }
-
 /// Looked up once, because a small multiply spends more time on the host than on the GPU.
 struct Torch {
   nb::object module = nb::module_::import_("torch");

@@ -14,6 +14,9 @@ namespace nybble::python {
 
 namespace nb = nanobind;
 
+/// An attribute's name, in the form that is quickest to look up.
+inline nb::object interned(const char* name) { return nb::steal(PyUnicode_InternFromString(name)); }
+
 /// Called once, when the module loads.
 void import_torch();
 

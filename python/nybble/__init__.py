@@ -49,6 +49,7 @@ if TYPE_CHECKING:
     from . import compat as compat
     from . import distributed as distributed
     from . import integrations as integrations
+    from . import optim as optim
     from .integrations.transformers import NybbleConfig as NybbleConfig
     from .integrations.transformers import from_pretrained as from_pretrained
 else:
@@ -57,6 +58,6 @@ else:
         """Imports on first use what is slow to import or needs another package."""
         if name in ("NybbleConfig", "from_pretrained"):
             return getattr(importlib.import_module(".integrations.transformers", __name__), name)
-        if name in ("compat", "distributed", "integrations"):
+        if name in ("compat", "distributed", "integrations", "optim"):
             return importlib.import_module(f".{name}", __name__)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,3 +1,4 @@
+import enum
 from collections.abc import Callable, Sequence
 from os import PathLike
 from typing import Any, TypeAlias, TypeVar
@@ -15,6 +16,25 @@ class PackedWeight: ...
 class Layout:
     def assemble(self, storage: Tensor, /) -> PackedWeight: ...
 
+class UpdateRule(enum.Enum):
+    ADAM = 0
+    ADAMW = 1
+    LION = 2
+
+MOMENT_BLOCK: int
+
+def moment_count(rule: UpdateRule, /) -> int: ...
+def update(
+    rule: UpdateRule,
+    entries: list[Any],
+    lr: float | Tensor,
+    beta1: float,
+    beta2: float,
+    eps: float,
+    weight_decay: float,
+    seed: int,
+    /,
+) -> None: ...
 def formats() -> dict[str, dict[str, Any]]: ...
 def parts() -> list[str]: ...
 def layout(outline: QuantizedTensor, hints: bytes, /) -> Layout: ...

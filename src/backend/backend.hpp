@@ -178,6 +178,8 @@ struct Gemm {
   }
 };
 
+class Training;
+
 class Backend {
  public:
   virtual ~Backend() = default;
@@ -185,6 +187,8 @@ class Backend {
   [[nodiscard]] virtual std::vector<std::string> targets() const = 0;
   [[nodiscard]] virtual std::vector<DeviceInfo> devices() const = 0;
   virtual void synchronize(const Call& call) const = 0;
+
+  [[nodiscard]] virtual const Training& training() const = 0;
 
   /// Used when the context has no allocator.
   [[nodiscard]] virtual std::shared_ptr<void> allocate(size_t bytes, const Call& call) const = 0;

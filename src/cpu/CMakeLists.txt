@@ -2,8 +2,16 @@ find_package(OpenMP REQUIRED COMPONENTS CXX GLOBAL)
 
 target_sources(nybble_internal PRIVATE
   backend.cpp copy.cpp gemm.cpp instruction_sets.cpp integers.cpp linear.cpp quantize.cpp selection.cpp threads.cpp
-  tiles.cpp)
+  tiles.cpp training.cpp)
 target_link_libraries(nybble_internal PRIVATE OpenMP::OpenMP_CXX)
+
+# Loops over the formats' scalar functions become vector code only with these. None changes a result.
+set(nybble_vectorizing -fno-trapping-math $<$<NOT:$<CONFIG:Debug>>:-O3> CACHE INTERNAL "")
+
+add_library(nybble_cpu_optimizer OBJECT optimizer.cpp)
+target_link_libraries(nybble_cpu_optimizer PRIVATE nybble_settings)
+target_compile_options(nybble_cpu_optimizer PRIVATE ${nybble_vectorizing} -fno-math-errno)
+target_sources(nybble_internal PRIVATE $<TARGET_OBJECTS:nybble_cpu_optimizer>)
 
 # Compiles SOURCES for one instruction set. No flag here may widen the target: simd/target.hpp says why.
 function(nybble_cpu_kernels isa)
@@ -12,8 +20,7 @@ function(nybble_cpu_kernels isa)
   target_link_libraries(nybble_cpu_${isa} PRIVATE nybble_settings)
   target_compile_definitions(nybble_cpu_${isa} PRIVATE
     NYBBLE_ISA=${isa} NYBBLE_ISA_HEADER="cpu/simd/${arg_HEADER}" ${arg_DEFINITIONS})
-  # Loops over the formats' scalar functions become vector code only with these. Neither changes a result.
-  target_compile_options(nybble_cpu_${isa} PRIVATE -fno-trapping-math $<$<NOT:$<CONFIG:Debug>>:-O3>)
+  target_compile_options(nybble_cpu_${isa} PRIVATE ${nybble_vectorizing})
   target_sources(nybble_internal PRIVATE $<TARGET_OBJECTS:nybble_cpu_${isa}>)
 endfunction()
 

@@ -5,6 +5,7 @@
 
 #include "cpu/instruction_sets.hpp"
 #include "cpu/operations.hpp"
+#include "cpu/training.hpp"
 #include "formats/reference.hpp"
 #include "os/memory.hpp"
 
@@ -27,6 +28,8 @@ class CpuBackend final : public Backend {
     info.architecture = info.kernels.front().name;
     return {info};
   }
+
+  [[nodiscard]] const Training& training() const override { return cpu::training(); }
 
   void synchronize(const Call& /*call*/) const override {}
 

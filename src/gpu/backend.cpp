@@ -1,5 +1,6 @@
 #include "gpu/convert/with_cvt.hpp"
 #include "gpu/operations.hpp"
+#include "gpu/training/training.hpp"
 
 namespace nybble {
 namespace {
@@ -17,6 +18,8 @@ class GpuBackend final : public Backend {
     }
     return all;
   }
+
+  [[nodiscard]] const Training& training() const override { return gpu::training(); }
 
   void synchronize(const Call& call) const override { Stream(call).synchronize(); }
 

@@ -21,6 +21,7 @@ add_library(nybble_device_tests OBJECT
   integers_test.cpp
   linear_test.cpp
   numerics_test.cpp
+  optimizer_test.cpp
   pack_test.cpp
   quantize_test.cpp
   selection_test.cpp

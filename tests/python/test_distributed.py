@@ -93,7 +93,68 @@ def lora_under_fsdp2(rank):
     assert_data_parallel(rank, shard)
 
 
-CHECKS = [column_then_row, whole_inputs_and_outputs, lora_under_ddp, lora_under_fsdp2]
+def optimizer_under_ddp(rank):
+    """Gradients that are views of a bucket are not aligned, and replicas must round alike."""
+    layers = torch.nn.Sequential(torch.nn.Linear(33, 7), torch.nn.Linear(7, 99)).bfloat16()
+    model = torch.nn.parallel.DistributedDataParallel(layers, gradient_as_bucket_view=True)
+    optimizer, start = nybble.optim.AdamW8bit(model.parameters()), layers[0].weight.clone()
+    torch.manual_seed(rank)
+    for _ in range(3):
+        model(torch.randn(4, 33).bfloat16()).square().sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    both = [None] * RANKS
+    dist.all_gather_object(both, layers.state_dict())
+    torch.testing.assert_close(*both, rtol=0, atol=0)
+    assert not torch.equal(layers[0].weight, start)
+
+
+def optimizer_under_fsdp2(rank):
+    """The shards are uneven, one is empty, and none is whole blocks."""
+    from torch.distributed import checkpoint
+    from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+
+    layers, x = torch.nn.Sequential(torch.nn.Linear(50, 31), torch.nn.Linear(31, 1)), torch.randn(4, 50)
+    mesh = dist.device_mesh.init_device_mesh("cpu", (RANKS,))
+
+    def start():
+        model = fully_shard(copy.deepcopy(layers), mesh=mesh)
+        return model, nybble.optim.AdamW8bit(model.parameters())
+
+    def train(model, optimizer, steps):
+        for _ in range(steps):
+            model(x).square().sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return model(x).detach()
+
+    first, plain = start(), copy.deepcopy(layers)
+    assert_near(train(*first, 1), train(plain, torch.optim.AdamW(plain.parameters()), 1))
+    folder = Path(sys.argv[2], "sharded")
+    checkpoint.save(dict(zip("mo", get_state_dict(*first), strict=True)), checkpoint_id=folder)
+    gathered = StateDictOptions(full_state_dict=True)
+    whole = copy.deepcopy(get_state_dict(*first, options=gathered))
+    wanted = train(*first, 2)
+
+    read = dict(zip("mo", get_state_dict(*start()), strict=True))
+    checkpoint.load(read, checkpoint_id=folder)
+    for (weights, state), options in ((read.values(), None), (copy.deepcopy(whole), gathered)):
+        set_state_dict(
+            *(resumed := start()), model_state_dict=weights, optim_state_dict=state, options=options
+        )
+        assert torch.equal(train(*resumed, 2), wanted)
+    with pytest.raises(ValueError, match="other shards"):
+        nybble.optim.AdamW8bit(plain.parameters()).load_state_dict(whole[1])
+
+
+CHECKS = [
+    column_then_row,
+    whole_inputs_and_outputs,
+    lora_under_ddp,
+    lora_under_fsdp2,
+    optimizer_under_ddp,
+    optimizer_under_fsdp2,
+]
 
 
 def run_checks(rank, folder):

@@ -1,0 +1,13 @@
+#pragma once
+
+// The CPU's side of Training, whose comments say what each must do.
+
+#include "backend/training.hpp"
+
+namespace nybble::cpu {
+
+const Training& training();
+
+void update(std::span<const Trainable> parameters, const Hyperparameters& hyperparameters, const Call& call);
+
+}  // namespace nybble::cpu
