@@ -149,6 +149,10 @@ std::vector<float> shared_scales(const std::vector<std::vector<float>>& largest,
 void define_checkpoints(nb::module_& module) {
   module.def("load", load_checkpoint);
   module.def("load_mapped", load_mapped);
+  module.def("unsupported_scheme", [](std::string_view quantization) {
+    return checkpoint::unsupported_scheme(
+        {.quantization = checkpoint::parse_python_object(quantization, "quantization_config")});
+  });
   module.def("while_unchanged", while_unchanged);
   module.def("store", store_layers);
   module.def("check_values", [](const std::string& name, nb::handle q) {

@@ -13,19 +13,6 @@ namespace {
 /// With a parameter's name after it, a key of the safetensors metadata.
 constexpr std::string_view kTransposedKey = "nybble.transposed.";
 
-/// The scheme that the config or the header names, if nybble cannot run it.
-std::string unsupported_scheme(const ModelFiles& files, const std::string& method) {
-  const auto is_method = [&](const Dialect* dialect) { return dialect->method == method; };
-  if (!method.empty() && !method.starts_with(kModelOpt.method) && std::ranges::none_of(kReaders, is_method)) {
-    return text("the quantization method {:?}", method);
-  }
-  for (const Dialect* dialect : kReaders) {
-    if (dialect->unsupported == nullptr) continue;
-    if (std::string scheme = dialect->unsupported(files); !scheme.empty()) return scheme;
-  }
-  return {};
-}
-
 void take_input_scale(Parts& parts, Layer& layer) {
   const std::string name = input_scale_name(layer);
   const Tensor* scale = parts.find(name);
@@ -116,13 +103,26 @@ std::string why_dense(const Model& model, const std::string& name) {
   return std::string(reason.empty() ? "linear layer" : reason);
 }
 
+std::string unsupported_scheme(const ModelFiles& files) {
+  const std::string method = string_of(member(files.quantization, "quant_method"));
+  const auto is_method = [&](const Dialect* dialect) { return dialect->method == method; };
+  if (!method.empty() && !method.starts_with(kModelOpt.method) && std::ranges::none_of(kReaders, is_method)) {
+    return text("the quantization method {:?}", method);
+  }
+  for (const Dialect* dialect : kReaders) {
+    if (dialect->unsupported == nullptr) continue;
+    if (std::string scheme = dialect->unsupported(files); !scheme.empty()) return scheme;
+  }
+  return {};
+}
+
 Model assemble(ModelFiles files) {
   if (const auto in_header = files.contents.metadata.find(kHeaderConfigKey);
       files.quantization.is_null() && in_header != files.contents.metadata.end()) {
     files.quantization = parse_object(in_header->second, files.path, "the header's quantization_config");
   }
   const std::string method = string_of(member(files.quantization, "quant_method"));
-  if (const std::string scheme = unsupported_scheme(files, method); !scheme.empty()) {
+  if (const std::string scheme = unsupported_scheme(files); !scheme.empty()) {
     fail_in(files.path, "nybble cannot run what its config names: {}", scheme);
   }
   const Schemes schemes(files.quantization);

@@ -36,6 +36,9 @@ std::set<std::string> take_transposed(Model& model);
 /// For a report: the role of a dense tensor in a model that was quantized earlier.
 std::string why_dense(const Model& model, const std::string& name);
 
+/// The scheme that the config or the header names, if nybble cannot run it. Otherwise empty.
+std::string unsupported_scheme(const ModelFiles& files);
+
 /// Throws if the config names a scheme that nybble cannot run.
 Model assemble(ModelFiles files);
 

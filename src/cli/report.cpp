@@ -60,6 +60,17 @@ Json report_json(const Report& report) {
   return json;
 }
 
+/// Such as "1 x 128, zero points".
+std::string blocks_text(const Report::Quantized& layer) {
+  const auto [rows, cols] = layer.block_size;
+  const auto length = [](int64_t value) { return value == BlockSize::kWhole ? "all" : text("{}", value); };
+  const std::string size = cols != BlockSize::kWhole || rows > 1 ? text("{} x {}", length(rows), length(cols))
+                           : rows == 1                           ? "row"
+                                                                 : "tensor";
+  return text("{}{}{}", size, layer.has_zero_points ? ", zero points" : "",
+              layer.has_act_order ? ", act-order" : "");
+}
+
 /// A row for each format, then one for each reason to stay unquantized.
 std::string summary(const Report& report) {
   ByName<Totals> formats;
@@ -122,13 +133,13 @@ Outcome describe_inspected(const Report& report) {
   const bool has_errors =
       std::ranges::any_of(report.quantized, [](const auto& layer) { return layer.deviation.has_value(); });
   std::vector<std::vector<std::string>> rows = {
-      {"layer", "format", "shape", "size", has_errors ? "error" : ""}};
+      {"layer", "format", "blocks", "shape", "size", has_errors ? "error" : ""}};
   for (const Report::Quantized& layer : report.quantized) {
-    rows.push_back({printable(layer.name), std::string(name_of(layer.format)),
+    rows.push_back({printable(layer.name), std::string(name_of(layer.format)), blocks_text(layer),
                     text("{}", fmt::join(layer.shape, " x ")), size_text(layer.bytes),
                     layer.deviation ? percent_text(layer.deviation->relative()) : ""});
   }
-  outcome.text = (rows.size() > 1 ? table("<<>>>", rows) + '\n' : "") + summary(report) + '\n';
+  outcome.text = (rows.size() > 1 ? table("<<<>>>", rows) + '\n' : "") + summary(report) + '\n';
   outcome.json["faults"] = Json::array();
   for (const checkpoint::Fault& fault : report.faults) {
     outcome.json["faults"].push_back({{"name", fault.tensor}, {"cause", fault.cause}});

@@ -321,3 +321,20 @@ def test_force_replaces_the_old_models_side_config_and_no_namesake(tmp_path):
     quantize(source, out, "int8", "--force")
     assert not (out / "quantize_config.json").exists()
     assert (out / "quant_config.json").exists()
+
+
+def test_awqs_layout_under_gptqs_name(tmp_path):
+    """As GPTQModel saves it."""
+    layer = Integers()
+    folder = write_layer(tmp_path / "model", layer.awq(), layer.gptq_config(format="gemm"))
+    assert torch.equal(nybble.dequantize(nybble.load(folder)["a.weight"], torch.float32), layer.values())
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [({"sym": False, "act_order": True}, "1 x 64, zero points, act-order"), ({"group": -1}, "int4    row")],
+)
+def test_inspect_shows_a_layers_settings(tmp_path, options, words):
+    assert (
+        words in run("inspect", write_layer(tmp_path / "model", *Integers(**options).stored("gptq"))).stdout
+    )

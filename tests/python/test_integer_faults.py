@@ -41,6 +41,8 @@ def auto_round(**changes):
         ("awq", {"version": "GEMV"}, "gemv"),
         ("awq", {"format": "gemv_fast"}, "gemv_fast"),
         ("awq", {"backend": "llm-awq"}, "llm-awq"),
+        ("awq", {"pack_method": "order"}, "pack_method"),
+        ("awq", {"adapter": {"name": "lora", "rank": 8}}, "adapter"),
         ("awq", {"bits": 8}, "8 bits"),
         ("pack-quantized", {"format": "marlin-24"}, "marlin-24"),
         ("pack-quantized", Integers().compressed_config(num_bits=2), "num_bits 2"),

@@ -205,6 +205,12 @@ def test_scales_that_may_be_swizzled_are_refused(tmp_path, format, marked_in):
     assert_nothing_takes(model(tmp_path, named(parts), header=header), "swizzled")
 
 
+def test_gptqmodels_fp8_is_not_taken_for_deepseeks(tmp_path):
+    parts = {"weight": codes(8, 8), "weight_scale_inv": torch.full((8,), 448.0)}
+    config = {"quant_method": "fp8", "weight_scale_method": "row", "weight_scale_semantics": "inverse"}
+    assert_nothing_takes(model(tmp_path, named(parts), config), "GPTQModel", "divides")
+
+
 def test_an_unknown_option_in_a_marker_is_refused(tmp_path):
     parts = {"weight": codes(8, 8), "weight_scale": torch.ones(())}
     parts["comfy_quant"] = marker(format="float8_e4m3fn", convrot=True)

@@ -9,7 +9,8 @@ namespace awq {
 namespace {
 
 std::optional<Layer> read(Parts& parts, const std::string& name, const Tensor& codes) {
-  return parts.method() == kAwq.method ? read_qweight(parts, name, codes) : std::nullopt;
+  const bool is_awq = parts.qweight_config().layout == QweightConfig::Layout::kAwq;
+  return is_awq ? read_qweight(parts, name, codes) : std::nullopt;
 }
 
 std::string objection(const QuantizedTensor& weight) {

@@ -8,6 +8,13 @@ namespace nybble::checkpoint {
 namespace deepseek {
 namespace {
 
+std::string unsupported(const ModelFiles& files) {
+  // GPTQModel uses the same quant_method and the same names.
+  return member(files.quantization, "weight_scale_semantics").is_null()
+             ? ""
+             : "GPTQModel's fp8, whose weight_scale_inv divides";
+}
+
 std::optional<Layer> read(Parts& parts, const std::string& name, const Tensor& codes) {
   if (!holds_codes(name, codes, DType::kFloat8E4M3)) return {};
   const bool has_inverse = parts.find(name + "_scale_inv") != nullptr;
@@ -53,6 +60,7 @@ Json configure(const Contents& contents) {
 const Dialect kDeepSeek = {.name = "deepseek",
                            .method = "fp8",
                            .fp8_block_size = {128, 128},
+                           .unsupported = deepseek::unsupported,
                            .read = deepseek::read,
                            .objection = deepseek::objection,
                            .store = deepseek::store,

@@ -69,6 +69,7 @@ QweightConfig::QweightConfig(const Json& quantization) {
   }
   if (const Json& type = member(quantization, "pack_dtype"); !type.is_null() && type != "int32")
     unsupported = text("the pack_dtype {}", excerpt(type));
+  if (!member(quantization, "adapter").empty()) unsupported = "weights that an `adapter` corrects";
   add_settings(quantization);
   for (const char* key : {"dynamic", "extra_config"}) {
     for (const Json& settings : member(quantization, key)) add_settings(settings);
@@ -78,6 +79,8 @@ QweightConfig::QweightConfig(const Json& quantization) {
 void QweightConfig::read_gptq(const Json& config) {
   std::set<std::string> names = layouts_named(config, {"checkpoint_format", "format"});
   if (member(config, "is_marlin_format") == true) names = {"marlin"};
+  // GPTQModel keeps its own quant_method when it packs for AWQ's kernels.
+  if (names == std::set<std::string>{"gemm"}) return read_awq(config);
   const std::string name = names.empty() ? "gptq" : *names.begin();
   if (names.size() > 1) {
     unsupported = text("the formats {:?} and {:?} at once", name, *names.rbegin());
@@ -85,7 +88,6 @@ void QweightConfig::read_gptq(const Json& config) {
     unsupported = text("GPTQ's format {:?}", name);
   }
   layout = name == "gptq" ? Layout::kGptqV1 : Layout::kGptqV2;
-  if (!member(config, "adapter").empty()) unsupported = "weights that an `adapter` corrects";
   const Json& meta = member(config, "meta");
   borrows = std::ranges::any_of(member(meta, "quantizer"), names_borrowing_writer);
   has_static_groups = member(config, "static_groups") == true || member(meta, "static_groups") == true;
@@ -96,6 +98,9 @@ void QweightConfig::read_awq(const Json& config) {
     if (name != "gemm") unsupported = text("AWQ's version {:?}", name);
   }
   if (member(config, "backend") == "llm-awq") unsupported = "AWQ's backend \"llm-awq\"";
+  // Quark can leave the outputs in order.
+  if (const Json& order = member(config, "pack_method"); !order.is_null() && order != "reorder")
+    unsupported = text("AWQ with the pack_method {}", excerpt(order));
   layout = Layout::kAwq;
 }
 
