@@ -13,11 +13,14 @@ add_library(nybble_checkpoint OBJECT
   dialects/compressed_integers.cpp
   dialects/compressed_tensors.cpp
   dialects/deepseek.cpp
+  dialects/fbgemm.cpp
   dialects/gpt_oss.cpp
   dialects/gptq.cpp
   dialects/integers.cpp
   dialects/modelopt.cpp
   dialects/patterns.cpp
+  dialects/quark.cpp
+  dialects/quark_config.cpp
   dialects/qweight.cpp
   dialects/qweight_config.cpp
   files/file.cpp

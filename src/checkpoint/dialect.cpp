@@ -7,12 +7,19 @@
 
 namespace nybble::checkpoint {
 
+void Layer::release() const {
+  release_pages(weight);
+  release_pages(scale_values());
+  if (stored_codes) release_pages(*stored_codes);
+}
+
 Layer Layer::loaded() const {
   Layer layer = *this;
   if (repack) layer.weight = repack();
   for (const Tensor& part : repacked_from) release_pages(part);
   layer.repack = nullptr;
   layer.repacked_from.clear();
+  layer.stored_codes.reset();
   layer.stored_scales.reset();
   return layer;
 }

@@ -46,11 +46,15 @@ struct Layer {
   /// and this computes the whole weight, so that a command need hold only one layer at a time.
   std::function<QuantizedTensor()> repack;
   std::vector<Tensor> repacked_from;    ///< The files' tensors, if there is `repack`.
+  std::optional<Tensor> stored_codes;   ///< In the files' layout, if `weight.codes` is FP8 without memory.
   std::optional<Tensor> stored_scales;  ///< In the files' layout, if `weight.scales` has no memory.
   std::vector<Fault> hazards;           ///< What nybble reads rightly, but other engines would not.
 
   /// Every value that a block scale has, without repacking. It may be nested or swizzled as the weight says.
   [[nodiscard]] const Tensor& scale_values() const { return stored_scales ? *stored_scales : weight.scales; }
+
+  /// Releases the pages of everything that `faults_in_values` reads.
+  void release() const;
 
   /// This layer with memory behind every part. It releases the pages that it was repacked from.
   [[nodiscard]] Layer loaded() const;
@@ -129,18 +133,21 @@ extern const Dialect kBitsandbytes;
 extern const Dialect kComfyUi;
 extern const Dialect kCompressedTensors;
 extern const Dialect kDeepSeek;
+extern const Dialect kFbgemm;
 extern const Dialect kGptOss;
 extern const Dialect kGptq;
+extern const Dialect kMiniMax;
 extern const Dialect kModelOpt;
+extern const Dialect kQuark;
 
 /// Those that nybble writes.
 inline constexpr std::array kDialects = {&kBitsandbytes,      &kGptOss, &kDeepSeek, &kModelOpt,
                                          &kCompressedTensors, &kGptq,   &kAwq};
 
 /// All of them. The first that reads a layer has it.
-inline constexpr std::array kReaders = {&kComfyUi,  &kAutoRound,    &kAwq,
-                                        &kGptq,     &kBitsandbytes, &kGptOss,
-                                        &kDeepSeek, &kModelOpt,     &kCompressedTensors};
+inline constexpr std::array kReaders = {&kComfyUi,      &kAutoRound, &kAwq,      &kGptq,
+                                        &kBitsandbytes, &kGptOss,    &kFbgemm,   &kMiniMax,
+                                        &kDeepSeek,     &kQuark,     &kModelOpt, &kCompressedTensors};
 
 const Dialect& parse_dialect(std::string_view name);
 

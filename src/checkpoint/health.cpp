@@ -57,7 +57,7 @@ std::vector<Fault> faults_in_values(const Layer& layer) {
   };
   const QuantizedTensor& q = layer.weight;
   const Context context;
-  if (q.codes.dtype() == DType::kFloat8E4M3) check_finite(q.codes, "codes");
+  if (q.codes.dtype() == DType::kFloat8E4M3) check_finite(layer.stored_codes.value_or(q.codes), "codes");
   check_finite(layer.stored_scales ? *layer.stored_scales
                                    : plain_scales({"load", {}, context}, q, 0, q.scales.numel()),
                "block scales");

@@ -31,8 +31,8 @@ void check_input_scale(const Parts& parts, const Layer& layer) {
       !parts.scheme_of(layer.name, layer.weight.format).calibrated_inputs) {
     return;
   }
-  // The names that transformers and early AutoFP8 give it. It stays an ordinary tensor.
-  for (const char* suffix : {".activation_scale", "_activation_scale", ".act_scale"}) {
+  // The names that transformers, early AutoFP8 and Mistral give it. It stays an ordinary tensor.
+  for (const char* suffix : {".activation_scale", "_activation_scale", ".act_scale", ".qscale_act"}) {
     if (parts.find(module_of(layer.name) + suffix) != nullptr) return;
   }
   Parts::refuse(input_scale_name(layer), "is absent, but the config says that activations are calibrated");
@@ -172,8 +172,7 @@ Model read_model(ModelFiles files) {
   model.check();
   for (const auto& [name, layer] : model.layers) {
     for (const Fault& fault : faults_in_values(layer)) model.raise(fault);
-    release_pages(layer.weight);
-    release_pages(layer.scale_values());
+    layer.release();
   }
   return model;
 }

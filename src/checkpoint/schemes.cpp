@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "checkpoint/dialects/quark_config.hpp"
 #include "checkpoint/files/json.hpp"
 #include "formats/block_formats.hpp"
 
@@ -22,6 +23,7 @@ void allow_block(Scheme& scheme, const Json& value) {
 
 void add_integer_settings(Scheme& scheme, const Json& weights, const Json& inputs) {
   scheme.is_stated = true;
+  scheme.has_unsigned_codes = member(weights, "signed") == false;
   scheme.may_have_zero_points = scheme.needs_zero_points = member(weights, "symmetric") == false;
   const Json& order = member(weights, "actorder");
   scheme.needs_group_index = order == "group" || order == "dynamic" || order == true;
@@ -36,6 +38,7 @@ void add_integer_settings(Scheme& scheme, const Json& weights, const Json& input
 Schemes::Schemes(const Json& quantization) : qweight_config_(quantization) {
   const Json& groups = member(quantization, "config_groups");
   for (const Json& group : groups) add_group(group);
+  for (const Json& group : quark_groups(quantization)) add_group(group);
   if (const Json& layers = member(quantization, "quantized_layers"); layers.is_object()) {
     for (const auto& [module, fields] : layers.items()) add_algorithm(module, fields);
   } else if (groups.empty()) {

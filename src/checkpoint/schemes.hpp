@@ -26,6 +26,7 @@ struct Scheme {
 
   // For integers.
   bool is_stated = false;             ///< Whether there is a group at all.
+  bool has_unsigned_codes = false;    ///< Whether they are Quark's uint4.
   bool may_have_zero_points = false;  ///< Whether any is asymmetric.
   bool needs_zero_points = false;     ///< Whether all are.
   bool needs_group_index = false;     ///< Whether all reorder the columns.

@@ -78,8 +78,59 @@ QuantizedTensor sample_weight(std::minstd_rand& random, const Shape& shape) {
   return quantize(zeros(DType::kBFloat16, shape), format, options);
 }
 
-/// Layers in the layouts that nybble reads, but does not write from a model in memory.
-StoredModel foreign_sample(std::minstd_rand& random) {
+/// Floating layers in the layouts that nybble only reads.
+StoredModel foreign_floats(std::minstd_rand& random) {
+  const Tensor codes = zeros(DType::kFloat8E4M3, {8, 64});
+  const Tensor pairs = zeros(DType::kUInt8, {8, 32});
+  const Tensor one = float_tensor({1}, {});
+  const auto marker = [](std::string_view json) {
+    return Tensor(json.data(), DType::kUInt8, {std::ssize(json)});
+  };
+  const std::array<StoredModel, 8> samples = {{
+      {{{"m.weight", codes}, {"m.weight_scale_inv", zeros(DType::kUInt8, {8, 2})}},
+       R"({"quant_method":"mxfp8","weight_block_size":[1,32]})"},
+      {{{"m.weight", codes},
+        {"m.weight_scale", zeros(DType::kFloat32, {8, 1})},
+        {"m.experts.down_proj", zeros(DType::kFloat8E4M3, {2, 8, 4})},
+        {"m.experts.down_proj_scale", zeros(DType::kFloat32, {2, 4, 1})}},
+       R"({"quant_method":"fbgemm_fp8"})"},
+      {{{"m.weight", codes},
+        {"m.scale", zeros(DType::kFloat8E8M0, {1, 1})},
+        {"n.weight", zeros(DType::kInt8, {8, 32})},
+        {"n.scale", zeros(DType::kFloat8E8M0, {8, 2})}},
+       R"({"quant_method":"fp8","weight_block_size":[128,128]})"},
+      {{{"m.weight", pairs},
+        {"m.weight_scale", zeros(DType::kFloat8E4M3, {8, 4})},
+        {"m.weight_scale_2", one},
+        {"m.input_scale_2", one}},
+       R"({"quant_method":"quark","global_quant_config":{"weight":[{"dtype":"fp4","qscheme":"per_group",)"
+       R"("ch_axis":-1,"group_size":16},{"dtype":"fp8_e4m3","qscheme":"per_tensor","is_scale_quant":true}]}})"},
+      {{{"m.weight", zeros(DType::kInt32, {64, 1})},
+        {"m.weight_scale", zeros(DType::kFloat16, {2, 8})},
+        {"m.weight_zero_point", zeros(DType::kInt32, {2, 1})},
+        {"n.weight", codes},
+        {"n.weight_scale", one}},
+       R"({"quant_method":"quark","export":{"pack_method":"reorder"},"global_quant_config":{"weight":)"
+       R"({"dtype":"uint4","qscheme":"per_group","ch_axis":-1,"group_size":32}}})"},
+      {{{"m.weight", pairs},
+        {"m.weight_scale", zeros(DType::kFloat8E4M3, {128, 4})},
+        {"m.weight_scale_2", one},
+        {"m.comfy_quant", marker(R"({"format":"nvfp4"})")}},
+       "null"},
+      {{{"m.weight", codes},
+        {"m.weight_scale", zeros(DType::kUInt8, {128, 4})},
+        {"m.comfy_quant", marker(R"({"format":"mxfp8"})")}},
+       "null"},
+      {{{"m.weight", zeros(DType::kInt8, {8, 64})},
+        {"m.weight_scale", one},
+        {"m.comfy_quant", marker(R"({"format":"int8_tensorwise"})")}},
+       "null"},
+  }};
+  return samples.at(random() % samples.size());
+}
+
+/// Integer layers in the layouts that nybble does not write from a model in memory.
+StoredModel foreign_integers(std::minstd_rand& random) {
   const Tensor bytes = zeros(DType::kInt8, {8, 64});
   switch (random() % 3) {
     case 0:
@@ -114,7 +165,9 @@ StoredModel own_sample(std::minstd_rand& random) {
 }
 
 Safetensors sample(std::minstd_rand& random) {
-  const StoredModel stored = random() % 32 == 0 ? foreign_sample(random) : own_sample(random);
+  const StoredModel stored = random() % 8 != 0   ? own_sample(random)
+                             : random() % 4 == 0 ? foreign_integers(random)
+                                                 : foreign_floats(random);
   const std::string config =
       text(R"({{"model_type":"qwen3_moe","quantization_config":{}}})", stored.quantization_config);
   return {.tensors = stored.tensors, .metadata = {{"config", config}}};

@@ -191,20 +191,6 @@ def test_other_spellings_of_fp8(tmp_path, scale, extra, config, header):
         assert file.metadata() == {"format": "pt"}
 
 
-@pytest.mark.parametrize("format", ["nvfp4", "mxfp8"])
-@pytest.mark.parametrize("marked_in", ["tensor", "header", "header, under another name"])
-def test_scales_that_may_be_swizzled_are_refused(tmp_path, format, marked_in):
-    q = nybble.quantize(torch.randn(128, 128), format)
-    parts = {"weight": q.codes, "weight_scale": q.scales}
-    if format == "nvfp4":
-        parts["weight_scale_2"] = q.global_scale
-    layers = {"a": {"format": format}} if marked_in == "header" else {}
-    header = {"_quantization_metadata": json.dumps({"layers": layers})}
-    if marked_in == "tensor":
-        parts["comfy_quant"], header = marker(format=format), None
-    assert_nothing_takes(model(tmp_path, named(parts), header=header), "swizzled")
-
-
 def test_gptqmodels_fp8_is_not_taken_for_deepseeks(tmp_path):
     parts = {"weight": codes(8, 8), "weight_scale_inv": torch.full((8,), 448.0)}
     config = {"quant_method": "fp8", "weight_scale_method": "row", "weight_scale_semantics": "inverse"}

@@ -102,8 +102,7 @@ Report inspect_model(const fs::path& path, const fs::path& original, const Conte
     std::ranges::move(faults_in_values(layer), std::back_inserter(report.faults));
     report.add(layer, *layer.dialect,
                original.empty() ? std::nullopt : compare(layer.loaded(), originals, context, report.faults));
-    release_pages(layer.weight);
-    release_pages(layer.scale_values());
+    layer.release();
     if (progress)
       progress(static_cast<double>(report.quantized.size()) / static_cast<double>(model.layers.size()));
   }

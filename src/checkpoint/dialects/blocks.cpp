@@ -15,13 +15,6 @@ bool holds_exponents(const Tensor& scales) {
   return scales.dtype() == DType::kUInt8 || scales.dtype() == DType::kFloat8E8M0;
 }
 
-const Shape& matrix_shape(const std::string& name, const Tensor& codes) {
-  if (codes.shape().size() < 2 || codes.shape().size() > 3 || codes.numel() == 0) {
-    Parts::refuse(name, text("has shape {}, which is not a matrix or a stack of them", codes.shape()));
-  }
-  return codes.shape();
-}
-
 /// The shape of stored scales, with one length for each of the weight's `rank` axes.
 Shape counts_of_blocks(const Tensor& scales, size_t rank) {
   Shape shape = scales.shape();
@@ -126,13 +119,25 @@ Layer read_e2m1(Parts& parts, const std::string& layer, const std::string& codes
   QuantizedTensor q = outline("load", mx ? Format::kMxfp4 : Format::kNvfp4, shape, DType::kFloat32, {});
   q.codes = parts.take(codes_name, q.codes);
   if (q.global_scale) {
-    const bool single = parts.take(global_scale_name).numel() == 1;
-    q.global_scale =
-        parts.take(global_scale_name, {nullptr, DType::kFloat32, single ? Shape{} : leading(shape, 2)});
+    const Tensor& stored = parts.take(global_scale_name);
+    // Quark may store it in the model's type.
+    const bool is_narrow = parts.method() == kQuark.method && is_floating(stored.dtype());
+    q.global_scale = parts.take(global_scale_name, {nullptr, is_narrow ? stored.dtype() : DType::kFloat32,
+                                                    stored.numel() == 1 ? Shape{} : leading(shape, 2)});
+    if (is_narrow) q.global_scale = widened(*q.global_scale);
     q.global_scale_divides = divides;
   }
   // Two of ModelOpt's own recipes give nvfp4 blocks of 32.
   return with_block_scales(parts, layer, q, layer + "_scale", {q.block_size, {1, 32}});
+}
+
+Layer read_mxfp4(Parts& parts, const std::string& layer, const std::string& scales_name) {
+  const Tensor& codes = parts.take(layer);
+  Shape shape = matrix_shape(layer, codes);
+  shape.back() *= 2;
+  QuantizedTensor q = outline("load", Format::kMxfp4, shape, DType::kFloat32, {});
+  q.codes = view_as(codes, q.codes.dtype(), q.codes.shape());
+  return with_block_scales(parts, layer, q, scales_name, {q.block_size});
 }
 
 Layer read_e4m3(Parts& parts, const std::string& layer, const std::string& scales_name) {

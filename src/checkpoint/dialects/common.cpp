@@ -13,6 +13,13 @@ bool holds_codes(const std::string& name, const Tensor& tensor, DType dtype) {
   return tensor.dtype() == dtype && is_layer(name, tensor.shape());
 }
 
+const Shape& matrix_shape(const std::string& name, const Tensor& codes) {
+  if (codes.shape().size() < 2 || codes.shape().size() > 3 || codes.numel() == 0) {
+    Parts::refuse(name, text("has shape {}, which is not a matrix or a stack of them", codes.shape()));
+  }
+  return codes.shape();
+}
+
 Json take_json(Parts& parts, const std::string& name) {
   constexpr int64_t kMaxBytes = 4096;
   const Tensor& bytes = parts.take(name);

@@ -17,6 +17,9 @@ std::optional<std::string> without_suffix(const std::string& name, std::string_v
 /// Whether it could hold a layer's codes, a byte or less each, under the parameter's own name.
 bool holds_codes(const std::string& name, const Tensor& tensor, DType dtype);
 
+/// The shape of the tensor `name`, which is refused unless it is a matrix or a stack of them.
+const Shape& matrix_shape(const std::string& name, const Tensor& codes);
+
 /// The small JSON object whose text a tensor holds.
 Json take_json(Parts& parts, const std::string& name);
 
@@ -28,6 +31,9 @@ BlockSize block_size_of(const Parts& parts, const Scheme& scheme, const std::str
 /// E2M1 codes with `<layer>_scale`: nvfp4, or mxfp4 if the scales are exponents.
 Layer read_e2m1(Parts& parts, const std::string& layer, const std::string& codes_name,
                 const std::string& global_scale_name, bool divides);
+
+/// E2M1 codes in bytes of either sign, with exponents under any name.
+Layer read_mxfp4(Parts& parts, const std::string& layer, const std::string& scales_name);
 
 /// E4M3 codes: fp8 in the blocks that the config and the scales' shape give, or mxfp8.
 Layer read_e4m3(Parts& parts, const std::string& layer, const std::string& scales_name);

@@ -36,6 +36,10 @@ void check_is_beside_integers(const Parts& parts, const std::string& name, const
   for (const std::string_view part : {"_g_idx", "_zero_point"}) {
     const auto parameter = without_suffix(name, part);
     if (!parameter || !parameter->ends_with("weight") || has_integers(parts, *parameter)) continue;
+    const Tensor* codes = parts.find(*parameter);
+    const bool is_quarks = parts.method() == kQuark.method && codes != nullptr &&
+                           (codes->dtype() == DType::kInt8 || codes->dtype() == DType::kInt32);
+    if (is_quarks && part == "_zero_point") continue;
     if (part == "_g_idx" || !all_within(tensor, 0))
       Parts::refuse(name, "changes what its layer computes, in a scheme that nybble cannot run");
   }

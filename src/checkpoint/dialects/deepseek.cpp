@@ -1,5 +1,8 @@
 // DeepSeek's block FP8: weight, and weight_scale_inv, which multiplies despite its name. DeepSeek's own
-// inference code calls it `scale`.
+// inference code calls it `scale`, and so do V4's checkpoints, where it may be exponents.
+//
+// Two more schemes use the same names, and are only read. V4's experts are mxfp4, two codes to an int8.
+// MiniMax's models have the quant_method "mxfp8", and exponents stored as uint8.
 
 #include "checkpoint/dialects/common.hpp"
 #include "checkpoint/dialects/patterns.hpp"
@@ -15,16 +18,38 @@ std::string unsupported(const ModelFiles& files) {
              : "GPTQModel's fp8, whose weight_scale_inv divides";
 }
 
+/// Empty unless the files hold this weight's scales under one of this dialect's names.
+std::string scales_of(const Parts& parts, const std::string& name) {
+  if (parts.find(name + "_scale_inv") != nullptr) return name + "_scale_inv";
+  if (parts.find(name + "_scale") != nullptr) return {};
+  // Any module might have a parameter of the first name, so a config or its type must vouch for it. Quark
+  // copies the layers that it leaves alone. The second name is Mistral's.
+  const bool is_declared = parts.method() == kDeepSeek.method || parts.method() == kQuark.method;
+  for (const char* leaf : {".scale", ".qscale_weight"}) {
+    const Tensor* scales = parts.find(module_of(name) + leaf);
+    if (scales != nullptr && (is_declared || scales->dtype() == DType::kFloat8E8M0))
+      return module_of(name) + leaf;
+  }
+  return {};
+}
+
 std::optional<Layer> read(Parts& parts, const std::string& name, const Tensor& codes) {
-  if (!holds_codes(name, codes, DType::kFloat8E4M3)) return {};
-  const bool has_inverse = parts.find(name + "_scale_inv") != nullptr;
-  const bool declared = parts.method() == kDeepSeek.method && parts.find(name + "_scale") == nullptr;
-  if (!declared && !has_inverse) return {};
-  const std::string native = module_of(name) + ".scale";
-  Layer layer =
-      read_e4m3(parts, name, has_inverse || parts.find(native) == nullptr ? name + "_scale_inv" : native);
-  layer.dynamic_inputs = true;
+  const bool is_fp8 = holds_codes(name, codes, DType::kFloat8E4M3);
+  if (!is_fp8 && !holds_codes(name, codes, DType::kInt8) && !holds_codes(name, codes, DType::kUInt8))
+    return {};
+  std::string scales = scales_of(parts, name);
+  const bool is_declared = parts.method() == kDeepSeek.method || parts.method() == kMiniMax.method;
+  // So that the fault names what is absent.
+  if (scales.empty() && is_fp8 && is_declared && parts.find(name + "_scale") == nullptr)
+    scales = name + "_scale_inv";
+  if (scales.empty() || (!is_fp8 && is_floating(parts.find(scales)->dtype()))) return {};
+  Layer layer = is_fp8 ? read_e4m3(parts, name, scales) : read_mxfp4(parts, name, scales);
+  layer.dynamic_inputs = is_fp8;
   return layer;
+}
+
+std::optional<Layer> read_minimax(Parts& parts, const std::string& name, const Tensor& codes) {
+  return parts.method() == kMiniMax.method ? read(parts, name, codes) : std::nullopt;
 }
 
 std::string objection(const QuantizedTensor& weight) {
@@ -65,5 +90,7 @@ const Dialect kDeepSeek = {.name = "deepseek",
                            .objection = deepseek::objection,
                            .store = deepseek::store,
                            .configure = deepseek::configure};
+
+const Dialect kMiniMax = {.name = "mxfp8", .method = "mxfp8", .read = deepseek::read_minimax};
 
 }  // namespace nybble::checkpoint

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cstring>
 
 #include "core/views.hpp"
@@ -31,6 +32,13 @@ Tensor made_from(const Tensor& source, DType dtype, const Shape& shape, const Fi
   Tensor result = Tensor::empty(dtype, shape);
   fill(source.data<const uint8_t>(), result.data<uint8_t>());
   return result;
+}
+
+template <class Change>
+Tensor with_each_byte(const Tensor& source, const Change& change) {
+  return made_from(source, source.dtype(), source.shape(), [&](const uint8_t* from, uint8_t* to) {
+    std::transform(from, from + source.nbytes(), to, change);
+  });
 }
 
 /// A new tensor with rows of `length`, each of which `fill(source's row, its row)` writes over zeros.
@@ -120,6 +128,14 @@ Tensor words_of(const Tensor& fields, Format format) {
 Tensor plus(const Tensor& bytes, int amount, DType dtype) {
   return made_from(bytes, dtype, bytes.shape(),
                    [&](const uint8_t* from, uint8_t* to) { add_to_bytes(from, bytes.numel(), amount, to); });
+}
+
+Tensor swapped_nibbles(const Tensor& bytes) {
+  return with_each_byte(bytes, [](uint8_t byte) { return std::rotl(byte, 4); });
+}
+
+Tensor from_signed_nibbles(const Tensor& words) {
+  return with_each_byte(words, [](uint8_t byte) { return static_cast<uint8_t>(byte ^ 0x88); });
 }
 
 bool all_within(const Tensor& bytes, int least, int span) {

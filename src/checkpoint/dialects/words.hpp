@@ -28,6 +28,12 @@ Tensor words_of(const Tensor& fields, Format format);
 /// Each byte plus `amount`, modulo 256, as a type of one byte.
 Tensor plus(const Tensor& bytes, int amount, DType dtype = DType::kUInt8);
 
+/// With the two halves of each byte exchanged.
+Tensor swapped_nibbles(const Tensor& bytes);
+
+/// From 4-bit fields in two's complement to unsigned ones.
+Tensor from_signed_nibbles(const Tensor& words);
+
 /// Whether every byte is from `least` to `least + span`, modulo 256.
 bool all_within(const Tensor& bytes, int least, int span = 0);
 
