@@ -39,6 +39,7 @@ add_library(nybble_internal STATIC
   src/ops/column_order.cpp
   src/ops/dequantize.cpp
   src/ops/gemm.cpp
+  src/ops/gradients.cpp
   src/ops/grid.cpp
   src/ops/info.cpp
   src/ops/linear.cpp

@@ -6,6 +6,7 @@
 
 #include "backend/training.hpp"
 #include "core/fail.hpp"
+#include "ops/gradients.hpp"
 #include "ops/operands.hpp"
 
 namespace nybble::python {
@@ -126,6 +127,22 @@ void define_training(nb::module_& module) {
   module.attr("MOMENT_BLOCK") = kMomentBlock;
   module.def("moment_count", moment_count);
   module.def("update", update);
+
+  module.attr("ROW_MULTIPLE") = RowRange::kMultiple;
+  module.def("dequantize_rows",
+             [](const PackedWeight& w, int64_t matrix, int64_t begin, int64_t end, nb::handle dtype) {
+               const DType type = to_dtype("dtype", dtype);
+               return from_tensor(run_on(w.device(), [&](const Context& context) {
+                 return dequantize_rows(w, {matrix, begin, end}, type, context);
+               }));
+             });
+  module.def("grouped_input_gradient", [](nb::handle gradient, const PackedWeight& w, nb::handle offsets) {
+    const Tensor values = to_tensor("gradient", gradient);
+    const Tensor ends = to_tensor("offsets", offsets);
+    return from_tensor(run_on(w.device(), [&](const Context& context) {
+      return grouped_input_gradient(values, w, ends, context);
+    }));
+  });
 }
 
 }  // namespace nybble::python

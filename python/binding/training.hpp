@@ -4,7 +4,7 @@
 
 namespace nybble::python {
 
-/// The optimizers' step.
+/// The optimizers' step, and the parts of the backward passes.
 void define_training(nb::module_& module);
 
 }  // namespace nybble::python

@@ -22,7 +22,10 @@ class UpdateRule(enum.Enum):
     LION = 2
 
 MOMENT_BLOCK: int
+ROW_MULTIPLE: int
 
+def dequantize_rows(w: PackedWeight, matrix: int, begin: int, end: int, dtype: torch.dtype, /) -> Tensor: ...
+def grouped_input_gradient(gradient: Tensor, w: PackedWeight, offsets: Tensor, /) -> Tensor: ...
 def moment_count(rule: UpdateRule, /) -> int: ...
 def update(
     rule: UpdateRule,

@@ -14,21 +14,40 @@ from ._core.routing import sort_by_expert
 __all__ = ["run_llama4", "run_routed"]
 
 
+class _Spread(torch.autograd.Function):
+    """Gives each visit its token: `x[order // copies]`, where `places` is the inverse of `order`.
+
+    Its gradient is a gather too. Indexing's own sorts the indices again, and adds one element at a time.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, order: Tensor, places: Tensor, copies: int) -> Tensor:
+        ctx.save_for_backward(places)
+        ctx.copies = copies
+        return x.index_select(0, order if copies == 1 else order // copies)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        grad = grad.index_select(0, *ctx.saved_tensors)
+        return grad if ctx.copies == 1 else grad.unflatten(0, (-1, ctx.copies)).sum(1), None, None, None
+
+
 def run_routed(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     """transformers' common interface. It never waits for the device, so a graph can hold it."""
     tokens, top_k = top_k_index.shape
     order, offsets = sort_by_expert(top_k_index, experts.down_proj.num_experts)
+    places = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
 
     def project(name: str, x: Tensor) -> Tensor:
         bias = getattr(experts, f"{name}_bias") if experts.has_bias else None
         return grouped_linear(x, getattr(experts, name).weight, offsets, bias)
 
-    x = hidden_states[order // top_k]
+    x = _Spread.apply(hidden_states, order, places, top_k)
     if experts.has_gate:
         x = experts._apply_gate(project("gate_up_proj", x))
     else:
         x = experts.act_fn(project("up_proj", x))
-    y = project("down_proj", x)[order.argsort()]
+    y = _Spread.apply(project("down_proj", x), places, order, 1)
     if getattr(experts, "has_post_expert_norm", False):
         y = experts._apply_post_expert_norm(y, top_k_index.flatten())
     return (y.unflatten(0, (tokens, top_k)) * top_k_weights.unsqueeze(-1)).sum(1).to(hidden_states.dtype)

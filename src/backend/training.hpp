@@ -21,6 +21,25 @@ struct Trainable {
   DType dtype = DType::kFloat32;
 };
 
+/// Rows [begin, end) of one matrix of a packed weight.
+struct RowRange {
+  /// Both ends are multiples of this, or the matrix's end: every back end's tiles are so high.
+  static constexpr int kMultiple = 64;
+
+  int64_t matrix = 0;
+  int64_t begin = 0;
+  int64_t end = 0;
+};
+
+/// of_input[i, k] = sum_n of_output[i, n] * w[expert of i, n, k]. Both have one type. `w` may have no rows.
+struct InputGradient {
+  PackedView w;
+  int64_t tokens = 0;
+  Groups groups;
+  Rows of_output;
+  Rows of_input;  ///< Contiguous, and aligned to 16 bytes.
+};
+
 class Training {
  public:
   virtual ~Training() = default;
@@ -28,6 +47,13 @@ class Training {
   /// One step of an optimizer. No two parameters overlap.
   virtual void update(std::span<const Trainable> parameters, const Hyperparameters& hyperparameters,
                       const Call& call) const = 0;
+
+  /// As Backend::dequantize, for some rows.
+  virtual void dequantize_rows(const PackedView& w, RowRange range, void* out, DType dtype,
+                               const Call& call) const = 0;
+
+  /// Only a GPU has it.
+  virtual void input_gradient(const InputGradient& problem, const Call& call) const = 0;
 };
 
 }  // namespace nybble

@@ -7,6 +7,7 @@
 #include "cpu/instruction_sets.hpp"
 #include "cpu/operations.hpp"
 #include "cpu/threads.hpp"
+#include "cpu/training.hpp"
 #include "formats/reference.hpp"
 #include "formats/rounding.hpp"
 #include "os/memory.hpp"
@@ -88,6 +89,24 @@ void quantize_flat(const Team& team, const Codec& codec, const Source& x, const 
   store_code_book(q);
 }
 
+/// Of whole strips. `first` counts through all matrices.
+void decode_rows(const PackedView& w, int64_t first, int64_t rows, void* out, DType dtype, const Call& call) {
+  const Codec& codec = instruction_set_for(call).codec;
+  QuantizedView q = w.quantized;
+  const std::shared_ptr<void> unpacked =
+      w.tiles != nullptr ? unpack_rows(w.tiles, q, first, rows, call) : nullptr;
+  const int64_t size = size_of(dtype);
+  os::prefer_huge_pages(out, static_cast<size_t>(rows * q.cols * size));
+  for_each_run(Team(call, rows * q.cols), {first, rows, 0, q.cols}, [&](Run run, int /*worker*/) {
+    void* target = static_cast<uint8_t*>(out) + ((run.row - first) * q.cols + run.col) * size;
+    alignas(64) float buffer[kRun];
+    float* values = dtype == DType::kFloat32 ? static_cast<float*>(target) : buffer;
+    codec.decode(q, run, values);
+    keep_finite(codec, q, run, dtype, values);
+    if (values != target) codec.store(values, run.count, target, dtype);
+  });
+}
+
 }  // namespace
 
 float finite_absmax(const Source& x, const QuantizedView& q, const Call& call) {
@@ -152,31 +171,12 @@ void nest_scales(const float* scales, const QuantizedView& q, const Call& call) 
 }
 
 void dequantize(const PackedView& w, void* out, DType dtype, const Call& call) {
-  const Codec& codec = instruction_set_for(call).codec;
-  QuantizedView q = w.quantized;
-  std::shared_ptr<void> unpacked;
-  if (w.tiles != nullptr) {
-    const int64_t code_bytes = q.numel() * code_bits(q.format) / 8;
-    const int64_t blocks = q.total_rows() * q.blocks_per_row();
-    const int64_t scale_bytes = blocks * TileLayout(q).scale_size;
-    unpacked = cpu_backend().scratch(
-        static_cast<size_t>(code_bytes + scale_bytes + (q.has_zero_points ? blocks : 0)), call);
-    q.codes = static_cast<uint8_t*>(unpacked.get());
-    if (scale_bytes > 0) q.scales = q.codes + code_bytes;
-    if (q.has_zero_points) q.zero_points = q.codes + code_bytes + scale_bytes;
-    q.swizzled = false;
-    unpack(w.tiles, q, call);
-  }
-  const int64_t size = size_of(dtype);
-  os::prefer_huge_pages(out, static_cast<size_t>(q.numel() * size));
-  for_each_run(Team(call, q.numel()), whole(q), [&](Run run, int /*worker*/) {
-    void* target = static_cast<uint8_t*>(out) + (run.row * q.cols + run.col) * size;
-    alignas(64) float buffer[kRun];
-    float* values = dtype == DType::kFloat32 ? static_cast<float*>(target) : buffer;
-    codec.decode(q, run, values);
-    keep_finite(codec, q, run, dtype, values);
-    if (values != target) codec.store(values, run.count, target, dtype);
-  });
+  decode_rows(w, 0, w.quantized.total_rows(), out, dtype, call);
+}
+
+void dequantize_rows(const PackedView& w, RowRange range, void* out, DType dtype, const Call& call) {
+  static_assert(RowRange::kMultiple % kStripRows == 0);
+  decode_rows(w, range.matrix * w.quantized.rows + range.begin, range.end - range.begin, out, dtype, call);
 }
 
 }  // namespace nybble::cpu

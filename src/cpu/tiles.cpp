@@ -42,6 +42,7 @@ struct StripMover {
   QuantizedView q;
   int64_t matrix;
   int64_t first_row;
+  bool is_first;  ///< Of the strips that are moved.
 
   /// Transposes `units` items a row. `index(row, unit)` places one among the `plain` ones.
   template <class Unit, class Index, class Convert = std::identity>
@@ -90,7 +91,7 @@ struct StripMover {
         return swizzled_index(row, block, blocks);
       });
     }
-    if (kDirection == Direction::kUnpack && first_row % q.block_rows != 0) return;
+    if (kDirection == Direction::kUnpack && first_row % q.block_rows != 0 && !is_first) return;
     const auto index = [blocks, rows = q.block_rows](int64_t row, int64_t block) {
       return row / rows * blocks + block;
     };
@@ -100,11 +101,17 @@ struct StripMover {
   }
 };
 
+/// Those that hold `rows` rows from `first` on, counting through all matrices.
 template <Direction kDirection>
-void move_strips(const QuantizedView& q, typename StripMover<kDirection>::TileByte* tiles, const Call& call) {
+void move_strips(const QuantizedView& q, typename StripMover<kDirection>::TileByte* tiles, int64_t first,
+                 int64_t rows, const Call& call) {
   const TileLayout layout(q);
-  Team(call, q.numel()).for_each(q.matrices * layout.strips, [&](int64_t strip, int /*worker*/) {
-    const StripMover<kDirection> mover{q, strip / layout.strips, strip % layout.strips * kStripRows};
+  const auto strip_of = [&](int64_t row) { return row / q.rows * layout.strips + row % q.rows / kStripRows; };
+  const int64_t begin = strip_of(first);
+  Team(call, rows * q.cols).for_each(strip_of(first + rows) - begin, [&](int64_t index, int /*worker*/) {
+    const int64_t strip = begin + index;
+    const StripMover<kDirection> mover{q, strip / layout.strips, strip % layout.strips * kStripRows,
+                                       index == 0};
     auto* scales = tiles + layout.scales_at(mover.matrix, mover.first_row);
     mover.move_scales(q.scales, scales, layout.scale_size);
     if (q.has_zero_points) mover.move_scales(q.zero_points, scales + layout.scale_bytes, 1);
@@ -164,7 +171,7 @@ int64_t tile_bytes(const QuantizedView& q) {
 }
 
 void pack(const QuantizedView& q, uint8_t* tiles, const Call& call) {
-  move_strips<Direction::kPack>(q, tiles, call);
+  move_strips<Direction::kPack>(q, tiles, 0, q.total_rows(), call);
   visit_format(q.format, [&]<class F>(F) {
     // No E4M3 is small enough to matter, and scales that multiply sums never meet a narrow type.
     if constexpr (!HasE4M3Scales<F> && !F::facts().scales_sums)
@@ -178,7 +185,27 @@ TileSummary summary_of(const PackedView& w) {
 }
 
 void unpack(const uint8_t* tiles, const QuantizedView& q, const Call& call) {
-  move_strips<Direction::kUnpack>(q, tiles, call);
+  move_strips<Direction::kUnpack>(q, tiles, 0, q.total_rows(), call);
+}
+
+std::shared_ptr<void> unpack_rows(const uint8_t* tiles, QuantizedView& q, int64_t first, int64_t rows,
+                                  const Call& call) {
+  const int64_t row_bytes = q.cols * code_bits(q.format) / 8;
+  const int64_t scale_size = TileLayout(q).scale_size;
+  const int64_t first_block = first / q.block_rows * q.blocks_per_row();
+  const int64_t blocks = rows * q.blocks_per_row();
+  std::shared_ptr<void> memory = cpu_backend().scratch(
+      static_cast<size_t>(rows * row_bytes + blocks * (scale_size + (q.has_zero_points ? 1 : 0))), call);
+  // Where the whole of a part would start, if its byte `skipped` lay at `offset` in the scratch.
+  const auto origin = [&](int64_t offset, int64_t skipped) {
+    return reinterpret_cast<uint8_t*>(reinterpret_cast<std::intptr_t>(memory.get()) + offset - skipped);
+  };
+  q.codes = origin(0, first * row_bytes);
+  if (scale_size > 0) q.scales = origin(rows * row_bytes, first_block * scale_size);
+  if (q.has_zero_points) q.zero_points = origin(rows * row_bytes + blocks * scale_size, first_block);
+  q.swizzled = false;
+  move_strips<Direction::kUnpack>(q, tiles, first, rows, call);
+  return memory;
 }
 
 }  // namespace nybble::cpu

@@ -52,5 +52,9 @@ int64_t tile_bytes(const QuantizedView& q);
 void pack(const QuantizedView& q, uint8_t* tiles, const Call& call);
 TileSummary summary_of(const PackedView& w);
 void unpack(const uint8_t* tiles, const QuantizedView& q, const Call& call);
+/// Unpacks whole strips into the scratch that it returns, and points `q` there. Only those rows of `q` may
+/// then be read. `first` counts through all matrices.
+std::shared_ptr<void> unpack_rows(const uint8_t* tiles, QuantizedView& q, int64_t first, int64_t rows,
+                                  const Call& call);
 
 }  // namespace nybble::cpu

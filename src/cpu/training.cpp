@@ -1,5 +1,7 @@
 #include "cpu/training.hpp"
 
+#include "core/fail.hpp"
+
 namespace nybble::cpu {
 namespace {
 
@@ -8,6 +10,15 @@ class CpuTraining final : public Training {
   void update(std::span<const Trainable> parameters, const Hyperparameters& hyperparameters,
               const Call& call) const override {
     cpu::update(parameters, hyperparameters, call);
+  }
+
+  void dequantize_rows(const PackedView& w, RowRange range, void* out, DType dtype,
+                       const Call& call) const override {
+    cpu::dequantize_rows(w, range, out, dtype, call);
+  }
+
+  void input_gradient(const InputGradient& /*problem*/, const Call& /*call*/) const override {
+    fail("the CPU has no kernel for the experts' gradient; multiply by each expert's dequantize_rows");
   }
 };
 

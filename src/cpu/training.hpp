@@ -9,5 +9,6 @@ namespace nybble::cpu {
 const Training& training();
 
 void update(std::span<const Trainable> parameters, const Hyperparameters& hyperparameters, const Call& call);
+void dequantize_rows(const PackedView& w, RowRange range, void* out, DType dtype, const Call& call);
 
 }  // namespace nybble::cpu

@@ -8,7 +8,7 @@ function(nybble_gpu_objects name architectures)
 endfunction()
 
 nybble_gpu_objects(nybble_gpu "${nybble_cuda_architectures}" ${nybble_portable_kernels}
-  platform/cuda/runtime.cu gemm/gemm_mma.cu)
+  platform/cuda/runtime.cu gemm/gemm_mma.cu training/gradient_mma.cu)
 target_compile_definitions(nybble_gpu PRIVATE NYBBLE_WITH_MMA)
 include(blackwell/targets.cmake)
 set(target_names ${nybble_cuda_targets} ${nybble_blackwell_targets})

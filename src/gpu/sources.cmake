@@ -7,9 +7,10 @@ endmacro()
 nybble_gpu_sources(nybble_portable_kernels
   convert/dequantize.cu convert/integers.cu convert/quantize.cu convert/round_codes.cu convert/tensor_scales.cu
   copy.cu gather.cu gemm/gemm.cu linear/kernels/fma.cu linear/sum_splits.cu packed/pack.cu
-  training/optimizer.cu)
+  training/gradient_fma.cu training/optimizer.cu)
 nybble_gpu_sources(nybble_gpu_host_sources
-  backend.cpp linear/linear.cpp linear/table.cpp packed/rescaling.cpp targets.cpp training/training.cpp)
+  backend.cpp linear/linear.cpp linear/table.cpp packed/rescaling.cpp targets.cpp training/input_gradient.cpp
+  training/training.cpp)
 
 # NVIDIA's tensor-core multiplies. Each is compiled once for each Decoding, so that they build in parallel.
 set(nybble_decodings Nvfp4 Mxfp4 Mxfp8 Fp8 CodeBook Int4 AsymmetricInt4 Int8)

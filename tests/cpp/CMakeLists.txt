@@ -18,6 +18,7 @@ add_library(nybble_device_tests OBJECT
   finite_test.cpp
   gemm_test.cpp
   given_scales_test.cpp
+  gradients_test.cpp
   integers_test.cpp
   linear_test.cpp
   numerics_test.cpp

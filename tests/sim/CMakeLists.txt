@@ -6,7 +6,8 @@ endif()
 # Warnings about kernels are left to the compilers that they are written for.
 set(kernel_options -O1 -w -fsanitize=alignment -fsanitize-undefined-trap-on-error)
 set(gpu ${PROJECT_SOURCE_DIR}/src/gpu)
-set(kernels ${nybble_portable_kernels} ${gpu}/gemm/gemm_mma.cu ${gpu}/gemm/gemm_wgmma.cu)
+set(kernels ${nybble_portable_kernels} ${gpu}/gemm/gemm_mma.cu ${gpu}/gemm/gemm_wgmma.cu
+  ${gpu}/training/gradient_mma.cu)
 set(tensor_core_kernels ${nybble_mma_kernels} ${nybble_wgmma_kernels})
 set_source_files_properties(faults_test.cpp ${kernels} ${tensor_core_kernels} PROPERTIES
   LANGUAGE CXX COMPILE_OPTIONS "${kernel_options}")

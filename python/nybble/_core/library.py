@@ -4,7 +4,6 @@ An operator takes only tensors and constants. A PackedWeight enters as its stora
 QuantizedTensor as what `flatten` returns.
 """
 
-import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ from torch import Tensor
 from torch.library import custom_op
 
 from .. import _native
+from .backward import bias_gradient, input_gradient
 from .captured import note_use
 from .formats import PARTS
 from .tensors import (
@@ -198,36 +198,15 @@ def _(a: Tensor, b: Tensor, scale_a: Any, scale_b: Any, split_k: int, dtype: tor
     return a.new_empty((a.shape[0], b.shape[-1]), dtype=dtype)
 
 
-def _input_gradient(w: _native.PackedWeight, offsets: Tensor | None, grad: Tensor) -> Tensor:
-    weight = _native.dequantize_packed(w, grad.dtype, None)
-    if offsets is None:
-        return (grad @ weight).to(grad.dtype)  # Autocast may have chosen another type.
-    result = grad.new_zeros(len(grad), weight.shape[-1])
-    for expert, (start, end) in enumerate(itertools.pairwise([0, *offsets.tolist()])):
-        if start < end:
-            result[start:end] = grad[start:end] @ weight[expert]
-    return result
-
-
-def _bias_gradient(offsets: Tensor | None, grad: Tensor) -> Tensor:
-    if offsets is None:
-        return grad.unsqueeze(0).flatten(0, -2).sum(0, dtype=torch.float32)
-    rows = torch.arange(grad.shape[0], dtype=offsets.dtype, device=grad.device)
-    experts = torch.searchsorted(offsets.contiguous(), rows, right=True)
-    # The extra sum takes the rows that belong to no expert.
-    sums = grad.new_zeros((offsets.shape[0] + 1, grad.shape[1]), dtype=torch.float32)
-    return sums.index_add(0, experts, grad.float())[:-1]
-
-
 # Decoding and multiplying are one operator, so that no compiler keeps the dense weight from the forward pass.
 @custom_op("nybble::linear_backward", mutates_args=())
 def linear_backward(storage: Tensor, layout: str, grad: Tensor) -> Tensor:
-    return _input_gradient(_assemble(storage, layout), None, grad)
+    return input_gradient(_assemble(storage, layout), _weight_shape(layout), None, grad)
 
 
-@custom_op("nybble::grouped_linear_backward", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
+@custom_op("nybble::grouped_linear_backward", mutates_args=())
 def grouped_linear_backward(storage: Tensor, layout: str, grad: Tensor, offsets: Tensor) -> Tensor:
-    return _input_gradient(_assemble(storage, layout), offsets, grad)
+    return input_gradient(_assemble(storage, layout), _weight_shape(layout), offsets, grad)
 
 
 @linear_backward.register_fake
@@ -250,7 +229,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
         grad_x = linear_backward(storage, ctx.layout, grad.to(ctx.x_dtype))
     elif needs_x:
         grad_x = grouped_linear_backward(storage, ctx.layout, grad.to(ctx.x_dtype), offsets)
-    return None, None, None, _bias_gradient(offsets, grad) if needs_bias else None, None, grad_x
+    return None, None, None, bias_gradient(offsets, grad) if needs_bias else None, None, grad_x
 
 
 linear.register_autograd(_backward, setup_context=_save)
@@ -274,5 +253,7 @@ class EagerLinear(torch.autograd.Function):
             raise RuntimeError("linear: the weight was overwritten between the forward and backward passes")
         (offsets,) = ctx.saved_tensors
         _, _, needs_bias, _, needs_x = ctx.needs_input_grad
-        grad_x = _input_gradient(ctx.w._native, offsets, grad.to(ctx.x_dtype)) if needs_x else None
-        return None, None, _bias_gradient(offsets, grad) if needs_bias else None, None, grad_x
+        grad_x = (
+            input_gradient(ctx.w._native, ctx.w.shape, offsets, grad.to(ctx.x_dtype)) if needs_x else None
+        )
+        return None, None, bias_gradient(offsets, grad) if needs_bias else None, None, grad_x

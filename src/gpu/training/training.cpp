@@ -9,6 +9,15 @@ class GpuTraining final : public Training {
               const Call& call) const override {
     gpu::update(parameters, hyperparameters, Stream(call));
   }
+
+  void dequantize_rows(const PackedView& w, RowRange range, void* out, DType dtype,
+                       const Call& call) const override {
+    gpu::dequantize_rows(w, range, out, dtype, Stream(call));
+  }
+
+  void input_gradient(const InputGradient& problem, const Call& call) const override {
+    gpu::input_gradient(problem, Stream(call));
+  }
 };
 
 }  // namespace

@@ -1,6 +1,6 @@
 #pragma once
 
-// The host side of each kernel file in this folder. See Training for what they do.
+// A GPU's side of Training, whose comments say what each must do.
 
 #include "backend/training.hpp"
 #include "gpu/runtime.hpp"
@@ -11,5 +11,7 @@ const Training& training();
 
 void update(std::span<const Trainable> parameters, const Hyperparameters& hyperparameters,
             const Stream& stream);
+void dequantize_rows(const PackedView& w, RowRange range, void* out, DType dtype, const Stream& stream);
+void input_gradient(const InputGradient& problem, const Stream& stream);
 
 }  // namespace nybble::gpu
