@@ -33,6 +33,14 @@ endforeach()
 add_custom_target(nybble_python_sources DEPENDS ${copies})
 add_dependencies(nybble_python nybble_python_sources)
 
+# The command looks for this script beside itself. Installing a wheel points its first line at the right Python.
+file(READ nybble-download script)
+string(REPLACE "/usr/bin/env python3" "${Python_EXECUTABLE}" script "${script}")
+file(GENERATE OUTPUT "${PROJECT_BINARY_DIR}/nybble-download" CONTENT "${script}"
+  FILE_PERMISSIONS OWNER_READ OWNER_WRITE OWNER_EXECUTE GROUP_READ GROUP_EXECUTE WORLD_READ WORLD_EXECUTE)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS nybble-download)
+
 if(SKBUILD)
+  install(PROGRAMS nybble-download DESTINATION "${SKBUILD_SCRIPTS_DIR}" COMPONENT python)
   install(TARGETS nybble_python LIBRARY DESTINATION nybble COMPONENT python)
 endif()

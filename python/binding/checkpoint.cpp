@@ -126,13 +126,38 @@ nb::list choose_layers(const std::vector<std::tuple<std::string, Shape, std::str
   return verdicts;
 }
 
-int64_t usual_group_size(std::string_view format,
-                         const std::vector<std::tuple<std::string, Shape>>& parameters,
-                         std::string_view config) {
+std::vector<models::Candidate> candidates_of(const std::vector<std::tuple<std::string, Shape>>& parameters) {
   std::vector<models::Candidate> candidates;
   candidates.reserve(parameters.size());
   for (const auto& [name, shape] : parameters) candidates.push_back({name, shape});
-  return models::usual_group_size(parse_format(format), candidates, architecture_of(config));
+  return candidates;
+}
+
+/// The format of each parameter, given its name and shape, under rules of a pattern and a format.
+std::vector<std::string_view> choose_formats(const std::vector<std::tuple<std::string, Shape>>& parameters,
+                                             std::string_view config, std::string_view format,
+                                             const std::vector<std::tuple<std::string, std::string>>& given,
+                                             const std::vector<std::string>& skip) {
+  const models::Architecture architecture = architecture_of(config);
+  std::vector<models::FormatRule> rules;
+  rules.reserve(given.size());
+  for (const auto& [pattern, name] : given) rules.push_back({pattern, parse_format(name)});
+  std::vector<std::string> layers;
+  for (const auto& [name, shape] : parameters) {
+    if (models::reason_to_keep(name, shape, architecture).empty()) layers.push_back(name);
+  }
+  models::check_rules(rules, layers);
+  std::vector<std::string_view> names;
+  for (const Format each :
+       models::choose_formats(candidates_of(parameters), architecture, parse_format(format), rules, skip))
+    names.push_back(name_of(each));
+  return names;
+}
+
+int64_t usual_group_size(std::string_view format,
+                         const std::vector<std::tuple<std::string, Shape>>& parameters,
+                         std::string_view config) {
+  return models::usual_group_size(parse_format(format), candidates_of(parameters), architecture_of(config));
 }
 
 /// The global scale of each matrix of fused layers, from the largest magnitudes in each layer.
@@ -164,6 +189,7 @@ void define_checkpoints(nb::module_& module) {
   });
   module.def("matches", models::matches);
   module.def("choose_layers", choose_layers);
+  module.def("choose_formats", choose_formats);
   module.def("usual_group_size", usual_group_size);
   module.def("objection", objection);
   module.def("read_directly", read_directly);

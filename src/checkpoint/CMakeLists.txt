@@ -1,9 +1,12 @@
 # These files spend no time running and much on parsing JSON's templates, so they compile as one, lightly.
 add_library(nybble_checkpoint OBJECT
   commands/convert.cpp
+  commands/delivery.cpp
   commands/inspect.cpp
   commands/output.cpp
   commands/quantize_model.cpp
+  commands/recipe.cpp
+  commands/report.cpp
   dialect.cpp
   dialects/awq.cpp
   dialects/bitsandbytes.cpp
@@ -26,6 +29,7 @@ add_library(nybble_checkpoint OBJECT
   files/file.cpp
   files/folder.cpp
   files/json.cpp
+  files/pipeline.cpp
   files/privacy.cpp
   files/python_source.cpp
   files/replacing.cpp

@@ -103,6 +103,7 @@ struct Dialect {
   bool global_scale_divides = false;
   BlockSize fp8_block_size;         ///< The default.
   bool stacks_experts = false;      ///< Whether its readers want experts in one tensor.
+  bool holds_embeddings = false;    ///< Whether it can store one as it does a linear layer.
   bool has_float16_scales = false;  ///< Whether its readers compute with those, whatever the model's type.
   /// The version of it that a model needs if any layer has zero points. Null if this one will do.
   const Dialect* for_zero_points = nullptr;

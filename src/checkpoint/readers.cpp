@@ -15,6 +15,10 @@ bool has_only_row_parts(const QuantizedTensor& q) {
          blocking_of(q.format) != Blocking::kFlat;
 }
 
+bool is_embedding(const Layer& layer, const Architecture& architecture) {
+  return table_of(layer.name, layer.weight.shape, architecture) == Table::kInputs;
+}
+
 /// transformers decodes the experts of most families into one stack, with code of its own.
 std::string_view trouble_with_expert(const Layer& layer, const Dialect& dialect) {
   const QuantizedTensor& q = layer.weight;
@@ -33,6 +37,7 @@ std::string_view trouble_with_expert(const Layer& layer, const Dialect& dialect)
 std::string_view trouble_with(const Layer& layer, const Dialect& dialect, const Architecture& architecture,
                               bool has_dense_experts) {
   if (&dialect == &kModelOpt) return "does not read the modelopt dialect";
+  if (is_embedding(layer, architecture)) return "does not load a quantized embedding";
   // It hands these to GPTQModel.
   if (dialect.method == kGptq.method || &dialect == &kAwq) return {};
   if (layer.weight.shape.size() == 3) {
@@ -66,6 +71,9 @@ std::string_view trouble_in_vllm(const Layer& layer, const Dialect& dialect,
   const QuantizedTensor& q = layer.weight;
   if (&dialect == &kBitsandbytes) return "no longer reads the bitsandbytes dialect";
   if (q.shape.size() == 3 && !dialect.stacks_experts) return "has no layout for these stacked experts";
+  if (is_embedding(layer, architecture) &&
+      (!has_integer_codes(q.format) || q.zero_points || architecture.ties_head != false))
+    return "reads a quantized embedding only in symmetric integers, with a head of its own";
   if (q.group_index) return "no longer reads act-order";
   if (q.zero_points && dialect.method == kGptq.method) return "reads GPTQ only without zero points";
   const bool has_inputs = layer.input_scale || layer.dynamic_inputs;
@@ -108,6 +116,8 @@ std::map<std::string, std::string> engine_notes(const std::vector<Layer>& layers
 
 std::vector<std::string> reader_notes(const std::vector<Layer>& layers, const Tensors& dense,
                                       const Dialect& dialect, const Architecture& architecture) {
+  // It has a reader for bitsandbytes alone, which cannot tell Flux's last proj_out from those in its blocks.
+  if (architecture.is_diffusers) return {"call nybble.enable() before diffusers loads this"};
   // In the form that transformers loses: apart where it would stack them, or the reverse.
   const bool has_dense_experts = std::ranges::any_of(dense, [&](const auto& entry) {
     const auto& [name, tensor] = entry;

@@ -22,6 +22,8 @@ using models::module_of;
 using models::reason_to_keep;
 using models::required_stack;
 using models::shows_conv1d;
+using models::Table;
+using models::table_of;
 using models::tied_heads;
 
 inline RowRange range_of(const ExpertSlice& slice) { return {slice.expert, slice.first_row, slice.rows}; }

@@ -32,8 +32,9 @@ Layer with_float16_scales_if_exact(Layer layer) {
 
 /// The usual one for the layers' format, unless only GPTQ can hold them, as with act-order.
 const Dialect& dialect_for(const std::vector<Layer>& layers, const Architecture& architecture) {
-  const bool only_stacks =
-      std::ranges::all_of(layers, [](const Layer& layer) { return layer.weight.shape.size() == 3; });
+  const bool only_stacks = std::ranges::all_of(layers, [&](const Layer& layer) {
+    return layer.weight.shape.size() == 3 && layer.weight.format == layers[0].weight.format;
+  });
   const Dialect& usual = usual_dialect(layers[0].weight.format, only_stacks ? architecture.model_type : "");
   const bool needs_gptq = std::ranges::any_of(layers, [&](const Layer& layer) {
     return has_integer_codes(layer.weight.format) && !usual.objection(layer.weight).empty();
@@ -43,8 +44,16 @@ const Dialect& dialect_for(const std::vector<Layer>& layers, const Architecture&
 
 }  // namespace
 
+void check_holds(const Dialect& dialect, const std::string& name, const Shape& shape,
+                 const Architecture& architecture) {
+  if (!dialect.holds_embeddings && table_of(name, shape, architecture) == Table::kInputs)
+    fail("the dialect {} cannot hold {:?}, which is an embedding; use compressed-tensors", dialect.name,
+         name);
+}
+
 std::vector<Layer> layers_to_store(const Layer& given, const Dialect& dialect,
                                    const Architecture& architecture) {
+  check_holds(dialect, given.name, given.weight.shape, architecture);
   const Layer layer = dialect.has_float16_scales ? with_float16_scales_if_exact(given) : given;
   std::vector<Layer> layers;
   if (!dialect.stacks_experts && !layer.input_scale) {

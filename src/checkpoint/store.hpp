@@ -8,6 +8,10 @@
 
 namespace nybble::checkpoint {
 
+/// Throws if the dialect has no place for this parameter, whatever its format.
+void check_holds(const Dialect& dialect, const std::string& name, const Shape& shape,
+                 const Architecture& architecture);
+
 /// `layer`, or a layer for each expert if the dialect's readers want them so. Throws if it cannot hold them.
 std::vector<Layer> layers_to_store(const Layer& layer, const Dialect& dialect,
                                    const Architecture& architecture);

@@ -6,6 +6,7 @@
 
 #include "checks/samples.hpp"
 #include "cli/bench.hpp"
+#include "cli/hub.hpp"
 #include "cli/info.hpp"
 #include "cli/report.hpp"
 #include "cli/selftest.hpp"
@@ -17,6 +18,9 @@ namespace {
 
 constexpr int kFailure = 1;
 constexpr int kBadUsage = 2;
+
+constexpr const char* kModelHelp =
+    "A model's or a pipeline's folder, a safetensors file, or OWNER/NAME on the Hub";
 
 /// What every subcommand shares.
 struct Command {
@@ -46,7 +50,7 @@ struct Command {
   }
 
   void add_source_and_destination(CLI::App& subcommand) {
-    subcommand.add_option("SRC", source, "A model's folder, or one safetensors file")->required();
+    subcommand.add_option("SRC", source, kModelHelp)->required();
     subcommand.add_option("DST", folder, "The folder to create")->required();
     subcommand.add_flag("--force", destination.overwrite,
                         "Replace the model in DST, and keep its other files");
@@ -58,6 +62,7 @@ struct Command {
   Outcome write(const std::function<checkpoint::Report(const checkpoint::Progress&)>& work) {
     if (folder.empty()) fail("DST is empty; name the folder to create");
     destination.folder = folder;
+    source = local_model(source);
     const Stopwatch stopwatch;
     ProgressBar bar;
     const checkpoint::Report report = work(std::ref(bar));
@@ -81,12 +86,22 @@ BlockSize parse_block_size(std::string_view given) {
   return {length(given.substr(0, cross)), length(given.substr(cross + 1))};
 }
 
+models::FormatRule parse_rule(const std::string& given) {
+  const size_t equals = given.rfind('=');
+  if (equals == std::string::npos)
+    fail("--format-for is {:?}; give PATTERN=FORMAT, such as down_proj=fp8", given);
+  return {given.substr(0, equals), parse_format(given.substr(equals + 1))};
+}
+
 void add_quantize(Command& command) {
   struct Arguments {
     std::string format;
     std::string scale_rule;
     std::string block_size;
     std::string dialect;
+    std::vector<std::string> rules;
+    std::optional<std::string> embeddings;
+    std::optional<std::string> head;
     checkpoint::Recipe recipe;
   };
   const auto given = std::make_shared<Arguments>();
@@ -96,6 +111,9 @@ void add_quantize(Command& command) {
     recipe.options.scale_rule = given->scale_rule.empty() ? models::default_scale_rule(recipe.format)
                                                           : parse_scale_rule(given->scale_rule);
     recipe.options.block_size = parse_block_size(given->block_size);
+    for (const std::string& rule : given->rules) recipe.rules.push_back(parse_rule(rule));
+    if (given->embeddings) recipe.embeddings = parse_format(*given->embeddings);
+    if (given->head) recipe.head = parse_format(*given->head);
     if (!given->dialect.empty()) recipe.dialect = &checkpoint::parse_dialect(given->dialect);
     recipe.device = choose_device(command.device).device;
     Outcome outcome = command.write([&](const checkpoint::Progress& progress) {
@@ -121,23 +139,34 @@ void add_quantize(Command& command) {
   app.add_option("--skip", given->recipe.skip,
                  "Leave layers as they are, such as layers.0 or 'mlp.*_proj'; may be repeated")
       ->allow_extra_args(false);
+  app.add_option("--format-for", given->rules,
+                 "Give some layers another format, such as down_proj=fp8; may be repeated")
+      ->allow_extra_args(false);
+  app.add_option("--embeddings", given->embeddings, "A format for the token embeddings [none]");
+  app.add_option("--head", given->head, "A format for the output head [none, or the embeddings' if tied]");
+  app.add_option("--component", given->recipe.components,
+                 "Which of a pipeline's models to quantize; may be repeated [its transformer or unet]")
+      ->allow_extra_args(false);
   command.add_device(app);
   command.add_source_and_destination(app);
 }
 
 void add_convert(Command& command) {
-  const auto target = std::make_shared<std::string>();
-  CLI::App& app = command.add(
-      "convert", "Rewrite a quantized model in another dialect, or in bfloat16", [&command, target] {
-        const checkpoint::Dialect* dialect =
-            *target == "bfloat16" ? nullptr : &checkpoint::parse_dialect(*target);
-        return command.write([&](const checkpoint::Progress& progress) {
-          return convert_model(command.source, command.destination, dialect, command.context, progress);
-        });
-      });
-  std::vector<std::string> targets = {"bfloat16"};
-  for (const checkpoint::Dialect* dialect : checkpoint::kDialects) targets.emplace_back(dialect->name);
-  app.add_option("--to", *target, "A dialect, or bfloat16")->required()->check(CLI::IsMember(targets));
+  std::map<std::string, checkpoint::Target> targets = {{"bfloat16", DType::kBFloat16},
+                                                       {"float16", DType::kFloat16}};
+  for (const checkpoint::Dialect* dialect : checkpoint::kDialects) targets.emplace(dialect->name, dialect);
+  std::vector<std::string> names;
+  names.reserve(targets.size());
+  for (const auto& entry : targets) names.push_back(entry.first);
+  const auto name = std::make_shared<std::string>();
+  CLI::App& app = command.add("convert", "Rewrite a quantized model in another dialect, or in 16 bits",
+                              [&command, targets, name] {
+                                return command.write([&](const checkpoint::Progress& progress) {
+                                  return convert_model(command.source, command.destination, targets.at(*name),
+                                                       command.context, progress);
+                                });
+                              });
+  app.add_option("--to", *name, "A dialect, bfloat16 or float16")->required()->check(CLI::IsMember(names));
   command.add_source_and_destination(app);
 }
 
@@ -145,11 +174,13 @@ void add_inspect(Command& command) {
   const auto original = std::make_shared<std::string>();
   CLI::App& app =
       command.add("inspect", "List a model's layers and check their health", [&command, original] {
+        const fs::path model = local_model(command.source);
+        const fs::path unquantized = local_model(*original);
         ProgressBar bar;
         return describe_inspected(
-            checkpoint::inspect_model(command.source, *original, command.context, std::ref(bar)));
+            checkpoint::inspect_model(model, unquantized, command.context, std::ref(bar)));
       });
-  app.add_option("MODEL", command.source, "A model's folder, or one safetensors file")->required();
+  app.add_option("MODEL", command.source, kModelHelp)->required();
   app.add_option("--original", *original, "The unquantized model, to measure each layer's error");
   command.add_threads(app);
 }
@@ -189,7 +220,8 @@ void add_bench(Command& command) {
                                      parse_operand_types(given->b), given->layouts, given->splits, device},
                        command.context);
         }
-        Benchmark benchmark{.model = command.source, .batches = given->batches, .device = device};
+        Benchmark benchmark{
+            .model = local_model(command.source), .batches = given->batches, .device = device};
         for (const std::string& format : given->formats) benchmark.formats.push_back(parse_format(format));
         return bench(benchmark, command.context);
       });

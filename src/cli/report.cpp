@@ -118,13 +118,15 @@ Outcome describe_written(const Report& report, const std::filesystem::path& fold
   Outcome outcome{report_json(report), summary(report)};
   outcome.json.update({{"destination", folder.native()},
                        {"source_bytes", report.source_bytes},
+                       {"copied_bytes", report.copied_bytes},
                        {"seconds", seconds},
                        {"notes", report.notes},
                        {"engine_notes", report.engine_notes}});
   for (const std::string& note : report.notes) outcome.text += text("note: {}\n", note);
   for (const auto& entry : report.engine_notes) outcome.text += text("note: {}\n", entry.second);
   outcome.text += text("wrote {}: {} from {}, in {:.1f} s\n", printable(folder.native()),
-                       size_text(report.bytes), size_text(report.source_bytes), seconds);
+                       size_text(report.bytes + report.copied_bytes),
+                       size_text(report.source_bytes + report.copied_bytes), seconds);
   return outcome;
 }
 

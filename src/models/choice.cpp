@@ -89,6 +89,37 @@ void choose_layers(std::span<Candidate> candidates, const Architecture& architec
   }
 }
 
+void check_rules(std::span<const FormatRule> rules, std::span<const std::string> layers) {
+  for (const FormatRule& rule : rules) {
+    if (std::ranges::any_of(layers, [&](const auto& name) { return matches(rule.pattern, name); })) continue;
+    fail(
+        "the pattern {:?} for {} matches no layer that is quantized; give whole parts of a name, as in "
+        "layers.0 or mlp.*_proj. Embeddings and heads have options of their own",
+        rule.pattern, name_of(rule.format));
+  }
+}
+
+std::vector<Format> choose_formats(std::vector<Candidate> candidates, const Architecture& architecture,
+                                   Format usual, std::span<const FormatRule> rules,
+                                   std::span<const std::string> skip) {
+  std::vector<Format> formats(candidates.size(), usual);
+  if (rules.empty()) return formats;
+  choose_layers(candidates, architecture, skip);
+  std::map<std::string, size_t> first_of_group;
+  for (size_t i = 0; i < candidates.size(); ++i) {
+    const Candidate& layer = candidates[i];
+    if (!layer.reason_to_keep.empty()) continue;
+    for (const FormatRule& rule : rules) {
+      if (matches(rule.pattern, layer.name)) formats[i] = rule.format;
+    }
+    const size_t first = first_of_group.emplace(kernel_group(layer), i).first->second;
+    if (formats[first] == formats[i]) continue;
+    fail("{:?} would be {} and {:?} {}, but engines run them together; give a pattern that matches both",
+         candidates[first].name, name_of(formats[first]), layer.name, name_of(formats[i]));
+  }
+  return formats;
+}
+
 bool takes_any_rectangle(Format format) {
   return blocking_of(format) == Blocking::kRectangles && facts_of(format).block_lengths.least == 0;
 }

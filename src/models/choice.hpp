@@ -28,6 +28,21 @@ struct Candidate {
 void choose_layers(std::span<Candidate> candidates, const Architecture& architecture,
                    std::span<const std::string> skip);
 
+/// The user's wish for another format in the layers that a pattern `matches`.
+struct FormatRule {
+  std::string pattern;
+  Format format;
+};
+
+/// Throws unless each rule matches one of `layers`, which are all that could be quantized.
+void check_rules(std::span<const FormatRule> rules, std::span<const std::string> layers);
+
+/// Each candidate's format: that of the last rule that matches it, or else `usual`. Throws if layers that
+/// engines run in a single kernel would differ.
+std::vector<Format> choose_formats(std::vector<Candidate> candidates, const Architecture& architecture,
+                                   Format usual, std::span<const FormatRule> rules,
+                                   std::span<const std::string> skip);
+
 /// Whether its blocks may have any rows and columns, so that each dialect has its own default.
 bool takes_any_rectangle(Format format);
 

@@ -9,7 +9,7 @@ namespace {
 
 /// Each text is a list of words with spaces between them. `Architecture` explains the fields.
 struct Family {
-  std::string_view types;  ///< Values of `model_type`. One that ends in * stands for all that start so.
+  std::string_view types;  ///< Values of `model_type`, or diffusers' classes. A * at the end is any rest.
   ExpertLayers expert_layers{};
   bool stacks_dense_experts = false;
   bool transposes_experts = false;
@@ -26,6 +26,7 @@ struct Family {
 constexpr ExpertLayers kNamedExperts = {"gate_proj", "up_proj", "down_proj"};
 constexpr ExpertLayers kNumberedExperts = {"w1", "w3", "w2"};
 
+constexpr std::string_view kDiffusersFloat32 = "diffusers keeps it in float32";
 constexpr std::string_view kShared = "several modules share it";
 constexpr std::string_view kMisnamed = "readers would misread the names of its parts";
 constexpr std::string_view kReshaped = "transformers reshapes it while loading";
@@ -107,6 +108,10 @@ constexpr Family kFamilies[] = {
      .reason = kFloat32},
     {.types = "kyutai_speech_to_text", .dense = "codec_model", .reason = kFloat32},
     {.types = "slanext", .dense = "structure_attention_cell structure_generator", .reason = kFloat32},
+
+    // And diffusers.
+    {.types = "Kandinsky5* Kandinsky6* KandinskyS2V*", .dense = "*modulation", .reason = kDiffusersFloat32},
+    {.types = "PAN2*", .dense = "linear", .reason = kDiffusersFloat32},
 
     // Other reasons.
     {.types = "bark", .dense = "lm_heads", .reason = kHead},
@@ -427,13 +432,22 @@ void add(const Family& family, Architecture& to) {
 
 }  // namespace
 
-Architecture::Architecture(const nlohmann::json& config) {
+bool is_diffusers_config(const nlohmann::json& config) {
+  return config.contains("_class_name") && config["_class_name"].is_string() &&
+         !config.contains("architectures");
+}
+
+Architecture::Architecture(const nlohmann::json& config) : is_diffusers(is_diffusers_config(config)) {
   using Pointer = nlohmann::json::json_pointer;
   if (config.contains("model_type") && config["model_type"].is_string()) model_type = config["model_type"];
   for (const Pointer& size : {Pointer("/vocab_size"), Pointer("/text_config/vocab_size")}) {
     if (config.contains(size) && config[size].is_number_integer()) vocabulary = config[size];
   }
-  const std::set<std::string> types = types_in(config);
+  for (const Pointer& ties : {Pointer("/text_config/tie_word_embeddings"), Pointer("/tie_word_embeddings")}) {
+    if (config.contains(ties) && config[ties].is_boolean()) ties_head = config[ties].get<bool>();
+  }
+  std::set<std::string> types = types_in(config);
+  if (is_diffusers) types.insert(model_type = config["_class_name"]);
   for (const Family& family : kFamilies) {
     if (includes(family, types)) add(family, *this);
   }

@@ -6,6 +6,7 @@
 #include <array>
 #include <cstdint>
 #include <nlohmann/json_fwd.hpp>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -17,6 +18,7 @@ using ExpertLayers = std::array<std::string_view, 3>;
 
 // The reasons to leave a matrix dense that both the general rules and the table give.
 inline constexpr std::string_view kEmbedding = "embedding";
+inline constexpr std::string_view kEmbeddingOrHead = "embedding or output head";
 inline constexpr std::string_view kEncoder = "image or audio encoder";
 inline constexpr std::string_view kFloat32 = "transformers keeps it in float32";
 inline constexpr std::string_view kHead = "output head";
@@ -32,8 +34,11 @@ struct DenseLayers {
 
 /// The facts about one model, from every family that its config names. A vision-language model has several.
 struct Architecture {
-  std::string model_type;
+  std::string model_type;  ///< For a model of diffusers, its class.
+  bool is_diffusers = false;
   int64_t vocabulary = 0;
+  /// Whether the output head is the embedding. If the config does not say, the model's class decides.
+  std::optional<bool> ties_head;
 
   /// Empty unless engines read its quantized experts one by one.
   ExpertLayers expert_layers;
@@ -54,5 +59,8 @@ struct Architecture {
   Architecture() = default;
   explicit Architecture(const nlohmann::json& config);
 };
+
+/// Whether diffusers wrote this config.json, rather than transformers.
+bool is_diffusers_config(const nlohmann::json& config);
 
 }  // namespace nybble::models

@@ -23,6 +23,14 @@ bool is_gated_stack(std::string_view name) {
   return matches_any({"experts.gate_up_proj", "experts.down_proj"}, name);
 }
 
+/// As "blocks.7.attn.to_q" is, but not a numbered step such as "time_projection.1" or
+/// "t_embedder.mlp.0.proj".
+bool is_in_a_block(std::string_view name) {
+  const std::string_view outermost = name.substr(0, name.find('.'));
+  return matches("[0-9]*", parent_and_leaf(name).first) && outermost.find("emb") == std::string_view::npos &&
+         outermost.find("final") == std::string_view::npos;
+}
+
 /// Ergo's checkpoints hold stacks of experts in the block itself, with no module for them.
 bool is_bare_stack(std::string_view name) {
   return name.ends_with(".feed_forward.up_proj") || name.ends_with(".feed_forward.down_proj");
@@ -72,6 +80,8 @@ std::string_view reason_to_keep(std::string_view name, const Shape& shape, const
   for (const DenseLayers& layers : architecture.dense) {
     if (matches(layers.pattern, name)) return layers.reason;
   }
+  // The layers around the blocks are few, small and sensitive.
+  if (architecture.is_diffusers && !is_in_a_block(name)) return "outside the model's blocks";
   const std::string leaf = leaf_of(name);
   if (matches_any({"*lm_head", "cls.predictions", "shared_head.head"}, name) ||
       is_one_of({"embed_out", "classifier", "score", "qa_outputs"}, leaf)) {
@@ -82,7 +92,7 @@ std::string_view reason_to_keep(std::string_view name, const Shape& shape, const
       matches_any({"embed_tokens", "*embeddings.[0-9]*"}, name)) {
     return kEmbedding;
   }
-  if (shape[0] == architecture.vocabulary && !matches("[0-9]*", name)) return "embedding or output head";
+  if (shape[0] == architecture.vocabulary && !matches("[0-9]*", name)) return kEmbeddingOrHead;
   if (leaf.ends_with("norm")) return "normalization";
   if (is_one_of({"gate", "shared_expert_gate", "wg"}, leaf) || matches("router", name)) return kRouter;
   if (matches_any({"visual", "vision_tower", "vision_model", "audio_tower", "multi_modal_projector"}, name)) {
@@ -91,6 +101,17 @@ std::string_view reason_to_keep(std::string_view name, const Shape& shape, const
   if (matches("DenseReluDense.wo", name)) return kFloat32;
   if (matches_any({"indexer.weights_proj", "eh_proj"}, name)) return "engines take it only unquantized";
   return {};
+}
+
+Table table_of(std::string_view name, const Shape& shape, const Architecture& architecture) {
+  if (shape.size() != 2 || shape[0] != architecture.vocabulary) return Table::kNone;
+  const std::string_view role = reason_to_keep(name, shape, architecture);
+  if (role == kHead || role == kEmbeddingOrHead) return Table::kOutputs;
+  // A table of positions may have as many rows by chance.
+  const bool holds_tokens =
+      matches_any({"embed_tokens*", "*word_embedding*", "tok*_embed*", "wte"}, name) ||
+      is_one_of({"shared", "embed", "embed_in", "embedding", "embeddings"}, leaf_of(name));
+  return role == kEmbedding && holds_tokens ? Table::kInputs : Table::kNone;
 }
 
 bool shows_conv1d(const Tensors& dense) {

@@ -30,6 +30,10 @@ bool is_expert(std::string_view name);
 /// quantized.
 std::string_view reason_to_keep(std::string_view name, const Shape& shape, const Architecture& architecture);
 
+/// The matrices that have a row for each token: embeddings and output heads.
+enum class Table : uint8_t { kNone, kInputs, kOutputs };
+Table table_of(std::string_view name, const Shape& shape, const Architecture& architecture);
+
 /// Whether the glob `pattern` matches a run of whole components: "layers.1" matches
 /// "model.layers.1.mlp.up_proj.weight", and nothing in layer 10.
 bool matches(std::string_view pattern, std::string_view name);

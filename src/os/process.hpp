@@ -3,6 +3,9 @@
 // This process and its terminal. Signals belong to the whole process, so only programs change their handling.
 
 #include <cstdint>
+#include <optional>
+
+#include "core/paths.hpp"
 
 namespace nybble::os {
 
@@ -10,6 +13,12 @@ namespace nybble::os {
 std::int64_t process_id();
 
 bool standard_error_is_terminal();
+
+/// The file of the running program, free of links.
+fs::path own_program();
+
+/// Runs a program to its end, and returns what it printed. Nothing if it failed. It shares standard error.
+std::optional<std::string> output_of(const fs::path& program, const std::string& argument);
 
 /// While one exists, Ctrl-C and other requests to stop are remembered instead of ending the process.
 class DeferredInterruptions {

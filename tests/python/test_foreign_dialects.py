@@ -220,6 +220,33 @@ def test_fbgemms_experts_are_transposed(tmp_path, width):
     assert_nothing_takes(write_layer(tmp_path / "nan", parts, {"quant_method": "fbgemm_fp8"}), "NaN")
 
 
+def test_v4_gives_the_logits_of_transformers_own_decoding(tmp_path):
+    transformers = pytest.importorskip("transformers", minversion="5.27")
+    sizes = {"hidden_size": 128, "moe_intermediate_size": 64, "q_lora_rank": 64, "o_lora_rank": 32}
+    heads = {
+        "num_attention_heads": 4,
+        "head_dim": 64,
+        "index_n_heads": 2,
+        "index_head_dim": 64,
+        "o_groups": 2,
+    }
+    counts = {"vocab_size": 256, "num_hidden_layers": 2, "n_routed_experts": 4, "num_experts_per_tok": 2}
+    config = transformers.AutoConfig.for_model("deepseek_v4", **sizes, **heads, **counts)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "source")
+    tensors = stored(tmp_path / "source")
+    for name, weight in list(tensors.items()):
+        module = name.removesuffix(".weight")
+        if module.endswith(("w1", "w2", "w3", "wq_a", "wq_b", "wo_b", "attn.wkv")):
+            tensors |= under(module, (v4_fp4 if ".experts." in name else v4_fp8)(*weight.shape)[0])
+    fields = config_of(tmp_path / "source") | {"quantization_config": V4 | {"dequantize": True}}
+    folder = write_model(tmp_path / "model", tensors, fields)
+    ours = nybble.from_pretrained(folder, dtype=torch.float32)
+    assert len(nybble.footprint(ours).packed) == 18
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    assert not nybble.footprint(theirs).packed
+    assert_near(logits(ours), logits(theirs))
+
+
 def test_a_shard_of_v4_needs_no_config(tmp_path):
     for layout in (v4_fp8, v4_fp4):
         parts, values, _ = layout(256, 256)

@@ -51,11 +51,19 @@ def assert_peer_reads(tmp_path, model, format, *flags, **save_options):
         "int8",
         "int8 --asymmetric --group-size 64",
         "int8 --asymmetric --group-size tensor",
+        "int4 --format-for down_proj=int8 --format-for layers.0.self_attn=fp8",
+        "nvfp4 --format-for layers.1=mxfp8",
+        "nf4 --format-for mlp=fp4",
     ],
 )
 @pytest.mark.parametrize("tied", [False, True])
 def test_llama(tmp_path, recipe, tied):
     assert_peer_reads(tmp_path, tiny_llama(tie_word_embeddings=tied), *recipe.split())
+
+
+@pytest.mark.parametrize("recipe", ["int4 --head int4", "nvfp4 --head fp8", "nf4 --head nf4"])
+def test_a_quantized_head(tmp_path, recipe):
+    assert_peer_reads(tmp_path, tiny_llama(tie_word_embeddings=False), *recipe.split())
 
 
 def test_conv1d(tmp_path):
@@ -122,6 +130,7 @@ def test_the_command_warns_of_experts_that_transformers_misreads(tmp_path, forma
         ("qwen3_moe", "mxfp4 --skip experts", "drops unquantized experts"),
         ("qwen3_moe", "int4 --asymmetric", "misreads experts"),
         ("qwen3_moe", "int8 --skip experts", "drops unquantized experts"),
+        ("llama", "int4 --embeddings int8", "embedding"),
         ("falcon", "nf4", "this dialect"),
         ("llama", "nvfp4 --dialect modelopt", "modelopt"),
     ],
@@ -139,6 +148,7 @@ def test_the_command_says_what_transformers_cannot_read(tmp_path, model_type, re
         ("llama", "nf4", "vLLM", "bitsandbytes"),
         ("llama", "int4 --asymmetric --dialect gptq", "vLLM", "zero points"),
         ("llama", "int8 --block-size tensor", "vLLM", "groups or rows"),
+        ("llama", "fp8 --embeddings fp8", "vLLM", "embedding"),
         ("gpt2", "fp8", "vLLM", "Conv1D"),
         ("llama", "mxfp8", "SGLang", "mxfp8"),
         ("llama", "fp8 --block-size 32x32", "SGLang", "deepseek"),

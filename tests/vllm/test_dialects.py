@@ -53,6 +53,13 @@ def test_what_the_command_writes(quantized, family, options):
     assert any("experts" in name for name in layers) == ("moe" in family or family == "gpt_oss")
 
 
+def test_several_formats_and_a_quantized_embedding(quantized):
+    layers = engine.check(
+        quantized("qwen3", "nvfp4 --format-for down_proj=int8 --head fp8 --embeddings int4")
+    )
+    assert engine.formats_in(layers) == {"nvfp4", "int8", "fp8"}
+
+
 @pytest.mark.parametrize(
     "name",
     ["llama-bnb-nf4", "llama-ct-nvfp4", "llama-modelopt-fp8", "llama-modelopt-nvfp4", *INTEGER_SAMPLES],

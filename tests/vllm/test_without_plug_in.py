@@ -53,3 +53,23 @@ def test_the_default_output(original, tmp_path, format, without_kernels):
     assert config.get_scheme(layer, "model.layers.0.mlp.gate") is None
     method = CompressedTensorsMoEMethod.get_moe_method(config, RoutedExperts(), "model.layers.0.mlp.experts")
     assert "Unquantized" not in type(method).__name__
+
+
+def test_layers_in_several_formats(original, tmp_path, without_kernels):
+    options = ["--format", "int4", "--format-for", "self_attn=fp8", "--embeddings", "int8", "--head", "int8"]
+    printed = checkpoints.nybble_command("quantize", original("qwen3"), tmp_path / "out", *options, "--json")
+    assert json.loads(printed)["engine_notes"] == {}
+    fields = json.loads((tmp_path / "out/config.json").read_text())["quantization_config"]
+    config = quantization.get_quantization_config("compressed-tensors").from_config(fields)
+    config.packed_modules_mapping = {
+        "qkv_proj": ["q_proj", "k_proj", "v_proj"],
+        "gate_up_proj": ["gate_proj", "up_proj"],
+    }
+    for name, codes in {
+        "model.layers.1.self_attn.qkv_proj": ("float", 8),
+        "model.layers.1.mlp.gate_up_proj": ("int", 4),
+        "model.embed_tokens": ("int", 8),
+        "lm_head": ("int", 8),
+    }.items():
+        weights = config.get_scheme_dict(torch.nn.Module(), name)["weights"]
+        assert (weights.type, weights.num_bits) == codes

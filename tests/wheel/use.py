@@ -31,4 +31,10 @@ wanted |= set(filter(None, os.environ.get("HIP_TARGETS", "").split(";")))
 targets = command("info")["targets"]
 assert wanted <= set(targets)
 assert command("bench", "--gemm", "8x64x64", "--layout", "mk_nk")["results"]
+# The command runs a script to download, which must find this environment's Python.
+offline = os.environ | {"HF_HUB_OFFLINE": "1", "PATH": ""}
+absent = subprocess.run(
+    [Path(sys.prefix, "bin/nybble"), "inspect", "no/model"], env=offline, capture_output=True
+)
+assert b"the Hub's client says" in absent.stderr, absent.stderr
 print(f"nybble {nybble.__version__} works on Python {sys.version.split()[0]}, for {' '.join(targets)}")

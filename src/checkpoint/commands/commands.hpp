@@ -1,12 +1,13 @@
 #pragma once
 
-// What the command does to whole models. Each streams, so memory does not grow with the model.
+// What the command does to whole models and pipelines. Each streams, so memory does not grow with the model.
 
 #include <functional>
 #include <optional>
+#include <variant>
 
 #include "checkpoint/commands/chunks.hpp"
-#include "checkpoint/dialect.hpp"
+#include "checkpoint/commands/recipe.hpp"
 
 namespace nybble::checkpoint {
 
@@ -38,11 +39,14 @@ struct Report {
   std::vector<Dense> dense;
   int64_t source_bytes = 0;  ///< Of the tensors that were read.
   int64_t bytes = 0;         ///< Of those that the report describes.
+  int64_t copied_bytes = 0;  ///< Of the weights of a pipeline's other components.
   std::vector<std::string> notes;
   std::map<std::string, std::string> engine_notes;  ///< For each engine that cannot read the output.
   std::vector<Fault> faults;
 
   void add(const Layer& layer, const Dialect& dialect, std::optional<Deviation> deviation = {});
+  /// Takes in the report on a pipeline's component, or on the whole model if `component` is empty.
+  void add(Report part, const std::string& component);
 };
 
 struct Destination {
@@ -51,19 +55,13 @@ struct Destination {
   int64_t shard_bytes = 5'000'000'000;  ///< A shard is larger only to hold one layer.
 };
 
-struct Recipe {
-  Format format = Format::kNvfp4;
-  QuantizeOptions options;           ///< The block size, the scale rule, symmetry and double quantization.
-  const Dialect* dialect = nullptr;  ///< Null: the usual one.
-  std::vector<std::string> skip;     ///< Patterns for `matches`.
-  Device device;
-};
-
 Report quantize_model(const fs::path& source, const Destination& destination, const Recipe& recipe,
                       const Context& context = {}, const Progress& progress = {});
 
-/// Into another dialect, keeping codes and block scales; or, if `dialect` is null, into bfloat16.
-Report convert_model(const fs::path& source, const Destination& destination, const Dialect* dialect,
+/// What `convert_model` writes: another dialect, with the same codes and block scales, or a floating type.
+using Target = std::variant<const Dialect*, DType>;
+
+Report convert_model(const fs::path& source, const Destination& destination, Target target,
                      const Context& context = {}, const Progress& progress = {});
 
 /// Measures errors against `original`, unless that is empty.

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "checkpoint/commands/commands.hpp"
+#include "checkpoint/files/pipeline.hpp"
 #include "checkpoint/health.hpp"
 #include "checkpoint/model.hpp"
 #include "core/shape.hpp"
@@ -87,10 +88,8 @@ std::optional<Deviation> compare(const Layer& layer, const Tensors& originals, c
   return result;
 }
 
-}  // namespace
-
-Report inspect_model(const fs::path& path, const fs::path& original, const Context& context,
-                     const Progress& progress) {
+Report inspect_one(const fs::path& path, const fs::path& original, const Context& context,
+                   const Progress& progress) {
   const Model model = assemble(open_model(path));
   const Model source = original.empty() ? Model() : read_model(original);
   const Tensors originals = original_weights(source);
@@ -122,6 +121,20 @@ Report inspect_model(const fs::path& path, const fs::path& original, const Conte
   Watch both = model.files.watch;
   both.add(source.files.watch);
   both.check();
+  return report;
+}
+
+}  // namespace
+
+Report inspect_model(const fs::path& path, const fs::path& original, const Context& context,
+                     const Progress& progress) {
+  std::vector<std::string> components = quantized_components_of(path);
+  if (components.empty()) components = denoisers_of(path);
+  if (components.empty()) return inspect_one(path, original, context, progress);
+  Report report;
+  for (const std::string& name : components)
+    report.add(inspect_one(path / name, original.empty() ? original : original / name, context, progress),
+               name);
   return report;
 }
 

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "checkpoint/files/side_files.hpp"
 #include "checkpoint/readers.hpp"
 #include "checkpoint/store.hpp"
 #include "core/shape.hpp"
@@ -43,20 +42,15 @@ void stream_into(SafetensorsWriter& shard, std::string_view name, const Tensor& 
 
 }  // namespace
 
-void Report::add(const Layer& layer, const Dialect& dialect, std::optional<Deviation> deviation) {
-  const QuantizedTensor& q = layer.weight;
-  quantized.push_back({layer.name, dialect.name, q.format, q.shape, q.block_size, q.nested_scales.has_value(),
-                       q.zero_points.has_value(), q.group_index.has_value(), nbytes(q), deviation});
-}
-
-Output::Output(const Model& source, const Destination& destination)
+Output::Output(const Model& source, fs::path folder, int64_t shard_bytes, const Privacy& privacy)
     : source_(source),
-      shard_bytes_(destination.shard_bytes),
-      staging_(destination.folder, source.files, destination.overwrite),
-      privacy_(staging_.destination()),
-      watch_(source.files.watch),
+      folder_(std::move(folder)),
+      shard_bytes_(shard_bytes),
+      privacy_(privacy),
       metadata_(source.files.contents.metadata) {
   refuse_adapter(source.files);
+  // These describe the source's layers, and would mislead readers of the new ones.
+  for (const char* key : {kHeaderConfigKey, kLayerMarkersKey}) metadata_.erase(key);
   metadata_["format"] = "pt";
   if (SafetensorsLayout(metadata_).header_bound() > kMaxJsonBytes / 2) {
     fail_in(source_.files.path,
@@ -135,8 +129,8 @@ void Output::divide_into_shards() {
 }
 
 std::string Output::shard_name(size_t shard) const {
-  return shards_.size() == 1 ? kWeightsFile
-                             : text("model-{:05}-of-{:05}.safetensors", shard + 1, shards_.size());
+  const WeightNames& names = source_.files.weight_names();
+  return shards_.size() == 1 ? names.single() : names.shard(shard + 1, shards_.size());
 }
 
 void Output::write_index() {
@@ -144,107 +138,55 @@ void Output::write_index() {
   if (shards_.size() == 1) return;
   Json index = {{"metadata", {{"total_size", report_.bytes}}}};
   for (const auto& [name, shard] : shard_of) index["weight_map"][std::string(name)] = shard_name(shard);
-  write_json(staging_.folder() / kIndexFile, index);
-  os::restrict_to(audience_, staging_.folder() / kIndexFile);
+  const fs::path file = folder_ / source_.files.weight_names().index();
+  write_json(file, index);
+  os::restrict_to(audience_, file);
 }
 
-void Output::write_shards(const Progress& progress) {
-  // Often enough to stop soon after the source changes, and seldom enough to cost nothing.
-  constexpr int64_t kWeightsBetweenChecks = int64_t{1} << 26;
-  int64_t done = 0;
-  int64_t checked = 0;
+void Output::write_shards(const std::function<void(int64_t weights)>& after_step) {
   for (size_t index = 0; index < shards_.size(); ++index) {
-    const fs::path file = staging_.folder() / shard_name(index);
+    const fs::path file = folder_ / shard_name(index);
     SafetensorsWriter writer(file, std::move(shards_[index].layout));
     os::restrict_to(audience_, file);
     for (size_t step = 0; step < shards_[index].steps; ++step, planned_.pop_front()) {
       planned_.front().step(writer);
-      done += planned_.front().weights;
-      if (done - checked >= kWeightsBetweenChecks) {
-        watch_.check();
-        checked = done;
-      }
-      if (progress) progress(static_cast<double>(done + 1) / static_cast<double>(weights_ + 1));
+      after_step(planned_.front().weights);
     }
     writer.finish();
   }
 }
 
-void Output::write_configs(Json quantization) {
+void Output::write_configs() {
   Json config = source_.files.config;
   if (dialect_ != nullptr) {
     std::ranges::move(reader_notes(layers_, copied_, *dialect_, source_.architecture),
                       std::back_inserter(report_.notes));
-    report_.engine_notes = engine_notes(layers_, *dialect_, source_.architecture);
-    if (quantization.is_null())
-      quantization = quantization_config(*dialect_, layers_, copied_, source_.architecture);
+    if (!source_.architecture.is_diffusers)
+      report_.engine_notes = engine_notes(layers_, *dialect_, source_.architecture);
+    Json quantization = quantization_.is_null()
+                            ? quantization_config(*dialect_, layers_, copied_, source_.architecture)
+                            : quantization_;
     quantization.update(cache_settings(source_.files.quantization, *dialect_));
     config["quantization_config"] = quantization;
     const auto write_side_config = [&](const char* name, const Json& fields) {
-      write_json(staging_.folder() / name, fields);
-      os::restrict_to(audience_, staging_.folder() / name);
+      write_json(folder_ / name, fields);
+      os::restrict_to(audience_, folder_ / name);
     };
     if (dialect_ == &kModelOpt) write_side_config(kModelOptConfigFile, modelopt_side_config(quantization));
     if (dialect_->method == kGptq.method) write_side_config(kGptqConfigFile, quantization);
   }
-  write_json(staging_.folder() / kConfigFile, config);
+  write_json(folder_ / kConfigFile, config);
   const fs::path& original = source_.files.config_file;
-  os::restrict_to(original.empty() ? audience_ : privacy_.audience_of(original),
-                  staging_.folder() / kConfigFile);
+  os::restrict_to(original.empty() ? audience_ : privacy_.audience_of(original), folder_ / kConfigFile);
 }
 
-void Output::copy_side_files(const Progress& progress) {
-  const fs::path& source = source_.files.path;
-  if (!fs::is_directory(source)) return;
-  std::set<fs::path> used;
-  for (const fs::path& file : watch_.paths()) used.insert(file.lexically_relative(source));
-  const SideFiles sides = side_files(source);
-  for (const std::string& fault : sides.faults) {
-    report_.notes.push_back(
-        text("{}; mend it, since any code or folder that it names was not copied", fault));
-  }
-  for (const fs::path& file : sides.files) {
-    if (!used.insert(file).second) continue;
-    fs::path folder;
-    for (const fs::path& part : file.parent_path()) {
-      folder /= part;
-      fs::create_directory(staging_.folder() / folder);
-      os::restrict_to(privacy_.audience_of(source / folder), staging_.folder() / folder);
-    }
-    watch_.add(source / file);
-    copy_side_file(source / file, staging_.folder() / file, [&] {
-      if (progress) progress(0);
-    });
-    os::restrict_to(privacy_.audience_of(source / file), staging_.folder() / file);
-  }
-  std::vector<fs::path> left = other_entries(source, used);
-  // What git and the hub's client keep for themselves is nobody's loss.
-  std::erase_if(left, [](const fs::path& entry) {
-    return entry == ".git" || entry == ".gitattributes" || entry == ".cache";
-  });
-  note_entries("not copied, as they are not among the model's own files", left);
-}
-
-void Output::note_entries(std::string_view what, const std::vector<fs::path>& entries) {
-  std::vector<std::string> names;
-  for (const fs::path& entry : entries) names.push_back(printable(entry.string()));
-  if (!names.empty()) report_.notes.push_back(text("{}: {}", what, fmt::join(names, ", ")));
-}
-
-Report Output::write(const Progress& progress, const Json& quantization) {
-  watch_.check_after([&] {
-    for (const fs::path& shard : source_.files.shards) audience_ &= privacy_.audience_of(shard);
-    os::restrict_to(privacy_.audience_of(source_.files.path), staging_.folder());
-    // The weights go last, so that any other fault costs no time.
-    write_configs(quantization);
-    divide_into_shards();
-    write_index();
-    copy_side_files(progress);
-    staging_.check();
-    write_shards(progress);
-  });
-  note_entries("left as they were in the destination", staging_.commit());
-  return std::move(report_);
+void Output::write_configs_and_index() {
+  for (const fs::path& shard : source_.files.shards) audience_ &= privacy_.audience_of(shard);
+  fs::create_directory(folder_);
+  os::restrict_to(privacy_.audience_of(source_.files.path), folder_);
+  write_configs();
+  divide_into_shards();
+  write_index();
 }
 
 }  // namespace nybble::checkpoint

@@ -1,13 +1,12 @@
 #pragma once
 
-// A new model folder. Its tensors are planned first and computed afterwards, one step at a time, straight
-// into their shards.
+// The weights and configs of one new model. Its tensors are planned first and computed afterwards, one step
+// at a time, straight into their shards.
 
 #include <deque>
 
 #include "checkpoint/commands/commands.hpp"
 #include "checkpoint/files/privacy.hpp"
-#include "checkpoint/files/staging.hpp"
 #include "checkpoint/model.hpp"
 
 namespace nybble::checkpoint {
@@ -16,8 +15,8 @@ class Output {
  public:
   using Step = std::function<void(SafetensorsWriter& shard)>;
 
-  /// `source` must outlive it.
-  Output(const Model& source, const Destination& destination);
+  /// `source` and `privacy` must outlive it.
+  Output(const Model& source, fs::path folder, int64_t shard_bytes, const Privacy& privacy);
 
   /// Plans a step that writes the tensors that `layout` describes. `weights` is its share of the work.
   void plan(const Tensors& layout, int64_t weights, Step step);
@@ -30,9 +29,17 @@ class Output {
 
   [[nodiscard]] Report& report() { return report_; }
 
-  /// Runs the steps, adds the configs and the source's side files, and puts the folder in its place.
-  /// `quantization` replaces the config that the planned layers imply.
-  Report write(const Progress& progress, const Json& quantization = {});
+  /// To be written in place of the one that the planned layers imply.
+  void keep_quantization_config() { quantization_ = source_.files.quantization; }
+
+  /// Ends the planning.
+  void write_configs_and_index();
+
+  /// The sum over all the steps, once the planning has ended.
+  [[nodiscard]] int64_t weights() const { return weights_; }
+
+  /// Runs the steps, and tells `after_step` the weights of each.
+  void write_shards(const std::function<void(int64_t weights)>& after_step);
 
  private:
   struct Planned {
@@ -48,11 +55,11 @@ class Output {
   };
 
   const Model& source_;
+  fs::path folder_;
   int64_t shard_bytes_;
-  Staging staging_;
-  Privacy privacy_;
+  const Privacy& privacy_;
   os::Audience audience_;  // Of the source's weights.
-  Watch watch_;
+  Json quantization_;
   ByName<std::string> metadata_;
   std::deque<Planned> planned_;
   std::deque<Shard> shards_;
@@ -68,10 +75,7 @@ class Output {
   void divide_into_shards();
   [[nodiscard]] std::string shard_name(size_t shard) const;
   void write_index();
-  void write_shards(const Progress& progress);
-  void write_configs(Json quantization);
-  void copy_side_files(const Progress& progress);
-  void note_entries(std::string_view what, const std::vector<fs::path>& entries);
+  void write_configs();
 };
 
 }  // namespace nybble::checkpoint

@@ -2,8 +2,9 @@
 #include <set>
 #include <utility>
 
-#include "checkpoint/commands/output.hpp"
+#include "checkpoint/commands/delivery.hpp"
 #include "checkpoint/health.hpp"
+#include "checkpoint/store.hpp"
 #include "core/shape.hpp"
 #include "models/choice.hpp"
 #include "models/scales.hpp"
@@ -11,6 +12,12 @@
 
 namespace nybble::checkpoint {
 namespace {
+
+/// A format, with the options that all of a model's layers in it get.
+struct Encoding {
+  Format format;
+  QuantizeOptions options;
+};
 
 /// A weight to be quantized: one of the source's tensors, or one expert's rows of it.
 struct Source {
@@ -21,33 +28,44 @@ struct Source {
 
 class Quantizer {
  public:
-  Quantizer(const Model& model, const Destination& destination, const Recipe& recipe, const Context& context)
+  Quantizer(const Model& model, const Recipe& recipe, const Context& context)
       : model_(model),
         recipe_(recipe),
         context_(context),
         dialect_((recipe.dialect != nullptr ? *recipe.dialect
                                             : usual_dialect(recipe.format, model.architecture.model_type))
                      .version_for(!recipe.options.symmetric)),
-        options_(checked_options()),
-        output_(model, destination) {}
+        tables_(tables_to_pack(model, recipe)) {
+    add_encoding(recipe.format);
+    for (const models::FormatRule& rule : recipe.rules) add_encoding(rule.format);
+    for (const auto& [name, format] : tables_.formats) {
+      check_holds(dialect_, name, model.dense.at(name).shape(), model.architecture);
+      add_encoding(format);
+    }
+  }
 
-  Report run(const Progress& progress) {
-    std::vector<models::Candidate> candidates;
-    for (const auto& entry : model_.dense) candidates.push_back(candidate(entry.first));
+  /// `output` must outlive this, and this must not move until it has been written.
+  void plan(Output& output) {
+    output_ = &output;
+    std::vector<models::Candidate> candidates = all_tensors();
+    const std::vector<Format> formats =
+        models::choose_formats(candidates, model_.architecture, recipe_.format, recipe_.rules, recipe_.skip);
+    for (size_t i = 0; i < candidates.size(); ++i)
+      candidates[i].reason_to_keep = objection(candidates[i].name, encodings_.at(formats[i]));
     models::choose_layers(candidates, model_.architecture, recipe_.skip);
-    for (const models::Candidate& each : std::exchange(candidates, {})) plan(each);
+    for (size_t i = 0; i < candidates.size(); ++i) plan_tensor(std::move(candidates[i]), formats[i]);
     if (groups_.empty()) {
       std::set<std::string> reasons;
-      for (const Report::Dense& tensor : output_.report().dense) reasons.insert(tensor.reason);
+      for (const Report::Dense& tensor : output.report().dense) reasons.insert(tensor.reason);
       fail_in(model_.files.path, "it has no layer to quantize; what it has is left for these reasons: {}",
               fmt::join(reasons, "; "));
     }
-    return output_.write(progress);
   }
 
  private:
   /// Layers that share a global scale.
   struct Group {
+    const Encoding* encoding = nullptr;
     std::vector<Source> members;
     models::SharedScale scale;  ///< Empty until the first member's turn comes.
   };
@@ -56,62 +74,58 @@ class Quantizer {
   const Recipe& recipe_;
   const Context& context_;
   const Dialect& dialect_;
-  QuantizeOptions options_;
-  Output output_;
+  Tables tables_;
+  std::map<Format, Encoding> encodings_;
+  Output* output_ = nullptr;
   ByName<Group> groups_;
 
-  [[nodiscard]] BlockSize usual_block_size() const {
-    if (models::takes_any_rectangle(recipe_.format)) return dialect_.fp8_block_size;
+  [[nodiscard]] std::vector<models::Candidate> all_tensors() const {
     std::vector<models::Candidate> candidates;
     for (const auto& entry : model_.dense)
       candidates.push_back({entry.first, model_.oriented(entry.first).shape()});
-    return {1, models::usual_group_size(recipe_.format, candidates, model_.architecture)};
+    return candidates;
+  }
+
+  [[nodiscard]] BlockSize usual_block_size(Format format) const {
+    if (models::takes_any_rectangle(format)) return dialect_.fp8_block_size;
+    return {1, models::usual_group_size(format, all_tensors(), model_.architecture)};
   }
 
   [[nodiscard]] DType scale_dtype(const Tensor& values) const {
     return dialect_.has_float16_scales ? DType::kFloat16 : values.dtype();
   }
 
-  [[nodiscard]] QuantizeOptions checked_options() const {
-    QuantizeOptions options = recipe_.options;
-    options.global_scale_divides = facts_of(recipe_.format).has_global_scale && dialect_.global_scale_divides;
-    if (options.block_size == BlockSize{}) options.block_size = usual_block_size();
+  void add_encoding(Format format) {
+    QuantizeOptions options = format == recipe_.format
+                                  ? recipe_.options
+                                  : QuantizeOptions{.scale_rule = models::default_scale_rule(format)};
+    options.global_scale_divides = facts_of(format).has_global_scale && dialect_.global_scale_divides;
+    if (options.block_size == BlockSize{}) options.block_size = usual_block_size(format);
     // A shape that is whole blocks of any size, so that only the options are in question.
     Shape shape = {4096, options.block_size.cols > 0 ? 8 * options.block_size.cols : 4096};
     if (dialect_.stacks_experts) shape.insert(shape.begin(), 2);
     const std::string objection =
-        dialect_.objection(outline("quantize", recipe_.format, shape, DType::kBFloat16, options));
+        dialect_.objection(outline("quantize", format, shape, DType::kBFloat16, options));
     if (!objection.empty()) fail("the dialect {} cannot hold these weights: {}", dialect_.name, objection);
-    for (const std::string& pattern : recipe_.skip) {
-      if (std::ranges::none_of(model_.dense,
-                               [&](const auto& entry) { return matches(pattern, entry.first); })) {
-        fail("--skip {:?} matches no tensor; give whole parts of a name, as in layers.0 or mlp.*_proj",
-             pattern);
-      }
-    }
-    return options;
+    encodings_.emplace(format, Encoding{format, options});
   }
 
-  [[nodiscard]] QuantizedTensor outline_of(const Tensor& values) const {
-    QuantizedTensor q = outline("quantize", recipe_.format, values.shape(), scale_dtype(values), options_);
+  [[nodiscard]] QuantizedTensor outline_of(const Tensor& values, const Encoding& encoding) const {
+    QuantizedTensor q =
+        outline("quantize", encoding.format, values.shape(), scale_dtype(values), encoding.options);
     if (q.global_scale) q.global_scale = Tensor(nullptr, DType::kFloat32, leading(q.shape, 2));
     return q;
   }
 
-  [[nodiscard]] models::Candidate candidate(const std::string& name) const {
+  /// Why a layer cannot be stored in this encoding and dialect. Empty if it can, or if it is no layer.
+  [[nodiscard]] std::string objection(const std::string& name, const Encoding& encoding) const {
     const Tensor values = model_.oriented(name);
-    return {.name = name,
-            .shape = values.shape(),
-            .reason_to_keep = is_layer(name, values.shape()) ? objection(name, values) : ""};
-  }
-
-  /// Why a layer cannot be stored in this format and dialect. Empty if it can.
-  [[nodiscard]] std::string objection(const std::string& name, const Tensor& values) const {
+    if (!is_layer(name, values.shape())) return {};
     if (!is_floating(values.dtype())) return text("its type is {}", name_of(values.dtype()));
     if (values.numel() == 0) return "it is empty";
     if (values.shape().size() == 3 && !models::has_known_axes(name, model_.architecture, model_.dense))
       return "which of its axes holds the inputs is unknown";
-    const QuantizedTensor q = outline_of(values);
+    const QuantizedTensor q = outline_of(values, encoding);
     if (std::string reason = models::partial_blocks(q); !reason.empty()) return reason;
     // transformers infers the size of DeepSeek's blocks from their number, and so misreads short ones.
     const auto ends_short = [](int64_t length, int64_t block) {
@@ -121,7 +135,8 @@ class Quantizer {
                                     ends_short(q.shape.back(), q.block_size.cols))) {
       return text("it is not whole blocks of {} x {}", q.block_size.rows, q.block_size.cols);
     }
-    const std::string reason = dialect_.objection(outline_of(sources_of(name, values).front().values));
+    const std::string reason =
+        dialect_.objection(outline_of(sources_of(name, values).front().values, encoding));
     return reason.empty() ? "" : text("{}: {}", dialect_.name, reason);
   }
 
@@ -136,22 +151,36 @@ class Quantizer {
     return sources;
   }
 
-  void plan(const models::Candidate& candidate) {
+  [[nodiscard]] bool is_skipped(const std::string& name) const {
+    return std::ranges::any_of(recipe_.skip, [&](const auto& pattern) { return matches(pattern, name); });
+  }
+
+  void plan_tensor(models::Candidate candidate, Format format) {
     const std::string& name = candidate.name;
-    if (!candidate.reason_to_keep.empty()) return output_.plan_copy(name, candidate.reason_to_keep);
+    if (tables_.dropped.contains(name)) {
+      output_->report().notes.push_back(text("{:?} is left out, as it is tied to the embedding", name));
+      return;
+    }
+    if (const auto table = tables_.formats.find(name); table != tables_.formats.end()) {
+      format = table->second;
+      candidate.reason_to_keep = is_skipped(name) ? "--skip" : objection(name, encodings_.at(format));
+    }
+    if (!candidate.reason_to_keep.empty()) return output_->plan_copy(name, candidate.reason_to_keep);
+    const Encoding& encoding = encodings_.at(format);
     const Tensor values = model_.oriented(name);
     for (const Source& source : sources_of(name, values)) {
-      Group& group = groups_[group_name(candidate, source)];
+      Group& group =
+          groups_[facts_of(format).has_global_scale ? group_name(candidate, source) : source.layer];
       const size_t member = group.members.size();
+      group.encoding = &encoding;
       group.members.push_back(source);
-      output_.plan_layer({.name = source.layer, .weight = outline_of(source.values), .dtype = values.dtype()},
-                         dialect_,
-                         [this, member, &group] { return quantized(group.members[member], group); });
+      output_->plan_layer(
+          {.name = source.layer, .weight = outline_of(source.values, encoding), .dtype = values.dtype()},
+          dialect_, [this, member, &group] { return quantized(group.members[member], group); });
     }
   }
 
-  [[nodiscard]] std::string group_name(const models::Candidate& whole, const Source& source) const {
-    if (!facts_of(recipe_.format).has_global_scale) return source.layer;
+  [[nodiscard]] static std::string group_name(const models::Candidate& whole, const Source& source) {
     if (source.layer == whole.name) return whole.fused_group;
     // The layers that were cut from one expert's matrix.
     return text("{} {}", whole.name, models::parent_and_leaf(source.layer).first);
@@ -168,18 +197,18 @@ class Quantizer {
 
   Layer quantized(const Source& source, Group& group) {
     if (group.scale.empty()) scan(group, source);
-    QuantizeOptions options = options_;
-    if (facts_of(recipe_.format).has_global_scale) {
+    auto [format, options] = *group.encoding;
+    if (facts_of(format).has_global_scale) {
       options.global_scale =
           float_tensor(group.scale.values(options.global_scale_divides), leading(source.values.shape(), 2));
     }
     Layer layer{.name = source.layer,
-                .weight = quantize_in_chunks(source.values, recipe_.format, options,
-                                             scale_dtype(source.values), recipe_.device, context_),
+                .weight = quantize_in_chunks(source.values, format, options, scale_dtype(source.values),
+                                             recipe_.device, context_),
                 .dtype = source.values.dtype()};
     if (dialect_.has_float16_scales && count_non_finite(layer.weight.scales) > 0)
       model_.raise({source.tensor, "has values too large for scales in float16; use compressed-tensors"});
-    output_.report().add(layer, dialect_, deviation_in_chunks(source.values, layer.weight, context_));
+    output_->report().add(layer, dialect_, deviation_in_chunks(source.values, layer.weight, context_));
     release_pages(source.values);
     return layer;
   }
@@ -189,13 +218,20 @@ class Quantizer {
 
 Report quantize_model(const fs::path& source, const Destination& destination, const Recipe& recipe,
                       const Context& context, const Progress& progress) {
-  Model model = read_model(source);
-  if (!model.layers.empty()) {
-    fail_in(source,
-            "it is already quantized; start from the original, or from `nybble convert --to bfloat16`");
+  std::vector<Model> models;
+  for (const fs::path& path : models_to_quantize(source, recipe)) {
+    Model& model = models.emplace_back(read_model(path));
+    if (!model.layers.empty())
+      fail_in(path,
+              "it is already quantized; start from the original, or from `nybble convert --to bfloat16`");
+    record_transposed(model);
   }
-  record_transposed(model);
-  return Quantizer(model, destination, recipe, context).run(progress);
+  check_recipe(recipe, models);
+  std::deque<Quantizer> quantizers;
+  for (const Model& model : models) quantizers.emplace_back(model, recipe, context);
+  Delivery delivery(source, models, destination);
+  for (size_t i = 0; i < models.size(); ++i) quantizers[i].plan(delivery.output_for(i));
+  return delivery.write(progress);
 }
 
 }  // namespace nybble::checkpoint

@@ -166,6 +166,7 @@ Json configure(const Contents& contents) {
 
 const Dialect kBitsandbytes = {.name = "bitsandbytes",
                                .method = "bitsandbytes",
+                               .holds_embeddings = true,
                                .read = bitsandbytes::read,
                                .objection = bitsandbytes::objection,
                                .store = bitsandbytes::store,

@@ -135,10 +135,18 @@ bool is_among_all_experts(const std::string& module) {
                              [&](const char* leaf) { return module.ends_with(leaf); });
 }
 
+/// The target "Linear" catches no embedding, and in engines no output head either.
+bool has_tables(const Contents& contents) {
+  return std::ranges::any_of(contents.layers, [&](const Layer& layer) {
+    const std::string_view role = reason_to_keep(layer.name, layer.weight.shape, contents.architecture);
+    return role == models::kEmbedding || role == models::kHead || role == models::kEmbeddingOrHead;
+  });
+}
+
 using Groups = std::map<Json, std::vector<std::string>>;
 
 /// Replaces each group's modules with targets that catch them under any name that a reader gives them.
-void make_targets(Groups& groups, const Architecture& architecture) {
+void make_targets(Groups& groups, const Contents& contents) {
   const auto has_experts = [](const auto& group) {
     return std::ranges::any_of(group.second, is_among_all_experts);
   };
@@ -149,18 +157,28 @@ void make_targets(Groups& groups, const Architecture& architecture) {
   // Names are needed only to tell which blocks a layer has.
   const bool weights_are_alike = std::ranges::all_of(
       groups, [&](const auto& group) { return group.first["weights"] == groups.begin()->first["weights"]; });
-  const bool needs_names = groups.size() > 1 && !(groups.size() == 2 && weights_are_alike &&
-                                                  std::ranges::any_of(groups, is_only_experts));
+  const bool needs_names =
+      has_tables(contents) || (groups.size() > 1 && !(groups.size() == 2 && weights_are_alike &&
+                                                      std::ranges::any_of(groups, is_only_experts)));
+  const auto codes_of = [](const Json& scheme) {
+    return std::pair(scheme["weights"]["type"], scheme["weights"]["num_bits"]);
+  };
+  std::map<std::pair<Json, Json>, int> groups_with_codes;
+  for (const auto& group : groups) ++groups_with_codes[codes_of(group.first)];
   for (auto& group : groups) {
     std::vector<std::string> targets;
     if (groups.size() > 1 && experts_are_alike && has_experts(group)) targets.emplace_back(kAllExperts);
     if (!needs_names && targets.empty()) targets.emplace_back("Linear");
+    // nybble runs no patterns, and needs plain names to tell apart groups with the same codes. Otherwise they
+    // are left out, since compressed-tensors warns of each target that another one makes redundant.
+    const bool has_rivals = groups_with_codes[codes_of(group.first)] > 1;
     for (size_t i = 0; needs_names && i < group.second.size(); ++i) {
       const std::string& module = group.second[i];
-      targets.push_back(module);
-      if (is_among_all_experts(module)) continue;
-      for (const std::string& pattern : patterns_for(module, architecture))
-        targets.push_back("re:" + pattern);
+      const std::vector<std::string> patterns = is_among_all_experts(module)
+                                                    ? std::vector<std::string>()
+                                                    : patterns_for(module, contents.architecture);
+      if (patterns.empty() || has_rivals) targets.push_back(module);
+      for (const std::string& pattern : patterns) targets.push_back("re:" + pattern);
     }
     group.second = std::move(targets);
   }
@@ -187,7 +205,7 @@ bool is_best_decoded_on_loading(const Contents& contents) {
 Json configure(const Contents& contents) {
   Groups targets;
   for (const Layer& layer : contents.layers) targets[scheme_of(layer)].push_back(module_of(layer.name));
-  make_targets(targets, contents.architecture);
+  make_targets(targets, contents);
   Json groups = Json::object();
   std::set<std::string> formats;
   for (const auto& [scheme, modules] : targets) {
@@ -212,6 +230,7 @@ Json configure(const Contents& contents) {
 const Dialect kCompressedTensors = {.name = "compressed-tensors",
                                     .method = "compressed-tensors",
                                     .global_scale_divides = true,
+                                    .holds_embeddings = true,
                                     .unsupported = compressed_tensors::unsupported,
                                     .read = compressed_tensors::read,
                                     .objection = compressed_tensors::objection,

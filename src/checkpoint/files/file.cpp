@@ -112,6 +112,17 @@ void for_each_piece(const os::File& file, const std::function<void(int64_t, std:
   }
 }
 
+bool are_same_tensor(const Tensor& first, const Tensor& second) {
+  const auto bytes_of = [](const Tensor& tensor) {
+    return std::string_view(tensor.data<char>(), static_cast<size_t>(tensor.nbytes()));
+  };
+  const bool same = first.dtype() == second.dtype() && first.shape() == second.shape() &&
+                    bytes_of(first) == bytes_of(second);
+  release_pages(first);
+  release_pages(second);
+  return same;
+}
+
 bool have_same_bytes(const fs::path& first, const fs::path& second) {
   const os::File one(first, os::File::Mode::kRead);
   const os::File other(second, os::File::Mode::kRead);

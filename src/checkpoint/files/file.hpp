@@ -71,6 +71,9 @@ Tensor read_copy(const os::File& file, const Tensor& view);
 /// Hands the file to `take` piece by piece, so that its size costs no memory.
 void for_each_piece(const os::File& file, const std::function<void(int64_t offset, std::string_view)>& take);
 
+/// Of contiguous tensors, whose pages it releases.
+bool are_same_tensor(const Tensor& first, const Tensor& second);
+
 bool have_same_bytes(const fs::path& first, const fs::path& second);
 
 void write_file(const fs::path& path, std::string_view bytes);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "models/families.hpp"
 #include "os/glob.hpp"
 
 namespace nybble::checkpoint {
@@ -48,7 +49,21 @@ void add_indexed_shards(ModelFiles& model, const fs::path& index_file) {
   }
 }
 
-/// A folder whose weights have another name than transformers gives them.
+/// The files that an index names, relative to its folder. None if it cannot be read.
+std::set<fs::path> shards_in_index(const fs::path& file) {
+  std::set<fs::path> shards;
+  try {
+    const Json index = is_present(file) ? read_json(file) : Json();
+    for (const Json& shard : member(index, "weight_map")) {
+      if (stays_in_folder(string_of(shard))) shards.insert(fs::path(string_of(shard)).lexically_normal());
+    }
+  } catch (const Error&) {
+    return {};
+  }
+  return shards;
+}
+
+/// A folder whose weights have another name than their library gives them.
 void add_other_weights(ModelFiles& model) {
   std::vector<fs::path> indexes;
   std::vector<fs::path> files;
@@ -59,13 +74,17 @@ void add_other_weights(ModelFiles& model) {
   }
   if (files.size() > 1) std::erase(files, model.path / kAdapterFile);
   if (indexes.size() == 1) return add_indexed_shards(model, indexes[0]);
+  if (files.size() != 1 && is_present(model.path / kPipelineFile))
+    fail_in(model.path,
+            "it is a pipeline of several models; give the folder of one, such as its transformer");
   if (files.empty()) {
     fail_in(model.path, "it holds no .safetensors file; save pickled or other weights as safetensors first");
   }
   const std::string name = files[0].filename();
   if (files.size() > 1 ||
       (name.find("-of-0") != std::string::npos && !name.ends_with("-of-00001.safetensors"))) {
-    fail_in(model.path, "it holds shards such as {:?}, but {} is missing", name, kIndexFile);
+    fail_in(model.path, "it holds shards such as {:?}, but {} is missing", name,
+            model.weight_names().index());
   }
   add_shard(model, files[0]);
 }
@@ -135,35 +154,50 @@ void add_named_weights(ModelFiles& model, const Json& name) {
 
 /// Saving in shards over a single file leaves both. transformers then loads the single one, which is stale.
 void check_no_other_save(const ModelFiles& single) {
-  const std::set<fs::path> shards = shards_in_index(single.path);
-  if (shards.empty() || shards.contains(kWeightsFile) ||
+  const WeightNames& names = single.weight_names();
+  const std::set<fs::path> shards = shards_in_index(single.path / names.index());
+  if (shards.empty() || shards.contains(names.single()) ||
       !std::ranges::all_of(shards, [&](const fs::path& shard) { return is_present(single.path / shard); })) {
     return;
   }
   ModelFiles sharded{.path = single.path};
-  add_indexed_shards(sharded, single.path / kIndexFile);
-  const auto bytes_of = [](const Tensor& tensor) {
-    return std::string_view(tensor.data<char>(), static_cast<size_t>(tensor.nbytes()));
-  };
-  const auto is_same = [&](const auto& one, const auto& other) {
-    const bool same = one.first == other.first && one.second.dtype() == other.second.dtype() &&
-                      one.second.shape() == other.second.shape() &&
-                      bytes_of(one.second) == bytes_of(other.second);
-    release_pages(one.second);
-    release_pages(other.second);
-    return same;
+  add_indexed_shards(sharded, single.path / names.index());
+  const auto is_same = [](const auto& one, const auto& other) {
+    return one.first == other.first && are_same_tensor(one.second, other.second);
   };
   if (std::ranges::equal(single.contents.tensors, sharded.contents.tensors, is_same)) return;
   fail_in(single.path,
           "it holds two different models, {} and the shards of {}; delete the one that is out of date",
-          kWeightsFile, kIndexFile);
+          names.single(), names.index());
 }
 
 }  // namespace
 
-bool is_weights_name(const fs::path& name) {
-  return name == kWeightsFile ||
-         os::matches_glob(text("model-{0}-of-{0}.safetensors", "[0-9][0-9][0-9][0-9][0-9]"), name.string());
+std::string WeightNames::shard(size_t number, size_t count) const {
+  return text("{}-{:05}-of-{:05}.safetensors", stem, number, count);
+}
+
+bool WeightNames::holds_tensors(const fs::path& name) const {
+  return name == single() ||
+         os::matches_glob(text("{0}-{1}-of-{1}.safetensors", stem, "[0-9][0-9][0-9][0-9][0-9]"),
+                          name.string());
+}
+
+std::set<fs::path> weight_files(const fs::path& folder, const WeightNames& names) {
+  std::set<fs::path> files;
+  for (const fs::path& name : entries_of(folder)) {
+    if (names.holds_tensors(name)) files.insert(name);
+  }
+  for (const fs::path& shard : shards_in_index(folder / names.index())) {
+    if (shard.extension() == ".safetensors" && is_present(folder / shard)) files.insert(shard);
+  }
+  // An index alone is no model.
+  if (!files.empty() && is_present(folder / names.index())) files.insert(names.index());
+  return files;
+}
+
+const WeightNames& ModelFiles::weight_names() const {
+  return models::is_diffusers_config(config) ? kDiffusersNames : kTransformersNames;
 }
 
 bool is_qweight_config(const fs::path& file) {
@@ -196,25 +230,29 @@ Json take_quantization(Json& config) {
 ModelFiles open_model(const fs::path& path) {
   ModelFiles model{.path = path};
   if (!is_present(path)) {
-    fail_in(path, "there is no such folder or file; a model on a hub must be downloaded first");
+    fail_in(path,
+            "there is no such folder or file; a model on a hub must be downloaded first, unless the command "
+            "is given it as OWNER/NAME");
   }
   if (std::error_code ignored; !fs::is_directory(path, ignored)) {
     add_shard(model, path);
-    if (!is_weights_name(path.filename())) return model;
+    const auto is_usual = [&](const WeightNames& names) { return names.holds_tensors(path.filename()); };
+    if (std::ranges::none_of(kWeightNames, is_usual)) return model;
     read_configs(model, path.parent_path());
     read_qweight_configs(model, path.parent_path());
     return model;
   }
   read_configs(model, path);
+  const WeightNames& names = model.weight_names();
   // In the order that transformers looks.
   if (const Json name = member(model.config, "transformers_weights"); !name.is_null()) {
     add_named_weights(model, name);
     model.config.erase("transformers_weights");  // Output has the usual names.
-  } else if (is_present(path / kWeightsFile)) {
-    add_shard(model, path / kWeightsFile);
+  } else if (is_present(path / names.single())) {
+    add_shard(model, path / names.single());
     check_no_other_save(model);
-  } else if (is_present(path / kIndexFile)) {
-    add_indexed_shards(model, path / kIndexFile);
+  } else if (is_present(path / names.index())) {
+    add_indexed_shards(model, path / names.index());
   } else {
     add_other_weights(model);
   }
@@ -231,19 +269,6 @@ ModelFiles read_into_memory(ModelFiles files) {
   }
   files.watch.check();
   return files;
-}
-
-std::set<fs::path> shards_in_index(const fs::path& folder) {
-  std::set<fs::path> shards;
-  try {
-    const Json index = is_present(folder / kIndexFile) ? read_json(folder / kIndexFile) : Json();
-    for (const Json& shard : member(index, "weight_map")) {
-      if (stays_in_folder(string_of(shard))) shards.insert(fs::path(string_of(shard)).lexically_normal());
-    }
-  } catch (const Error&) {
-    return {};
-  }
-  return shards;
 }
 
 }  // namespace nybble::checkpoint

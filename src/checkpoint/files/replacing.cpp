@@ -36,21 +36,14 @@ std::set<os::FileId> reach_of(const ModelFiles& source) {
   return reached;
 }
 
-/// The weights of the model in `folder`, with the shards that earlier saves left behind.
-std::set<fs::path> old_weights(const fs::path& folder) {
-  std::set<fs::path> files;
-  for (const fs::path& name : entries_of(folder)) {
-    if (is_weights_name(name) || name == kIndexFile) files.insert(name);
-  }
-  for (const fs::path& shard : shards_in_index(folder)) {
-    if (shard.extension() == ".safetensors" && is_present(folder / shard)) files.insert(shard);
-  }
-  return files;
-}
-
 std::set<fs::path> old_model_files(const fs::path& folder) {
-  std::set<fs::path> files = old_weights(folder);
-  if (files.size() == files.count(kIndexFile))
+  const SideFiles sides = side_files(folder);
+  // With the shards that earlier saves left behind.
+  std::set<fs::path> files = sides.component_weights;
+  for (const WeightNames& names : kWeightNames) {
+    if (files.empty()) files = weight_files(folder, names);
+  }
+  if (files.empty())
     fail_in(folder, "it holds no model, and --force replaces nothing else; name a new folder");
   for (const char* config : {kConfigFile, kModelOptConfigFile}) {
     if (is_present(folder / config)) files.insert(config);
@@ -58,7 +51,7 @@ std::set<fs::path> old_model_files(const fs::path& folder) {
   for (const char* config : kQweightConfigFiles) {
     if (is_qweight_config(folder / config)) files.insert(config);
   }
-  for (const fs::path& file : side_files(folder).files) {
+  for (const fs::path& file : sides.files) {
     // An adapter is somebody's training. A document goes only if the new model brings its own.
     if (!is_adapter(file) && !is_document(file)) files.insert(file);
   }
@@ -81,11 +74,15 @@ void check_way_to(const fs::path& destination, const fs::path& file) {
   }
 }
 
-/// Whether transformers or an engine that loads a folder's weights might take this file too.
-bool is_read_with_weights(const fs::path& file) {
-  return !file.has_parent_path() && !file.string().starts_with('.') &&
-         (file.extension() == ".safetensors" || file.string().ends_with(".safetensors.index.json") ||
-          is_adapter(file) || os::matches_glob("pytorch_model*.bin", file.string()));
+/// Whether a library or an engine that loads a folder's weights might take this file too.
+bool is_read_with_weights(const fs::path& file, const fs::path& incoming) {
+  const std::string name = file.filename();
+  const bool is_in_a_model =
+      !file.has_parent_path() ||
+      (is_present(incoming / kPipelineFile) && is_present(incoming / file.parent_path() / kConfigFile));
+  return is_in_a_model && !name.starts_with('.') &&
+         (name.ends_with(".safetensors") || name.ends_with(".safetensors.index.json") || is_adapter(file) ||
+          os::matches_glob("*pytorch_model*.bin", name));
 }
 
 }  // namespace
@@ -130,7 +127,7 @@ Replacement plan_replacement(const fs::path& destination, const fs::path& incomi
   }
   plan.kept = other_entries(destination, plan.replaced);
   for (const fs::path& file : plan.kept) {
-    if (!is_read_with_weights(file)) continue;
+    if (!is_read_with_weights(file, incoming)) continue;
     fail_in(
         destination / file,
         "--force does not delete it, and loaders could mix it with the new model; move it away, or name a "

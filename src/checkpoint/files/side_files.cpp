@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "checkpoint/files/folder.hpp"
+#include "checkpoint/files/pipeline.hpp"
 #include "checkpoint/files/python_source.hpp"
 #include "os/glob.hpp"
 
@@ -63,6 +63,12 @@ constexpr Globs kModuleFiles = {"config.json",
                                 "pytorch_model.bin",
                                 "model.safetensors.index.json",
                                 "model-[0-9]*-of-[0-9]*.safetensors"};
+/// A component's weights under other than the usual names: a variant such as fp16, or else pickles.
+constexpr Globs kVariants = {"model.*.safetensors", "model.safetensors.index.*.json",
+                             "diffusion_pytorch_model.*.safetensors",
+                             "diffusion_pytorch_model.safetensors.index.*.json"};
+constexpr Globs kPickles = {"pytorch_model*.bin", "pytorch_model.bin.index*.json",
+                            "diffusion_pytorch_model*.bin", "diffusion_pytorch_model.bin.index*.json"};
 constexpr Globs kAdapterFiles = {"adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"};
 constexpr Globs kDocuments = {"README",        "README.md",        "README.txt",        "README_??.md",
                               "[Rr]eadme.md",  "modelcard.json",   "LICEN[CS]E",        "LICEN[CS]E[-._]*",
@@ -102,6 +108,7 @@ class SideFileSearch {
       add_module(string_of(member(module, "path")));
       add_class(string_of(member(module, "type")), {});
     }
+    add_pipeline();
     read_code();
     for (const char* rewritten : {kConfigFile, kModelOptConfigFile, kGptqConfigFile})
       found_.files.erase(rewritten);
@@ -172,6 +179,41 @@ class SideFileSearch {
         add_module(route.key(), folder / ".");
         add_class(string_of(route.value()), {});
       }
+    }
+  }
+
+  void add_pipeline() {
+    const Json index = json_of(kPipelineFile);
+    for (const std::string& name : index.is_object() ? components_of(root_) : std::vector<std::string>()) {
+      add(kPipelineFile);
+      add_known_names(name);
+      add(fs::path(name) / "scheduler_config.json");
+      add_code_named_in(json_of(fs::path(name) / kConfigFile), name);
+      // Remote code has its file's name in place of a library's.
+      add_code(fs::path(name) / (string_of(index[name].front()) + ".py"));
+      add_component_weights(name);
+    }
+    if (const Json& custom = member(index, "_class_name"); custom.is_array() && !custom.empty())
+      add_code(string_of(custom.front()) + ".py");
+  }
+
+  /// One set of them, since a repository often has several.
+  void add_component_weights(const fs::path& folder) {
+    std::set<fs::path> names;
+    for (const WeightNames& usual : kWeightNames) {
+      if (names.empty()) names = weight_files(root_ / folder, usual);
+    }
+    for (const Globs globs : {kVariants, kPickles}) {
+      if (!names.empty()) break;
+      names = list(folder);
+      std::erase_if(names, [&](const fs::path& name) { return !is_named(globs, name); });
+    }
+    names.insert({kConfigFile, kModelOptConfigFile});
+    for (const char* config : kQweightConfigFiles) {
+      if (is_qweight_config(root_ / folder / config)) names.insert(config);
+    }
+    for (const fs::path& name : names) {
+      if (add(folder / name)) found_.component_weights.insert(folder / name);
     }
   }
 

@@ -1,8 +1,9 @@
 #pragma once
 
 // The files that belong to a model besides its weights and its config: the tokenizer's, the processor's, its
-// remote code, sentence-transformers' modules, an adapter, its card and its licence. A file belongs because
-// the libraries know its name or because another such file names it, never because it lies in the folder.
+// remote code, sentence-transformers' modules, a pipeline's components, an adapter, its card and its licence.
+// A file belongs because the libraries know its name or because another such file names it, never because it
+// lies in the folder.
 
 #include <vector>
 
@@ -11,7 +12,9 @@
 namespace nybble::checkpoint {
 
 struct SideFiles {
-  std::set<fs::path> files;      ///< Relative to the model's folder.
+  std::set<fs::path> files;  ///< Relative to the model's folder.
+  /// Those of `files` that hold or describe the weights of a pipeline's components.
+  std::set<fs::path> component_weights;
   std::set<std::string> faults;  ///< The errors of the JSON files whose references could not be followed.
 };
 

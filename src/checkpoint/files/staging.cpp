@@ -16,8 +16,12 @@ bool is_occupied(const fs::path& path) {
   return is_present(path) && !(fs::is_directory(path) && fs::is_empty(path));
 }
 
-/// Loaders start from one of these two files, and find no model without them.
-bool opens_weights(const fs::path& name) { return name == kWeightsFile || name == kIndexFile; }
+/// Loaders start from one of these files, and find no model without them.
+bool opens_weights(const fs::path& name) {
+  return name == kPipelineFile || std::ranges::any_of(kWeightNames, [&](const WeightNames& names) {
+           return name == names.single() || name == names.index();
+         });
+}
 
 void sync_folder(const fs::path& folder) { os::File(folder, os::File::Mode::kFolder).sync(); }
 

@@ -1,9 +1,15 @@
 #include "os/process.hpp"
 
+#include <fcntl.h>
+#include <spawn.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
+#include <array>
 #include <csignal>
 #include <initializer_list>
+
+#include "os/posix/check.hpp"
 
 namespace nybble::os {
 namespace {
@@ -24,6 +30,33 @@ void handle_interruptions(void (*handler)(int)) {
 std::int64_t process_id() { return getpid(); }
 
 bool standard_error_is_terminal() { return isatty(STDERR_FILENO) != 0; }
+
+fs::path own_program() { return fs::canonical("/proc/self/exe"); }
+
+std::optional<std::string> output_of(const fs::path& program, const std::string& argument) {
+  std::array<int, 2> ends{};
+  check(pipe2(ends.data(), O_CLOEXEC), program, "run it");
+  const auto [reading, writing] = ends;
+  posix_spawn_file_actions_t actions;
+  posix_spawn_file_actions_init(&actions);
+  posix_spawn_file_actions_adddup2(&actions, writing, STDOUT_FILENO);
+  std::array arguments = {const_cast<char*>(program.c_str()), const_cast<char*>(argument.c_str()),
+                          static_cast<char*>(nullptr)};
+  pid_t child = 0;
+  const int error = posix_spawn(&child, program.c_str(), &actions, nullptr, arguments.data(), environ);
+  posix_spawn_file_actions_destroy(&actions);
+  close(writing);
+
+  std::string output;
+  std::array<char, 4096> piece{};
+  for (ssize_t count = 0; (count = read(reading, piece.data(), piece.size())) > 0;)
+    output.append(piece.data(), static_cast<size_t>(count));
+  close(reading);
+  if (error != 0) fail_in(program, "cannot run it: {}", std::generic_category().message(error));
+  int status = 0;
+  check(waitpid(child, &status, 0), program, "wait for it");
+  return status == 0 ? std::optional(output) : std::nullopt;
+}
 
 DeferredInterruptions::DeferredInterruptions() { handle_interruptions(remember_signal); }
 

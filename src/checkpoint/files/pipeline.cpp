@@ -1,0 +1,42 @@
+#include "checkpoint/files/pipeline.hpp"
+
+namespace nybble::checkpoint {
+
+std::vector<std::string> components_of(const fs::path& path) {
+  std::error_code ignored;
+  if (!fs::is_regular_file(path / kPipelineFile, ignored)) return {};
+  for (const WeightNames& names : kWeightNames) {
+    if (is_present(path / kConfigFile) && !weight_files(path, names).empty()) return {};
+  }
+  const Json index = read_json(path / kPipelineFile);
+  std::vector<std::string> components;
+  // A component's entry is its library and its class, which are null if the pipeline does without it.
+  for (const auto& [name, entry] : index.items()) {
+    const bool is_plain_name = !name.empty() && !name.starts_with('.') && name.find('/') == std::string::npos;
+    if (entry.is_array() && !entry.empty() && entry.front().is_string() && is_plain_name &&
+        stays_in_folder(name) && fs::is_directory(path / name, ignored)) {
+      components.push_back(name);
+    }
+  }
+  return components;
+}
+
+std::vector<std::string> denoisers_of(const fs::path& pipeline) {
+  std::vector<std::string> components = components_of(pipeline);
+  std::erase_if(components, [](const std::string& name) {
+    return name.find("transformer") == std::string::npos && name.find("unet") == std::string::npos;
+  });
+  return components;
+}
+
+std::vector<std::string> quantized_components_of(const fs::path& pipeline) {
+  std::vector<std::string> components = components_of(pipeline);
+  std::erase_if(components, [&](const std::string& name) {
+    const fs::path file = pipeline / name / kConfigFile;
+    Json config = is_present(file) ? read_json(file) : Json::object();
+    return take_quantization(config).is_null();
+  });
+  return components;
+}
+
+}  // namespace nybble::checkpoint
