@@ -1,5 +1,7 @@
 import copy
 import inspect
+import operator
+import pickle
 from pathlib import Path
 
 import pytest
@@ -111,6 +113,52 @@ def test_linear4bit_trades_state_with_bitsandbytes(bnb, device, quant_type):
     for other in (ours.Linear4bit(128, 64), ours.Linear4bit(128, 64).to(device)):
         other.load_state_dict(expected)
         assert torch.equal(copy.deepcopy(other).to(device)(x.to(device)), layer(x.to(device)))
+
+
+@every_quant_type
+def test_params4bit_is_quantized_by_its_first_move(bnb, device, quant_type):
+    dense, options = torch.randn(48, 128), {"blocksize": 128, "quant_type": quant_type}
+    options |= {"compress_statistics": False, "quant_storage": torch.bfloat16}
+    weight, theirs = ours.Params4bit(dense, **options), bnb.nn.Params4bit(dense.clone(), **options).to("cpu")
+    assert weight.to(torch.float16).quant_state is None
+    assert weight.to(device) is weight
+    for each in (
+        copy.copy(weight),
+        copy.deepcopy(weight),
+        pickle.loads(pickle.dumps(weight)),
+        weight.to(torch.half),
+    ):
+        assert (type(each), each.blocksize, each.quant_state) == (ours.Params4bit, 128, weight.quant_state)
+        assert_same_bits(each, theirs)
+        assert_same_bits(each.absmax, theirs.quant_state.absmax)
+    assert weight.quant_state != ours.Params4bit(2 * dense, **options).to(device).quant_state
+    assert {(type(shard), shard.quant_type) for shard in torch.chunk(weight, 2)} == {
+        (type(weight), quant_type)
+    }
+    assert type(weight + 1) is torch.Tensor
+
+
+def test_linear4bit_takes_a_params4bit_and_shows_its_state(device):
+    dense, x = torch.randn(48, 256), torch.randn(1, 256, device=device)
+    codes, state = ours.quantize_4bit(
+        dense.to(device), blocksize=128, compress_statistics=True, quant_type="nf4"
+    )
+    values = ours.dequantize_4bit(codes, state)
+    assert_is_product(ours.gemv_4bit(x, codes.t(), state=state), x, values)
+    for given in (
+        ours.Params4bit(dense, blocksize=128, quant_type="nf4"),
+        ours.Params4bit.from_prequantized(codes, state.as_dict(packed=True), device=device),
+    ):
+        layer = ours.Linear4bit(256, 48, bias=False, device="meta")
+        layer.weight = given
+        weight = pickle.loads(pickle.dumps(layer.to(device))).weight
+        assert_is_product(layer(x), x, values)
+        assert weight.quant_state == state
+        assert torch.equal(weight.data, codes)
+        assert torch.equal(ours.dequantize_4bit(weight, weight.quant_state), values)
+        assert torch.equal(ours.matmul_4bit(x, weight.t(), weight.quant_state), layer(x))
+        for key, value in layer.state_dict().items():
+            assert torch.equal(operator.attrgetter(key)(layer), value)
 
 
 def test_linear4bit_loads_a_known_layer(vectors):

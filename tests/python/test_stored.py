@@ -120,7 +120,12 @@ def test_new_pickles_name_only_public_objects(tmp_path):
     named = names_in_pickle([models, others, nybble.footprint(models[0])])
     assert {name.removeprefix("nybble.") for name in named} == {
         *("Footprint", "NybbleConfig", "PackedWeight", "QuantizedTensor", "pack_like_state_dict"),
-        *("nn.Linear", "nn.GroupedLinear", "compat.bitsandbytes.Linear4bit"),
+        *(
+            "nn.Linear",
+            "nn.GroupedLinear",
+            "compat.bitsandbytes.Linear4bit",
+            "compat.bitsandbytes.Packed4bit",
+        ),
         *("experts.run_routed", "experts.run_llama4"),
         *("integrations.peft.LoraA", "integrations.peft.LoraLinear"),
         *("integrations.transformers.AsStoredConfig", "integrations.transformers.Quantizer"),

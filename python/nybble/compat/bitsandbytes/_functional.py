@@ -1,29 +1,17 @@
-"""bitsandbytes' 4-bit and blockwise functions. Codes and states pass freely between the two libraries."""
+"""The functions, and the state that they pass around."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
 import json
-from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._core.ops import dequantize, linear, quantize
-from .._core.tensors import Device, PackedWeight, QuantizedTensor, pack, unpack
-from ..nn import _PackedModule
-
-__all__ = [
-    "Linear4bit",
-    "QuantState",
-    "dequantize_4bit",
-    "dequantize_blockwise",
-    "matmul_4bit",
-    "quantize_4bit",
-    "quantize_blockwise",
-]
+from ..._core.ops import dequantize, linear, quantize
+from ..._core.tensors import Device, PackedWeight, QuantizedTensor, pack
 
 _NESTED_BLOCK_SIZE = 256
 _PACKED_STATE = "quant_state.bitsandbytes__"
@@ -32,6 +20,8 @@ _PACKED_STATE = "quant_state.bitsandbytes__"
 @dataclasses.dataclass(eq=False)
 class QuantState:
     """What decodes a tensor of codes. If nested, `absmax` holds codes itself, which `state2` decodes."""
+
+    __module__ = "nybble.compat.bitsandbytes"  # Pickles name the class where it will stay.
 
     absmax: Tensor
     shape: Any = None
@@ -45,6 +35,20 @@ class QuantState:
     @property
     def nested(self) -> bool:
         return self.state2 is not None
+
+    def __eq__(self, other: object) -> bool:
+        def same(a: Any, b: Any) -> bool:
+            return torch.equal(a, b) if isinstance(a, Tensor) and isinstance(b, Tensor) else a == b
+
+        return isinstance(other, QuantState) and all(
+            same(x, vars(other)[key]) for key, x in vars(self).items()
+        )
+
+    def __getattr__(self, name: str) -> Tensor:
+        """Some tools follow a state dict's keys as attributes."""
+        if name.startswith("bitsandbytes__") and name.endswith(f"__{self.quant_type}"):
+            return self.as_dict(packed=True)[f"quant_state.{name}"]
+        raise AttributeError(f"a QuantState has no {name!r}")
 
     def to(self, device: Device) -> None:
         """Moves the state in place."""
@@ -113,12 +117,12 @@ def _code_book(format: str) -> Tensor:
     return dequantize(q, torch.float32) + 0.0  # bitsandbytes' table has no negative zero.
 
 
-def _check_quant_type(quant_type: str) -> None:
+def check_quant_type(quant_type: str) -> None:
     if quant_type not in ("nf4", "fp4"):
         raise ValueError(f"`quant_type` is {quant_type!r}; use nf4 or fp4")
 
 
-def _from_4bit(q: QuantizedTensor, dtype: torch.dtype, storage: torch.dtype) -> tuple[Tensor, QuantState]:
+def from_4bit(q: QuantizedTensor, dtype: torch.dtype, storage: torch.dtype) -> tuple[Tensor, QuantState]:
     code = _code_book(q.format).to(q.device, copy=True)
     state = QuantState(q.scales, q.shape, code, q.block_size, q.format, dtype, q.nested_offset)
     if q.nested_scales is not None:
@@ -126,8 +130,8 @@ def _from_4bit(q: QuantizedTensor, dtype: torch.dtype, storage: torch.dtype) -> 
     return q.codes.flatten().view(storage).unsqueeze(1), state
 
 
-def _to_4bit(codes: Tensor, state: QuantState) -> QuantizedTensor:
-    _check_quant_type(state.quant_type)
+def to_4bit(codes: Tensor, state: QuantState) -> QuantizedTensor:
+    check_quant_type(state.quant_type)
     q = QuantizedTensor(
         format=state.quant_type,
         shape=state.shape,
@@ -162,15 +166,15 @@ def quantize_4bit(
     quant_storage: torch.dtype = torch.uint8,
 ) -> tuple[Tensor, QuantState]:
     """Returns the codes, as one column of `quant_storage`, and their state."""
-    _check_quant_type(quant_type)
+    check_quant_type(quant_type)
     q = quantize(A, quant_type, block_size=blocksize, double_quant=compress_statistics)
-    codes, state = _from_4bit(q, A.dtype, quant_storage)
+    codes, state = from_4bit(q, A.dtype, quant_storage)
     state.absmax = _into(absmax, state.absmax)
     return _into(out, codes), state
 
 
 def dequantize_4bit(
-    A: Tensor,
+    A: Tensor | PackedWeight,
     quant_state: QuantState | None = None,
     absmax: Tensor | None = None,
     out: Tensor | None = None,
@@ -178,11 +182,13 @@ def dequantize_4bit(
     quant_type: str = "fp4",
 ) -> Tensor:
     """Codes passed as one row, such as `codes.t()`, give the transposed tensor."""
+    if isinstance(A, PackedWeight):
+        A = A.data
     if quant_state is None:
         if absmax is None or out is None:
             raise ValueError("dequantize_4bit: give `quant_state`, or both `absmax` and `out`")
         quant_state = QuantState(absmax, out.shape, None, blocksize, quant_type, out.dtype)
-    values = dequantize(_to_4bit(A, quant_state), quant_state.dtype, out=out)
+    values = dequantize(to_4bit(A, quant_state), quant_state.dtype, out=out)
     return values.t() if A.shape[0] == 1 else values
 
 
@@ -235,89 +241,30 @@ def dequantize_blockwise(
 
 
 def matmul_4bit(
-    A: Tensor, B: Tensor, quant_state: QuantState, out: Tensor | None = None, bias: Tensor | None = None
+    A: Tensor,
+    B: Tensor | PackedWeight,
+    quant_state: QuantState,
+    out: Tensor | None = None,
+    bias: Tensor | None = None,
 ) -> Tensor:
     """`A @ W.T + bias`, where `B` and `quant_state` hold W as [out, in].
 
     Every call packs the weight, since nothing tells whether it has changed. In a loop, load the codes and
     their state into a `Linear4bit`, which packs them once.
     """
-    return linear(A, pack(_to_4bit(B, quant_state)), bias, out=out)
+    codes = B.data if isinstance(B, PackedWeight) else B
+    return linear(A, pack(to_4bit(codes, quant_state)), bias, out=out)
 
 
-class Linear4bit(_PackedModule, torch.nn.Linear):
-    """Holds a dense weight until it is moved to a device or first called, and a packed one from then on.
-
-    Its state dict is that of bitsandbytes' layer, and it loads dense weights too.
-    """
-
-    def __init__(
-        self,
-        input_features: int,
-        output_features: int,
-        bias: bool = True,
-        compute_dtype: torch.dtype | None = None,
-        compress_statistics: bool = True,
-        quant_type: str = "fp4",
-        quant_storage: torch.dtype = torch.uint8,
-        device: Device | None = None,
-    ) -> None:
-        _check_quant_type(quant_type)
-        torch.nn.Linear.__init__(self, input_features, output_features, bias, device)
-        self.weight.requires_grad_(False)
-        self.compute_dtype = compute_dtype
-        self.compress_statistics = compress_statistics
-        self.quant_type = quant_type
-        self.quant_storage = quant_storage
-
-    def forward(self, x: Tensor) -> Tensor:
-        if self._is_dense():
-            self._replace_weight(pack(self._quantize(self.weight)))
-        return linear(x.to(self.compute_dtype or x.dtype), self.weight, self.bias, out_dtype=x.dtype)
-
-    def reset_parameters(self) -> None:
-        (torch.nn.Linear if self._is_dense() else _PackedModule).reset_parameters(self)
-
-    def extra_repr(self) -> str:
-        return torch.nn.Linear.extra_repr(self)
-
-    def _is_dense(self) -> bool:
-        return isinstance(self.weight, Tensor)
-
-    def _quantize(self, dense: Tensor) -> QuantizedTensor:
-        return quantize(dense.detach(), self.quant_type, double_quant=self.compress_statistics)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        if not self._is_dense():
-            return super()._apply(fn, recurse)
-        dtype, device = self.weight.dtype, self.weight.device
-        torch.nn.Linear._apply(self, fn, recurse)
-        only_cast = self.weight.dtype != dtype and self.weight.device == device
-        if not only_cast and not self.weight.is_meta:
-            self._replace_weight(pack(self._quantize(self.weight)))
-        return self
-
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        if not self._is_dense():
-            codes, state = _from_4bit(unpack(self.weight), self.weight.dtype, self.quant_storage)
-            destination[f"{prefix}weight"] = codes
-            destination.update({f"{prefix}weight.{k}": v for k, v in state.as_dict(packed=True).items()})
-        torch.nn.Linear._save_to_state_dict(self, destination, prefix, keep_vars)
-
-    def _read_weight(
-        self, name: str, state: dict[str, Any], device: torch.device, missing_keys: list[str]
-    ) -> PackedWeight | None:
-        parts = [key for key in state if key.startswith(f"{name}.")]
-        if self._is_dense() and not (parts and name in state):
-            return None  # torch loads it, as for any dense layer.
-        if name not in state:
-            missing_keys.append(name)
-            return None
-        stored = state.pop(name)
-        if self._is_dense():  # Or torch would report its parameter as missing.
-            state[name] = self.weight
-        if parts:
-            q = _to_4bit(stored, QuantState.from_dict({key: state.pop(key) for key in parts}, stored.device))
-        else:
-            q = self._quantize(stored if device.type == "meta" else stored.to(device))
-        return self._pack_checked(name, q, device)
+def gemv_4bit(
+    A: Tensor,
+    B: Tensor | PackedWeight,
+    out: Tensor | None = None,
+    transposed_A: bool = False,
+    transposed_B: bool = False,
+    state: QuantState | None = None,
+) -> Tensor:
+    """`matmul_4bit`, under the name that bitsandbytes has for one token. It too ignores the two flags."""
+    if state is None:
+        raise ValueError("gemv_4bit: give the `state` that quantize_4bit returned")
+    return matmul_4bit(A, B, state, out)
