@@ -16,6 +16,7 @@ from ._lora import merge_lora
 from ._models.footprint import Footprint, footprint
 from ._quantize_model import pack_like_state_dict as pack_like_state_dict  # Pickles of a model name it.
 from ._quantize_model import quantize_model
+from .integrations._hosts import enable
 
 __version__ = _native.version()
 
@@ -29,6 +30,7 @@ __all__ = [
     "QuantizedTensor",
     "concatenate",
     "dequantize",
+    "enable",
     "footprint",
     "gemm",
     "grouped_linear",

@@ -1,17 +1,18 @@
 """Quantizes a model in memory, and tells the libraries that it came from."""
 
-import itertools
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 import torch
 
 from ._models import hosts
-from ._models.choice import choose_groups, with_usual_groups
+from ._models.choice import choose_groups
 from ._models.footprint import footprint
-from ._models.quantize import install, largest_magnitudes, quantize_group
+from ._models.quantize import install, install_shared, largest_magnitudes, quantize_group
+from ._models.recipe import Recipe
 from ._models.slots import find_slots, slot_of
+from ._models.tables import find_tables
 from .integrations._hosts import register_hosts
 from .integrations._optional import prepare_for_adapters
 from .nn import _pop_weight
@@ -24,9 +25,14 @@ def pack_like_state_dict(model: torch.nn.Module, state: dict[str, Any], prefix: 
 
     So a state dict loads even if it was made with another `skip`, or by a release that chose other layers.
     """
-    for name in [name for name, _ in model.named_parameters()]:
+    for name in [name for name, _ in model.named_parameters(remove_duplicate=False)]:
         key = prefix + (name if name.endswith(".weight") else f"{name}.weight")
-        slot = slot_of(model, name) if f"{key}.settings" in state else None
+        is_dense = (
+            name in dict(model.named_parameters(remove_duplicate=False))
+            if f"{key}.settings" in state
+            else False
+        )
+        slot = slot_of(model, name) if is_dense else None
         if slot is not None:
             weight: Any = _pop_weight(key, dict(state))
             install(model, name, slot, weight.to(model.get_parameter(name).device))
@@ -35,7 +41,16 @@ def pack_like_state_dict(model: torch.nn.Module, state: dict[str, Any], prefix: 
 pack_like_state_dict.__module__ = "nybble"  # Pickles name the function where it will stay.
 
 
-def quantize_model(model: Model, format: str, *, skip: str | Iterable[str] = (), **options: Any) -> Model:
+def quantize_model(
+    model: Model,
+    format: str,
+    *,
+    skip: str | Iterable[str] = (),
+    formats: Mapping[str, str] | None = None,
+    embeddings: str | None = None,
+    head: str | None = None,
+    **options: Any,
+) -> Model:
     """Packs the weights of a model's linear layers and experts, in place, and returns the model.
 
     It chooses the layers that `nybble quantize` does. Embeddings, output heads, routers, image and audio
@@ -46,23 +61,28 @@ def quantize_model(model: Model, format: str, *, skip: str | Iterable[str] = (),
         skip: More to leave dense. A pattern, which may hold `*`, matches whole parts of a name: "layers.1"
             matches "model.layers.1.mlp.up_proj", and nothing in layer 10. Layers that engines fuse with a
             skipped one stay dense too.
-        options: Passed to `quantize`. The default `scale_rule` is the format's most accurate one.
+        formats: Other formats for some layers, by pattern, such as {"down_proj": "fp8"}. The last match wins.
+        embeddings: A format for the token embeddings, and for a head that is tied to them.
+        head: Likewise for the output head.
+        options: Passed to `quantize`, for the weights in `format`. The default `scale_rule` is the format's
+            most accurate one.
     """
     if any(hasattr(module, "adapter_layer_names") for module in model.modules()):
         raise ValueError(
             "quantize_model: the model has peft's adapters; merge them first, or add them afterwards"
         )
     patterns = [skip] if isinstance(skip, str) else list(skip)
+    recipe = Recipe(format, patterns, dict(formats or {}), embeddings, head, options)
     register_hosts()
     facts = hosts.describe(model)
-    slots = find_slots(model, facts)
-    options = with_usual_groups(slots, facts, format, options)
-    groups = choose_groups(model, slots, facts, format, patterns, options)
+    slots, tables = find_slots(model, facts), find_tables(model, facts)
+    groups = choose_groups(model, slots, tables, facts, recipe)
+    slots |= {name: table[name] for name, table in tables.items()}
     if not groups:
         raise ValueError(
             "quantize_model: no dense layer is left to quantize; for one layer, use nybble.nn.Linear"
         )
-    for name in itertools.chain(*groups):
+    for name in (name for group in groups for name in group.names):
         if (dtype := slots[name].dtype) not in (torch.float32, torch.float16, torch.bfloat16):
             raise ValueError(f"quantize_model: {name} is {dtype}; use float32, float16 or bfloat16")
         owner = model.get_submodule(name.rpartition(".")[0])
@@ -71,12 +91,16 @@ def quantize_model(model: Model, format: str, *, skip: str | Iterable[str] = (),
                 f"quantize_model: {name} is offloaded; load the model with a NybbleConfig instead"
             )
         largest_magnitudes(name, model.get_parameter(name))  # Refuses NaN before anything has changed.
+    packed: set[str] = set()
     for group in groups:
-        dense = {name: slots[name].orient(model.get_parameter(name)) for name in group}
-        for name, weight in quantize_group(dense, format, options).items():
-            install(model, name, slots[name], weight)
+        if packed.isdisjoint(group.names):  # A table is packed under all of its names at once.
+            dense = {name: slots[name].orient(model.get_parameter(name)) for name in group.names}
+            for name, weight in quantize_group(dense, group.format, group.options).items():
+                sharers = tables.get(name, {name: slots[name]})
+                install_shared(model, sharers, weight)
+                packed.update(sharers)
     model.register_load_state_dict_pre_hook(pack_like_state_dict)
     prepare_for_adapters()
-    hosts.announce(model, format, patterns, options)
+    hosts.announce(model, recipe)
     logging.getLogger("nybble").info("%s", footprint(model))
     return model

@@ -1,6 +1,7 @@
 """Modules over packed weights."""
 
 import copy
+import functools
 import json
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
@@ -11,9 +12,10 @@ from torch import Tensor
 from . import _native
 from ._core.captured import fit_to_graphs
 from ._core.formats import PARTS
-from ._core.ops import grouped_linear, linear, quantize
+from ._core.ops import dequantize, grouped_linear, linear, quantize
 from ._core.requantize import quantize_like
 from ._core.scales import groups_in_order
+from ._core.stored import StoredWeight, as_table, rows_of, store
 from ._core.tensors import (
     Device,
     PackedWeight,
@@ -31,20 +33,23 @@ from ._core.tensors import (
 )
 from ._core.torch_internals import after_load_hooks
 
-__all__ = ["GroupedLinear", "Linear"]
+__all__ = ["Embedding", "GroupedLinear", "Linear", "StoredWeight"]
 
 
 class _PackedModule(torch.nn.Module):
     """A frozen `weight` and an ordinary `bias`.
 
     The weight is neither a parameter nor a buffer. Tools cast, broadcast, shard and move those byte by byte,
-    and packed bytes mean nothing without their layout or on another kind of device.
+    and packed bytes mean nothing without their layout or on another kind of device. It is a
+    PackedWeight, except in an embedding or an offloaded layer, which hold a StoredWeight.
     """
 
     weight: Any
     bias: Any
 
-    def _hold(self, weight: PackedWeight, bias: Tensor | None, dtype: torch.dtype | None) -> None:
+    def _hold(
+        self, weight: PackedWeight | StoredWeight, bias: Tensor | None, dtype: torch.dtype | None
+    ) -> None:
         torch.nn.Module.__init__(self)
         self.out_features, self.in_features = weight.shape[-2:]
         self.weight = weight
@@ -67,11 +72,13 @@ class _PackedModule(torch.nn.Module):
         """Even a shallow copy has its own weight and bias, so that loading one leaves the other alone."""
         other = object.__new__(type(self))
         other.__setstate__(self.__getstate__() | {"_parameters": copy.deepcopy(self._parameters)})
+        if isinstance(self.weight, StoredWeight):
+            other.weight = copy.deepcopy(self.weight)
         return other
 
     def reset_parameters(self) -> None:
         """Draws the weight and the bias as `torch.nn.Linear` does."""
-        like = self.weight._outline
+        like = self._outline()
         dense, bias = _initial_values(
             like.shape, self.bias is not None, self.weight.device, self.weight.dtype
         )
@@ -84,19 +91,32 @@ class _PackedModule(torch.nn.Module):
         return f"shape={list(self.weight.shape)}, format={self.weight.format}, bias={self.bias is not None}"
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        # `fn` does not say what it does, so try it. A cast changes no scale.
-        probe = fn(torch.empty(0, dtype=self.weight.dtype, device=self.weight.device))
-        if self.weight.device.type == "meta" and not probe.is_meta:  # `to_empty`
-            zeros = map_parts(unpack(self.weight), lambda part: torch.zeros_like(part, device=probe.device))
-            if zeros.group_index is not None:
-                zeros.group_index = groups_in_order(zeros, probe.device)
-            self.weight = pack(zeros)
-        self.weight = self.weight.to(probe.device)
-        self.weight.dtype = probe.dtype
+        if not isinstance(self.weight, Tensor):
+            # `fn` does not say what it does, so try it. A cast changes no scale.
+            probe = fn(torch.empty(0, dtype=self.weight.dtype, device=self.weight.device))
+            if self.weight.device.type == "meta" and not probe.is_meta:  # `to_empty`
+                zeros = map_parts(self._outline(), lambda part: torch.zeros_like(part, device=probe.device))
+                if zeros.group_index is not None:
+                    zeros.group_index = groups_in_order(zeros, probe.device)
+                self._replace_weight(pack(zeros))
+            if probe.device != self.weight.device:
+                self._move_weight(probe.device)
+            self.weight.dtype = probe.dtype
         super()._apply(fn, recurse)
         return self
 
+    def _move_weight(self, device: torch.device) -> None:
+        self.weight = packed_on(self.weight, device)
+
+    def _outline(self) -> QuantizedTensor:
+        """The weight's settings, and the shapes and types of its parts."""
+        return self.weight._outline if isinstance(self.weight, PackedWeight) else unpack(self.weight)
+
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        if isinstance(self.weight, Tensor):  # An outline.
+            destination[f"{prefix}weight"] = self.weight
+            super()._save_to_state_dict(destination, prefix, keep_vars)
+            return
         q = unpack(self.weight)
         # The parts are copies. On a GPU they would double the model's memory.
         for name, part in parts_of(q if q.codes.is_meta else q.to("cpu")).items():
@@ -144,7 +164,7 @@ class _PackedModule(torch.nn.Module):
         """Takes the weight's entries out of `state`, and packs them for `device`. The layer is unchanged."""
         q = _pop_weight(name, state)
         if q is None:
-            missing_keys += [f"{name}.{key}" for key in (*parts_of(self.weight._outline), "settings")]
+            missing_keys += [f"{name}.{key}" for key in (*parts_of(self._outline()), "settings")]
             return None
         return self._pack_checked(name, q, device)
 
@@ -157,6 +177,9 @@ class _PackedModule(torch.nn.Module):
         return packed_on(q, None if device.type == "meta" else device)
 
     def _replace_weight(self, weight: PackedWeight, in_place: bool = True) -> None:
+        if isinstance(self.weight, StoredWeight):
+            (self.weight.overwrite if in_place else self.weight.become)(unpack(weight))
+            return
         weight.dtype = self.weight.dtype
         if in_place and isinstance(self.weight, PackedWeight):
             weight = overwrite(self.weight, weight)
@@ -170,9 +193,7 @@ def _pop_weight(name: str, state: dict[str, Any]) -> QuantizedTensor | None:
     whole = state.pop(name, None)
     if whole is None and not found:
         return None
-    if isinstance(whole, QuantizedTensor):
-        return whole
-    if isinstance(whole, PackedWeight):
+    if isinstance(whole, QuantizedTensor | PackedWeight):
         return unpack(whole)
     if whole is not None:
         raise ValueError(f"`{name}` is not quantized; load it before calling quantize_model")
@@ -234,8 +255,14 @@ class _Layer(_PackedModule):
             raise ValueError(
                 f"{cls.__name__}: `weight` has shape {list(packed.shape)}; give it {cls._AXES} axes"
             )
+        return cls._holding(packed, bias, dtype)
+
+    @classmethod
+    def _holding(
+        cls, weight: PackedWeight | StoredWeight, bias: Tensor | None, dtype: torch.dtype | None
+    ) -> Self:
         module = cls.__new__(cls)
-        module._hold(packed, bias, dtype)
+        module._hold(weight, bias, dtype)
         return module
 
 
@@ -297,3 +324,76 @@ class GroupedLinear(_Layer):
     def forward(self, input: Tensor, offsets: Tensor) -> Tensor:
         """The rows of `input` are sorted by expert, and `offsets` holds their cumulative ends."""
         return grouped_linear(input, self.weight, offsets, self.bias)
+
+
+class Embedding(_PackedModule, torch.nn.Embedding):
+    """`torch.nn.Embedding` with a frozen, quantized table. It decodes only the rows that it is asked for.
+
+    Attributes:
+        weight: A StoredWeight, [num_embeddings, embedding_dim].
+    """
+
+    dense_class: ClassVar[type] = torch.nn.Embedding
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        device: Device | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        format: str = "nvfp4",
+        **options: Any,
+    ) -> None:
+        dense = torch.randn(num_embeddings, embedding_dim, device=device, dtype=dtype)
+        self._hold_table(quantize(dense, format, **options), dense.dtype)
+
+    @classmethod
+    def from_weight(cls, weight: QuantizedTensor | PackedWeight, *, dtype: torch.dtype | None = None) -> Self:
+        """A layer with a copy of `weight`, on its device. It returns `dtype`, by default bfloat16."""
+        if len(weight.shape) != 2:
+            raise ValueError(f"Embedding: `weight` has shape {list(weight.shape)}; give it 2 axes")
+        module = cls.__new__(cls)
+        module._hold_table(unpack(weight), dtype or torch.bfloat16)
+        return module
+
+    def _hold_table(self, q: QuantizedTensor, dtype: torch.dtype) -> None:
+        rows, length = q.shape
+        torch.nn.Embedding.__init__(self, rows, length, _weight=torch.empty(rows, length, device="meta"))
+        del self.weight
+        self.weight, self.bias = store(as_table(q)), None
+        self.weight.dtype = dtype
+
+    def reset_parameters(self) -> None:
+        dense = torch.randn(tuple(self.weight.shape), device=self.weight.device, dtype=self.weight.dtype)
+        if self.padding_idx is not None:
+            dense[self.padding_idx] = 0
+        self.weight.overwrite(quantize_like(dense, self._outline()))
+
+    def forward(self, input: Tensor) -> Tensor:
+        # If the table is offloaded, only these rows travel.
+        rows = rows_of(self.weight, input.flatten().to(self.weight.device)).to(input.device)
+        return dequantize(rows, self.weight.dtype).view(*input.shape, self.embedding_dim)
+
+    def _move_weight(self, device: torch.device) -> None:
+        self.weight.become(self.weight.to(device))
+
+    def _pack_checked(self, name: str, q: QuantizedTensor, device: torch.device) -> PackedWeight:
+        _native.check("load_state_dict", name, q)
+        return super()._pack_checked(name, as_table(q), device)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return new_embedding, (self.dense_class,), self.__getstate__()
+
+
+@functools.cache
+def embedding_class(dense: type) -> type:
+    """The packed twin of a kind of `torch.nn.Embedding`. Whatever that adds, such as a scale, stays."""
+    if dense is torch.nn.Embedding:
+        return Embedding
+    return type(dense.__name__, (dense, Embedding), {"dense_class": dense, "__module__": __name__})
+
+
+def new_embedding(dense: type) -> Any:
+    """Pickles of an embedding name this function, since its class may have no name to import."""
+    return object.__new__(embedding_class(dense))

@@ -5,6 +5,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+import nybble
 from nybble import _testing
 
 settings.register_profile(
@@ -56,12 +57,33 @@ def releases():
     return folders
 
 
-@pytest.fixture(scope="session")
-def smollm():
-    """The folder of a small real model."""
+def _download(name):
     hub = pytest.importorskip("huggingface_hub")
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     try:
         return Path(hub.snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
     except OSError as error:
         pytest.skip(f"{name} cannot be had: {error}")
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    """The folder of a small real model."""
+    return _download("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+@pytest.fixture(scope="session")
+def minilm():
+    return _download("sentence-transformers/all-MiniLM-L6-v2")
+
+
+@pytest.fixture(scope="session")
+def flan_t5():
+    return _download("google/flan-t5-small")
+
+
+@pytest.fixture
+def enabled(monkeypatch):
+    """`nybble.enable()`, for one test."""
+    pytest.importorskip("transformers")
+    monkeypatch.setattr("nybble.integrations._hosts._is_enabled", False)
+    nybble.enable()

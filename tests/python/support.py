@@ -125,8 +125,8 @@ def dense_twin(original, packed):
     """A copy of `original` that holds the values of the weights of `packed`."""
     twin = copy.deepcopy(original).to(next(packed.parameters()).device)
     for path, module in packed.named_modules():
-        if isinstance(module, nybble.nn.Linear | nybble.nn.GroupedLinear):
-            name = f"{path}.weight" if isinstance(module, nybble.nn.Linear) else path
+        if isinstance(module, nybble.nn.Linear | nybble.nn.GroupedLinear | nybble.nn.Embedding):
+            name = path if isinstance(module, nybble.nn.GroupedLinear) else f"{path}.weight"
             owner = twin.get_submodule(name.rpartition(".")[0])
             values = nybble.dequantize(module.weight, torch.float32)
             transposed = getattr(

@@ -83,11 +83,13 @@ def test_w4a4_in_compressed_tensors_says_so_once_and_leaves_activations_alone(tm
     assert torch.equal(actual, expected)
 
 
+@pytest.mark.filterwarnings("ignore:.*calibrated")
 def test_transformers_alone_does_not_misread_a_foreign_checkpoint(vectors):
-    with pytest.raises(ValueError, match=r"nybble\.from_pretrained"):
-        AutoModel.from_pretrained(
-            vectors / "checkpoints/llama-modelopt-fp8", quantization_config=nybble.NybbleConfig()
-        )
+    folder = vectors / "checkpoints/llama-modelopt-fp8"
+    model = AutoModel.from_pretrained(folder, quantization_config=nybble.NybbleConfig())
+    assert_same_layers(model, nybble.from_pretrained(folder))
+    with pytest.raises(ValueError, match="is already fp8"):
+        AutoModel.from_pretrained(folder, quantization_config=nybble.NybbleConfig("nvfp4"))
 
 
 def test_load_gives_views_that_leave_the_file_alone(tmp_path):

@@ -107,7 +107,7 @@ def test_an_autogptq_folder(tmp_path):
     add_files(old, {"quantize_config.json": {"bits": 4, "group_size": 64, "desc_act": False}})
     assert_near(logits(nybble.from_pretrained(old)), logits(nybble.from_pretrained(dense)))
     with pytest.raises(ValueError, match="already int4"):
-        nybble.from_pretrained(old, quantization_config=nybble.NybbleConfig())
+        nybble.from_pretrained(old, quantization_config=nybble.NybbleConfig("nvfp4"))
 
 
 @pytest.mark.parametrize("options", [{}, {"symmetric": False, "block_size": 32}], ids=str)

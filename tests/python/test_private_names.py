@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import runpy
 from pathlib import Path
 
 import pytest
@@ -50,7 +51,7 @@ def private_paths(nodes, library):
     """Such as `torch._C.x`, however its first part was imported."""
     imported = {}
     for node in nodes:
-        if isinstance(node, ast.Import | ast.ImportFrom):
+        if isinstance(node, ast.Import) or (isinstance(node, ast.ImportFrom) and not node.level):
             for alias in node.names:
                 path = alias.name if isinstance(node, ast.Import) else f"{node.module}.{alias.name}"
                 if path.split(".")[0] == library:
@@ -106,6 +107,7 @@ def test_the_members_of_transformers_classes_are_listed(tmp_path):
         assert [name for name in names if not hasattr(owner, name)] == []
     theirs = {name for owner in owners.values() for name in dir(owner)}
     theirs -= {*dir(torch.nn.Linear(1, 1)), *dir(torch.nn.Parameter())}
+    theirs.remove("_dequantize")  # Only diffusers' quantizer overrides it.
     assert private_members_used() & theirs == {name for names in owners for name in names}
     assert not any(private_paths(nodes, "transformers") for nodes in SOURCES.values())
 
@@ -116,9 +118,33 @@ def test_the_members_of_transformers_classes_are_listed(tmp_path):
     assert all(f'"{name}"' in adapters for name in internals.ADAPTER_OPTIONS)
 
 
+def diffusers_lists():
+    """Without importing the package, which needs diffusers."""
+    names = runpy.run_path(str(PACKAGE / "integrations/diffusers/_internals.py"))
+    return {key: value for key, value in names.items() if key.isupper()}
+
+
+def test_the_members_of_diffusers_classes_exist():
+    diffusers = pytest.importorskip("diffusers")
+    from diffusers.hooks import group_offloading
+
+    owners = {
+        "MODEL_MEMBERS": diffusers.FluxTransformer2DModel(
+            num_layers=0, num_single_layers=0, attention_head_dim=2
+        ),
+        "QUANTIZER_MEMBERS": diffusers.quantizers.DiffusersQuantizer,
+        "GROUP_OFFLOADING_MEMBERS": group_offloading,
+        "FLUX_LORA_MEMBERS": diffusers.FluxPipeline,
+    }
+    for key, names in diffusers_lists().items():
+        assert [name for name in names if not hasattr(owners[key], name)] == []
+    assert not any(private_paths(nodes, "diffusers") for nodes in SOURCES.values())
+
+
 def test_every_private_name_is_nybbles_own_or_is_listed():
     internals = pytest.importorskip("nybble.integrations.transformers._internals")
     lists = [names for key, names in vars(internals).items() if key.isupper()]
+    lists += diffusers_lists().values()
     listed = {name for names in (*lists, torch_internals.MODULE_MEMBERS) for name in names}
     listed.add("_prepare_weights")  # vLLM's. Its table needs vLLM, so tests/vllm checks that.
     assert private_members_used() - names_defined() - listed == set()

@@ -1,6 +1,8 @@
 """Reads checkpoints."""
 
+import collections
 import os
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -61,10 +63,39 @@ def load(path: str | os.PathLike[str], *, mmap: bool = False) -> dict[str, Tenso
     still leaves its file alone, but the files must not change while the values are in use. A layer in
     another layout than nybble's, as in GPTQ and AWQ, has memory of its own from then on.
     """
-    values: dict[str, Any] = _native.load(path, mmap)
+    return _with_layers(_native.load(path, mmap), mmap)
+
+
+def load_mapped(path: str | os.PathLike[str]) -> tuple[dict[str, Any], Callable[[], None]]:
+    """As `load` with `mmap`. The function takes the pages that have been touched out of memory again."""
+    values, release = _native.load_mapped(path)
+    return _with_layers(values, True), release
+
+
+def _with_layers(values: dict[str, Any], mmap: bool) -> dict[str, Any]:
     for name, value in values.items():  # In place, so that each stored layer is freed as it is repacked.
         if isinstance(value, dict):
             values[name] = QuantizedTensor(**value)
         elif isinstance(value, tuple):
             values[name] = DeferredTensor(*value) if mmap else read(DeferredTensor(*value))
     return values
+
+
+def main_format(checkpoint: dict[str, Any]) -> str | None:
+    """That of the most layers. None if the checkpoint is not quantized."""
+    formats = collections.Counter(q.format for q in checkpoint.values() if isinstance(q, QuantizedTensor))
+    return formats.most_common(1)[0][0] if formats else None
+
+
+def without_input_scales(checkpoint: dict[str, Any], source: str) -> dict[str, Any]:
+    """For a model, which has no place for them."""
+    layers = {name: value for name, value in checkpoint.items() if isinstance(value, QuantizedTensor)}
+    input_scales = checkpoint.keys() & {
+        part for name, q in layers.items() for part in _native.input_names(name, q.global_scale_divides)
+    }
+    if input_scales:
+        warnings.warn(
+            f"{source} was calibrated to quantize activations too; nybble leaves them in the model's type",
+            stacklevel=2,
+        )
+    return {name: value for name, value in checkpoint.items() if name not in input_scales}

@@ -10,12 +10,14 @@ from .. import _native
 from . import library
 from .captured import note_use
 from .formats import FORMATS, PARTS
+from .stored import StoredWeight
 from .tensors import (
     TORCH_FUNCTIONS,
     BlockSize,
     PackedWeight,
     QuantizedTensor,
     check_type,
+    packed_on,
     parts_of,
     rows_and_columns,
     settings_of,
@@ -228,8 +230,10 @@ def dequantize(
     return _written(result, out)
 
 
-def unpack(w: PackedWeight) -> QuantizedTensor:
+def unpack(w: PackedWeight | StoredWeight) -> QuantizedTensor:
     """Returns exactly what `pack` was given, on the same device."""
+    if isinstance(w, StoredWeight):
+        return unpack_eagerly(w)
     check_type("unpack", "w", w, PackedWeight, "pass a PackedWeight")
     if _is_direct(w._storage):
         return unpack_eagerly(w)
@@ -247,14 +251,15 @@ def _autocast(x: Tensor) -> Tensor:
 def _multiply(
     operation: str,
     x: Tensor | QuantizedTensor,
-    w: PackedWeight,
+    w: PackedWeight | StoredWeight,
     offsets: Tensor | None,
     bias: Tensor | None,
     out: Tensor | None,
     out_dtype: torch.dtype | None,
 ) -> Tensor:
     if not isinstance(w, PackedWeight):
-        check_type(operation, "w", w, PackedWeight, "pass nybble.pack(q), made once for each weight")
+        check_type(operation, "w", w, StoredWeight, "pass nybble.pack(q), made once for each weight")
+        w = packed_on(w, x.device)  # An offloaded layer's weight, for this call alone.
     result: Any
     if isinstance(x, Tensor):
         if is_any_autocast_enabled():

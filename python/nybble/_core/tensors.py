@@ -346,7 +346,9 @@ def unpacked(native: _native.PackedWeight, outline: QuantizedTensor) -> Quantize
     return q
 
 
-def unpack(w: PackedWeight) -> QuantizedTensor:
+def unpack(w: PackedWeight | QuantizedTensor) -> QuantizedTensor:
+    if isinstance(w, QuantizedTensor):  # A layer's StoredWeight.
+        return from_settings(settings_of(w), parts_of(w))
     if w._native is None:
         return map_parts(w._outline, torch.empty_like)
     return unpacked(w._native, w._outline)

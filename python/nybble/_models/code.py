@@ -51,6 +51,16 @@ def _adds_nothing(kind: type) -> bool:
     )
 
 
+def only_looks_up(layer: torch.nn.Embedding) -> bool:
+    """Whether an embedding leaves its weight's values to the `forward` of `torch.nn.Embedding`."""
+    own = [kind for kind in type(layer).__mro__ if kind not in torch.nn.Embedding.__mro__]
+    statements = [each for kind in own for each in _parse(vars(kind).get("forward"))]
+    attributes = [node for each in statements for node in ast.walk(each) if isinstance(node, ast.Attribute)]
+    described = [node.value for node in attributes if node.attr in _PACKED_ATTRIBUTES]
+    reads_weight = any(node.attr == "weight" and node not in described for node in attributes)
+    return layer.max_norm is None and not hasattr(layer, "bias") and not reads_weight
+
+
 @functools.lru_cache(maxsize=1024)
 def weights_read_by(kind: type) -> frozenset[str]:
     """The weights of its submodules, such as "proj.weight", whose values every `forward` of `kind` needs.

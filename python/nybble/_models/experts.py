@@ -1,7 +1,10 @@
 """Puts packed stacks into transformers' modules of experts, whose weights are parameters of three axes."""
 
 import functools
+import types
 from typing import Any
+
+import torch
 
 from ..experts import run_llama4, run_routed
 from ..nn import GroupedLinear
@@ -41,3 +44,14 @@ def install(experts: Any, name: str, stack: GroupedLinear) -> None:
     # Where accelerate has wrapped `forward`, its wrapper stays, and calls `_old_forward`.
     method = "_old_forward" if hasattr(experts, "_old_forward") else "forward"
     setattr(experts, method, functools.partial(run_llama4 if _is_llama4(experts) else run_routed, experts))
+
+
+def restore(experts: Any, name: str, values: torch.Tensor) -> None:
+    """Undoes `install`. `values` are [experts, out, in]."""
+    delattr(experts, name)
+    is_transposed = transposed_by_name(experts)[name]
+    setattr(experts, name, torch.nn.Parameter(values.mT.contiguous() if is_transposed else values))
+    if hasattr(experts, "_old_forward"):
+        experts._old_forward = types.MethodType(type(experts).forward, experts)
+    else:
+        vars(experts).pop("forward", None)

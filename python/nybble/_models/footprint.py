@@ -2,17 +2,19 @@
 
 import collections
 import dataclasses
+from typing import Any
 
 import torch
 
-from .._core.tensors import PackedWeight
 from ..nn import _PackedModule
 
 
-def packed_weights(model: torch.nn.Module, remove_duplicate: bool = True) -> dict[str, PackedWeight]:
+def packed_weights(model: torch.nn.Module, remove_duplicate: bool = True) -> dict[str, Any]:
     """By the path of the module that holds each. A module that is used twice has two paths."""
     modules = model.named_modules(remove_duplicate=remove_duplicate)
-    return {path: module.weight for path, module in modules if isinstance(module, _PackedModule)}
+    weights = {path: module.weight for path, module in modules if isinstance(module, _PackedModule)}
+    first = {id(weight): path for path, weight in reversed(weights.items())}  # Embeddings may share one.
+    return {path: w for path, w in weights.items() if not remove_duplicate or first[id(w)] == path}
 
 
 @dataclasses.dataclass(frozen=True)

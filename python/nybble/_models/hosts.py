@@ -2,9 +2,11 @@
 
 import dataclasses
 from collections.abc import Collection
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
+
+from .recipe import Recipe
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,18 +17,22 @@ class Facts:
         model_type: Such as "llama".
         config: The text of its config.json.
         dense: The names of the parameters that the library needs dense.
+        embedding: The name of the token embeddings' weight, if there is one.
+        head: Likewise of the output head's.
     """
 
     model_type: str
     config: str
     dense: Collection[str]
+    embedding: str = ""
+    head: str = ""
 
 
 class Host(Protocol):
     def describe(self, model: torch.nn.Module) -> Facts | None:
         """None if the model is not this library's."""
 
-    def adopt(self, model: torch.nn.Module, format: str, skip: list[str], options: dict[str, Any]) -> None:
+    def adopt(self, model: torch.nn.Module, recipe: Recipe) -> None:
         """Told of every model that `quantize_model` has changed, and of the arguments."""
 
 
@@ -42,6 +48,6 @@ def describe(model: torch.nn.Module) -> Facts | None:
     return next(filter(None, (host.describe(model) for host in _hosts)), None)
 
 
-def announce(model: torch.nn.Module, format: str, skip: list[str], options: dict[str, Any]) -> None:
+def announce(model: torch.nn.Module, recipe: Recipe) -> None:
     for host in _hosts:
-        host.adopt(model, format, skip, options)
+        host.adopt(model, recipe)

@@ -10,11 +10,13 @@ from torch import Tensor
 from .. import _native
 from .._core.formats import FORMATS
 from .._core.ops import quantize
-from .._core.tensors import QuantizedTensor
+from .._core.stored import StoredWeight, as_table, store
+from .._core.tensors import QuantizedTensor, pack, unpack
 from .._core.torch_internals import carry_hooks
-from ..nn import GroupedLinear, Linear
+from ..nn import Embedding, GroupedLinear, Linear
 from . import experts
 from .slots import Slot
+from .tables import pack_embedding
 
 
 def largest_magnitudes(name: str, weight: Tensor) -> list[float]:
@@ -66,19 +68,39 @@ def take_over(old: Any, new: Any) -> None:
 
 
 def install(model: torch.nn.Module, name: str, slot: Slot, weight: QuantizedTensor) -> list[torch.nn.Module]:
-    """Replaces the parameter `name`. Returns the modules that now hold the weight."""
+    """Replaces the parameter `name`. Returns the modules that now hold the weight, the innermost last.
+
+    A StoredWeight is held as it is, and any other is copied.
+    """
     if tuple(weight.shape) != slot.shape:
         raise ValueError(f"{name} has shape {list(weight.shape)}, but the model needs {list(slot.shape)}")
     path, _, key = name.rpartition(".")
     old: Any = model.get_submodule(path)
+    if isinstance(weight, StoredWeight):
+        held: Any = weight
+    else:
+        held = store(as_table(weight)) if slot.looks_up_rows else pack(weight)
+    held.dtype = slot.dtype
+    if slot.looks_up_rows:
+        if not isinstance(old, Embedding):  # One module may have several names.
+            pack_embedding(old, held)
+        return [old]
     if key == "weight":
-        layer = Linear.from_weight(weight, old.bias, dtype=slot.dtype).train(old.training)
+        layer = Linear._holding(held, old.bias, slot.dtype).train(old.training)
         take_over(old, layer)
         model.set_submodule(path, layer)
         return [layer]
-    stack = GroupedLinear.from_weight(weight, dtype=slot.dtype).train(old.training)
+    stack = GroupedLinear._holding(held, None, slot.dtype).train(old.training)
     experts.install(old, key, stack)
     return [old, stack]
+
+
+def install_shared(model: torch.nn.Module, slots: dict[str, Slot], weight: QuantizedTensor) -> None:
+    """Under each of a weight's names. Embeddings share one copy, and a head has its own, which is packed."""
+    table = store(as_table(weight)) if any(slot.looks_up_rows for slot in slots.values()) else None
+    for name, slot in slots.items():
+        plain = weight if table is None else unpack(table)
+        install(model, name, slot, table if slot.looks_up_rows and table is not None else plain)
 
 
 def check_experts(model: torch.nn.Module, packed: Iterable[str]) -> None:

@@ -20,6 +20,7 @@ class Slot:
     transposed: bool  # Whether the model holds it as [..., in, out].
     shape: tuple[int, ...]  # [..., out, in]
     dtype: torch.dtype
+    looks_up_rows: bool = False  # As an embedding does.
 
     def orient(self, weight: Tensor) -> Tensor:
         return weight.mT if self.transposed else weight
@@ -31,17 +32,23 @@ def _transposed_by_name(module: Any) -> dict[str, bool]:
     if isinstance(module, torch.nn.Linear):
         is_plain = type(module) is torch.nn.Linear or code.only_multiplies(module)
         return {"weight": False} if is_plain else {}
+    if isinstance(module, torch.nn.Embedding):
+        return {"weight": False} if code.only_looks_up(module) else {}
     if (type(module).__module__, type(module).__name__) == ("transformers.pytorch_utils", "Conv1D"):
         return {"weight": True}
     return experts.transposed_by_name(module)
 
 
-def _needed_dense(model: torch.nn.Module) -> set[str]:
-    """The parameters that two modules share, and those whose values a module's code reads."""
+def _shared(model: torch.nn.Module) -> set[str]:
     parameters = list(model.named_parameters(remove_duplicate=False))
     uses = collections.Counter(id(value) for _, value in parameters)
     tied = getattr(model, "all_tied_weights_keys", {})  # While a model is loading, they are still apart.
-    names = {*tied, *tied.values(), *(name for name, value in parameters if uses[id(value)] > 1)}
+    return {*tied, *tied.values(), *(name for name, value in parameters if uses[id(value)] > 1)}
+
+
+def read_by_code(model: torch.nn.Module) -> set[str]:
+    """The parameters whose values a module's code reads."""
+    names: set[str] = set()
     for path, module in model.named_modules():
         kind: type = type(module)
         if any(True for _ in module.children()):
@@ -59,20 +66,23 @@ def slot_of(model: torch.nn.Module, name: str) -> Slot | None:
     value = model.get_parameter(name)
     if not path or value.ndim != (2 if key == "weight" else 3):
         return None
-    transposed = _transposed_by_name(model.get_submodule(path)).get(key)
+    module = model.get_submodule(path)
+    transposed = _transposed_by_name(module).get(key)
     if transposed is None:
         return None
-    return Slot(transposed, tuple((value.mT if transposed else value).shape), value.dtype)
+    shape = tuple((value.mT if transposed else value).shape)
+    return Slot(transposed, shape, value.dtype, looks_up_rows=isinstance(module, torch.nn.Embedding))
 
 
 def find_slots(model: torch.nn.Module, facts: Facts | None) -> dict[str, Slot]:
-    """By name, the parameters that the whole model can run packed."""
-    dense = _needed_dense(model)
+    """By name, the linear layers and experts that the whole model can run packed."""
+    dense = _shared(model) | read_by_code(model)
     patterns = _native.read_directly(facts.config) if facts else []
     return {
         name: slot
         for name, _ in model.named_parameters()
         if (slot := slot_of(model, name)) is not None
+        and not slot.looks_up_rows
         and name not in dense
         and not any(_native.matches(pattern, name) for pattern in patterns)
     }

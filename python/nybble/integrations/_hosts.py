@@ -1,11 +1,41 @@
-"""Installs the integrations of the libraries that a model may have been built with."""
+"""Installs the integrations of the libraries that models come from."""
 
+import importlib
+import importlib.util
 import sys
+
+_is_enabled = False
+
+
+def _is_installed(library: str) -> bool:
+    return importlib.util.find_spec(library) is not None
+
+
+def _install(library: str) -> None:
+    importlib.import_module(f"{__package__}.{library}").install()
 
 
 def register_hosts() -> None:
     """Call this before looking at a model. A library that has built one is already imported."""
-    if sys.modules.get("transformers.modeling_utils") is not None:
-        from . import transformers
+    has_diffusers = sys.modules.get("diffusers") is not None and _is_installed("transformers")
+    if has_diffusers or sys.modules.get("transformers.modeling_utils") is not None:
+        _install("transformers")
+    if has_diffusers:  # Its integration rests on that of transformers.
+        _install("diffusers")
 
-        transformers.install()
+
+def enable() -> None:
+    """From now on, the loaders of transformers and diffusers run every dialect that `load` reads, packed.
+
+    So does whatever calls them, such as `pipeline`, peft, TRL, lm-eval and sentence-transformers. Any other
+    checkpoint loads as it did before.
+    """
+    global _is_enabled
+    _install("transformers")
+    if _is_installed("diffusers"):
+        _install("diffusers")
+    _is_enabled = True
+
+
+def is_enabled() -> bool:
+    return _is_enabled

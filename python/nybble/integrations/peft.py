@@ -20,7 +20,8 @@ from .._core.ops import dequantize
 from .._core.torch_internals import carry_hooks
 from .._lora import dense_layer
 from .._models.experts import STACKS
-from ..nn import GroupedLinear, Linear
+from .._models.tables import unpack_embedding
+from ..nn import Embedding, GroupedLinear, Linear
 
 __all__ = ["LoraA", "LoraLinear", "install"]
 
@@ -146,6 +147,9 @@ def _thaw_copies(model: torch.nn.Module, adapter_name: str, trains: bool) -> Non
                 dense.weight.requires_grad_(trains and adapter_name in wrapper.active_adapters)
                 carry_hooks(layer, dense)
                 copies.set_submodule(path, dense.train(layer.training))
+            elif isinstance(layer, Embedding):
+                unpack_embedding(layer, torch.nn.Parameter(dequantize(layer.weight, layer.weight.dtype)))
+                layer.requires_grad_(trains and adapter_name in wrapper.active_adapters)
 
 
 def _leave_out_experts(config: Any, model: torch.nn.Module, stacks: _Stacks) -> None:

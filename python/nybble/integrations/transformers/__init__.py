@@ -1,6 +1,8 @@
 """Loading and saving transformers' models. Pickles of such a model name the classes here."""
 
+from ._config import AsStoredConfig, NybbleConfig
 from ._loading import from_pretrained
-from ._quantizer import AsStoredConfig, NybbleConfig, Quantizer, install
+from ._patches import install
+from ._quantizer import Quantizer
 
 __all__ = ["AsStoredConfig", "NybbleConfig", "Quantizer", "from_pretrained", "install"]

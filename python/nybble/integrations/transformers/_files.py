@@ -92,12 +92,24 @@ def is_qweight_config(path: Path) -> bool:
         return False
 
 
-def declares_quantization(folder: Path) -> bool:
+def declared_quantization(folder: Path) -> dict[str, Any] | None:
+    """The `quantization_config` in config.json. Empty if only an older file declares one; else None."""
     config = read_json(folder / "config.json")
-    parts = (config, config.get("text_config"))
-    in_config = any(isinstance(part, dict) and part.get("quantization_config") for part in parts)
+    for part in (config, config.get("text_config")):
+        if isinstance(part, dict) and part.get("quantization_config"):
+            return part["quantization_config"]
     in_older_file = any(is_qweight_config(folder / name) for name in QWEIGHT_CONFIGS)
-    return in_config or in_older_file or (folder / "hf_quant_config.json").is_file()
+    return {} if in_older_file or (folder / "hf_quant_config.json").is_file() else None
+
+
+def has_codes(folder: Path) -> bool:
+    """Whether the weights are quantized, whatever the configs say."""
+    single, index = (folder / name for name in weight_file_names(None))
+    try:
+        tensors = unmapped_tensors([str(path) for path in weight_files(single if single.exists() else index)])
+    except (OSError, safetensors.SafetensorError):  # The loader says what is wrong.
+        return False
+    return any(holds_codes(name, tensor) for name, tensor in (tensors or {}).items())
 
 
 @dataclasses.dataclass
@@ -122,6 +134,16 @@ class Source:
             folder = Path(huggingface_hub.snapshot_download(self.name, allow_patterns=wanted, **self.hub))
         return folder / self.subfolder
 
+    def base_of_adapter(self, folder: Path) -> "Source | None":
+        """The model that an adapter in `folder` names. None unless the adapter lies there alone."""
+        adapter = read_json(folder / "adapter_config.json")
+        if not adapter or (folder / "config.json").exists():
+            return None
+        if not (base := adapter.get("base_model_name_or_path")):
+            raise ValueError(f"from_pretrained: {self.name} is an adapter that does not name its model")
+        # The revision and the subfolder are the adapter's.
+        return Source(base, "", {name: value for name, value in self.hub.items() if name != "revision"})
+
     def find_weights(self, folder: Path, variant: str | None) -> Path | None:
         """The safetensors file or index to load, with its shards downloaded. `folder` has the JSON files."""
         named = read_json(folder / "config.json").get("transformers_weights")
@@ -133,7 +155,7 @@ class Source:
                     return self.fetch(name, *_shards(folder / name)) / name
             elif name.endswith(".safetensors") and (path := self.fetch(name) / name).is_file():
                 return path
-        if not (named or variant) and declares_quantization(folder):
+        if not (named or variant) and declared_quantization(folder) is not None:
             self.fetch("*.safetensors")  # AutoGPTQ named the file after its settings.
         others = [path for path in folder.glob("*.safetensors") if not path.name.startswith("adapter_")]
         has_other_format = any(folder.glob("pytorch_model*"))

@@ -6,9 +6,15 @@ exist, and are all here.
 
 from transformers import core_model_loading
 from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.integrations.accelerate import load_offloaded_parameter
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
-__all__ = ["core_model_loading", "get_model_conversion_mapping", "remove_tied_weights_from_state_dict"]
+__all__ = [
+    "core_model_loading",
+    "get_model_conversion_mapping",
+    "load_offloaded_parameter",
+    "remove_tied_weights_from_state_dict",
+]
 
 # Members of a loaded model.
 MODEL_MEMBERS = (
@@ -17,6 +23,7 @@ MODEL_MEMBERS = (
     "_keep_in_fp32_modules_strict",
     "_keys_to_ignore_on_save",
     "_load_pretrained_model",
+    "_tied_weights_keys",
     "_weight_conversions",
 )
 

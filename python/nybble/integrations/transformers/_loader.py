@@ -5,56 +5,86 @@ A weight that arrives quantized, or that is to be quantized, replaces its module
 
 import dataclasses
 import functools
+import math
 import re
-import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ... import _native
-from ..._core.ops import dequantize
-from ..._core.tensors import QuantizedTensor
-from ..._models.choice import choose_groups, with_usual_groups
-from ..._models.quantize import check_experts, install, quantize_group
-from ..._models.slots import find_slots
-from ._conversions import StandIn
+from ..._models.intake import LEAVE_DENSE, Intake
+from ..._models.recipe import Recipe
+from . import _ties
+from ._conversions import StandIn, expert_stackers
 from ._host import describe
 from ._internals import core_model_loading
 
-LEAVE_DENSE = (
-    "quantize with `--skip` on these layers, or decode the model with `nybble convert --to bfloat16`"
-)
+
+@dataclasses.dataclass
+class Opened:
+    """A checkpoint that nybble has read, and the functions that take its mapped pages out of memory."""
+
+    tensors: dict[str, Any]
+    releases: Sequence[Callable[[], None]] = ()
 
 
 class Loader(core_model_loading.ConversionOps):  # type: ignore[misc]
-    """The last conversion of every tensor of one model. `config` says how to quantize, or is None."""
+    """The last conversion of every tensor of one model.
 
-    def __init__(self, model: Any, config: Any) -> None:
-        self.config = config
-        self.expected = {k: v for k, v in model.state_dict().items() if isinstance(v, Tensor)}
-        facts = describe(model)
-        self.slots = find_slots(model, facts)
-        self.groups = []
-        if config is not None:
-            self.options = with_usual_groups(self.slots, facts, config.format, config.options)
-            self.groups = choose_groups(model, self.slots, facts, config.format, config.skip, self.options)
-        self.group_of = {name: group for group in self.groups for name in group}
-        self.waiting: dict[str, Tensor] = {}  # For the rest of their fused group.
+    `source` is a quantized checkpoint, or the recipe by which to quantize one.
+    """
+
+    def __init__(self, model: Any, source: Opened | Recipe) -> None:
+        self.opened = source if isinstance(source, Opened) else Opened({})
+        self.recipe = source if isinstance(source, Recipe) else None
+        self.model = model
+        self.intake = Intake(model, describe(model), self.recipe)
+        self.expected, self.slots = self.intake.expected, self.intake.slots
+        self.conversions: list[Any] = []
         self.stackers: list[Any] = []
         self.errors: list[str] = []
         self.mismatched: list[tuple[str, torch.Size, torch.Size]] = []
-        self.installed: dict[str, list[Any]] = {}
+
+    def with_stackers(self, conversions: list[Any]) -> list[Any]:
+        self.stackers = expert_stackers(conversions, self.slots)
+        self.conversions = [*conversions, *self.stackers]
+        return self.conversions
+
+    @functools.cached_property
+    def bytes_per_weight(self) -> dict[str, float]:
+        """Of each parameter that will be packed, from which transformers works out a device map."""
+        if self.recipe is not None:
+            return {name: group.bytes_per_weight for name, group in self.intake.group_of.items()}
+        renamings, converters = (
+            [each for each in self.conversions if isinstance(each, kind)]
+            for kind in (core_model_loading.WeightRenaming, core_model_loading.WeightConverter)
+        )
+        sizes = {}
+        for key, value in self.opened.tensors.items():
+            if isinstance(value, StandIn):
+                name, _ = core_model_loading.rename_source_key(
+                    key, renamings, converters, self.model.base_model_prefix, self.expected
+                )
+                sizes[name] = value.weight.nbytes / max(math.prod(value.shape), 1)
+        return {name: size for name, size in sizes.items() if name in self.slots}
 
     def run(self, load: Callable[..., Any], model: Any, state: Any, files: Any, settings: Any) -> Any:
         """Calls `load`, which is transformers' `_load_pretrained_model`, and checks what it did."""
+        self.intake.device_map = settings.device_map or {}
+        self.intake.offload_folder = settings.disk_offload_folder
+        if "disk" in self.intake.device_map.values():
+            if settings.disk_offload_folder is None:
+                raise ValueError("`device_map` puts part of the model on the disk; give an `offload_folder`")
+            # Or transformers would run those tensors from the checkpoint, where some of them are codes.
+            files = None if state else files
         result = load(model, state, files, dataclasses.replace(settings, dtype_plan=self._types(settings)))
-        info = result[0]
+        info, on_disk = result
         # transformers would raise an error of its own that names no cause.
         for name, trace in info.conversion_errors.items():
             causes = re.findall(r"^ValueError: (.*)", trace, re.MULTILINE)
-            self.errors += [f"{name}: {cause}; {LEAVE_DENSE}" for cause in causes[-1:] if self.config is None]
+            self.errors += [f"{name}: {cause}; {LEAVE_DENSE}" for cause in causes[-1:] if self.recipe is None]
         if not settings.ignore_mismatched_sizes:
             self.errors += [
                 f"{name} has shape {list(given)}, but the model needs {list(needed)}"
@@ -63,31 +93,21 @@ class Loader(core_model_loading.ConversionOps):  # type: ignore[misc]
         if self.errors:
             raise ValueError(self.errors[0])
         info.mismatched_keys.update(self.mismatched)
-        for group in self.groups:  # Those of which the checkpoint lacked a member.
-            if names := [name for name in group if name in self.waiting]:
-                self._quantize(model, names)
-        check_experts(model, self.installed)
+        self.intake.complete(info.missing_keys)
+        info.missing_keys -= self.intake.installed.keys()
+        for name, modules in self.intake.installed.items():
+            # An embedding's buffers, such as its scale, are yet to be filled.
+            for module in () if self.slots[name].looks_up_rows else modules:
+                module._is_hf_initialized = True
+        _ties.set_aside(model)
+        for target, source in model.all_tied_weights_keys.items():
+            if on_disk and source in on_disk:
+                on_disk.setdefault(target, on_disk[source])
         self._check_nothing_is_stranded(model, state or {}, info.missing_keys)
         # Saving must not undo them, which would cut up dense stacks too. The dialect cuts the quantized ones.
         ours = {id(stacker) for stacker in self.stackers}
         model._weight_conversions = [each for each in model._weight_conversions if id(each) not in ours]
-        model.initialize_weights = functools.partial(self._draw_missing_weights, model)
         return result
-
-    def _draw_missing_weights(self, model: Any) -> None:
-        """transformers draws the missing weights next, with code that may look at any layer's weight.
-
-        For that one call, each packed layer shows it a tensor without memory.
-        """
-        del model.initialize_weights
-        packed = {layer: layer.weight for *_, layer in self.installed.values()}
-        for layer, weight in packed.items():
-            vars(layer)["weight"] = torch.empty(tuple(weight.shape), device="meta")
-        try:
-            model.initialize_weights()
-        finally:
-            for layer, weight in packed.items():
-                vars(layer)["weight"] = weight
 
     def _types(self, settings: Any) -> dict[str, torch.dtype]:
         """By pattern, the type of each tensor that is not of the model's type, such as a table of integers.
@@ -112,9 +132,7 @@ class Loader(core_model_loading.ConversionOps):  # type: ignore[misc]
                     f"give the `model_class` that it was made for, {LEAVE_DENSE}"
                 )
 
-    def convert(
-        self, input_dict: dict[str, Any], model: Any, missing_keys: set[str], **_: Any
-    ) -> dict[str, Any]:
+    def convert(self, input_dict: dict[str, Any], missing_keys: set[str], **_: Any) -> dict[str, Any]:
         """Returns the tensors that stay dense."""
         dense: dict[str, Tensor] = {}
         for name, values in input_dict.items():
@@ -122,9 +140,13 @@ class Loader(core_model_loading.ConversionOps):  # type: ignore[misc]
             value = values[0] if isinstance(values, list) else values
             take = self._take_quantized if isinstance(value, StandIn) else self._take_dense
             try:
-                dense |= take(model, name, value)
+                dense |= take(name, value)
             except ValueError as error:
                 self.errors.append(str(error))
+        if self.opened.releases:  # A tensor that needed no cast and no move is still a view of its file.
+            dense = {name: value.clone() if value.is_cpu else value for name, value in dense.items()}
+        for release in self.opened.releases:
+            release()
         return dense
 
     def _fits(self, name: str, shape: Any, needed: Any) -> bool:
@@ -133,51 +155,28 @@ class Loader(core_model_loading.ConversionOps):  # type: ignore[misc]
             self.mismatched.append((name, torch.Size(shape), torch.Size(needed)))
         return tuple(shape) == tuple(needed)
 
-    def _take_dense(self, model: Any, name: str, value: Tensor) -> dict[str, Tensor]:
+    def _take_dense(self, name: str, value: Tensor) -> dict[str, Tensor]:
         if not self._fits(name, value.shape, self.expected.get(name, value).shape):
             return {}
-        if name not in self.group_of:
+        if name not in self.intake.group_of:
             return {name: value}
-        self.waiting[name] = self.slots[name].orient(value)
-        if all(member in self.waiting for member in self.group_of[name]):
-            self._quantize(model, self.group_of[name])
+        self.intake.take_dense(name, value)
         return {}
 
-    def _take_quantized(self, model: Any, name: str, value: StandIn) -> dict[str, Tensor]:
+    def _take_quantized(self, name: str, value: StandIn) -> dict[str, Tensor]:
         if name not in self.slots:
-            return self._take_dense(model, name, self._decoded(model, name, value.weight))
+            return self._take_dense(name, self.intake.decoded(name, value.weight))
         *experts, rows, cols = self.slots[name].shape
         if experts and rows != cols and list(value.shape) == [*experts, cols, rows]:
             raise ValueError(f"{name} was quantized along its outputs, not its inputs; {LEAVE_DENSE}")
         if self._fits(name, value.shape, self.slots[name].shape):
-            self._install(model, name, value.weight)
+            self.intake.take_quantized(name, value.weight)
         return {}
 
-    def _decoded(self, model: Any, name: str, weight: QuantizedTensor) -> Tensor:
-        """As the parameter `name` holds it, for a module that cannot run it packed."""
-        kind, expected = type(model.get_submodule(name.rpartition(".")[0])).__name__, self.expected[name]
-        is_stack = len(weight.shape) == 3
-        if is_stack and weight.shape[1] == weight.shape[2]:  # Nothing says whether it is held transposed.
-            raise ValueError(f"{name} is quantized, but nybble cannot run {kind}; {LEAVE_DENSE}")
-        warnings.warn(f"{name} is dequantized: nybble cannot run its module packed", stacklevel=1)
-        dense = dequantize(weight, expected.dtype)
-        is_transposed = dense.mT.shape == expected.shape if is_stack else kind == "Conv1D"
-        return dense.mT.contiguous() if is_transposed else dense
-
-    def _quantize(self, model: Any, names: list[str]) -> None:
-        dense = {name: self.waiting.pop(name) for name in names}
-        for name, weight in quantize_group(dense, self.config.format, self.options).items():
-            self._install(model, name, weight)
-
-    def _install(self, model: Any, name: str, weight: QuantizedTensor) -> None:
-        modules: list[Any] = install(model, name, self.slots[name], weight)
-        self.installed[name] = modules
-        for module in modules:
-            module._is_hf_initialized = True
-
-    def zero_missing_biases(self) -> None:
-        """transformers skips the modules that `_install` marked, even if the checkpoint lacks a bias."""
-        for modules in self.installed.values():
+    def finish(self) -> None:
+        """transformers has skipped the modules that `run` marked, even if the checkpoint lacks a bias."""
+        self.intake.finish()
+        for modules in self.intake.installed.values():
             for bias in modules[0].parameters(recurse=False):
                 if not getattr(bias, "_is_hf_initialized", False):
                     torch.nn.init.zeros_(bias)

@@ -1,4 +1,4 @@
-"""`from_pretrained`: nybble reads the tensors, and transformers' own loader does everything else.
+"""Opens a model: nybble reads the tensors, and transformers' own loader does everything else.
 
 So each of its arguments has the meaning that transformers gives it, unless it is refused here.
 """
@@ -6,7 +6,7 @@ So each of its arguments has the meaning that transformers gives it, unless it i
 import copy
 import functools
 import os
-import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,39 +15,27 @@ import transformers
 from torch import Tensor
 
 from ... import _native
-from ..._core.checkpoints import load
+from ..._core.checkpoints import load, load_mapped, main_format, without_input_scales
 from ..._core.tensors import QuantizedTensor
-from . import _quantizer
+from .._hosts import register_hosts
+from ._config import as_stored_config
 from ._conversions import StandIn
-from ._files import Source, declares_quantization, read_json, read_state_dict, usual_layout, weight_files
+from ._files import Source, declared_quantization, read_state_dict, usual_layout, weight_files
 from ._internals import get_model_conversion_mapping
+from ._loader import Opened
+from ._quantizer import opened
 
-_HUB_OPTIONS = ("revision", "token", "cache_dir", "force_download", "local_files_only", "proxies")
+HUB_OPTIONS = ("revision", "token", "cache_dir", "force_download", "local_files_only", "proxies")
 
 _UNSHARDED = "transformers cannot shard packed weights; use the layers of nybble.distributed"
 # The arguments that a quantized checkpoint cannot honour, unless they are None or False.
 _REFUSED = {
     "device_mesh": _UNSHARDED,
     "distributed_config": _UNSHARDED,
-    "quantization_config": "its layers stay in the format that they have",
     "state_dict": "load the model without it, then call `load_state_dict`",
     "tp_plan": _UNSHARDED,
     "tp_size": _UNSHARDED,
 }
-
-
-def _as_state_dict(checkpoint: dict[str, Tensor | QuantizedTensor], source: str) -> dict[str, Any]:
-    layers = {name: value for name, value in checkpoint.items() if isinstance(value, QuantizedTensor)}
-    input_scales = checkpoint.keys() & {
-        part for name, q in layers.items() for part in _native.input_names(name, q.global_scale_divides)
-    }
-    if input_scales:
-        warnings.warn(
-            f"{source} was calibrated to quantize activations too; nybble leaves them in the model's type",
-            stacklevel=4,
-        )
-    dense = {name: value for name, value in checkpoint.items() if name not in input_scales}
-    return dense | {name: StandIn(q) for name, q in layers.items()}
 
 
 def _read_config(where: str, model_class: Any, hub: dict[str, Any], kwargs: dict[str, Any]) -> Any:
@@ -105,7 +93,7 @@ def _prepare_packed(
     for name, remedy in _REFUSED.items():
         if (value := kwargs.pop(name, None)) is not None and value is not False:
             raise ValueError(f"from_pretrained: {source} is already {format}; leave out `{name}`: {remedy}")
-    kwargs["quantization_config"] = _quantizer.AsStoredConfig(format)
+    kwargs["quantization_config"] = as_stored_config(kwargs.get("quantization_config"), format, source)
     if (kwargs.get("dtype") or kwargs.get("torch_dtype") or "auto") == "auto" and config.dtype is None:
         # transformers would take the type of the file's first tensor, which may be a scale.
         types = (value.dtype for value in checkpoint.values() if isinstance(value, Tensor) and value.ndim)
@@ -120,7 +108,7 @@ def _find_weights(source: Source, folder: Path, kwargs: dict[str, Any]) -> Path 
     }
     causes = [name for name, asks in asks_for_another_kind.items() if asks]
     weights = None if causes else source.find_weights(folder, kwargs.get("variant"))
-    if weights is None and declares_quantization(folder):
+    if weights is None and declared_quantization(folder) is not None:
         causes += ["variant"] if kwargs.get("variant") else []
         raise ValueError(
             f"from_pretrained: {source.name} is quantized, and nybble reads that only from safetensors; "
@@ -129,11 +117,14 @@ def _find_weights(source: Source, folder: Path, kwargs: dict[str, Any]) -> Path 
     return weights
 
 
-def _read_tensors(source: Source, folder: Path, config: Any, mmap: bool) -> dict[str, Any]:
+def _read_tensors(source: Source, folder: Path, config: Any, mmap: bool) -> Opened:
     """Mapped files let a model that is larger than memory go to a GPU."""
     extra = [source.fetch(name) / name for name in getattr(type(config), "extra_files", ())]
     paths = [folder, *filter(Path.is_file, extra)]
-    return {name: value for path in paths for name, value in load(path, mmap=mmap).items()}
+    if not mmap:
+        return Opened({name: value for path in paths for name, value in load(path).items()})
+    parts, releases = zip(*map(load_mapped, paths), strict=True)
+    return Opened({name: value for part in parts for name, value in part.items()}, releases)
 
 
 def _load(
@@ -141,6 +132,7 @@ def _load(
     folder: Path,
     weights: Path | None,
     model_class: Any,
+    build: Callable[..., Any] | None,
     model_args: Any,
     kwargs: dict[str, Any],
 ) -> Any:
@@ -160,20 +152,23 @@ def _load(
         if not hasattr(model_class, "_model_mapping"):  # Only an auto class fetches code.
             kwargs.pop("code_revision", None)
 
-        checkpoint: dict[str, Any] = {}
+        checkpoint = Opened({})
         if weights is not None:
-            mmap = not kwargs.get("disable_mmap")
-            checkpoint = read_state_dict(weights) or _read_tensors(source, usual, config, mmap)
-        layer = next((value for value in checkpoint.values() if isinstance(value, QuantizedTensor)), None)
-        if layer is not None:
-            _prepare_packed(source.name, checkpoint, layer.format, config, kwargs)
-        token = _quantizer.checkpoint.set(_as_state_dict(checkpoint, source.name))
+            state, mmap = read_state_dict(weights), not kwargs.get("disable_mmap")
+            checkpoint = Opened(state) if state else _read_tensors(source, usual, config, mmap)
+        if format := main_format(checkpoint.tensors):
+            _prepare_packed(source.name, checkpoint.tensors, format, config, kwargs)
+        checkpoint.tensors = {
+            name: StandIn(value) if isinstance(value, QuantizedTensor) else value
+            for name, value in without_input_scales(checkpoint.tensors, source.name).items()
+        }
+        token = opened.set(checkpoint)
         try:
-            model, info = model_class.from_pretrained(
+            model, info = (build or model_class.from_pretrained)(
                 where, *model_args, config=config, output_loading_info=True, **hub, **kwargs
             )
         finally:
-            _quantizer.checkpoint.reset(token)
+            opened.reset(token)
     model.name_or_path = model.config.name_or_path = source.name  # peft records it beside an adapter.
     return model, info
 
@@ -183,12 +178,36 @@ def _load_adapter(model: Any, folder: Path, options: dict[str, Any]) -> Any:
     if names := list(getattr(model, "peft_config", ())):
         model.delete_adapter(names)
     options["weight_mapping"] = get_model_conversion_mapping(model, options.pop("key_mapping", None))
-    token = _quantizer.checkpoint.set({})  # So that its file is read as the model's were.
+    token = opened.set(Opened({}))  # So that its file is read as the model's were.
     try:
         with usual_layout(folder, None) as usual:
             return model.load_adapter(str(usual), **options).to_dict()
     finally:
-        _quantizer.checkpoint.reset(token)
+        opened.reset(token)
+
+
+def open_model(
+    name: str, model_class: Any, build: Callable[..., Any] | None, model_args: Any, kwargs: dict[str, Any]
+) -> Any:
+    """Reads a model or an adapter, for `build` to load. By default that is the class's `from_pretrained`."""
+    hub = {key: kwargs.pop(key) for key in (*HUB_OPTIONS, "tqdm_class") if key in kwargs}
+    source = Source(name, kwargs.pop("subfolder", None) or "", hub)
+    wants_info = kwargs.pop("output_loading_info", False)
+    folder = source.fetch("*.json", "*.py", "adapter_model.*")
+    lone_adapter = None
+    if base := source.base_of_adapter(folder):
+        lone_adapter = folder
+        options = {name: kwargs.pop(name) for name in kwargs.keys() & {"adapter_name", "adapter_kwargs"}}
+        options |= {name: kwargs[name] for name in kwargs.keys() & {"key_mapping", "ignore_mismatched_sizes"}}
+        source, folder = base, base.fetch("*.json", "*.py")
+    weights = _find_weights(source, folder, kwargs)
+    model, info = _native.while_unchanged(
+        [weights, *weight_files(weights)] if weights else [],
+        functools.partial(_load, source, folder, weights, model_class, build, model_args, kwargs),
+    )
+    if lone_adapter:
+        info = _load_adapter(model, lone_adapter, options)
+    return (model, info) if wants_info else model
 
 
 def from_pretrained(
@@ -202,26 +221,5 @@ def from_pretrained(
         kwargs: As for transformers' `from_pretrained`: `device_map`, `dtype`, `revision` and so on. For a
             checkpoint that is not quantized, `quantization_config=NybbleConfig(...)` quantizes it.
     """
-    _quantizer.install()
-    hub = {name: kwargs.pop(name) for name in (*_HUB_OPTIONS, "tqdm_class") if name in kwargs}
-    source = Source(os.fspath(name_or_folder), kwargs.pop("subfolder", None) or "", hub)
-    wants_info = kwargs.pop("output_loading_info", False)
-    folder = source.fetch("*.json", "*.py", "adapter_model.*")
-    adapter = read_json(folder / "adapter_config.json")
-    lone_adapter = folder if adapter and not (folder / "config.json").exists() else None
-    if lone_adapter:
-        if not (base := adapter.get("base_model_name_or_path")):
-            raise ValueError(f"from_pretrained: {source.name} is an adapter that does not name its model")
-        options = {name: kwargs.pop(name) for name in kwargs.keys() & {"adapter_name", "adapter_kwargs"}}
-        options |= {name: kwargs[name] for name in kwargs.keys() & {"key_mapping", "ignore_mismatched_sizes"}}
-        # The revision and the subfolder are the adapter's.
-        source = Source(base, "", {name: value for name, value in hub.items() if name != "revision"})
-        folder = source.fetch("*.json", "*.py")
-    weights = _find_weights(source, folder, kwargs)
-    model, info = _native.while_unchanged(
-        [weights, *weight_files(weights)] if weights else [],
-        functools.partial(_load, source, folder, weights, model_class, model_args, kwargs),
-    )
-    if lone_adapter:
-        info = _load_adapter(model, lone_adapter, options)
-    return (model, info) if wants_info else model
+    register_hosts()
+    return open_model(os.fspath(name_or_folder), model_class, None, model_args, kwargs)

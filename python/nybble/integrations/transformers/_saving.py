@@ -14,12 +14,13 @@ from ... import _native
 from ..._core.torch_internals import COMPILED_STEP
 from ..._models.footprint import packed_weights
 from ...nn import _pop_weight
+from . import _ties
 from ._conversions import as_stored
 from ._files import QWEIGHT_CONFIGS, is_qweight_config, weight_file_names
-from ._internals import remove_tied_weights_from_state_dict
+from ._internals import load_offloaded_parameter, remove_tied_weights_from_state_dict
 
 
-def _without_wrappers(model: Any, state: dict[str, Any]) -> dict[str, Any]:
+def without_wrappers(model: Any, state: dict[str, Any]) -> dict[str, Any]:
     """`torch.compile` and peft add a step to the names inside them. peft's outlasts a deleted adapter."""
     modules = model.named_modules(remove_duplicate=False)
     adapted = {path: module for path, module in modules if hasattr(module, "adapter_layer_names")}
@@ -57,8 +58,11 @@ def stored_tensors(model: Any, given: dict[str, Any] | None, dialect: str | None
     # transformers takes these two steps later, when the names that they go by are gone.
     for name in model._keys_to_ignore_on_save or ():
         state.pop(name, None)
-    state = remove_tied_weights_from_state_dict(state, model) | packed
-    state = as_stored(model, _without_wrappers(model, state))
+    state = remove_tied_weights_from_state_dict(state, model)
+    if "disk" in (places := getattr(model, "hf_device_map", {}).values()) or "cpu" in places:
+        state |= {name: load_offloaded_parameter(model, name) for name, x in state.items() if x.is_meta}
+    state |= _ties.without_copies(model, packed)
+    state = as_stored(model, without_wrappers(model, state))
     dense = {name: value for name, value in state.items() if isinstance(value, Tensor)}
     quantized = {name: value for name, value in state.items() if name not in dense}
     # `save_pretrained` names the class later too, and the dialect's config may depend on it.

@@ -1,0 +1,34 @@
+"""Reads the files that diffusers has found for a model."""
+
+import json
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from diffusers.models.model_loading_utils import load_state_dict
+
+from ..._core.checkpoints import load_mapped
+from ..transformers._files import holds_codes, read_state_dict, unmapped_tensors, weight_file_names
+
+
+def has_codes(files: list[str]) -> bool:
+    return any(holds_codes(name, tensor) for name, tensor in (unmapped_tensors(files) or {}).items())
+
+
+def read_dense(files: list[str]) -> dict[str, Any]:
+    """Indexing a value with `...` gives its tensor."""
+    return unmapped_tensors(files) or {name: x for file in files for name, x in load_state_dict(file).items()}
+
+
+def read_quantized(files: list[str]) -> tuple[dict[str, Any], Callable[[], None]]:
+    """As `load_mapped`, of these files alone: their folder may hold other variants of the model."""
+    paths = [Path(file).absolute() for file in files]
+    weight_map = {name: path.name for path in paths for name in unmapped_tensors([str(path)]) or ()}
+    with tempfile.TemporaryDirectory(prefix="nybble_") as links:
+        for path in (*paths, paths[0].with_name("config.json")):
+            Path(links, path.name).symlink_to(path)
+        index = Path(links, weight_file_names(None)[1])
+        index.write_text(json.dumps({"weight_map": weight_map}))
+        state = read_state_dict(index)
+        return (state, lambda: None) if state else load_mapped(links)

@@ -1,0 +1,139 @@
+"""nybble as one of diffusers' quantization methods."""
+
+import dataclasses
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from diffusers import ModelMixin
+from diffusers.configuration_utils import FrozenDict
+from diffusers.quantizers import DiffusersQuantizer
+from torch import Tensor
+
+from ... import _native
+from ..._core import checkpoints
+from ..._core.tensors import QuantizedTensor
+from ..._models.dequantize import dequantize_layers
+from ..._models.footprint import footprint, packed_weights
+from ..._models.hosts import Facts
+from ..._models.intake import LEAVE_DENSE, Intake
+from .._optional import prepare_for_adapters
+from ..transformers._config import AsStoredConfig, as_stored_config
+from ..transformers._files import detach_from_files
+from ._files import has_codes, read_dense, read_quantized
+
+
+def describe(model: torch.nn.Module) -> Facts | None:
+    """Of a model, or of a module that wraps one."""
+    inner: Any = next((each for each in model.modules() if isinstance(each, ModelMixin)), None)
+    if inner is None:
+        return None
+    in_float32 = set(inner._keep_in_fp32_modules or ())
+    dense = {name for name, _ in model.named_parameters() if in_float32.intersection(name.split("."))}
+    return Facts(type(inner).__name__, inner.to_json_string(), dense)
+
+
+def forget_quantization_config(model: Any) -> None:
+    """It belongs to one checkpoint, but other models are built from this one's config."""
+    model._internal_dict = FrozenDict({k: v for k, v in model.config.items() if k != "quantization_config"})
+
+
+class Quantizer(DiffusersQuantizer):  # type: ignore[misc]
+    """The `hf_quantizer` of a model with packed layers."""
+
+    __module__ = "nybble.integrations.diffusers"  # Pickles name the class where it will stay.
+
+    is_trainable = True
+    is_compileable = True
+    is_serializable = True
+    use_keep_in_fp32_modules = True
+
+    def __init__(self, quantization_config: Any, **kwargs: Any) -> None:
+        super().__init__(quantization_config, **kwargs)
+        self._stored_names: set[str] = set()  # Of the checkpoint's quantized weights.
+        self.to_save: dict[str, Tensor] = {}
+        prepare_for_adapters()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        prepare_for_adapters()
+
+    def maybe_update_loaded_keys(self, loaded_keys: list[str], checkpoint_files: list[str]) -> list[str]:
+        tensors = read_quantized(checkpoint_files)[0] if has_codes(checkpoint_files) else {}
+        format = checkpoints.main_format(tensors)
+        if format is None:
+            if isinstance(self.quantization_config, AsStoredConfig):
+                raise ValueError(f"{checkpoint_files[0]} has no layer that its config.json says is quantized")
+            return loaded_keys
+        as_stored_config(self.quantization_config, format, checkpoint_files[0])
+        self._stored_names = {name for name, value in tensors.items() if isinstance(value, QuantizedTensor)}
+        return list(checkpoints.without_input_scales(tensors, checkpoint_files[0]))
+
+    def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
+        forget_quantization_config(model)
+        recipe = None if self._stored_names else self.quantization_config.recipe()
+        self._intake = Intake(model, describe(model), recipe)
+
+    def _packed_names(self) -> set[str]:
+        return self._intake.group_of.keys() | (self._stored_names & self._intake.slots.keys())
+
+    def get_special_dtypes_update(self, model: Any, torch_dtype: torch.dtype) -> dict[str, torch.dtype]:
+        """For a device map. No type is as large as a format of 4 bits with its scales, so take the next."""
+        return dict.fromkeys(self._packed_names(), torch.uint8)
+
+    def run(self, load: Callable[..., Any], files: list[str], settings: dict[str, Any]) -> Any:
+        """`load` is diffusers' loader, with its `settings`. It gets only the tensors that stay dense."""
+        intake, packed = self._intake, self._packed_names()
+        intake.device_map = settings.get("device_map") or {}
+        intake.offload_folder = settings.get("offload_folder")
+        if strays := self._stored_names - intake.expected.keys():
+            raise ValueError(f"the model has no place for {min(strays)}; give its own class, {LEAVE_DENSE}")
+
+        def read() -> Any:
+            tensors, release = read_quantized(files) if self._stored_names else (read_dense(files), None)
+            dense = {
+                name: intake.decoded(name, value) if isinstance(value, QuantizedTensor) else value[...]
+                for name, value in tensors.items()
+                if name not in packed
+            }
+            result = load(dense)
+            del dense
+            detach_from_files(intake.model)
+            for name in sorted(packed & tensors.keys()):
+                if release is None:
+                    intake.take_dense(name, tensors[name][...].to(intake.slots[name].dtype))
+                else:
+                    release()
+                    intake.take_quantized(name, checkpoints.read(tensors[name]))
+            return result
+
+        return _native.while_unchanged(files, read)
+
+    def check_if_quantized_param(
+        self, model: Any, value: Tensor, name: str, *args: Any, **kwargs: Any
+    ) -> bool:
+        return name in self._intake.group_of
+
+    def create_quantized_param(
+        self, model: Any, value: Tensor, name: str, device: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        """For `from_single_file`, which builds the model in float32 and casts each tensor."""
+        self._intake.slots[name] = dataclasses.replace(self._intake.slots[name], dtype=value.dtype)
+        self._intake.take_dense(name, value.to(device))
+
+    def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
+        self._intake.complete(missing=())
+        self._intake.finish()
+        del self._intake
+        logging.getLogger("nybble").info("%s", footprint(model))
+        return model
+
+    def get_state_dict_and_metadata(
+        self, *args: Any, **kwargs: Any
+    ) -> tuple[dict[str, Tensor], dict[str, str]]:
+        return self.to_save, {}
+
+    def _dequantize(self, model: Any) -> Any:
+        dequantize_layers(model, packed_weights(model, remove_duplicate=False))
+        return model

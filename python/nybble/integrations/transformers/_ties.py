@@ -1,0 +1,53 @@
+"""Tied weights that are packed. transformers can tie only parameters, so nybble keeps track of these."""
+
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from ..._core.tensors import as_bytes, parts_of, settings_of
+from ..._models.footprint import packed_weights
+
+
+def _models_in(model: torch.nn.Module) -> list[Any]:
+    return [each for each in model.modules() if isinstance(each, PreTrainedModel)]
+
+
+def packed_ties(model: torch.nn.Module) -> dict[str, str]:
+    """By a weight's name, that of the weight that it was tied to."""
+    return getattr(model, "_packed_ties", {})
+
+
+def set_aside(model: torch.nn.Module) -> None:
+    """Hides from transformers the ties of which either end is packed."""
+    for each in _models_in(model):
+        packed = {f"{path}.weight" for path in packed_weights(each, remove_duplicate=False)}
+        ties = getattr(each, "all_tied_weights_keys", {})
+        if ours := {target: source for target, source in ties.items() if {target, source} & packed}:
+            each._packed_ties = packed_ties(each) | ours
+            each.all_tied_weights_keys = {target: ties[target] for target in ties if target not in ours}
+            each._tied_weights_keys = dict(each.all_tied_weights_keys)
+
+
+def restore(model: torch.nn.Module) -> None:
+    """Once the weights are dense again. Those that have come to differ stay apart."""
+    for each in _models_in(model):
+        for target, source in vars(each).pop("_packed_ties", {}).items():
+            if torch.equal(each.get_parameter(target), each.get_parameter(source)):
+                each.get_submodule(target.removesuffix(".weight")).weight = each.get_parameter(source)
+                each.all_tied_weights_keys[target] = each._tied_weights_keys[target] = source
+
+
+def without_copies(model: torch.nn.Module, packed: dict[str, Any]) -> dict[str, Any]:
+    """A checkpoint holds a tied weight once."""
+
+    def is_copy(name: str) -> bool:
+        source = packed.get(packed_ties(model).get(name, ""))
+        if source is None or settings_of(source) != settings_of(packed[name]):
+            return False
+        ours, theirs = parts_of(packed[name]), parts_of(source)
+        return ours.keys() == theirs.keys() and all(
+            torch.equal(as_bytes(ours[part]).flatten(), as_bytes(theirs[part]).flatten()) for part in ours
+        )
+
+    return {name: weight for name, weight in packed.items() if not is_copy(name)}

@@ -1,0 +1,249 @@
+"""diffusers' models and pipelines, against their dequantized twins."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+
+import nybble
+from command_support import quantize
+from support import assert_near, dense_twin
+
+diffusers = pytest.importorskip("diffusers")
+accelerate = pytest.importorskip("accelerate")
+peft = pytest.importorskip("peft")
+safetensors = pytest.importorskip("safetensors.torch")
+
+FLUX = {
+    "in_channels": 16,
+    "num_layers": 1,
+    "num_single_layers": 1,
+    "attention_head_dim": 32,
+    "num_attention_heads": 2,
+    "joint_attention_dim": 64,
+    "pooled_projection_dim": 64,
+    "axes_dims_rope": (8, 12, 12),
+}
+WAN = {
+    "num_attention_heads": 2,
+    "attention_head_dim": 32,
+    "in_channels": 4,
+    "out_channels": 4,
+    "text_dim": 64,
+    "freq_dim": 64,
+    "ffn_dim": 128,
+    "num_layers": 2,
+}
+
+
+def flux():
+    return diffusers.FluxTransformer2DModel(**FLUX).eval()
+
+
+def wan():
+    return diffusers.WanTransformer3DModel(**WAN).eval()
+
+
+every_family = pytest.mark.parametrize("build", [flux, wan])
+
+
+def noise(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(len(shape)))
+
+
+@torch.no_grad()
+def denoise(model, device="cpu"):
+    inputs = {"encoder_hidden_states": noise(1, 3, 64), "timestep": torch.tensor([0.5])}
+    if isinstance(model, diffusers.WanTransformer3DModel):
+        inputs["hidden_states"] = noise(1, 4, 2, 4, 4)
+    else:
+        inputs |= {"hidden_states": noise(1, 4, 16), "pooled_projections": noise(1, 64)}
+        inputs |= {"img_ids": noise(4, 3), "txt_ids": noise(3, 3)}
+    return model(**{name: x.to(device, model.dtype) for name, x in inputs.items()}).sample.cpu()
+
+
+def flux_pipeline(transformer):
+    others = dict.fromkeys(("vae", "text_encoder", "tokenizer", "text_encoder_2", "tokenizer_2"))
+    return diffusers.FluxPipeline(
+        diffusers.FlowMatchEulerDiscreteScheduler(), transformer=transformer, **others
+    )
+
+
+def load_pipeline(folder, **options):
+    absent = {name: None for name, value in flux_pipeline(None).components.items() if value is None}
+    del absent["transformer"]
+    return diffusers.FluxPipeline.from_pretrained(folder, **absent, **options)
+
+
+def paint(pipeline, device="cpu"):
+    prompt = {"prompt_embeds": noise(1, 3, 64).to(device), "pooled_prompt_embeds": noise(1, 64).to(device)}
+    settings = {"height": 32, "width": 32, "num_inference_steps": 2, "output_type": "latent"}
+    return pipeline(**prompt, **settings, latents=noise(1, 4, 16)).images.cpu()
+
+
+def packed_names(model):
+    return list(nybble.footprint(model).packed)
+
+
+@every_family
+@pytest.mark.parametrize("format", ["nvfp4", "nf4", "fp8", "int4"])
+def test_quantizing_while_loading_then_saving_and_loading(enabled, build, format, tmp_path):
+    original = build()
+    original.save_pretrained(tmp_path / "dense", max_shard_size="200KB")
+    kind = type(original)
+    model = kind.from_pretrained(tmp_path / "dense", quantization_config=nybble.NybbleConfig(format))
+    assert len(packed_names(model)) >= 20
+    assert_near(denoise(model), denoise(dense_twin(original, model)))
+    assert torch.equal(denoise(model), denoise(nybble.quantize_model(copy.deepcopy(original), format)))
+    assert model.num_parameters() == original.num_parameters()
+    assert model.get_memory_footprint() > sum(nybble.footprint(model).packed.values())
+
+    model.save_pretrained(tmp_path / "packed", max_shard_size="100KB" if format == "nvfp4" else "1GB")
+    loaded = diffusers.AutoModel.from_pretrained(str(tmp_path / "packed"))
+    for file in (tmp_path / "packed").glob("*.safetensors"):
+        file.write_bytes(bytes(file.stat().st_size))
+    assert packed_names(loaded) == packed_names(model)
+    assert_near(denoise(loaded), denoise(model))
+
+
+def test_a_quantized_folder_never_loads_as_noise(tmp_path):
+    model = nybble.quantize_model(flux(), "nvfp4")
+    model.save_pretrained(tmp_path, variant="small")
+    flux().save_pretrained(tmp_path / "dense")
+    (tmp_path / "dense/diffusion_pytorch_model.safetensors").rename(
+        tmp_path / diffusers.utils.SAFETENSORS_WEIGHTS_NAME
+    )
+    load = diffusers.FluxTransformer2DModel.from_pretrained
+    with pytest.raises(ValueError, match="compressed-tensors"):
+        load(tmp_path, variant="small")
+    with pytest.raises(ValueError, match="is already nvfp4"):
+        load(tmp_path, variant="small", quantization_config=nybble.NybbleConfig("fp8"))
+    loaded = load(tmp_path, variant="small", quantization_config=nybble.NybbleConfig())
+    assert torch.equal(denoise(pickle.loads(pickle.dumps(loaded))), denoise(model))
+
+
+def test_layers_that_were_saved_as_state_dicts_open(tmp_path):
+    model = nybble.quantize_model(flux(), "nvfp4")
+    model.save_config(tmp_path)
+    safetensors.save_file(model.state_dict(), tmp_path / diffusers.utils.SAFETENSORS_WEIGHTS_NAME)
+    with pytest.raises(ValueError, match="NybbleConfig"):
+        type(model).from_pretrained(tmp_path)
+    loaded = type(model).from_pretrained(tmp_path, quantization_config=nybble.NybbleConfig())
+    assert torch.equal(denoise(loaded), denoise(model))
+
+
+def test_the_type_is_that_of_a_dense_load(enabled, tmp_path):
+    original = wan()
+    original.save_pretrained(tmp_path / "dense")
+    nybble.quantize_model(original, "mxfp4").save_pretrained(tmp_path / "packed")
+    dense, packed = (
+        type(original).from_pretrained(tmp_path / name, torch_dtype=torch.bfloat16)
+        for name in ("dense", "packed")
+    )
+    types = {name: value.dtype for name, value in packed.named_parameters()}
+    assert types == {name: dense.get_parameter(name).dtype for name in types}
+    assert denoise(packed).dtype == torch.bfloat16
+
+
+def test_a_single_file_is_quantized_as_it_loads(tmp_path):
+    original = flux()
+    original.save_pretrained(tmp_path)
+    model = type(original).from_single_file(
+        str(tmp_path / diffusers.utils.SAFETENSORS_WEIGHTS_NAME),
+        config=str(tmp_path),
+        quantization_config=nybble.NybbleConfig("fp8"),
+    )
+    assert torch.equal(denoise(model), denoise(nybble.quantize_model(original, "fp8")))
+
+
+def test_dequantize_gives_a_plain_model(tmp_path):
+    model = nybble.quantize_model(flux(), "nf4")
+    expected = denoise(model)
+    model.dequantize().save_pretrained(tmp_path)
+    assert not packed_names(model)
+    assert_near(denoise(type(model).from_pretrained(tmp_path)), expected)
+
+
+def test_a_pipeline_is_quantized_saved_and_loaded(enabled, tmp_path):
+    original = flux()
+    flux_pipeline(original).save_pretrained(tmp_path / "dense")
+    config = diffusers.PipelineQuantizationConfig(quant_mapping={"transformer": nybble.NybbleConfig("nvfp4")})
+    load_pipeline(tmp_path / "dense", quantization_config=config).save_pretrained(tmp_path / "packed")
+    pipeline = load_pipeline(tmp_path / "packed")
+    assert_near(paint(pipeline), paint(flux_pipeline(dense_twin(original, pipeline.transformer))))
+    assert packed_names(pipeline.transformer)
+
+
+@every_family
+def test_the_command_gives_the_same_model(enabled, build, tmp_path):
+    original = build()
+    original.save_pretrained(tmp_path / "dense")
+    quantize(tmp_path / "dense", tmp_path / "packed")
+    model = type(original).from_pretrained(tmp_path / "packed")
+    assert packed_names(model) == packed_names(nybble.quantize_model(original, "nvfp4"))
+    assert torch.equal(denoise(model), denoise(original))
+
+
+def adapter_for(model):
+    model = copy.deepcopy(model)
+    model.add_adapter(peft.LoraConfig(r=4, target_modules=["to_q", "to_v"], init_lora_weights=False))
+    return {f"transformer.{name}": x for name, x in peft.get_peft_model_state_dict(model).items()}
+
+
+@every_family
+def test_lora(build):
+    original = build()
+    model = nybble.quantize_model(copy.deepcopy(original), "nvfp4")
+    twin, adapter, before = dense_twin(original, model), adapter_for(original), denoise(model)
+    for each in (model, twin):
+        if build is flux:
+            pipeline = flux_pipeline(each)
+        else:
+            pipeline = diffusers.WanPipeline(
+                tokenizer=None, text_encoder=None, vae=None, scheduler=None, transformer=each
+            )
+        pipeline.load_lora_weights(dict(adapter))
+    assert_near(denoise(model), denoise(twin))
+    assert not torch.allclose(denoise(model), before, atol=1e-3)
+    assert len(packed_names(model)) >= 20
+    model.unload_lora()
+    assert torch.equal(denoise(model), before)
+
+
+@pytest.mark.parametrize("way", ["model", "sequential", "blocks", "leaves", "disk"])
+def test_offloading(device, way, tmp_path, monkeypatch):
+    if device == "cpu":  # diffusers wants an accelerator, and gives it an index that accelerate trips over.
+        offload = accelerate.cpu_offload
+        monkeypatch.setattr(accelerate, "cpu_offload", lambda x, _, **rest: offload(x, "cpu", **rest))
+        monkeypatch.setattr("diffusers.pipelines.pipeline_utils.get_device", lambda: torch.device("cpu"))
+    model = nybble.quantize_model(flux(), "nvfp4")
+    adapter = adapter_for(flux())
+    resident, pipeline = flux_pipeline(copy.deepcopy(model)).to(device), flux_pipeline(model)
+    if way in ("model", "sequential"):
+        getattr(pipeline, f"enable_{way}_cpu_offload")(device=device)
+    else:
+        options = {"offload_type": "leaf_level"} if way == "leaves" else {"num_blocks_per_group": 1}
+        options |= {"offload_to_disk_path": str(tmp_path)} if way == "disk" else {}
+        model.enable_group_offload(torch.device(device), **options)
+    assert torch.equal(paint(pipeline, device), paint(resident, device))
+    weights = [model.get_submodule(name).weight for name in packed_names(model)]
+    form = nybble.PackedWeight if way == "model" else nybble.nn.StoredWeight
+    assert {(type(weight), weight.device.type) for weight in weights} == {(form, "cpu")}
+    if way != "disk":  # diffusers cannot add an adapter to groups that are on the disk.
+        for each in (pipeline, resident):
+            each.load_lora_weights(dict(adapter))
+        assert torch.equal(paint(pipeline, device), paint(resident, device))
+
+
+def test_a_device_map_offloads_to_the_disk(enabled, device, tmp_path):
+    model = nybble.quantize_model(wan(), "fp8")
+    model.save_pretrained(tmp_path / "packed")
+    places = {name: device for name, _ in (*model.named_children(), *model.named_parameters(recurse=False))}
+    places = places | {"blocks.0": "disk", "blocks.1": "cpu"}
+    del places["blocks"]
+    loaded = type(model).from_pretrained(
+        tmp_path / "packed", device_map=places, offload_folder=tmp_path / "off"
+    )
+    assert isinstance(loaded.blocks[0].attn1.to_q.weight, nybble.nn.StoredWeight)
+    assert torch.equal(denoise(loaded, device), denoise(model.to(device), device))

@@ -1,0 +1,166 @@
+"""transformers' own loaders, after `enable` or with a NybbleConfig."""
+
+import ctypes
+import gc
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import nybble
+from support import assert_near, logits, quantized_copy, tiny_experts, tiny_llama, with_lora
+
+transformers = pytest.importorskip("transformers")
+safetensors = pytest.importorskip("safetensors.torch")
+AutoModel = transformers.AutoModelForCausalLM
+
+
+@pytest.fixture
+def model():
+    return nybble.quantize_model(tiny_llama(), "nvfp4")
+
+
+@pytest.fixture
+def folder(model, tmp_path):
+    model.save_pretrained(tmp_path / "model")
+    return tmp_path / "model"
+
+
+def assert_is_packed(loaded, model):
+    assert len(nybble.footprint(loaded).packed) == len(nybble.footprint(model).packed) > 0
+    assert_near(logits(loaded), logits(model))
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@pytest.mark.parametrize("loader", [AutoModel, transformers.LlamaForCausalLM])
+@pytest.mark.parametrize(
+    ("format", "dialect"),
+    [("nvfp4", None), ("nvfp4", "modelopt"), ("nf4", None), ("int4", "gptq"), ("int4", "awq")],
+)
+def test_each_dialect_runs_packed(enabled, loader, format, dialect, tmp_path):
+    model = nybble.quantize_model(tiny_llama(), format)
+    model.save_pretrained(tmp_path, dialect=dialect, max_shard_size="100KB")
+    assert_is_packed(loader.from_pretrained(tmp_path), model)
+    # As lm-eval does.
+    declared = transformers.AutoConfig.from_pretrained(tmp_path).quantization_config
+    config = transformers.quantizers.AutoQuantizationConfig.from_dict(declared)
+    assert_is_packed(loader.from_pretrained(tmp_path, quantization_config=config), model)
+
+
+def test_a_config_does_it_for_one_call(tmp_path):
+    model = quantized_copy(tiny_experts("mixtral"), "fp8")
+    model.save_pretrained(tmp_path / "experts")
+    for config in (nybble.NybbleConfig(), nybble.NybbleConfig("fp8")):
+        assert_is_packed(AutoModel.from_pretrained(tmp_path / "experts", quantization_config=config), model)
+    pytest.importorskip("compressed_tensors")
+    quantized_copy(tiny_llama(), "fp8").save_pretrained(tmp_path / "plain")
+    assert not nybble.footprint(AutoModel.from_pretrained(tmp_path / "plain")).packed
+
+
+@pytest.mark.parametrize("arguments", [{"format": "nf4"}, {"skip": "o_proj"}, {"scale_rule": "absmax"}])
+def test_a_config_that_asks_for_other_weights_is_refused(folder, arguments):
+    with pytest.raises(ValueError, match="is already nvfp4"):
+        AutoModel.from_pretrained(folder, quantization_config=nybble.NybbleConfig(**arguments))
+
+
+def test_the_checks_of_from_pretrained_apply(enabled, folder):
+    with pytest.raises(ValueError, match="`tp_plan`"):
+        AutoModel.from_pretrained(folder, tp_plan="auto")
+    tensors = safetensors.load_file(folder / "model.safetensors")
+    del tensors["model.layers.1.mlp.up_proj.weight_scale"]
+    safetensors.save_file(tensors, folder / "model.safetensors")
+    with pytest.raises(RuntimeError, match=r"up_proj\.weight_scale"):
+        AutoModel.from_pretrained(folder)
+
+
+def test_weights_that_no_config_declares_are_not_taken_for_dense(enabled, model, folder):
+    safetensors.save_file(model.state_dict(), folder / "model.safetensors")
+    edit_config(folder, quantization_config=None)
+    assert_is_packed(AutoModel.from_pretrained(folder), model)
+
+
+def test_everything_else_is_left_to_transformers(enabled, folder, tmp_path, monkeypatch):
+    pytest.importorskip("compressed_tensors")
+    monkeypatch.delattr("nybble.integrations.transformers._routing.open_model")
+    dense = tiny_llama()
+    dense.save_pretrained(tmp_path / "dense")
+    assert torch.equal(logits(AutoModel.from_pretrained(tmp_path / "dense")), logits(dense))
+    edit_config(tmp_path / "dense", quantization_config={"quant_method": "someone's own"})
+    assert torch.equal(logits(AutoModel.from_pretrained(tmp_path / "dense")), logits(dense))
+    with pytest.warns(UserWarning, match="You passed `quantization_config`"):
+        AutoModel.from_pretrained(
+            folder, quantization_config=transformers.CompressedTensorsConfig(dequantize=True)
+        )
+    with pytest.raises(OSError, match="cached files"):
+        transformers.LlamaForCausalLM.from_pretrained("someone/absent", local_files_only=True)
+
+
+def test_a_subclasss_loader_runs_once(enabled, model, folder):
+    calls = []
+
+    class Own(transformers.LlamaForCausalLM):
+        @classmethod
+        def from_pretrained(cls, *args, **kwargs):
+            calls.append(cls)
+            return super().from_pretrained(*args, **kwargs)
+
+    assert_is_packed(Own.from_pretrained(pretrained_model_name_or_path=folder), model)
+    assert calls == [Own]
+
+
+def test_a_model_opens_from_the_hubs_cache(enabled, model, folder, tmp_path):
+    repository, commit = tmp_path / "cache/models--someone--tiny", "a" * 40
+    shutil.copytree(folder, repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    loaded = AutoModel.from_pretrained("someone/tiny", cache_dir=tmp_path / "cache", local_files_only=True)
+    assert_is_packed(loaded, model)
+
+
+def test_an_adapter_brings_its_packed_model(enabled, folder, tmp_path):
+    peft = pytest.importorskip("peft")
+    tuned = with_lora(AutoModel.from_pretrained(folder))
+    tuned.save_pretrained(tmp_path / "adapter")
+    for loader in (peft.AutoPeftModelForCausalLM, AutoModel, transformers.LlamaForCausalLM):
+        assert_is_packed(loader.from_pretrained(str(tmp_path / "adapter")), tuned)
+
+
+def resident_bytes(field):
+    return int(re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())[1]) << 10
+
+
+@pytest.mark.parametrize("route", ["packed", "repacked", "quantizing"])
+def test_loading_takes_no_more_memory_than_the_checkpoint_and_a_layer(route, folder, tmp_path):
+    layers = 12
+    sizes = {"hidden_size": 512, "intermediate_size": 2048, "vocab_size": 2048}
+    with torch.device("meta"):
+        model = tiny_llama(num_hidden_layers=layers, **sizes).bfloat16()
+    model.to_empty(device="cpu").requires_grad_(False)
+    for parameter in model.parameters():
+        parameter.fill_(1)
+    dense_layer = nybble.footprint(model.model.layers[0]).nbytes
+    model.save_pretrained(tmp_path / "quantizing")
+    nybble.quantize_model(model, "int8")
+    model.save_pretrained(tmp_path / "packed", dialect="gptq" if route == "repacked" else None)
+    size = (tmp_path / "packed/model.safetensors").stat().st_size
+    del model
+    nybble.from_pretrained(folder)  # Imports whatever loading needs.
+
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    try:
+        Path("/proc/self/clear_refs").write_text("5")
+    except OSError:
+        pytest.skip("this kernel cannot reset a process's peak memory")
+    before = resident_bytes("VmRSS")
+    source = tmp_path / ("quantizing" if route == "quantizing" else "packed")
+    loaded = AutoModel.from_pretrained(source, quantization_config=nybble.NybbleConfig("int8"))
+    assert resident_bytes("VmHWM") - before < size + dense_layer
+    assert len(nybble.footprint(loaded).packed) == 7 * layers
