@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import grouped_mm, pad
 
 from ._core.ops import grouped_linear
 from ._core.routing import sort_by_expert
@@ -32,6 +33,16 @@ class _Spread(torch.autograd.Function):
         return grad if ctx.copies == 1 else grad.unflatten(0, (-1, ctx.copies)).sum(1), None, None, None
 
 
+def _adapted(experts: Any, name: str, x: Tensor, offsets: Tensor, y: Tensor) -> Tensor:
+    """Adds LoRA to a stack's output. For the length of a call, peft's wrappers put factors in `low_rank`."""
+    for first, second in getattr(experts, "low_rank", {}).get(name, ()):
+        padding, ends = -first.shape[-1] % 8, offsets.int()  # torch needs rows of whole 16 bytes.
+        first = pad(first.to(y.dtype).mT, (0, 0, 0, padding)).contiguous().mT
+        second = pad(second.to(y.dtype), (0, 0, 0, padding)).contiguous()
+        y = y + grouped_mm(grouped_mm(x.to(y.dtype), first, offs=ends), second, offs=ends)
+    return y
+
+
 def run_routed(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     """transformers' common interface. It never waits for the device, so a graph can hold it."""
     tokens, top_k = top_k_index.shape
@@ -40,7 +51,9 @@ def run_routed(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_w
 
     def project(name: str, x: Tensor) -> Tensor:
         bias = getattr(experts, f"{name}_bias") if experts.has_bias else None
-        return grouped_linear(x, getattr(experts, name).weight, offsets, bias)
+        return _adapted(
+            experts, name, x, offsets, grouped_linear(x, getattr(experts, name).weight, offsets, bias)
+        )
 
     x = _Spread.apply(hidden_states, order, places, top_k)
     if experts.has_gate:
@@ -57,5 +70,6 @@ def run_llama4(experts: Any, hidden_states: Tensor) -> Tensor:
     """Llama 4 gives every expert a copy of every token, scaled by its score."""
     x, count = hidden_states.flatten(0, -2), experts.num_experts
     offsets = torch.arange(1, count + 1, device=x.device) * (x.shape[0] // count)
-    gate, up = experts.gate_up_proj(x, offsets).chunk(2, -1)
-    return experts.down_proj(up * experts.act_fn(gate), offsets)
+    gate, up = _adapted(experts, "gate_up_proj", x, offsets, experts.gate_up_proj(x, offsets)).chunk(2, -1)
+    x = up * experts.act_fn(gate)
+    return _adapted(experts, "down_proj", x, offsets, experts.down_proj(x, offsets))

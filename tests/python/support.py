@@ -160,3 +160,10 @@ def with_lora(model, size=0.05, **options):
         if "lora_" in name:
             parameter.data.copy_(torch.randn(parameter.shape) * size)
     return model
+
+
+def gradients(model):
+    torch.manual_seed(3)
+    ids = token_ids(next(model.parameters()).device)
+    model.train()(ids, labels=ids).loss.backward()
+    return {name: p.grad for name, p in model.named_parameters() if p.requires_grad}

@@ -3,6 +3,7 @@
 import copy
 import subprocess
 import sys
+import weakref
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from support import (
     assert_near,
     dense_twin,
     every_format,
+    gradients,
     logits,
     quantized_copy,
     tiny_experts,
@@ -105,61 +107,94 @@ def test_adapters_whose_matrices_peft_replaces_still_run():
     assert_near(logits(model), expected, 2 * torch.finfo(torch.bfloat16).eps)
 
 
-ASKING_FOR_EXPERTS = [
-    ("qwen3_moe", {"target_modules": ["q_proj", "gate_proj", "up_proj", "down_proj"]}),
-    ("qwen3_moe", {"target_modules": ".*(q|gate|up)_proj"}),
-    ("mixtral", {"target_modules": ["q_proj", "w2"]}),
-    ("gpt_oss", {"target_parameters": ["1.mlp.experts.down_proj"]}),
-]
-
-
-@pytest.mark.parametrize(("family", "options"), ASKING_FOR_EXPERTS)
-def test_lora_on_packed_experts_is_refused(family, options):
-    original = tiny_experts(family)
-    model = quantized_copy(original)
-    expected = logits(model)
-    with pytest.raises(ValueError, match=r'targets packed experts.*skip="experts"'):
-        with_lora(model, **options)
-    assert torch.equal(logits(model), expected)
-    adapted = with_lora(quantized_copy(original, skip="experts"), **options)
-    assert any("experts" in name for name, value in adapted.named_parameters() if value.requires_grad)
-
-
-def test_all_linear_says_that_it_skips_packed_experts(tmp_path):
-    original = tiny_experts("mixtral")
-    with pytest.warns(UserWarning, match="skips packed experts") as caught:
-        model = with_lora(quantized_copy(original))
-    assert sum(each.category is UserWarning for each in caught) == 1
-    model.save_pretrained(tmp_path / "packed")
-    load = type(model).from_pretrained
-    assert torch.equal(logits(load(quantized_copy(original), tmp_path / "packed")), logits(model))
-    with_lora(copy.deepcopy(original)).save_pretrained(tmp_path / "dense")
-    with pytest.raises(ValueError, match="targets packed experts"):
-        load(quantized_copy(original), tmp_path / "dense")
-
-
 def test_a_name_that_packed_experts_share_with_other_layers_adapts_those():
     model = with_lora(quantized_copy(tiny_experts("llama4_text")), target_modules=["down_proj"])
     assert {name.split(".")[-2] for name in model.targeted_module_names} == {"shared_expert"}
 
 
-@pytest.mark.filterwarnings("ignore:.*skips packed experts")
 @pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
 def test_lora_trains_and_merges_around_packed_experts(family):
-    model = with_lora(quantized_copy(tiny_experts(family), "mxfp4"))
-    model(token_ids(), labels=token_ids()).loss.backward()
-    trained = {name: value for name, value in model.named_parameters() if value.requires_grad}
-    assert any("q_proj" in name for name in trained)
-    assert all(value.grad.any() and "experts" not in name for name, value in trained.items())
+    model = with_lora(
+        quantized_copy(tiny_experts(family), "mxfp4"), target_modules=["q_proj", "k_proj", "v_proj", "o_proj"]
+    )
+    assert all(grad.any() and "experts" not in name for name, grad in gradients(model).items())
     expected, merged = logits(model), nybble.merge_lora(model)
     assert {name.split(".")[-2] for name in nybble.footprint(merged).packed} == {"experts"}
     assert_near(logits(merged), expected, 1e-4)
 
 
-def test_pefts_own_merge_points_to_ours():
-    model = with_lora(quantized_copy(tiny_llama()))
-    with pytest.raises(AttributeError, match="merge_lora"):
-        model.merge_and_unload(safe_merge=True)
+@pytest.mark.parametrize("use_dora", [False, True])
+@pytest.mark.parametrize("safe_merge", [False, True])
+def test_pefts_own_merges(use_dora, safe_merge):
+    base = quantized_copy(tiny_llama(attention_bias=True))
+    model = with_lora(copy.deepcopy(base), use_dora=use_dora)
+    expected = logits(model)
+    model.merge_adapter(safe_merge=safe_merge)
+    assert not nybble.footprint(model).packed
+    assert_near(logits(model), expected)
+    model.unmerge_adapter()
+    assert torch.equal(logits(model), expected)
+    model.merge_adapter()
+    with pytest.raises(ValueError, match="unmerge_adapter"):
+        nybble.merge_lora(model, requantize=True)
+    with model.disable_adapter():
+        assert torch.equal(logits(model), logits(base))
+    merged = model.merge_and_unload(safe_merge=safe_merge)
+    assert not hasattr(merged.config, "quantization_config")
+    assert_near(logits(merged), expected)
+
+
+@pytest.mark.parametrize("use_dora", [False, True])
+def test_two_adapters_merge_as_on_the_dequantized_model(use_dora):
+    original = tiny_llama(num_hidden_layers=1)
+    packed = quantized_copy(original)
+
+    def merged(base):
+        model = with_lora(base, use_dora=use_dora)
+        config = peft.LoraConfig(target_modules=["q_proj"], use_dora=use_dora, init_lora_weights=False)
+        model.add_adapter("second", config)
+        return logits(model.merge_and_unload(adapter_names=["default", "second"]))
+
+    twin = dense_twin(original, packed)
+    assert_near(merged(packed), merged(twin))
+
+
+@pytest.mark.parametrize("merge", [nybble.merge_lora, lambda model: model.merge_adapter(safe_merge=True)])
+def test_a_merge_that_fails_leaves_the_layer_packed(merge):
+    model = with_lora(quantized_copy(tiny_llama()), size=float("nan"))
+    with pytest.raises(ValueError, match="NaNs"):
+        merge(model)
+    assert len(nybble.footprint(model).packed) == 14
+
+
+def test_dora_saves_no_dense_weight():
+    model = with_lora(quantized_copy(tiny_llama()), use_dora=True, lora_dropout=0.1)
+    block, saved = model.get_submodule("model.model.layers.0.mlp").train(), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(weakref.ref(t)) or t, lambda t: t):
+        y = block(torch.randn(2, 128, requires_grad=True))
+    assert y.requires_grad
+    assert (
+        max(each().numel() for each in saved if each() is not None and each().is_floating_point()) < 128 * 128
+    )
+
+
+def test_a_merged_gpt2_is_saved_in_its_own_orientation(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.GPT2Config(vocab_size=256, n_embd=128, n_layer=1, n_head=4)
+    packed = quantized_copy(transformers.GPT2LMHeadModel(config).eval())
+    for merge in (nybble.merge_lora, lambda model: model.merge_and_unload()):
+        expected = logits(model := with_lora(copy.deepcopy(packed)))
+        merge(model).save_pretrained(tmp_path)
+        assert_near(logits(transformers.AutoModelForCausalLM.from_pretrained(tmp_path)), expected, 1e-4)
+
+
+def test_preparing_for_kbit_training_casts_nothing(tmp_path):
+    (packed := quantized_copy(tiny_llama().bfloat16())).save_pretrained(tmp_path)
+    for model in (packed, nybble.from_pretrained(tmp_path)):
+        model = peft.prepare_model_for_kbit_training(model)
+        assert {parameter.dtype for parameter in model.parameters()} == {torch.bfloat16}
+        assert model.is_gradient_checkpointing
+        assert all(grad.any() for grad in gradients(with_lora(model)).values())
 
 
 def test_an_adapter_is_saved_and_loaded(tmp_path):
@@ -169,20 +204,16 @@ def test_an_adapter_is_saved_and_loaded(tmp_path):
     assert torch.equal(logits(type(model).from_pretrained(base, tmp_path)), logits(model))
 
 
-def gradients(model):
-    torch.manual_seed(3)
-    model.train()(token_ids(), labels=token_ids()).loss.backward()
-    return {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
-
-
 @pytest.mark.parametrize(
     "options",
     [
         {"lora_dropout": 0.2, "use_rslora": True, "bias": "all", "lora_bias": True},
+        {"use_dora": True},
+        {"use_dora": True, "lora_dropout": 0.2},
         {"modules_to_save": ["o_proj", "1.mlp"]},
         {"layer_replication": [(0, 2), (1, 2)]},
     ],
-    ids=["plain", "modules_to_save", "layer_replication"],
+    ids=["plain", "dora", "dora with dropout", "modules_to_save", "layer_replication"],
 )
 def test_lora_options_learn_as_on_the_dequantized_model(options):
     original = tiny_llama(attention_bias=True)
@@ -212,7 +243,6 @@ def test_modules_to_save_pass_between_dense_and_packed_models(tmp_path):
 @pytest.mark.parametrize(
     ("cause", "options"),
     [
-        ("use_dora=True needs dense weights", {"use_dora": True}),
         ("'pissa_niter_4' needs dense", {"target_modules": ["v_proj"], "init_lora_weights": "pissa_niter_4"}),
         ("q_proj.weight is packed", {"target_modules": ["v_proj"], "target_parameters": ["q_proj.weight"]}),
         ("`modules_to_save` cannot copy", {"target_modules": ["v_proj"], "modules_to_save": ["mlp"]}),

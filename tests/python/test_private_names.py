@@ -82,7 +82,7 @@ def test_the_members_of_pefts_classes_are_listed():
     model = peft.get_peft_model(
         torch.nn.Sequential(torch.nn.Linear(1, 1)), peft.LoraConfig(target_modules=["0"])
     )
-    objects = [*model.modules(), model.active_peft_config, peft.utils.ModulesToSaveWrapper]
+    objects = [*model.modules(), *PRIVATE_MEMBERS, model.active_peft_config, peft.utils.ModulesToSaveWrapper]
     theirs = {name for each in objects for name in dir(each)} - set(dir(torch.nn.Module()))
     assert private_members_used() & theirs == {name for names in PRIVATE_MEMBERS.values() for name in names}
     assert all(hasattr(owner, name) for owner, names in PRIVATE_MEMBERS.items() for name in names)

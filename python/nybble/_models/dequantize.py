@@ -13,7 +13,7 @@ from .quantize import take_over
 from .tables import unpack_embedding
 
 
-def _dense_layer(old: Any, weight: torch.Tensor) -> torch.nn.Module:
+def dense_like(old: Any, weight: torch.Tensor) -> torch.nn.Module:
     """Of the kind that `old` replaced. It took over that one's attributes, and only GPT-2's has `nf`."""
     layer: Any
     with torch.device("meta"):
@@ -47,4 +47,4 @@ def dequantize_layers(model: torch.nn.Module, paths: Iterable[str], dtype: torch
         elif isinstance(layer, GroupedLinear):
             experts.restore(model.get_submodule(owner), name, values)
         else:
-            model.set_submodule(path, dense.setdefault(id(layer), _dense_layer(layer, values)))
+            model.set_submodule(path, dense.setdefault(id(layer), dense_like(layer, values)))

@@ -1,4 +1,4 @@
-"""Fits peft's LoRA to packed layers. `install` wraps the one method through which peft adds adapters.
+"""Fits peft's LoRA to packed layers. `install` wraps the methods that add and unload adapters.
 
 peft's own hook, a custom module, would have to be repeated on every config, and is lost when one is saved.
 Models without packed layers pass through untouched. Pickles of a peft model name the classes here.
@@ -6,8 +6,6 @@ Models without packed layers pass through untouched. Pickles of a peft model nam
 
 import contextlib
 import functools
-import re
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,22 +14,25 @@ import torch
 from packaging.version import Version
 from torch import Tensor
 
-from .._core.ops import dequantize
-from .._core.torch_internals import carry_hooks
-from .._lora import dense_layer
-from .._models.experts import STACKS
-from .._models.tables import unpack_embedding
-from ..nn import Embedding, GroupedLinear, Linear
+from .._core.ops import dequantize, linear
+from .._lora import dense_layer, dense_while_merged, is_thawed, note_merged, packed_layers
+from .._models.dequantize import dequantize_layers
+from .._models.experts import STACKS, transposed_by_name
+from .._models.footprint import packed_weights
+from ..nn import GroupedLinear, Linear
+from ._wrapping import wrap
 
-__all__ = ["LoraA", "LoraLinear", "install"]
+__all__ = ["DoraLayer", "LoraA", "LoraLinear", "ParamWrapper", "install"]
 
 # Every private name of peft that nybble uses, by the class that has it. A test checks the list.
-# Two undocumented functions are used as well: `check_target_module_exists` and
-# `convert_peft_config_for_transformers`.
-PRIVATE_MEMBERS = {peft.tuners.lora.Linear: ("_cast_input_dtype",)}
+# The undocumented `check_target_module_exists` and `DoraLinearLayer` are used as well.
+PRIVATE_MEMBERS = {
+    peft.tuners.lora.Linear: ("_cast_input_dtype",),
+    peft.tuners.lora.ParamWrapper: ("_activate_lora",),
+}
 
 _OLDEST_PEFT = (0, 20)
-_INITS_THAT_READ_THE_WEIGHT = ("pissa", "olora", "loftq", "corda", "lora_ga", "mica")
+_INITS_THAT_READ_THE_WEIGHT = ("pissa", "olora", "loftq", "corda", "lora_ga", "mica", "astra")
 
 # A module of experts and the name of a stack in it, by the stack's path.
 _Stacks = dict[str, tuple[torch.nn.Module, str]]
@@ -67,7 +68,19 @@ class LoraA(torch.nn.Linear):
         return _WideProduct.apply(input, self.weight)
 
 
-class LoraLinear(peft.tuners.lora.Linear):  # type: ignore[misc]
+class _MergesDensely:
+    """While an adapter is merged the layer is dense, since four bits cannot hold a small update."""
+
+    def merge(self, *args: Any, **kwargs: Any) -> None:
+        with dense_while_merged(self):
+            super().merge(*args, **kwargs)  # type: ignore[misc]
+
+    def unmerge(self) -> None:
+        with dense_while_merged(self):
+            super().unmerge()  # type: ignore[misc]
+
+
+class LoraLinear(_MergesDensely, peft.tuners.lora.Linear):  # type: ignore[misc]
     def _cast_input_dtype(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         # A variant does arithmetic of its own on the input, and hot swapping replaces the matrices.
         if self.lora_variant or not all(isinstance(first, LoraA) for first in self.lora_A.values()):
@@ -75,25 +88,100 @@ class LoraLinear(peft.tuners.lora.Linear):  # type: ignore[misc]
         return x
 
 
-def _widen_late(model: Any) -> None:
+class DoraLayer(peft.tuners.lora.dora.DoraLinearLayer):  # type: ignore[misc]
+    """Decodes the weight for its norm alone, so that autograd saves no dense copy."""
+
+    def forward(
+        self, x: Tensor, *, base_layer: Any, base_result: Tensor | None = None, **rest: Any
+    ) -> Tensor:
+        weight, bias = base_layer.weight, base_layer.bias
+        if base_result is None:  # Dropout has changed `x`.
+            base_result = linear(x.to(weight.dtype), weight, bias)
+        dense = dense_layer(dequantize(weight, x.dtype), bias)
+        return super().forward(x, base_layer=dense, base_result=base_result, **rest)
+
+
+def _stand_in(experts: Any, name: str, stack: GroupedLinear) -> torch.nn.Parameter:
+    """The shape, type and device that a stack has in the dense model, without its memory."""
+    weight = stack.weight
+    values = torch.zeros((), dtype=weight.dtype, device=weight.device).expand(weight.shape)
+    return torch.nn.Parameter(values.mT if transposed_by_name(experts)[name] else values, requires_grad=False)
+
+
+class ParamWrapper(_MergesDensely, peft.tuners.lora.ParamWrapper):  # type: ignore[misc]
+    """An adapter on a stack of packed experts. peft knows such a wrapper by its class's name.
+
+    peft adds the update to the whole stack for each call. This hands its two factors to `nybble.experts`.
+    """
+
+    def get_param(self) -> Tensor:
+        stack = super().get_param()
+        return (
+            stack
+            if isinstance(stack, Tensor)
+            else _stand_in(self.get_base_layer(), self.parameter_name, stack)
+        )
+
+    def factors(self, adapter: str) -> tuple[Tensor, Tensor]:
+        """[experts, in, rank] and [experts, rank, out]."""
+        experts = self.get_base_layer()
+        a = self.lora_A[adapter].weight.unflatten(0, (self.num_experts, -1))
+        b = self.lora_B[adapter].weight.unflatten(1, (-1, self.num_experts)).permute(2, 0, 1)
+        b = b * self.scaling[adapter]
+        # peft takes Llama 4's stacks, which do not say that they are transposed, for [experts, out, in].
+        is_misread = (
+            getattr(experts, "is_transposed", False) != transposed_by_name(experts)[self.parameter_name]
+        )
+        return (b, a) if is_misread else (a.mT, b.mT)
+
+    @contextlib.contextmanager
+    def _activate_lora(self, active_adapters: list[str]) -> Iterator[None]:
+        experts = self.get_base_layer()
+        if isinstance(getattr(experts, self.parameter_name), Tensor):  # Another stack's adapter is merged.
+            with super()._activate_lora(active_adapters):
+                yield
+            return
+        outer = getattr(experts, "low_rank", {})
+        own = [self.factors(adapter) for adapter in active_adapters if adapter in self.lora_A]
+        experts.low_rank = outer | {self.parameter_name: own} if own else outer
+        try:
+            yield
+        finally:
+            experts.low_rank = outer
+
+
+def _adopt(model: Any) -> None:
     """Changes only the exact classes: FSDP2, for one, gives a module a class of its own."""
+    lora = peft.tuners.lora
     for layer in model.modules():
-        if type(layer) is peft.tuners.lora.Linear and isinstance(layer.base_layer, Linear):
+        if type(layer) is lora.Linear and isinstance(layer.base_layer, Linear):
             layer.__class__ = LoraLinear
+        if type(layer) is lora.ParamWrapper and layer.parameter_name in packed_layers(layer):
+            layer.__class__ = ParamWrapper
+        for part in layer.modules() if isinstance(layer, LoraLinear) else ():
+            if type(part) is lora.dora.DoraLinearLayer:
+                part.__class__ = DoraLayer
         for first in layer.lora_A.values() if isinstance(layer, LoraLinear) else ():
             if type(first) is torch.nn.Linear:
                 first.__class__ = LoraA
 
 
 @contextlib.contextmanager
-def _replaced(stacks: _Stacks, with_parameters: bool) -> Iterator[None]:
-    """Takes the stacks out for a while. A dense model has parameters there, so peft must find no module."""
-    taken = {path: owner._modules.pop(name) for path, (owner, name) in stacks.items()}
+def _looking_dense(layers: list[Linear], stacks: _Stacks) -> Iterator[None]:
+    """Shows peft what it reads while it adds adapters, so that it makes those of the dense model."""
+    taken: Any = {path: owner._modules.pop(name) for path, (owner, name) in stacks.items()}
     try:
-        for owner, name in stacks.values() if with_parameters else ():
-            owner._parameters[name] = torch.nn.Parameter(torch.empty(0, device="meta"))
+        # The order of the parameters decides how peft's wrappers nest, and so the names in an adapter's file.
+        for path, (owner, name) in sorted(stacks.items(), key=lambda item: STACKS.index(item[1][1])):
+            owner._parameters[name] = _stand_in(owner, name, taken[path])
+        for layer in layers:  # DoRA reads the weight, which peft decodes if it finds HQQ's two members.
+            weight = layer.weight
+            vars(layer).update(W_q=weight, dequantize=functools.partial(dequantize, weight, weight.dtype))
         yield
     finally:
+        for layer in layers:
+            vars(layer).pop("W_q", None)
+            vars(layer).pop("dequantize", None)
         for path, (owner, name) in stacks.items():
             owner._parameters.pop(name, None)
             owner._modules[name] = taken[path]
@@ -110,7 +198,7 @@ def _is_all_linear(config: Any) -> bool:
 def _check_layers(config: Any, paths: list[str]) -> None:
     """Refuses what peft would skip in silence, or fail at with the model half changed."""
     init = str(config.init_lora_weights)
-    reads_weight = config.use_dora or init.lower().startswith(_INITS_THAT_READ_THE_WEIGHT)
+    reads_weight = init.lower().startswith(_INITS_THAT_READ_THE_WEIGHT)
     is_target = peft.tuners.tuners_utils.check_target_module_exists
     for path in paths:
         if any(_is_named(f"{path}.weight", name) for name in config.target_parameters or ()):
@@ -118,9 +206,9 @@ def _check_layers(config: Any, paths: list[str]) -> None:
                 f"{path}.weight is packed, so it is no parameter; name its layer in `target_modules`"
             )
         if reads_weight and (_is_all_linear(config) or is_target(config, path)):
-            option = "use_dora=True" if config.use_dora else f"init_lora_weights={init!r}"
             raise ValueError(
-                f"{option} needs dense weights, but {path} is packed; use plain LoRA, or `skip` it"
+                f"init_lora_weights={init!r} needs dense weights, but {path} is packed; "
+                "use plain LoRA, or `skip` it"
             )
 
 
@@ -141,45 +229,12 @@ def _thaw_copies(model: torch.nn.Module, adapter_name: str, trains: bool) -> Non
     wrappers = [each for each in model.modules() if isinstance(each, peft.utils.ModulesToSaveWrapper)]
     for wrapper in wrappers:
         copies = wrapper.modules_to_save
-        for path, layer in list(copies.named_modules()):
-            if isinstance(layer, Linear):
-                dense = dense_layer(dequantize(layer.weight, layer.weight.dtype), layer.bias)
-                dense.weight.requires_grad_(trains and adapter_name in wrapper.active_adapters)
-                carry_hooks(layer, dense)
-                copies.set_submodule(path, dense.train(layer.training))
-            elif isinstance(layer, Embedding):
-                unpack_embedding(layer, torch.nn.Parameter(dequantize(layer.weight, layer.weight.dtype)))
-                layer.requires_grad_(trains and adapter_name in wrapper.active_adapters)
-
-
-def _leave_out_experts(config: Any, model: torch.nn.Module, stacks: _Stacks) -> None:
-    """Asks peft which stacks it would adapt if they were dense. Only "all-linear" may do without them."""
-    from peft.utils.transformers_weight_conversion import convert_peft_config_for_transformers
-
-    all_linear = _is_all_linear(config)
-    named = set(config.target_parameters or ())
-    with _replaced(stacks, with_parameters=True):
-        convert_peft_config_for_transformers(config, model=model, conversions=None)
-    asked = {
-        target: path
-        for target in sorted(config.target_parameters or ())
-        for path in stacks
-        if _is_named(path, target)
-    }
-    if not asked:
-        return
-    example, remedy = next(iter(asked.values())), 'to adapt them, quantize with skip="experts"'
-    if not all_linear or named & asked.keys():
-        raise ValueError(
-            f"this LoRA config targets packed experts, such as {example}, which take no adapter; "
-            f"leave them out of `target_modules` and `target_parameters` or, {remedy}"
-        )
-    warnings.warn(f'"all-linear" skips packed experts, such as {example}; {remedy}', stacklevel=2)
-    # The config is saved with the adapter, so it must claim no more than the adapter holds.
-    config.target_parameters = set(config.target_parameters) - asked.keys()
-    for patterns in (config.rank_pattern, config.alpha_pattern):
-        for target in asked:
-            patterns.pop(rf".*\.{re.escape(target)}", None)
+        paths = list(packed_weights(copies, remove_duplicate=False))
+        dequantize_layers(copies, paths)
+        for path in paths:
+            copies.get_submodule(path).weight.requires_grad_(
+                trains and adapter_name in wrapper.active_adapters
+            )
 
 
 def _inject(
@@ -190,14 +245,14 @@ def _inject(
     *args: Any,
     **kwargs: Any,
 ) -> None:
-    layers = []
+    layers: dict[str, Linear] = {}
     stacks: _Stacks = {}
     for path, module in model.named_modules():
         owner, _, name = path.rpartition(".")
         if isinstance(module, GroupedLinear) and name in STACKS:
             stacks[path] = model.get_submodule(owner), name
         elif isinstance(module, Linear):
-            layers.append(path.removesuffix(".base_layer"))
+            layers[path.removesuffix(".base_layer")] = module
     if not layers and not stacks:
         inject_adapter(tuner, model, adapter_name, *args, **kwargs)
         return
@@ -205,26 +260,27 @@ def _inject(
         oldest = ".".join(map(str, _OLDEST_PEFT))
         raise RuntimeError(f"LoRA on packed layers needs peft {oldest} or later, not {peft.__version__}")
     config = tuner.peft_config[adapter_name]
-    _check_layers(config, layers)
-    if stacks:
-        _check_copies(config, stacks)
-        _leave_out_experts(config, model, stacks)
-    with _replaced(stacks, with_parameters=False):
+    _check_layers(config, list(layers))
+    _check_copies(config, stacks)
+    with _looking_dense(list(layers.values()), stacks):
         inject_adapter(tuner, model, adapter_name, *args, **kwargs)
     _thaw_copies(model, adapter_name, trains=not config.inference_mode)
-    _widen_late(model)
+    _adopt(model)
+
+
+def _unload(unload: Callable[..., Any], tuner: Any, *args: Any, **kwargs: Any) -> Any:
+    ours = [each for each in tuner.modules() if isinstance(each, _MergesDensely)]
+    plain = unload(tuner, *args, **kwargs)
+    if any(map(is_thawed, ours)):
+        note_merged(plain)
+    return plain
 
 
 def install() -> None:
     """Makes peft's LoRA aware of packed layers. Calling it again changes nothing."""
-    original = peft.LoraModel.inject_adapter
-    # `functools.wraps` copies attributes, so the mark is still seen if another library wraps this wrapper.
-    if getattr(original, "_knows_packed_layers", False):
-        return
-
-    @functools.wraps(original)
-    def inject_adapter(*args: Any, **kwargs: Any) -> None:
-        _inject(original, *args, **kwargs)
-
-    vars(inject_adapter)["_knows_packed_layers"] = True
-    peft.LoraModel.inject_adapter = inject_adapter
+    # `wrap` copies attributes, so the mark is still seen if another library wraps this wrapper.
+    if not getattr(peft.LoraModel.inject_adapter, "_knows_packed_layers", False):
+        wrap(peft.LoraModel, "inject_adapter", _inject)
+        wrap(peft.LoraModel, "merge_and_unload", _unload)
+        wrap(peft.LoraModel, "unload", _unload)
+        vars(peft.LoraModel.inject_adapter)["_knows_packed_layers"] = True

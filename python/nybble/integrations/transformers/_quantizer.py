@@ -30,6 +30,14 @@ def _refuse_quantized_files(files: list[str] | None) -> None:
             raise ValueError(f"{name} is already quantized; open this model with nybble.from_pretrained")
 
 
+def _keep_types_in_peft(model: Any) -> None:
+    """`prepare_model_for_kbit_training` would cast the model to float32, which is off the fast path.
+
+    It spares only methods that it knows, and this flag, HQQ's, is the one that does nothing else.
+    """
+    model.hqq_quantized = True
+
+
 class Quantizer(HfQuantizer):  # type: ignore[misc]
     """The `hf_quantizer` of a model with packed layers."""
 
@@ -79,6 +87,7 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         self._loader.finish()
         del self._loader
+        _keep_types_in_peft(model)
         logging.getLogger("nybble").info("%s", footprint(model))
         return model
 
@@ -92,6 +101,10 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
         for each in [each for each in model.modules() if getattr(each, "is_quantized", False)]:
             self.remove_quantization_config(each)
         return model
+
+    def remove_quantization_config(self, model: Any) -> None:
+        super().remove_quantization_config(model)
+        vars(model).pop("hqq_quantized", None)
 
     def is_serializable(self) -> bool:
         return True
@@ -107,5 +120,6 @@ def mark_quantized(model: Any, config: NybbleConfig) -> None:
     if not isinstance(getattr(model, "hf_quantizer", None), Quantizer):
         model.hf_quantizer = Quantizer(config, pre_quantized=False)
     model.is_quantized = True
+    _keep_types_in_peft(model)
     model.quantization_method = METHOD
     model.config.quantization_config = config
