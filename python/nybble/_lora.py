@@ -16,16 +16,19 @@ from torch import Tensor
 
 from ._core.ops import dequantize
 from ._core.requantize import requantize as requantize_weight
+from ._core.stored import StoredWeight
 from ._core.tensors import unpack
 from ._core.torch_internals import add_outer_hooks, carry_hooks
 from ._models import experts
 from ._models.dequantize import dense_like
 from ._models.footprint import packed_weights
 from ._models.quantize import take_over
-from .nn import GroupedLinear, Linear
+from ._models.tables import pack_embedding, unpack_embedding
+from .nn import Embedding, GroupedLinear, Linear
 
+_Layer = Linear | GroupedLinear | Embedding
 # Packed layers, by the name of the dense parameter that stands for each.
-_Packed = dict[str, Linear | GroupedLinear]
+_Packed = dict[str, _Layer]
 
 
 def dense_layer(weight: Tensor, bias: torch.nn.Parameter | None) -> torch.nn.Linear:
@@ -42,7 +45,7 @@ def _nested(adapted: Any) -> list[Any]:
 
 def packed_layers(adapted: Any) -> _Packed:
     base = _nested(adapted)[-1].base_layer
-    if isinstance(base, Linear):
+    if isinstance(base, Linear | Embedding):
         return {"weight": base}
     stacks = {name: getattr(base, name, None) for name in experts.STACKS}
     return {name: stack for name, stack in stacks.items() if isinstance(stack, GroupedLinear)}
@@ -51,11 +54,20 @@ def packed_layers(adapted: Any) -> _Packed:
 def _thaw(adapted: Any) -> _Packed:
     """Puts float32 weights, in which even a small update survives, in place of those that it returns."""
     packed = packed_layers(adapted)
+    if any(
+        isinstance(each.weight, StoredWeight) and not isinstance(each, Embedding) for each in packed.values()
+    ):
+        raise ValueError(
+            "an adapter cannot be merged into an offloaded layer; load the model onto one device"
+        )
     values = {name: dequantize(layer.weight, torch.float32) for name, layer in packed.items()}
     for name, layer in packed.items():
         if isinstance(layer, Linear):
             adapted.base_layer = dense_layer(values[name], layer.bias).train(layer.training)
             take_over(layer, adapted.base_layer)
+        elif isinstance(layer, Embedding):  # It changes in place, so another layer keeps its table.
+            packed[name] = Embedding.from_weight(layer.weight, dtype=layer.weight.dtype)
+            unpack_embedding(layer, torch.nn.Parameter(values[name], requires_grad=False))
         else:
             experts.restore(adapted.get_base_layer(), name, values[name])
             adapted.get_base_layer().get_parameter(name).requires_grad_(False)
@@ -76,6 +88,8 @@ def _freeze(adapted: Any, packed: _Packed) -> None:
         if isinstance(layer, Linear):
             carry_hooks(base, layer)
             adapted.base_layer = layer
+        elif isinstance(layer, Embedding):
+            pack_embedding(base, layer.weight)
         else:
             experts.install(base, name, layer)
 
@@ -133,7 +147,7 @@ class _Loss:
     kept_product: float = 0.0
     error_squared: float = 0.0
 
-    def repacked(self, base: Any, name: str, old: Linear | GroupedLinear) -> Linear | GroupedLinear:
+    def repacked(self, base: Any, name: str, old: _Layer) -> _Layer:
         merged, like = base.get_parameter(name).detach(), unpack(old.weight)
         if experts.transposed_by_name(base).get(name):
             merged = merged.mT
@@ -142,6 +156,8 @@ class _Loss:
         self.update_squared += float((merged - before).square().sum())
         self.kept_product += float(((merged - before) * (after - before)).sum())
         self.error_squared += float((after - merged).square().sum())
+        if isinstance(old, Embedding):
+            return Embedding.from_weight(q, dtype=old.weight.dtype)
         kind = Linear if isinstance(old, Linear) else GroupedLinear
         layer = kind.from_weight(q, old.bias, dtype=old.weight.dtype)
         take_over(old, layer)

@@ -5,7 +5,8 @@ import torch
 
 import nybble
 from nybble._core import backward
-from support import assert_is_product, every_recipe, exact, random_packed
+from nybble._core.low_rank import LowRankUpdate
+from support import assert_is_product, assert_near, every_recipe, exact, random_packed
 
 
 def input_gradient(w, grad, offsets=None):
@@ -47,6 +48,28 @@ def test_empty_axes(device, tokens, rows, cols):
 def test_bad_offsets_give_nan_as_in_the_forward_pass(device, ends):
     w, grad = random_packed(2, 8, 32, device=device), torch.ones(4, 8, device=device)
     assert input_gradient(w, grad, torch.tensor(ends, device=device)).isnan().all()
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+def test_second_derivatives(device, grouped):
+    w = random_packed(*[1] * grouped, 8, 32, device=device)
+    offsets, dense = torch.tensor([3], device=device), exact(w).float().view(8, 32)
+    x = (torch.randn(3, 32, device=device) / 8).requires_grad_()
+
+    def second(y):
+        (first,) = torch.autograd.grad(y.sin().sum(), x, create_graph=True)
+        return torch.autograd.grad(first.square().sum(), x)[0]
+
+    y = nybble.grouped_linear(x, w, offsets) if grouped else nybble.linear(x, w)
+    assert_near(second(y), second(x @ dense.T), 1e-4)
+
+
+def test_the_low_rank_update_has_the_derivatives_of_its_formula():
+    shapes = (2, 3, 4), (2, 3, 5), (2, 5), (4, 2)
+    y, x, a, b = inputs = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
+    torch.testing.assert_close(LowRankUpdate.apply(*inputs, 0.3), y + 0.3 * x @ a.T @ b.T)
+    assert torch.autograd.gradcheck(LowRankUpdate.apply, (*inputs, 0.3))
+    assert torch.autograd.gradgradcheck(LowRankUpdate.apply, (*inputs, 0.3))
 
 
 def test_a_graph_holds_the_experts_backward_pass(cuda):

@@ -188,6 +188,30 @@ def test_a_merged_gpt2_is_saved_in_its_own_orientation(tmp_path):
         assert_near(logits(transformers.AutoModelForCausalLM.from_pretrained(tmp_path)), expected, 1e-4)
 
 
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_an_adapter_on_packed_embeddings_is_merged(is_tied, tmp_path):
+    packed = quantized_copy(tiny_llama(tie_word_embeddings=is_tied), embeddings="int8")
+    expected = logits(model := with_lora(packed, target_modules=["embed_tokens"]))
+    model.merge_adapter()
+    assert_near(logits(model), expected)
+    model.unmerge_adapter()
+    assert torch.equal(logits(model), expected)
+    with pytest.warns(UserWarning, match=r"requantizing kept (9\d|100)%"):
+        nybble.merge_lora(copy.deepcopy(model), requantize=True)
+    model.merge_and_unload().save_pretrained(tmp_path)
+    assert_near(logits(nybble.from_pretrained(tmp_path)), expected)
+
+
+def test_hooks_on_an_adapters_matrices_still_run():
+    model, seen = with_lora(quantized_copy(tiny_llama()), target_modules=["q_proj"]), []
+    expected = logits(model)
+    for name in "AB":
+        matrix = model.get_submodule(f"model.model.layers.0.self_attn.q_proj.lora_{name}.default")
+        with matrix.register_forward_hook(lambda *_: seen.append(1)):
+            assert_near(logits(model), expected)
+    assert len(seen) == 2
+
+
 def test_preparing_for_kbit_training_casts_nothing(tmp_path):
     (packed := quantized_copy(tiny_llama().bfloat16())).save_pretrained(tmp_path)
     for model in (packed, nybble.from_pretrained(tmp_path)):

@@ -113,6 +113,11 @@ def test_gradients_pass_through_an_offloaded_layer(pair):
     torch.testing.assert_close(*gradients)
 
 
+def test_an_adapter_is_not_merged_into_an_offloaded_layer(pair):
+    with pytest.raises(ValueError, match="offloaded layer"):
+        nybble.merge_lora(with_lora(pair[1], target_modules=["q_proj"]))
+
+
 def test_an_offloaded_layer_loads_a_state_dict_and_stays_offloaded(pair):
     source, layer = pair[0].model.layers[0].mlp, pair[1].model.layers[1].mlp
     layer.load_state_dict(source.state_dict())

@@ -215,6 +215,28 @@ def _(storage: Tensor, layout: str, grad: Tensor, *_: Any) -> Tensor:
     return grad.new_empty((*grad.shape[:-1], _weight_shape(layout)[-1]))
 
 
+def _save_for_second(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    storage, ctx.layout, _, *offsets = inputs
+    ctx.save_for_backward(storage, *offsets)
+
+
+def _second_backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    """The backward pass is linear too, and its own is the forward pass."""
+    storage, *offsets = ctx.saved_tensors
+    result = linear(storage, ctx.layout, offsets[0] if offsets else None, None, grad.dtype, grad)
+    return None, None, result, *(None for _ in offsets)
+
+
+linear_backward.register_autograd(_second_backward, setup_context=_save_for_second)
+grouped_linear_backward.register_autograd(_second_backward, setup_context=_save_for_second)
+
+
+def _recorded_gradient(storage: Tensor, layout: str, offsets: Tensor | None, grad: Tensor) -> Tensor:
+    if offsets is None:
+        return linear_backward(storage, layout, grad)
+    return grouped_linear_backward(storage, layout, grad, offsets)
+
+
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     storage, ctx.layout, offsets, _, _, x = inputs
     ctx.save_for_backward(storage, offsets)
@@ -224,11 +246,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     storage, offsets = ctx.saved_tensors
     _, _, _, needs_bias, _, needs_x = ctx.needs_input_grad
-    grad_x = None
-    if needs_x and offsets is None:
-        grad_x = linear_backward(storage, ctx.layout, grad.to(ctx.x_dtype))
-    elif needs_x:
-        grad_x = grouped_linear_backward(storage, ctx.layout, grad.to(ctx.x_dtype), offsets)
+    grad_x = _recorded_gradient(storage, ctx.layout, offsets, grad.to(ctx.x_dtype)) if needs_x else None
     return None, None, None, bias_gradient(offsets, grad) if needs_bias else None, None, grad_x
 
 
@@ -253,7 +271,9 @@ class EagerLinear(torch.autograd.Function):
             raise RuntimeError("linear: the weight was overwritten between the forward and backward passes")
         (offsets,) = ctx.saved_tensors
         _, _, needs_bias, _, needs_x = ctx.needs_input_grad
-        grad_x = (
-            input_gradient(ctx.w._native, ctx.w.shape, offsets, grad.to(ctx.x_dtype)) if needs_x else None
-        )
+        w, grad_x = ctx.w, None
+        if needs_x and torch.is_grad_enabled():  # For a second derivative.
+            grad_x = _recorded_gradient(w._storage, w._layout, offsets, grad.to(ctx.x_dtype))
+        elif needs_x:
+            grad_x = input_gradient(w._native, w.shape, offsets, grad.to(ctx.x_dtype))
         return None, None, bias_gradient(offsets, grad) if needs_bias else None, None, grad_x

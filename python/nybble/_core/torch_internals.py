@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch.autograd import forward_ad
+from torch.nn.modules import module as every_module
 
 # Where a module keeps its hooks, and the options that they were registered with.
 _HOOKS = (
@@ -40,6 +41,7 @@ MODULE_MEMBERS = (
 
 COMPILED_STEP = "_orig_mod."  # In the names of whatever lies inside a module that `torch.compile` made.
 
+DispatchMode = torch.utils._python_dispatch.TorchDispatchMode
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 is_jit_tracing = torch._C._is_tracing
@@ -66,6 +68,36 @@ def all_reduce_sum(x: torch.Tensor, group: Any) -> torch.Tensor:
     from torch.distributed import _functional_collectives as collectives  # Not every build has it.
 
     return collectives.wait_tensor(collectives.all_reduce(x, "sum", group))
+
+
+def global_hook_tables() -> list[Any]:
+    """The hooks that run around a call of every module."""
+    return [
+        every_module._global_forward_pre_hooks,
+        every_module._global_forward_hooks,
+        every_module._global_backward_pre_hooks,
+        every_module._global_backward_hooks,
+    ]
+
+
+def hooks_around(module: torch.nn.Module) -> list[Any]:
+    """The hooks that a call of `module` runs, or leaves for the backward pass."""
+    own = [
+        module._forward_pre_hooks,
+        module._forward_hooks,
+        module._backward_pre_hooks,
+        module._backward_hooks,
+    ]
+    return [hook for table in own + global_hook_tables() if table for hook in table.values()]
+
+
+def is_compiled_in_place(module: torch.nn.Module) -> bool:
+    return "_compiled_call_impl" in module.__dict__
+
+
+def is_only_forward(module: torch.nn.Module) -> bool:
+    """Whether, hooks aside, a call of `module` is one of its class's `forward`."""
+    return "forward" not in module.__dict__ and not is_compiled_in_place(module)
 
 
 def carry_hooks(old: torch.nn.Module, new: torch.nn.Module) -> None:

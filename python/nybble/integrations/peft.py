@@ -14,15 +14,17 @@ import torch
 from packaging.version import Version
 from torch import Tensor
 
+from .._core.low_rank import LowRankUpdate, WideProduct
 from .._core.ops import dequantize, linear
+from .._core.torch_internals import hooks_around, is_only_forward
 from .._lora import dense_layer, dense_while_merged, is_thawed, note_merged, packed_layers
 from .._models.dequantize import dequantize_layers
 from .._models.experts import STACKS, transposed_by_name
 from .._models.footprint import packed_weights
-from ..nn import GroupedLinear, Linear
+from ..nn import Embedding, GroupedLinear, Linear
 from ._wrapping import wrap
 
-__all__ = ["DoraLayer", "LoraA", "LoraLinear", "ParamWrapper", "install"]
+__all__ = ["DoraLayer", "LoraA", "LoraEmbedding", "LoraLinear", "ParamWrapper", "install"]
 
 # Every private name of peft that nybble uses, by the class that has it. A test checks the list.
 # The undocumented `check_target_module_exists` and `DoraLinearLayer` are used as well.
@@ -38,23 +40,6 @@ _INITS_THAT_READ_THE_WEIGHT = ("pissa", "olora", "loftq", "corda", "lora_ga", "m
 _Stacks = dict[str, tuple[torch.nn.Module, str]]
 
 
-class _WideProduct(torch.autograd.Function):
-    """`x @ weight.T` in the weight's type, which saves `x` in its own."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        return torch.nn.functional.linear(x.to(weight.dtype), weight)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        (x, weight), (needs_x, needs_weight) = ctx.saved_tensors, ctx.needs_input_grad
-        grad_x = (grad @ weight).to(x.dtype) if needs_x else None
-        if not needs_weight:
-            return grad_x, None
-        return grad_x, grad.reshape(-1, grad.shape[-1]).T @ x.reshape(-1, x.shape[-1]).to(weight.dtype)
-
-
 class LoraA(torch.nn.Linear):
     """An adapter's first matrix, which widens its own input.
 
@@ -65,7 +50,7 @@ class LoraA(torch.nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         if input.dtype == self.weight.dtype or torch.is_autocast_enabled(input.device.type):
             return super().forward(input)
-        return _WideProduct.apply(input, self.weight)
+        return WideProduct.apply(input, self.weight)
 
 
 class _MergesDensely:
@@ -81,11 +66,34 @@ class _MergesDensely:
 
 
 class LoraLinear(_MergesDensely, peft.tuners.lora.Linear):  # type: ignore[misc]
+    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        # Under autocast nothing is widened, and a compiler joins the steps itself.
+        is_cheap = torch.compiler.is_compiling() or torch.is_autocast_enabled(x.device.type)
+        name = None if is_cheap or args or kwargs or x.ndim < 2 else self._lone_plain_adapter()
+        if name is None:
+            return super().forward(x, *args, **kwargs)
+        y, a, b = self.base_layer(x), self.lora_A[name].weight, self.lora_B[name].weight
+        return LowRankUpdate.apply(y, self.lora_dropout[name](x), a, b, self.scaling[name])
+
+    def _lone_plain_adapter(self) -> str | None:
+        """The only active one, if calling its two matrices would do nothing but multiply by them."""
+        names = [name for name in self.active_adapters if name in self.lora_A]
+        if len(names) != 1 or self.disable_adapters or self.merged or self.lora_variant:
+            return None
+        first, second = self.lora_A[names[0]], self.lora_B[names[0]]
+        is_plain = type(first) is LoraA and type(second) is torch.nn.Linear and second.bias is None
+        is_watched = any(hooks_around(each) or not is_only_forward(each) for each in (first, second))
+        return names[0] if is_plain and not is_watched else None
+
     def _cast_input_dtype(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         # A variant does arithmetic of its own on the input, and hot swapping replaces the matrices.
         if self.lora_variant or not all(isinstance(first, LoraA) for first in self.lora_A.values()):
             return super()._cast_input_dtype(x, dtype)
         return x
+
+
+class LoraEmbedding(_MergesDensely, peft.tuners.lora.Embedding):  # type: ignore[misc]
+    pass
 
 
 class DoraLayer(peft.tuners.lora.dora.DoraLinearLayer):  # type: ignore[misc]
@@ -156,6 +164,8 @@ def _adopt(model: Any) -> None:
     for layer in model.modules():
         if type(layer) is lora.Linear and isinstance(layer.base_layer, Linear):
             layer.__class__ = LoraLinear
+        if type(layer) is lora.Embedding and isinstance(layer.base_layer, Embedding):
+            layer.__class__ = LoraEmbedding
         if type(layer) is lora.ParamWrapper and layer.parameter_name in packed_layers(layer):
             layer.__class__ = ParamWrapper
         for part in layer.modules() if isinstance(layer, LoraLinear) else ():
@@ -253,7 +263,7 @@ def _inject(
             stacks[path] = model.get_submodule(owner), name
         elif isinstance(module, Linear):
             layers[path.removesuffix(".base_layer")] = module
-    if not layers and not stacks:
+    if not packed_weights(model):
         inject_adapter(tuner, model, adapter_name, *args, **kwargs)
         return
     if Version(peft.__version__).release < _OLDEST_PEFT:
