@@ -149,12 +149,12 @@ def test_the_type_is_that_of_a_dense_load(enabled, tmp_path):
 def test_a_single_file_is_quantized_as_it_loads(tmp_path):
     original = flux()
     original.save_pretrained(tmp_path)
-    model = type(original).from_single_file(
-        str(tmp_path / diffusers.utils.SAFETENSORS_WEIGHTS_NAME),
-        config=str(tmp_path),
-        quantization_config=nybble.NybbleConfig("fp8"),
-    )
+    file, config = tmp_path / diffusers.utils.SAFETENSORS_WEIGHTS_NAME, nybble.NybbleConfig("fp8")
+    model = type(original).from_single_file(str(file), config=str(tmp_path), quantization_config=config)
     assert torch.equal(denoise(model), denoise(nybble.quantize_model(original, "fp8")))
+    model.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="already quantized"):
+        type(original).from_single_file(str(file), config=str(tmp_path), quantization_config=config)
 
 
 def test_dequantize_gives_a_plain_model(tmp_path):

@@ -5,7 +5,15 @@ import torch
 
 import nybble
 from nybble._models.offload import offload
-from support import assert_same_weight, quantized_copy, tiny_experts, tiny_llama, token_ids, with_lora
+from support import (
+    assert_near,
+    assert_same_weight,
+    quantized_copy,
+    tiny_experts,
+    tiny_llama,
+    token_ids,
+    with_lora,
+)
 
 transformers = pytest.importorskip("transformers")
 accelerate = pytest.importorskip("accelerate")
@@ -69,6 +77,18 @@ def test_tied_tables_can_be_on_the_disk(device, embeddings, tmp_path):
     places = spread(device, "disk", "disk")
     model = nybble.from_pretrained(tmp_path / "model", device_map=places, offload_folder=tmp_path / "offload")
     torch.testing.assert_close(logits_on(device, model), logits_on(device, whole))
+
+
+@pytest.mark.parametrize("place", ["cpu", "disk"])
+def test_an_adapter_reaches_the_offloaded_layers(device, place, tmp_path):
+    quantized_copy(tiny_llama()).save_pretrained(tmp_path / "model")
+    tuned = with_lora(nybble.from_pretrained(tmp_path / "model", device_map=device))
+    tuned.save_pretrained(tmp_path / "adapter")
+    options = {"device_map": spread(device, place), "offload_folder": tmp_path / "offload"}
+    beside = nybble.from_pretrained(tmp_path / "model", **options)
+    beside.load_adapter(str(tmp_path / "adapter"))
+    for model in (beside, nybble.from_pretrained(tmp_path / "adapter", **options)):
+        assert_near(logits_on(device, model), logits_on(device, tuned))
 
 
 def test_a_map_is_worked_out_from_the_packed_sizes(tmp_path):

@@ -57,6 +57,9 @@ def _load_pretrained_model(original: Callable[..., Any], *args: Any, **kwargs: A
             )
         return original(*args, **kwargs)
 
+    if settings["state_dict"] is not None:  # Its mapping of the file would stay in memory beside the model.
+        settings["state_dict"].clear()
+
     def load(dense: dict[str, torch.Tensor]) -> Any:
         settings["state_dict"] = dense
         return original(*call.args, **call.kwargs)

@@ -70,6 +70,16 @@ class Quantizer(DiffusersQuantizer):  # type: ignore[misc]
         self._stored_names = {name for name, value in tensors.items() if isinstance(value, QuantizedTensor)}
         return list(checkpoints.without_input_scales(tensors, checkpoint_files[0]))
 
+    def maybe_update_state_dict(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        """`from_single_file` would drop a quantized file's scales, and take its codes for values."""
+        for name in () if hasattr(self, "_intake") else state_dict:
+            if name.endswith((".weight_scale", ".scale_weight", ".comfy_quant")):
+                raise ValueError(
+                    f"from_single_file: the file is already quantized, as {name} shows; decode it first with "
+                    "`nybble convert --to bfloat16`"
+                )
+        return state_dict
+
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
         forget_quantization_config(model)
         recipe = None if self._stored_names else self.quantization_config.recipe()

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Iterator
@@ -34,6 +35,12 @@ class _Transformers:
             mark_quantized(model, config_of(recipe))
 
 
+def _on_running_devices(device_map: dict[str, Any]) -> dict[str, Any]:
+    """For an adapter. No hook would fetch its tensors, and transformers would not read those for the disk."""
+    gpus = [place for place in device_map.values() if str(place) not in ("cpu", "disk")]
+    return {name: place if place in gpus else (*gpus, "cpu")[0] for name, place in device_map.items()}
+
+
 def _load_pretrained_model(
     original: Callable[..., Any],
     model: Any,
@@ -42,6 +49,9 @@ def _load_pretrained_model(
     load_config: Any,
     **rest: Any,
 ) -> Any:
+    is_adapter = isinstance(getattr(model, "hf_quantizer", None), Quantizer)  # The model is already there.
+    if is_adapter and load_config.device_map:
+        load_config = dataclasses.replace(load_config, device_map=_on_running_devices(load_config.device_map))
     quantizer = load_config.hf_quantizer
     load = functools.partial(original, **rest)
     if isinstance(quantizer, Quantizer) and hasattr(quantizer, "_loader"):
