@@ -98,7 +98,7 @@ def decoded_model(folder):
     for name, value in nybble.load(folder).items():
         if isinstance(value, nybble.QuantizedTensor):
             value = nybble.dequantize(value, torch.float32)
-            if is_transposed and "self_attn" not in name:
+            if is_transposed and "self_attn" not in name and "wte" not in name:
                 value = value.mT
         if not name.endswith(("input_scale", "input_global_scale")):
             tensors[name] = value.float().contiguous()

@@ -115,3 +115,19 @@ def test_unquantized_experts_are_left_to_vllm(quantized):
 def test_a_weight_that_vllm_rearranges_is_decoded(quantized):
     layers = engine.check(quantized("gpt_neox", "nvfp4"))
     assert any("dense_4h_to_h" in name for name in layers)
+
+
+def test_a_quantized_embedding_that_is_tied(quantized):
+    assert engine.check(quantized("gpt2", "nf4 --embeddings nf4"))
+
+
+@pytest.mark.parametrize(("method", "format"), [("fbgemm_fp8", "fp8"), ("quark", "fp8"), ("mxfp8", "mxfp8")])
+def test_dialects_that_differ_only_in_names(quantized, method, format):
+    def rename(tensors, config):
+        config["quantization_config"] = {"quant_method": method}
+        for name in [name for name in tensors if method == "mxfp8" and name.endswith("_scale")]:
+            tensors[f"{name}_inv"] = tensors.pop(name)
+
+    folder = quantized("qwen3", format)
+    checkpoints.rewrite(folder, rename)
+    assert engine.formats_in(engine.check(folder)) == {format}

@@ -19,7 +19,7 @@ std::vector<const Json*> kinds_of_layer(const Json& config) {
 }
 
 /// A specification may be a list, whose later stages quantize the scales or the result of the first.
-const Json& first_stage(const Json& specification) {
+Json first_stage(const Json& specification) {
   return specification.is_array() && !specification.empty() ? specification.front() : specification;
 }
 
@@ -36,7 +36,7 @@ Json codes_of(const Json& stage) {
 
 /// Whether nybble reads weights of this specification, whose first stage has codes that it knows.
 bool is_readable(const Json& specification) {
-  const Json& stage = first_stage(specification);
+  const Json stage = first_stage(specification);
   const Json& dtype = member(stage, "dtype");
   const Json& scheme = member(stage, "qscheme");
   const Json& axis = member(stage, "ch_axis");
@@ -55,7 +55,7 @@ bool is_readable(const Json& specification) {
 }
 
 std::string unsupported_weights(const Json& specification) {
-  const Json& stage = first_stage(specification);
+  const Json stage = first_stage(specification);
   const Json& dtype = member(stage, "dtype");
   if (stage.is_null() || dtype == "float16" || dtype == "bfloat16") return {};
   if (codes_of(stage).is_null()) return text("Quark's dtype {}", excerpt(dtype));
@@ -97,7 +97,7 @@ std::string unsupported_in_quark(const Json& quantization) {
 Json quark_groups(const Json& quantization) {
   Json groups = Json::array();
   for (const Json* kind : quark::kinds_of_layer(quantization)) {
-    const Json& stage = quark::first_stage(member(*kind, "weight"));
+    const Json stage = quark::first_stage(member(*kind, "weight"));
     Json weights = quark::codes_of(stage);
     if (weights.is_null()) continue;
     const Json& scheme = member(stage, "qscheme");
@@ -105,7 +105,7 @@ Json quark_groups(const Json& quantization) {
     if (scheme == "per_channel") weights["strategy"] = "channel";
     if (scheme == "per_group") weights["group_size"] = member(stage, "group_size");
     if (scheme == "per_block") weights["block_structure"] = member(stage, "block_size");
-    const Json& input_stage = quark::first_stage(member(*kind, "input_tensors"));
+    const Json input_stage = quark::first_stage(member(*kind, "input_tensors"));
     Json inputs = quark::codes_of(input_stage);
     if (!inputs.is_null()) inputs["dynamic"] = member(input_stage, "is_dynamic");
     groups.push_back({{"weights", weights}, {"input_activations", inputs}});
