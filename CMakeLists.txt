@@ -43,6 +43,7 @@ add_library(nybble_internal STATIC
   src/ops/grid.cpp
   src/ops/info.cpp
   src/ops/linear.cpp
+  src/ops/nesting.cpp
   src/ops/operands.cpp
   src/ops/pack.cpp
   src/ops/parts.cpp

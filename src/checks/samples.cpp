@@ -281,8 +281,11 @@ QuantizedTensor reference_quantize(const Tensor& x, Format format, const Quantiz
   const QuantizedTensor plain =
       reference_quantize(x, format, {.block_size = options.block_size, .scale_rule = options.scale_rule}, up);
   q.codes = plain.codes;
-  *view.nested_offset = reference::finite_mean(plain.scales.data<float>(), plain.scales.numel());
+  const bool searches = options.scale_rule == ScaleRule::kSearch;
+  *view.nested_offset =
+      searches ? 0 : reference::finite_mean(plain.scales.data<float>(), plain.scales.numel());
   reference::nest_scales(plain.scales.data<float>(), view);
+  if (searches) reference::round_codes(source, view_of(q));
   return q;
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "formats/affine.hpp"
+#include "formats/rounding.hpp"
 #include "formats/search.hpp"
 
 namespace nybble::reference {
@@ -217,6 +218,15 @@ void nest_scales(const float* scales, const QuantizedView& q) {
           static_cast<uint8_t>(NestedScales::encode(nearest, scales[i], has_nan));
     }
   }
+}
+
+void round_codes(const Source& x, const QuantizedView& q) {
+  visit_format(q.format, [&]<class F>(F) {
+    if constexpr (F::facts().may_nest_scales) {
+      const Rounder<F> rounder{x, q};
+      for (int64_t byte = 0; byte < rounder.bytes(); ++byte) rounder.round_byte(byte);
+    }
+  });
 }
 
 float element(const QuantizedView& q, int64_t row, int64_t col) {

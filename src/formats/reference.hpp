@@ -25,4 +25,7 @@ float element(const QuantizedView& q, int64_t row, int64_t col);
 /// One value, as `dequantize` has it just before rounding to `dtype`.
 float value(const QuantizedView& q, int64_t row, int64_t col, DType dtype = DType::kFloat32);
 
+/// Fills the codes of nf4 or fp4, under the scales that `q` holds.
+void round_codes(const Source& x, const QuantizedView& q);
+
 }  // namespace nybble::reference

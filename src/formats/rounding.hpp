@@ -32,6 +32,7 @@ struct Rounder {
   /// As in the encoders, a block's scale becomes NaN if no code can stand for one of its values.
   constexpr void spoil_scales(int64_t byte) const {
     if (F::kBlocking == Blocking::kRectangles && q.block_is_matrix()) return;
+    if (q.nested_scales != nullptr) return;  // Nesting has kept the encoder's NaNs.
     for_each_value(byte, [&](int /*place*/, int64_t row, int64_t col) {
       if (has_a_code(x.at(row, col), row)) return;
       if constexpr (F::facts().has_byte_scales())

@@ -3,6 +3,7 @@
 #include "core/fail.hpp"
 #include "nybble/ops.hpp"
 #include "ops/column_order.hpp"
+#include "ops/nesting.hpp"
 
 namespace nybble {
 namespace {
@@ -59,13 +60,12 @@ void encode(const Operation& op, const Source& x, const QuantizedTensor& q, cons
   if (q.global_scale && !options.global_scale) op.backend.choose_global_scale(x, view, op.call);
   if (!options.double_quant) return op.backend.quantize(x, view, options.scale_rule, op.call);
 
-  // The codes come from the exact scales, which are nested afterwards.
   const Tensor scales = op.empty(DType::kFloat32, {q.scales.numel()});
   const QuantizedView plain = view_of(
       {.format = q.format, .shape = q.shape, .codes = q.codes, .scales = scales, .block_size = q.block_size});
   op.backend.quantize(x, plain, options.scale_rule, op.call);
-  op.backend.choose_nested_offset(scales.data<float>(), view, op.call);
-  op.backend.nest_scales(scales.data<float>(), view, op.call);
+  nest_scales(op, scales, view, options.scale_rule);
+  if (options.scale_rule == ScaleRule::kSearch) op.backend.round_codes(x, view, op.call);
 }
 
 /// Copies an option into the part of the result that it becomes. Their shapes may differ by ones.

@@ -74,6 +74,20 @@ TEST_P(Search, IsNeverWorseThanAbsmaxOnAnyBlock) {
   }
 }
 
+TEST_P(Search, NestedScalesSpareAQuietRow) {
+  constexpr int64_t kCols = 1024;
+  for (const float loudness : {1.0F, 1e-2F, 1e-3F, 1e-4F}) {
+    const Tensor x = gaussian(8 * kCols, 1);
+    for (int64_t i = 0; i < kCols; ++i) x.data<float>()[i] *= loudness;
+    const QuantizedTensor q =
+        quantize(upload(x), Format::kNf4, {.scale_rule = ScaleRule::kSearch, .double_quant = true}, context);
+    const std::vector<float> found = values_of(dequantize(q, DType::kFloat32).to({}));
+    double error = 0;
+    for (int64_t i = 0; i < kCols; ++i) error += std::pow(found[i] - x.data<float>()[i], 2);
+    EXPECT_LT(std::sqrt(error / kCols) / loudness, loudness < 1e-2F ? 0.15 : 0.095) << loudness;
+  }
+}
+
 TEST_P(Search, KeepsTheAbsmaxScaleOnATie) {
   // Exact under the scales 1, 1.5 and 2 alike.
   const Tensor x = upload(filled(6, DType::kFloat32, {32}));

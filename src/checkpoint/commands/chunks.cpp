@@ -8,6 +8,7 @@
 #include "checkpoint/files/file.hpp"
 #include "core/shape.hpp"
 #include "cpu/threads.hpp"
+#include "ops/nesting.hpp"
 #include "ops/parts.hpp"
 
 namespace nybble::checkpoint {
@@ -91,15 +92,20 @@ QuantizedTensor allocated(QuantizedTensor q) {
   return q;
 }
 
-/// `plain` with its scales nested, as `quantize` nests them.
-QuantizedTensor nested(const QuantizedTensor& plain, const Context& context) {
-  QuantizedTensor q = outline("quantize", plain.format, plain.shape, DType::kFloat32,
-                              {.block_size = plain.block_size, .double_quant = true});
-  q.codes = Tensor();
-  q = allocated(q);
-  q.codes = plain.codes;
-  cpu_backend().choose_nested_offset(plain.scales.data<float>(), view_of(q), {{}, context});
-  cpu_backend().nest_scales(plain.scales.data<float>(), view_of(q), {{}, context});
+/// `plain`, which stands for `weight`, with its scales nested as `quantize` nests them.
+QuantizedTensor nested(const Tensor& weight, const QuantizedTensor& plain, ScaleRule rule,
+                       const Context& context) {
+  QuantizedTensor q = with_nested_scales({"quantize", {}, context}, plain, rule);
+  if (rule != ScaleRule::kSearch) return q;
+  map_chunks(weight, row_step(q), context, [&](RowRange range, const Context& own) {
+    const QuantizedTensor target = rows_of(plain, range);
+    const int64_t first = (range.matrix * row_count(q.shape) + range.first) * q.shape.back();
+    const Tensor decoded =
+        plain_scales({"quantize", {}, own}, q, first / q.block_size.cols, target.scales.numel());
+    quantize(rows_of(weight, range), q.format, {.block_size = q.block_size, .out = target, .scales = decoded},
+             own);
+    return range.count;
+  });
   return q;
 }
 
@@ -160,7 +166,7 @@ QuantizedTensor quantize_in_chunks(const Tensor& weight, Format format, const Qu
     if (result.zero_points && target.zero_points) copy(*result.zero_points, *target.zero_points);
     return range.count;
   });
-  return options.double_quant ? nested(q, context) : q;
+  return options.double_quant ? nested(weight, q, options.scale_rule, context) : q;
 }
 
 Deviation deviation_in_chunks(const Tensor& original, const QuantizedTensor& q, const Context& context) {
