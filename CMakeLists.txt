@@ -36,6 +36,7 @@ add_library(nybble_internal STATIC
   src/core/tensor.cpp
   src/formats/names.cpp
   src/formats/reference.cpp
+  src/ops/calibrate.cpp
   src/ops/column_order.cpp
   src/ops/dequantize.cpp
   src/ops/gemm.cpp

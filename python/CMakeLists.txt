@@ -11,6 +11,7 @@ if(NOT TARGET Python::SABIModule AND CMAKE_VERSION VERSION_LESS 3.26)
 endif()
 
 nanobind_add_module(nybble_python STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
+  binding/calibration.cpp
   binding/checkpoint.cpp
   binding/formats.cpp
   binding/module.cpp
@@ -33,14 +34,17 @@ endforeach()
 add_custom_target(nybble_python_sources DEPENDS ${copies})
 add_dependencies(nybble_python nybble_python_sources)
 
-# The command looks for this script beside itself. Installing a wheel points its first line at the right Python.
-file(READ nybble-download script)
-string(REPLACE "/usr/bin/env python3" "${Python_EXECUTABLE}" script "${script}")
-file(GENERATE OUTPUT "${PROJECT_BINARY_DIR}/nybble-download" CONTENT "${script}"
-  FILE_PERMISSIONS OWNER_READ OWNER_WRITE OWNER_EXECUTE GROUP_READ GROUP_EXECUTE WORLD_READ WORLD_EXECUTE)
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS nybble-download)
+# The command looks for these beside itself. Installing a wheel points their first lines at the right Python.
+set(scripts nybble-download nybble-torch)
+foreach(name IN LISTS scripts)
+  file(READ ${name} script)
+  string(REPLACE "/usr/bin/env python3" "${Python_EXECUTABLE}" script "${script}")
+  file(GENERATE OUTPUT "${PROJECT_BINARY_DIR}/${name}" CONTENT "${script}"
+    FILE_PERMISSIONS OWNER_READ OWNER_WRITE OWNER_EXECUTE GROUP_READ GROUP_EXECUTE WORLD_READ WORLD_EXECUTE)
+endforeach()
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${scripts})
 
 if(SKBUILD)
-  install(PROGRAMS nybble-download DESTINATION "${SKBUILD_SCRIPTS_DIR}" COMPONENT python)
+  install(PROGRAMS ${scripts} DESTINATION "${SKBUILD_SCRIPTS_DIR}" COMPONENT python)
   install(TARGETS nybble_python LIBRARY DESTINATION nybble COMPONENT python)
 endif()

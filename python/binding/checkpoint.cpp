@@ -108,7 +108,7 @@ std::vector<std::string> transposed(std::vector<std::string> names, std::string_
 
 /// Why the usual dialect for a model of this type could not store such a weight. Empty if it could.
 std::string objection(nb::handle q, std::string_view model_type) {
-  const QuantizedTensor weight = to_quantized("q", q, to_outline);
+  const QuantizedTensor weight = check_parts("quantize_model", "q", to_quantized("q", q, to_outline));
   const std::string reason = models::partial_blocks(weight);
   return reason.empty() ? checkpoint::usual_dialect(weight.format, model_type).objection(weight) : reason;
 }

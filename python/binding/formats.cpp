@@ -31,6 +31,7 @@ nb::dict list_formats() {
     nb::dict fields;
     fields["blocking"] = blocking_name(facts.blocking);
     fields["default_block_size"] = nb::make_tuple(block.rows, block.cols);
+    fields["code_bits"] = facts.code_bits;
     fields["has_global_scale"] = facts.has_global_scale;
     fields["has_scales_of_input_type"] = facts.scale == ScaleKind::kFloating;
     fields["scales_sums"] = facts.scales_sums;

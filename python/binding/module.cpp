@@ -6,6 +6,7 @@
 
 #include <cstring>
 
+#include "calibration.hpp"
 #include "checkpoint.hpp"
 #include "core/shape.hpp"
 #include "formats.hpp"
@@ -214,4 +215,5 @@ NB_MODULE(_native, module) {
   define_slicing(module);
   define_checkpoints(module);
   define_training(module);
+  define_calibration(module);
 }

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch as _torch  # noqa: F401
 
 from . import _migration, _native, nn
+from ._accuracy.calibration import Calibration
 from ._core.checkpoints import load
 from ._core.ops import dequantize, gemm, grouped_linear, linear, quantize, silu_mul_quantize, unpack
 from ._core.slicing import concatenate, select, stack
@@ -25,6 +26,7 @@ _migration.install()
 # Without the names that `__getattr__` serves, so that `import *` needs no other package, and without `slice`,
 # which would hide Python's own.
 __all__ = [
+    "Calibration",
     "Footprint",
     "PackedWeight",
     "QuantizedTensor",

@@ -6,6 +6,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from ._accuracy.calibration import Calibration, calibrate_groups
+from ._core.tensors import check_type
 from ._models import hosts
 from ._models.choice import choose_groups
 from ._models.footprint import footprint
@@ -49,6 +51,7 @@ def quantize_model(
     formats: Mapping[str, str] | None = None,
     embeddings: str | None = None,
     head: str | None = None,
+    calibrate: bool | Calibration = False,
     **options: Any,
 ) -> Model:
     """Packs the weights of a model's linear layers and experts, in place, and returns the model.
@@ -64,6 +67,8 @@ def quantize_model(
         formats: Other formats for some layers, by pattern, such as {"down_proj": "fp8"}. The last match wins.
         embeddings: A format for the token embeddings, and for a head that is tied to them.
         head: Likewise for the output head.
+        calibrate: Whether to round 4-bit layers with knowledge of their inputs, which is slower and more
+            accurate. With True the model writes text to run on. A `Calibration` can name a file instead.
         options: Passed to `quantize`, for the weights in `format`. The default `scale_rule` is the format's
             most accurate one.
     """
@@ -71,6 +76,9 @@ def quantize_model(
         raise ValueError(
             "quantize_model: the model has peft's adapters; merge them first, or add them afterwards"
         )
+    check_type("quantize_model", "calibrate", calibrate, bool | Calibration, "pass True, or a Calibration")
+    if calibrate and "scale_rule" in options:
+        raise ValueError("quantize_model: calibration chooses the scales; leave out `scale_rule`")
     patterns = [skip] if isinstance(skip, str) else list(skip)
     recipe = Recipe(format, patterns, dict(formats or {}), embeddings, head, options)
     register_hosts()
@@ -91,13 +99,17 @@ def quantize_model(
                 f"quantize_model: {name} is offloaded; load the model with a NybbleConfig instead"
             )
         largest_magnitudes(name, model.get_parameter(name))  # Refuses NaN before anything has changed.
+    calibrated = {}
+    if calibrate:
+        layers = [group for group in groups if group.names[0] not in tables]
+        calibrated = calibrate_groups(model, slots, layers, Calibration() if calibrate is True else calibrate)
     packed: set[str] = set()
     for group in groups:
         if packed.isdisjoint(group.names):  # A table is packed under all of its names at once.
             dense = {name: slots[name].orient(model.get_parameter(name)) for name in group.names}
             for name, weight in quantize_group(dense, group.format, group.options).items():
                 sharers = tables.get(name, {name: slots[name]})
-                install_shared(model, sharers, weight)
+                install_shared(model, sharers, calibrated.pop(name).weight if name in calibrated else weight)
                 packed.update(sharers)
     model.register_load_state_dict_pre_hook(pack_like_state_dict)
     prepare_for_adapters()

@@ -1,10 +1,12 @@
 #pragma once
 
-// What fine-tuning asks of a back end. As in backend.hpp, arguments arrive checked and on the call's device.
+// What fine-tuning and calibration ask of a back end. As in backend.hpp, arguments arrive checked and on the
+// call's device.
 
 #include <span>
 
 #include "backend/backend.hpp"
+#include "formats/calibration.hpp"
 #include "formats/updates.hpp"
 
 namespace nybble {
@@ -54,6 +56,11 @@ class Training {
 
   /// Only a GPU has it.
   virtual void input_gradient(const InputGradient& problem, const Call& call) const = 0;
+
+  /// Calibrator::choose_scale, for every block.
+  virtual void search_scales(const calibration::ScaleSearch& problem, const Call& call) const = 0;
+  /// Calibrator::round_panel, for every row and panel.
+  virtual void round_with_feedback(const calibration::Feedback& problem, const Call& call) const = 0;
 };
 
 }  // namespace nybble

@@ -1,5 +1,6 @@
 # These files spend no time running and much on parsing JSON's templates, so they compile as one, lightly.
 add_library(nybble_checkpoint OBJECT
+  commands/calibrated.cpp
   commands/convert.cpp
   commands/delivery.cpp
   commands/inspect.cpp

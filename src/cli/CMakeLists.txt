@@ -1,5 +1,6 @@
 add_executable(nybble_cli
-  bench.cpp bench_gemm.cpp checking.cpp hub.cpp info.cpp main.cpp report.cpp selftest.cpp terminal.cpp)
+  bench.cpp bench_gemm.cpp checking.cpp hub.cpp info.cpp main.cpp pytorch.cpp report.cpp selftest.cpp
+  terminal.cpp)
 set_target_properties(nybble_cli PROPERTIES
   OUTPUT_NAME nybble RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}"
   UNITY_BUILD ON UNITY_BUILD_CODE_BEFORE_INCLUDE "// NOLINTNEXTLINE(bugprone-suspicious-include)")

@@ -8,6 +8,7 @@
 #include "cli/bench.hpp"
 #include "cli/hub.hpp"
 #include "cli/info.hpp"
+#include "cli/pytorch.hpp"
 #include "cli/report.hpp"
 #include "cli/selftest.hpp"
 #include "models/scales.hpp"
@@ -31,6 +32,7 @@ struct Command {
   std::string source;
   std::string folder;
   checkpoint::Destination destination;
+  ModelRun model_run;
   std::function<Outcome()> chosen;
 
   CLI::App& add(const std::string& name, const std::string& description, std::function<Outcome()> run) {
@@ -47,6 +49,25 @@ struct Command {
 
   void add_device(CLI::App& subcommand) {
     subcommand.add_option("--device", device, "cpu, cuda, hip:1 and so on [the best one present]");
+  }
+
+  /// Each of these options needs `text`, unless that is null.
+  void add_model_run(CLI::App& subcommand, CLI::Option* text = nullptr) {
+    for (CLI::Option* option :
+         {subcommand
+              .add_option("--tokens", model_run.tokens, "Most tokens to run the model on [16384 or more]")
+              ->check(CLI::Range(512, 1 << 24)),
+          subcommand.add_option("--seed", model_run.seed, "For the text that the model writes [0]"),
+          subcommand.add_flag("--trust-remote-code", model_run.trust_remote_code,
+                              "Run the Python code that comes with the model")}) {
+      if (text != nullptr) option->needs(text);
+    }
+  }
+
+  const ModelRun& complete_model_run() {
+    model_run.device = device;
+    model_run.threads = context.threads;
+    return model_run;
   }
 
   void add_source_and_destination(CLI::App& subcommand) {
@@ -102,6 +123,7 @@ void add_quantize(Command& command) {
     std::vector<std::string> rules;
     std::optional<std::string> embeddings;
     std::optional<std::string> head;
+    CLI::Option* calibrate = nullptr;
     checkpoint::Recipe recipe;
   };
   const auto given = std::make_shared<Arguments>();
@@ -116,11 +138,13 @@ void add_quantize(Command& command) {
     if (given->head) recipe.head = parse_format(*given->head);
     if (!given->dialect.empty()) recipe.dialect = &checkpoint::parse_dialect(given->dialect);
     recipe.device = choose_device(command.device).device;
+    if (*given->calibrate) calibrate_with_pytorch(recipe, command.complete_model_run());
     Outcome outcome = command.write([&](const checkpoint::Progress& progress) {
       return quantize_model(command.source, command.destination, recipe, command.context, progress);
     });
-    outcome.json.update(
-        {{"scale_rule", name_of(recipe.options.scale_rule)}, {"device", name_of(recipe.device)}});
+    outcome.json.update({{"scale_rule", name_of(recipe.options.scale_rule)},
+                         {"calibrated", given->calibrate->count() > 0},
+                         {"device", name_of(recipe.device)}});
     return outcome;
   });
   app.add_option("--format", given->format, "nvfp4, mxfp4, mxfp8, nf4, fp4, fp8, int4 or int8")->required();
@@ -147,8 +171,37 @@ void add_quantize(Command& command) {
   app.add_option("--component", given->recipe.components,
                  "Which of a pipeline's models to quantize; may be repeated [its transformer or unet]")
       ->allow_extra_args(false);
+  given->calibrate =
+      app.add_option("--calibrate", command.model_run.text,
+                     "Round with knowledge of each layer's inputs, on a text file [the model writes its own]")
+          ->expected(0, 1)
+          ->excludes("--scale-rule");
+  app.add_flag("--activation-scales", given->recipe.activation_scales,
+               "nvfp4: also record the scales with which engines round activations to 4 bits")
+      ->needs(given->calibrate);
+  command.add_model_run(app, given->calibrate);
   command.add_device(app);
   command.add_source_and_destination(app);
+}
+
+void add_evaluate(Command& command) {
+  struct Arguments {
+    std::string original;
+    int layers = 0;
+  };
+  const auto given = std::make_shared<Arguments>();
+  CLI::App& app =
+      command.add("evaluate", "Compare a model's predictions with its original's", [&command, given] {
+        return evaluate(command.source, given->original, command.complete_model_run(), given->layers);
+      });
+  app.add_option("MODEL", command.source, "A model's folder, or OWNER/NAME on the Hub")->required();
+  app.add_option("--original", given->original, "The unquantized model")->required();
+  app.add_option("--text", command.model_run.text, "Plain text or JSON Lines [the original writes its own]");
+  app.add_option("--layers", given->layers, "Also list so many of the layers that cost most")
+      ->check(CLI::Range(1, 1 << 20));
+  command.add_model_run(app);
+  command.add_device(app);
+  command.add_threads(app);
 }
 
 void add_convert(Command& command) {
@@ -267,6 +320,7 @@ int run(int argc, char** argv) {
   add_quantize(command);
   add_convert(command);
   add_inspect(command);
+  add_evaluate(command);
   add_bench(command);
   add_selftest(command);
   command.add("info", "List the targets built in and the devices present", info);

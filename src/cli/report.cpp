@@ -121,7 +121,12 @@ Outcome describe_written(const Report& report, const std::filesystem::path& fold
                        {"copied_bytes", report.copied_bytes},
                        {"seconds", seconds},
                        {"notes", report.notes},
+                       {"uncalibrated", report.uncalibrated},
                        {"engine_notes", report.engine_notes}});
+  if (!report.uncalibrated.empty()) {
+    outcome.text += text("note: calibration did not reach {} layers, such as {}\n",
+                         report.uncalibrated.size(), printable(report.uncalibrated[0]));
+  }
   for (const std::string& note : report.notes) outcome.text += text("note: {}\n", note);
   for (const auto& entry : report.engine_notes) outcome.text += text("note: {}\n", entry.second);
   outcome.text += text("wrote {}: {} from {}, in {:.1f} s\n", printable(folder.native()),

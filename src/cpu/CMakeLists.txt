@@ -8,10 +8,10 @@ target_link_libraries(nybble_internal PRIVATE OpenMP::OpenMP_CXX)
 # Loops over the formats' scalar functions become vector code only with these. None changes a result.
 set(nybble_vectorizing -fno-trapping-math $<$<NOT:$<CONFIG:Debug>>:-O3> CACHE INTERNAL "")
 
-add_library(nybble_cpu_optimizer OBJECT optimizer.cpp)
-target_link_libraries(nybble_cpu_optimizer PRIVATE nybble_settings)
-target_compile_options(nybble_cpu_optimizer PRIVATE ${nybble_vectorizing} -fno-math-errno)
-target_sources(nybble_internal PRIVATE $<TARGET_OBJECTS:nybble_cpu_optimizer>)
+add_library(nybble_cpu_training OBJECT calibration.cpp optimizer.cpp)
+target_link_libraries(nybble_cpu_training PRIVATE nybble_settings)
+target_compile_options(nybble_cpu_training PRIVATE ${nybble_vectorizing} -fno-math-errno)
+target_sources(nybble_internal PRIVATE $<TARGET_OBJECTS:nybble_cpu_training>)
 
 # Compiles SOURCES for one instruction set. No flag here may widen the target: simd/target.hpp says why.
 function(nybble_cpu_kernels isa)

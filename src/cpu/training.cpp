@@ -20,6 +20,14 @@ class CpuTraining final : public Training {
   void input_gradient(const InputGradient& /*problem*/, const Call& /*call*/) const override {
     fail("the CPU has no kernel for the experts' gradient; multiply by each expert's dequantize_rows");
   }
+
+  void search_scales(const calibration::ScaleSearch& problem, const Call& call) const override {
+    cpu::search_scales(problem, call);
+  }
+
+  void round_with_feedback(const calibration::Feedback& problem, const Call& call) const override {
+    cpu::round_with_feedback(problem, call);
+  }
 };
 
 }  // namespace

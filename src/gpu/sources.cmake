@@ -7,7 +7,7 @@ endmacro()
 nybble_gpu_sources(nybble_portable_kernels
   convert/dequantize.cu convert/integers.cu convert/quantize.cu convert/round_codes.cu convert/tensor_scales.cu
   copy.cu gather.cu gemm/gemm.cu linear/kernels/fma.cu linear/sum_splits.cu packed/pack.cu
-  training/gradient_fma.cu training/optimizer.cu)
+  training/calibration.cu training/gradient_fma.cu training/optimizer.cu)
 nybble_gpu_sources(nybble_gpu_host_sources
   backend.cpp linear/linear.cpp linear/table.cpp packed/rescaling.cpp targets.cpp training/input_gradient.cpp
   training/training.cpp)

@@ -13,6 +13,7 @@ target_link_libraries(nybble_test_support PUBLIC nybble_checks GTest::gtest)
 # What runs on every device, the simulator included.
 add_library(nybble_device_tests OBJECT
   arguments_test.cpp
+  calibrate_test.cpp
   experts_test.cpp
   fp4_test.cpp
   finite_test.cpp

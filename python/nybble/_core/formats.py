@@ -10,6 +10,7 @@ class Facts(NamedTuple):
 
     blocking: Literal["along_rows", "flat", "rectangles"]
     default_block_size: tuple[int, int]  # Rows and columns.
+    code_bits: int
     has_global_scale: bool
     has_scales_of_input_type: bool
     scales_sums: bool

@@ -304,7 +304,7 @@ def overwrite(old: PackedWeight, new: PackedWeight) -> PackedWeight:
     return old
 
 
-def check_type(operation: str, argument: str, value: object, wanted: type, remedy: str) -> None:
+def check_type(operation: str, argument: str, value: object, wanted: Any, remedy: str) -> None:
     if not isinstance(value, wanted):
         raise TypeError(f"{operation}: `{argument}` is a {type(value).__name__}; {remedy}")
 

@@ -22,6 +22,10 @@ class Recipe:
 
     def __post_init__(self) -> None:
         """Checks the formats and the options before anything is loaded or changed."""
+        if "calibrate" in self.options:
+            raise ValueError(
+                "a model cannot be calibrated as it loads; load it dense, then call quantize_model"
+            )
         for format in filter(None, (self.format, *self.formats.values(), self.embeddings, self.head)):
             bytes_per_weight(format, self.options_of(format))
 

@@ -43,6 +43,7 @@ struct Report {
   std::vector<std::string> notes;
   std::map<std::string, std::string> engine_notes;  ///< For each engine that cannot read the output.
   std::vector<Fault> faults;
+  std::vector<std::string> uncalibrated;  ///< Layers that calibration was asked for, but did not reach.
 
   void add(const Layer& layer, const Dialect& dialect, std::optional<Deviation> deviation = {});
   /// Takes in the report on a pipeline's component, or on the whole model if `component` is empty.

@@ -15,6 +15,9 @@ class Delivery {
 
   [[nodiscard]] Output& output_for(size_t model) { return outputs_[model]; }
 
+  /// A place for a large file, which must be gone by the end of `write`. If that fails, it is removed.
+  [[nodiscard]] fs::path scratch_file() const { return staging_.folder() / ".scratch"; }
+
   /// Writes all that the outputs have planned, and puts the folder in its place.
   Report write(const Progress& progress);
 

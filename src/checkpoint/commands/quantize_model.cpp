@@ -2,6 +2,7 @@
 #include <set>
 #include <utility>
 
+#include "checkpoint/commands/calibrated.hpp"
 #include "checkpoint/commands/delivery.hpp"
 #include "checkpoint/health.hpp"
 #include "checkpoint/store.hpp"
@@ -24,6 +25,7 @@ struct Source {
   std::string layer;
   std::string tensor;
   Tensor values;  ///< [out, in] or [experts, out, in].
+  std::optional<RowRange> rows;
 };
 
 class Quantizer {
@@ -45,8 +47,9 @@ class Quantizer {
   }
 
   /// `output` must outlive this, and this must not move until it has been written.
-  void plan(Output& output) {
+  void plan(Output& output, const fs::path& scratch_file) {
     output_ = &output;
+    order_ = {.source = model_.files.path, .result = scratch_file};
     std::vector<models::Candidate> candidates = all_tensors();
     const std::vector<Format> formats =
         models::choose_formats(candidates, model_.architecture, recipe_.format, recipe_.rules, recipe_.skip);
@@ -78,6 +81,8 @@ class Quantizer {
   std::map<Format, Encoding> encodings_;
   Output* output_ = nullptr;
   ByName<Group> groups_;
+  CalibrationOrder order_;
+  std::optional<CalibratedWeights> calibrated_;  ///< Made once all else is known to be writable.
 
   [[nodiscard]] std::vector<models::Candidate> all_tensors() const {
     std::vector<models::Candidate> candidates;
@@ -144,7 +149,7 @@ class Quantizer {
     std::vector<Source> sources;
     if (!dialect_.stacks_experts) {
       for (const ExpertSlice& slice : expert_slices(name, values.shape(), model_.architecture)) {
-        sources.push_back({slice.name, name, rows_of(values, range_of(slice))});
+        sources.push_back({slice.name, name, rows_of(values, range_of(slice)), range_of(slice)});
       }
     }
     if (sources.empty()) sources.push_back({name, name, values});
@@ -168,15 +173,23 @@ class Quantizer {
     if (!candidate.reason_to_keep.empty()) return output_->plan_copy(name, candidate.reason_to_keep);
     const Encoding& encoding = encodings_.at(format);
     const Tensor values = model_.oriented(name);
+    const bool calibrates = recipe_.calibrate && code_bits(format) == 4 && !tables_.formats.contains(name);
+    if (calibrates) {
+      order_.layers[name] = format;
+      order_.options[format] = encoding.options;
+      order_.scale_dtype = scale_dtype(values);
+    }
     for (const Source& source : sources_of(name, values)) {
       Group& group =
           groups_[facts_of(format).has_global_scale ? group_name(candidate, source) : source.layer];
       const size_t member = group.members.size();
       group.encoding = &encoding;
       group.members.push_back(source);
-      output_->plan_layer(
-          {.name = source.layer, .weight = outline_of(source.values, encoding), .dtype = values.dtype()},
-          dialect_, [this, member, &group] { return quantized(group.members[member], group); });
+      Layer layer{
+          .name = source.layer, .weight = outline_of(source.values, encoding), .dtype = values.dtype()};
+      if (calibrates && has_activation_scale(format)) layer.input_scale = float_tensor({1}, {});
+      output_->plan_layer(layer, dialect_,
+                          [this, member, &group] { return quantized(group.members[member], group); });
     }
   }
 
@@ -195,17 +208,41 @@ class Quantizer {
     }
   }
 
-  Layer quantized(const Source& source, Group& group) {
-    if (group.scale.empty()) scan(group, source);
+  [[nodiscard]] bool has_activation_scale(Format format) const {
+    return recipe_.activation_scales && facts_of(format).has_global_scale;
+  }
+
+  std::optional<Layer> calibrated(const Source& source, const Encoding& encoding) {
+    if (!order_.layers.contains(source.tensor)) return {};
+    if (!calibrated_) calibrated_.emplace(recipe_, order_);
+    std::optional<Layer> layer =
+        calibrated_->find(source.tensor, outline_of(model_.oriented(source.tensor), encoding));
+    if (layer) {
+      if (source.rows) layer->weight = rows_of(layer->weight, *source.rows);
+    } else if (has_activation_scale(encoding.format)) {
+      model_.raise({source.tensor, "is not run on text, so it has no activation scale; give it to --skip"});
+    } else {
+      output_->report().uncalibrated.push_back(source.layer);
+    }
+    return layer;
+  }
+
+  Layer rounded_to_nearest(const Source& source, const Group& group) const {
     auto [format, options] = *group.encoding;
     if (facts_of(format).has_global_scale) {
       options.global_scale =
           float_tensor(group.scale.values(options.global_scale_divides), leading(source.values.shape(), 2));
     }
-    Layer layer{.name = source.layer,
-                .weight = quantize_in_chunks(source.values, format, options, scale_dtype(source.values),
-                                             recipe_.device, context_),
-                .dtype = source.values.dtype()};
+    return {.weight = quantize_in_chunks(source.values, format, options, scale_dtype(source.values),
+                                         recipe_.device, context_)};
+  }
+
+  Layer quantized(const Source& source, Group& group) {
+    if (group.scale.empty()) scan(group, source);
+    std::optional<Layer> found = calibrated(source, *group.encoding);
+    Layer layer = found ? *std::move(found) : rounded_to_nearest(source, group);
+    layer.name = source.layer;
+    layer.dtype = source.values.dtype();
     if (dialect_.has_float16_scales && count_non_finite(layer.weight.scales) > 0)
       model_.raise({source.tensor, "has values too large for scales in float16; use compressed-tensors"});
     output_->report().add(layer, dialect_, deviation_in_chunks(source.values, layer.weight, context_));
@@ -227,10 +264,13 @@ Report quantize_model(const fs::path& source, const Destination& destination, co
     record_transposed(model);
   }
   check_recipe(recipe, models);
+  if (recipe.calibrate && (models[0].files.path != source || !fs::is_directory(source)))
+    fail_in(source, "--calibrate needs the folder of a model that reads text, with its config and tokenizer");
   std::deque<Quantizer> quantizers;
   for (const Model& model : models) quantizers.emplace_back(model, recipe, context);
   Delivery delivery(source, models, destination);
-  for (size_t i = 0; i < models.size(); ++i) quantizers[i].plan(delivery.output_for(i));
+  for (size_t i = 0; i < models.size(); ++i)
+    quantizers[i].plan(delivery.output_for(i), delivery.scratch_file());
   return delivery.write(progress);
 }
 

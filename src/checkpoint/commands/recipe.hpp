@@ -7,6 +7,17 @@
 
 namespace nybble::checkpoint {
 
+/// What `quantize` wants calibrated.
+struct CalibrationOrder {
+  fs::path source;
+  /// A safetensors file to write. Each part of a weight is named as in "0.q_proj.weight.codes", and its
+  /// activations' global scale, if that is wanted, as a part called "input_scale".
+  fs::path result;
+  ByName<Format> layers;  ///< By the names of the source's tensors.
+  std::map<Format, QuantizeOptions> options;
+  DType scale_dtype = DType::kBFloat16;  ///< Of integer formats.
+};
+
 struct Recipe {
   Format format = Format::kNvfp4;
   /// The block size, the scale rule, symmetry and double quantization. Other formats get their defaults.
@@ -18,6 +29,8 @@ struct Recipe {
   std::vector<std::string> skip;        ///< Patterns for `matches`.
   std::vector<std::string> components;  ///< Of a pipeline. Empty: its denoisers.
   Device device;
+  std::function<void(const CalibrationOrder&)> calibrate;  ///< If set, it rounds the 4-bit layers.
+  bool activation_scales = false;                          ///< Whether it records those for nvfp4 layers.
 };
 
 /// `source` itself, or the folders of the chosen components.

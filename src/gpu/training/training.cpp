@@ -18,6 +18,14 @@ class GpuTraining final : public Training {
   void input_gradient(const InputGradient& problem, const Call& call) const override {
     gpu::input_gradient(problem, Stream(call));
   }
+
+  void search_scales(const calibration::ScaleSearch& problem, const Call& call) const override {
+    gpu::search_scales(problem, Stream(call));
+  }
+
+  void round_with_feedback(const calibration::Feedback& problem, const Call& call) const override {
+    gpu::round_with_feedback(problem, Stream(call));
+  }
 };
 
 }  // namespace

@@ -1,6 +1,7 @@
 #include "os/process.hpp"
 
 #include <fcntl.h>
+#include <poll.h>
 #include <spawn.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -25,6 +26,15 @@ void handle_interruptions(void (*handler)(int)) {
   }
 }
 
+/// Until the child writes or ends. A request to stop that comes meanwhile is passed on to it.
+void await_output(int pipe, pid_t child) {
+  constexpr int kMilliseconds = 100;
+  for (pollfd wanted{.fd = pipe, .events = POLLIN}; received_signal == 0;) {
+    if (poll(&wanted, 1, kMilliseconds) > 0) return;
+  }
+  kill(child, SIGTERM);
+}
+
 }  // namespace
 
 std::int64_t process_id() { return getpid(); }
@@ -47,6 +57,7 @@ std::optional<std::string> output_of(const fs::path& program, const std::string&
   posix_spawn_file_actions_destroy(&actions);
   close(writing);
 
+  if (error == 0) await_output(reading, child);
   std::string output;
   std::array<char, 4096> piece{};
   for (ssize_t count = 0; (count = read(reading, piece.data(), piece.size())) > 0;)

@@ -1,0 +1,1 @@
+"""Runs a model on text: to calibrate its weights, or to compare it with its original."""

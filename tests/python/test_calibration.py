@@ -1,0 +1,196 @@
+"""Calibration, in Python and by the command."""
+
+import copy
+import json
+import math
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import nybble
+from accuracy_support import ask, save, save_llama, tokenizer, with_structure, write_text
+from command_support import assert_refused, config_of, quantize, quantized_layers, stored
+from nybble._accuracy.statistics import statistics_of
+from nybble._models.footprint import packed_weights
+from support import TINY, assert_same_weight, quantized_copy, tiny_experts, tiny_llama
+
+transformers = pytest.importorskip("transformers")
+
+
+def ids(seed, windows=16):
+    return torch.randint(256, (windows, 64), generator=torch.Generator().manual_seed(seed))
+
+
+@torch.no_grad()
+def output_error(model, original):
+    """On tokens that calibration has not seen."""
+    return (model(ids(9, 4).to(model.device)).logits.cpu() - original(ids(9, 4)).logits).square().sum()
+
+
+@pytest.mark.parametrize(
+    ("format", "options"),
+    [
+        ("nvfp4", {"block_size": 0}),  # The default, as the command gives it.
+        ("mxfp4", {}),
+        ("nf4", {"double_quant": True}),
+        ("int4", {}),
+        ("int4", {"block_size": 32, "symmetric": False}),
+    ],
+    ids=str,
+)
+def test_a_calibrated_model_is_closer_and_no_larger(device, format, options):
+    original = with_structure(tiny_llama())
+    plain = quantized_copy(original, format, device, **options)
+    calibrated = quantized_copy(original, format, device, calibrate=nybble.Calibration(ids(0)), **options)
+    assert nybble.footprint(calibrated) == nybble.footprint(plain)
+    assert output_error(calibrated, original) < 0.5 * output_error(plain, original)
+
+
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss", "llama4_text"])
+def test_each_expert_is_rounded_for_its_own_inputs(device, family):
+    original = with_structure(tiny_experts(family))
+    path, experts = next(each for each in original.named_modules() if each[0].endswith("experts"))
+    calls = []
+    with torch.no_grad(), experts.register_forward_hook(lambda _, args, y: calls.append((args, y))):
+        original(ids(9, 4))
+    [(arguments, wanted)] = calls
+
+    def error(**options):
+        twin = quantized_copy(original, "nvfp4", device, **options).get_submodule(path)
+        return (twin(*(each.to(device) for each in arguments)).cpu() - wanted).square().sum()
+
+    assert error(calibrate=nybble.Calibration(ids(0))) < 0.5 * error()
+
+
+@pytest.mark.parametrize("tokens", [0, 1, 4, 32])
+def test_few_tokens_do_little_harm(tokens):
+    weight = torch.randn(64, 256)
+    plain = nybble.quantize(weight, "nvfp4", scale_rule="search")
+    rounded = statistics_of("layer", torch.randn(tokens, 256)).round(weight, plain)
+    errors = [(nybble.dequantize(q, torch.float32) - weight).norm() for q in (rounded, plain)]
+    assert errors[0] <= errors[1] * (1.03 if tokens else 1.0001)
+
+
+def test_feedback_is_the_factor_of_the_moments():
+    x = torch.randn(200_000, 6) @ torch.randn(6, 6)
+    _, order, feedback = statistics_of("layer", x)
+    assert x.square().sum(0)[order].diff().le(0).all()
+    moments = (x.T @ x)[order][:, order]
+    moments.diagonal().mul_(1.01).add_(0.01 * moments.diagonal().median())
+    unmixed = torch.linalg.solve(feedback, torch.linalg.solve(feedback, moments).T)
+    assert (unmixed - unmixed.diagonal().diag()).abs().max() < 1e-3 * moments.max()
+
+
+def test_results_repeat_and_the_rest_of_the_model_is_untouched(device):
+    original = with_structure(tiny_llama(num_hidden_layers=1, max_position_embeddings=16)).bfloat16().train()
+
+    def calibrated(seed):
+        settings = nybble.Calibration(tokens=512, seed=seed, device=device)
+        return quantized_copy(original, "int4", formats={"down_proj": "fp8"}, calibrate=settings)
+
+    first, again, other = map(calibrated, (1, 1, 2))
+    for path, weight in packed_weights(first).items():
+        assert_same_weight(nybble.unpack(weight), nybble.unpack(again.get_submodule(path).weight))
+        same = torch.equal(nybble.dequantize(weight), nybble.dequantize(other.get_submodule(path).weight))
+        assert same == (weight.format == "fp8")
+    assert all(module.training for module in first.modules())
+    for name, value in first.named_parameters():
+        torch.testing.assert_close(value, original.get_parameter(name), rtol=0, atol=0)
+
+
+def test_a_model_that_cannot_write_asks_for_a_file(tmp_path):
+    model = transformers.BertModel(transformers.BertConfig(**TINY)).eval()
+    with pytest.raises(ValueError, match="cannot write text of its own; give a file"):
+        nybble.quantize_model(model, "nf4", calibrate=True)
+    settings = nybble.Calibration(write_text(tmp_path / "text"), tokenizer=tokenizer())
+    assert nybble.footprint(nybble.quantize_model(model, "nf4", calibrate=settings)).packed
+
+
+def test_a_refusal_leaves_the_model_as_it_was():
+    model = tiny_llama().bfloat16()
+    model.model.layers[1].input_layernorm.weight.data[0] = math.inf
+    before = copy.deepcopy(model.state_dict())
+    for format, options, words in [
+        ("nvfp4", {"calibrate": nybble.Calibration(ids(0))}, "inputs of model.layers.1.self_attn.q_proj"),
+        ("fp8", {"calibrate": True}, "4 bits"),
+        ("nf4", {"calibrate": True, "scale_rule": "absmax"}, "scale_rule"),
+        ("nf4", {"calibrate": nybble.Calibration("text.txt")}, "tokenizer"),
+    ]:
+        with pytest.raises(ValueError, match=words):
+            nybble.quantize_model(model, format, **options)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    with pytest.raises(TypeError, match="pass True, or a Calibration"):
+        nybble.quantize_model(model, "nf4", calibrate="text.txt")
+    with pytest.raises(ValueError, match="load it dense"):
+        nybble.NybbleConfig("nf4", calibrate=True)
+
+
+def test_the_command_stores_what_python_rounds(tmp_path):
+    source, text = save_llama(tmp_path / "source"), write_text(tmp_path / "text")
+    options = ["--calibrate", text, "--activation-scales", "--skip", "layers.1.mlp"]
+    assert quantize(source, tmp_path / "out", "nvfp4", *options)["uncalibrated"] == []
+    assert {path.name for path in (tmp_path / "out").iterdir()} == {path.name for path in source.iterdir()}
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(source)
+    nybble.quantize_model(model, "nvfp4", skip="layers.1.mlp", calibrate=nybble.Calibration(text))
+    layers = quantized_layers(tmp_path / "out")
+    assert len(layers) == 11
+    for name, q in layers.items():
+        assert_same_weight(q, nybble.unpack(model.get_submodule(name.removesuffix(".weight")).weight))
+
+    [group] = config_of(tmp_path / "out")["quantization_config"]["config_groups"].values()
+    assert group["input_activations"]["num_bits"] == 4
+    largest = model.model.layers[0].input_layernorm(model.model.embed_tokens.weight.float()).abs().max()
+    scale = stored(tmp_path / "out")["model.layers.0.self_attn.k_proj.input_global_scale"]
+    assert scale.item() == pytest.approx(6 * 448 / largest.item(), rel=0.01)
+
+
+def test_the_command_calibrates_experts_that_loading_renames(tmp_path):
+    torch.manual_seed(0)
+    original = with_structure(tiny_experts("mixtral"))
+    source = save(original, tmp_path / "source")
+    options = ["--calibrate", "--tokens", 512, "--activation-scales", "--dialect", "modelopt"]
+    assert quantize(source, tmp_path / "out", "nvfp4", *options)["uncalibrated"] == []
+    quantize(source, tmp_path / "plain", "nvfp4")
+    assert stored(tmp_path / "out")["model.layers.1.block_sparse_moe.experts.3.w2.input_scale"] > 0
+    with pytest.warns(UserWarning, match="activations"):
+        model = nybble.from_pretrained(tmp_path / "out")
+    assert output_error(model, original) < output_error(nybble.from_pretrained(tmp_path / "plain"), original)
+
+
+def test_layers_are_found_without_the_prefix_of_their_model(tmp_path):
+    config = transformers.GPT2Config(
+        vocab_size=256, n_embd=64, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0
+    )
+    source, file = save(transformers.GPT2LMHeadModel(config), tmp_path / "source"), tmp_path / "file"
+    file.write_text(json.dumps({"h.0.mlp.c_fc.weight": "int4", "unused.weight": "int4"}))
+    request = {
+        "options": {"int4": {"block_size": [1, 32]}},
+        "scale_dtype": "float16",
+        "activation_scales": False,
+    }
+    assert (
+        ask(command="calibrate", model=source, file=file, text=write_text(tmp_path / "text"), **request) == {}
+    )
+    parts = load_file(file)
+    assert parts.keys() == {"h.0.mlp.c_fc.weight.codes", "h.0.mlp.c_fc.weight.scales"}
+    scales = parts["h.0.mlp.c_fc.weight.scales"]
+    assert (scales.shape, scales.dtype) == ((256, 2), torch.float16)
+
+
+def test_the_command_refuses_what_it_cannot_calibrate(tmp_path):
+    source = save_llama(tmp_path / "source")
+    (tmp_path / "empty").touch()
+
+    def refused(format, *options, words, status=1, source=source):
+        arguments = ["quantize", source, tmp_path / "out", "--format", format, "--device", "cpu", *options]
+        assert_refused(arguments, words, status=status)
+        assert {path.name for path in tmp_path.iterdir()} == {"source", "empty"}
+
+    refused("fp8", "--calibrate", words="formats of 4 bits")
+    refused("nf4", "--calibrate", "--activation-scales", words="is for nvfp4")
+    refused("nvfp4", "--activation-scales", words="requires --calibrate", status=2)
+    refused("nf4", "--calibrate", "--scale-rule", "absmax", words="excludes", status=2)
+    refused("nf4", "--calibrate", words="needs the folder", source=source / "model.safetensors")
+    refused("nf4", "--calibrate", tmp_path / "empty", words="is empty")
