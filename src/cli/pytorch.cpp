@@ -7,12 +7,14 @@
 namespace nybble::cli {
 namespace {
 
-fs::path find_script(std::string_view wanted_by) {
+/// The script, once it is known that it and the text exist.
+fs::path find_script(std::string_view wanted_by, const ModelRun& run) {
   fs::path script = os::own_program().parent_path() / "nybble-torch";
   if (!checkpoint::is_present(script)) {
     fail("{} runs the model in PyTorch; use the command that `pip install \"nybble[models]\"` installs",
          wanted_by);
   }
+  if (!run.text.empty() && !checkpoint::is_present(run.text)) fail_in(run.text, "there is no such text file");
   return script;
 }
 
@@ -47,7 +49,7 @@ void calibrate_with_pytorch(checkpoint::Recipe& recipe, const ModelRun& run) {
   if (recipe.activation_scales && !facts_of(recipe.format).has_global_scale)
     fail("--activation-scales is for nvfp4, and {} has no use for them; leave it out",
          name_of(recipe.format));
-  recipe.calibrate = [script = find_script("--calibrate"), run,
+  recipe.calibrate = [script = find_script("--calibrate", run), run,
                       &recipe](const checkpoint::CalibrationOrder& order) {
     Json formats = Json::object();
     for (const auto& [format, options] : order.options) formats[name_of(format)] = options_json(options);
@@ -66,7 +68,8 @@ void calibrate_with_pytorch(checkpoint::Recipe& recipe, const ModelRun& run) {
 }
 
 Outcome evaluate(const std::string& model, const std::string& original, const ModelRun& run, int layers) {
-  const fs::path script = find_script("evaluate");
+  const fs::path script = find_script("evaluate", run);
+  const os::DeferredInterruptions interruptions;  // So that the script is stopped too.
   Outcome outcome;
   const Json& found = outcome.json = ask(script, run,
                                          {{"command", "evaluate"},

@@ -3,14 +3,30 @@
 import copy
 import json
 import math
+import shutil
+import signal
+import subprocess
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import nybble
 from accuracy_support import ask, save, save_llama, tokenizer, with_structure, write_text
-from command_support import assert_refused, config_of, quantize, quantized_layers, stored
+from command_support import (
+    arguments,
+    assert_refused,
+    block,
+    command,
+    config_of,
+    contents,
+    quantize,
+    quantized_layers,
+    relative_error,
+    run,
+    stored,
+    write_model,
+)
 from nybble._accuracy.statistics import statistics_of
 from nybble._models.footprint import packed_weights
 from support import TINY, assert_same_weight, quantized_copy, tiny_experts, tiny_llama
@@ -54,11 +70,11 @@ def test_each_expert_is_rounded_for_its_own_inputs(device, family):
     calls = []
     with torch.no_grad(), experts.register_forward_hook(lambda _, args, y: calls.append((args, y))):
         original(ids(9, 4))
-    [(arguments, wanted)] = calls
+    [(inputs, wanted)] = calls
 
     def error(**options):
         twin = quantized_copy(original, "nvfp4", device, **options).get_submodule(path)
-        return (twin(*(each.to(device) for each in arguments)).cpu() - wanted).square().sum()
+        return (twin(*(each.to(device) for each in inputs)).cpu() - wanted).square().sum()
 
     assert error(calibrate=nybble.Calibration(ids(0))) < 0.5 * error()
 
@@ -145,6 +161,11 @@ def test_the_command_stores_what_python_rounds(tmp_path):
     scale = stored(tmp_path / "out")["model.layers.0.self_attn.k_proj.input_global_scale"]
     assert scale.item() == pytest.approx(6 * 448 / largest.item(), rel=0.01)
 
+    pytest.importorskip("compressed_tensors")  # Which rounds the activations too.
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    with torch.no_grad():
+        assert relative_error(theirs(ids(9, 2)).logits, model(ids(9, 2)).logits) < 0.1
+
 
 def test_the_command_calibrates_experts_that_loading_renames(tmp_path):
     torch.manual_seed(0)
@@ -184,8 +205,8 @@ def test_the_command_refuses_what_it_cannot_calibrate(tmp_path):
     (tmp_path / "empty").touch()
 
     def refused(format, *options, words, status=1, source=source):
-        arguments = ["quantize", source, tmp_path / "out", "--format", format, "--device", "cpu", *options]
-        assert_refused(arguments, words, status=status)
+        given = ["quantize", source, tmp_path / "out", "--format", format, "--device", "cpu", *options]
+        assert_refused(given, words, status=status)
         assert {path.name for path in tmp_path.iterdir()} == {"source", "empty"}
 
     refused("fp8", "--calibrate", words="formats of 4 bits")
@@ -193,4 +214,35 @@ def test_the_command_refuses_what_it_cannot_calibrate(tmp_path):
     refused("nvfp4", "--activation-scales", words="requires --calibrate", status=2)
     refused("nf4", "--calibrate", "--scale-rule", "absmax", words="excludes", status=2)
     refused("nf4", "--calibrate", words="needs the folder", source=source / "model.safetensors")
+    refused("nf4", "--calibrate", tmp_path / "absent", words="no such text file")
     refused("nf4", "--calibrate", tmp_path / "empty", words="is empty")
+
+
+def test_stopping_the_command_stops_its_script_and_leaves_nothing(tmp_path):
+    alone, script = shutil.copy(command(), tmp_path), tmp_path / "nybble-torch"
+    script.write_text("#!/bin/sh\necho started >&2\nexec sleep 60\n")
+    script.chmod(0o755)
+    source = write_model(tmp_path / "source", block())
+    with subprocess.Popen(
+        [alone, *arguments(source, tmp_path / "out", "--calibrate")], stderr=subprocess.PIPE
+    ) as process:
+        assert process.stderr.readline() == b"started\n"
+        process.terminate()
+        process.communicate(timeout=30)  # The script holds the pipe too.
+    assert process.returncode == -signal.SIGTERM
+    assert {path.name for path in tmp_path.iterdir()} == {"nybble", "nybble-torch", "source"}
+
+
+def test_layers_that_calibration_misses_are_rounded_as_usual_and_named(tmp_path):
+    alone, script = shutil.copy(command(), tmp_path), tmp_path / "nybble-torch"
+    save_file({}, tmp_path / "nothing")
+    script.write_text(
+        f"#!/bin/sh\ncp {tmp_path}/nothing {tmp_path}/.out.nybble-partial/new/.scratch\necho {{}}\n"
+    )
+    script.chmod(0o755)
+    source = write_model(tmp_path / "source", block())
+    calibrating = ["quantize", source, tmp_path / "out", "--format", "nvfp4", "--calibrate"]
+    assert_refused([*calibrating, "--activation-scales"], "no activation scale", executable=alone)
+    assert "did not reach 7 layers" in run(*calibrating, executable=alone).stdout
+    quantize(source, tmp_path / "plain", "nvfp4")
+    assert contents(tmp_path / "out") == contents(tmp_path / "plain")

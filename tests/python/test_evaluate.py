@@ -62,7 +62,7 @@ def test_a_model_equals_itself_on_its_own_text(files, device):
     [
         ("llama", "layers.1.mlp.down_proj", "layers.1.mlp.down_proj"),
         ("llama", "layers.0.self_attn.v_proj", "layers.0.self_attn.[qkv]*proj"),
-        ("qwen3_moe", "layers.0.mlp.experts.down_proj", "layers.0.mlp.experts"),
+        ("qwen3_moe", "layers.0.mlp.experts.down_proj", "layers.0.*.experts"),
     ],
 )
 def test_the_layer_that_is_to_blame_comes_first(device, family, loud, pattern):

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import re
 from typing import Any
 
 import torch
@@ -101,14 +102,20 @@ def _costs(model: Any, original: Any, windows: Tensor, paths: list[str]) -> list
 
 
 def _pattern(members: list[str], everyone: list[str]) -> str:
-    """One that matches modules which engines run together, and no others if that can be done."""
-    if len(members) == 1:
-        return members[0]
+    """One that matches modules which engines run together, and no others if that can be done.
+
+    Loading renames what comes before a model's blocks, and the module that holds its experts, so the pattern
+    does without those.
+    """
     parent = members[0].rpartition(".")[0]
     leaves = [member.rpartition(".")[2] for member in members]
     ending = "proj" if all(leaf.endswith("proj") for leaf in leaves) else ""
-    pattern = f"{parent}.[{''.join(leaf[0] for leaf in leaves)}]*{ending}"
-    return pattern if [path for path in everyone if _native.matches(pattern, path)] == members else parent
+    full = f"{parent}.[{''.join(leaf[0] for leaf in leaves)}]*{ending}" if members[1:] else members[0]
+    short = re.sub(r"^.*?(?=\b\w+\.\d+\.)", "", re.sub(r"\.\D\w*\.experts$", ".*.experts", full), count=1)
+    for pattern in (short, full):
+        if [path for path in everyone if _native.matches(pattern, path)] == members:
+            return pattern
+    return parent if members[1:] else full
 
 
 def costliest_layers(model: Any, original: Any, windows: Tensor) -> list[dict[str, Any]]:
@@ -130,8 +137,7 @@ def costliest_layers(model: Any, original: Any, windows: Tensor) -> list[dict[st
     costs = dict(zip(paths, _costs(model, original, windows, paths), strict=True))
     layers: list[dict[str, Any]] = [
         {
-            # Some checkpoints lack that prefix.
-            "pattern": _pattern(members, paths).removeprefix(f"{model.base_model_prefix}."),
+            "pattern": _pattern(members, paths),
             "kl": sum(costs[member] for member in members),
             "bytes": sum(sizes[member] for member in members),
         }
