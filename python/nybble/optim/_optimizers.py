@@ -123,6 +123,7 @@ class Adam8bit(_Optimizer8bit):
         seed: Of the stochastic rounding of the state and of 16-bit parameters. Give every rank the same.
     """
 
+    __module__ = "nybble.optim"  # Pickles name the class where it will stay.
     _RULE = _native.UpdateRule.ADAM
 
     def __init__(
@@ -141,6 +142,7 @@ class Adam8bit(_Optimizer8bit):
 class AdamW8bit(_Optimizer8bit):
     """`torch.optim.AdamW`, whose weight decay shrinks the parameter. See `Adam8bit` for the rest."""
 
+    __module__ = "nybble.optim"  # Pickles name the class where it will stay.
     _RULE = _native.UpdateRule.ADAMW
 
     def __init__(
@@ -159,6 +161,7 @@ class AdamW8bit(_Optimizer8bit):
 class Lion8bit(_Optimizer8bit):
     """Lion, which moves each element by `lr`, with 1.02 bytes of state an element. See `Adam8bit`."""
 
+    __module__ = "nybble.optim"  # Pickles name the class where it will stay.
     _RULE = _native.UpdateRule.LION
 
     def __init__(
