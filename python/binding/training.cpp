@@ -12,79 +12,120 @@
 namespace nybble::python {
 namespace {
 
-/// Reads the tensors of one step. With hundreds of small parameters this is most of the step's time, so it
-/// asks torch for no more than it must: `to_tensor` would take several times as long.
-class StepReader {
+/// Takes one optimizer's steps. With hundreds of small parameters, asking torch about their tensors is most
+/// of a step's time. So a tensor that lies where it lay at the last step is not measured again.
+class Stepper {
  public:
-  explicit StepReader(UpdateRule rule) : moments_(moment_count(rule)) {}
+  explicit Stepper(UpdateRule rule) : rule_(rule) {}
 
-  /// `entry` is the parameter's number, its values, its gradient, and the state's codes, scales and count.
-  void read(const nb::tuple& entry) {
-    number_ = nb::cast<uint32_t>(entry[0]);
-    const nb::handle values = entry[1];
-    const nb::object dtype = values.attr(dtype_);
-    Trainable parameter{.numel = nb::cast<int64_t>(values.attr(numel_)()),
-                        .stream = number_,
-                        .dtype = to_dtype("params", dtype)};
-    if (!dtype.is(entry[2].attr(dtype_)))
-      fail("parameter {} is {}, but its gradient is not; give them one type", number_,
-           name_of(parameter.dtype));
-    if (!is_floating(parameter.dtype))
-      fail("parameter {} is {}; use float32, float16 or bfloat16", number_, name_of(parameter.dtype));
-    device_ = nb::cast<int>(values.attr(get_device_)());
-    const int64_t size = size_of(parameter.dtype);
-    parameter.values = memory_of(values, "values", parameter.numel, size);
-    parameter.gradients = memory_of(entry[2], "gradient", parameter.numel, size, false);
-    parameter.codes = memory_of(entry[3], "codes", parameter.numel, moments_);
-    parameter.scales = static_cast<float*>(
-        memory_of(entry[4], "scales", ceil_div(parameter.numel, kMomentBlock) * moments_, sizeof(float)));
-    parameter.steps = static_cast<int64_t*>(memory_of(entry[5], "step", 1, sizeof(int64_t)));
-    auto [place, is_new] = batches.try_emplace(device_);
-    if (is_new) place->second.device = to_tensor("params", values).device();
-    place->second.parameters.push_back(parameter);
-  }
-
-  void write_back() const {
-    for (const Copy& each : copies_) {
+  /// An entry is a parameter's number, its values, its gradient, and its state's codes, scales and count.
+  /// `lr` is a number, or a tensor that holds one.
+  void step(const nb::list& entries, nb::handle lr, double beta1, double beta2, double eps,
+            double weight_decay, uint64_t seed) {
+    std::vector<Copy> copies;
+    std::map<std::pair<DeviceType, int>, std::vector<Trainable>> by_device;
+    for (const nb::handle entry : entries) {
+      const Known& known = read(nb::cast<nb::tuple>(entry), copies);
+      by_device[{known.device.type, known.device.index}].push_back(known);
+    }
+    for (const auto& batch : by_device) {
+      const Device device{batch.first.first, batch.first.second};
+      Hyperparameters h{.rule = rule_,
+                        .beta1 = beta1,
+                        .beta2 = beta2,
+                        .eps = eps,
+                        .weight_decay = weight_decay,
+                        .seed = seed};
+      nb::object local_lr;
+      if (nb::isinstance<nb::float_>(lr)) {
+        h.lr = nb::cast<double>(lr);
+      } else {
+        local_lr = lr.attr("to")(from_device(device), from_dtype(DType::kFloat32));
+        h.lr_in_memory = to_tensor("lr", local_lr).data<float>();
+      }
+      run_on(device, [&](const Context& context) {
+        backend_for(device).training().update(batch.second, h, {device, context});
+      });
+    }
+    for (const Copy& each : copies) {
       if (each.is_written) each.original.attr("copy_")(each.contiguous);
     }
   }
 
-  struct Batch {
-    Device device;
-    std::vector<Trainable> parameters;
-  };
-  std::map<int, Batch> batches;  ///< By torch's number for the device.
-
  private:
+  struct Known : Trainable {
+    Device device;
+  };
+
   struct Copy {
     nb::handle original;
     nb::object contiguous;
     bool is_written;
   };
 
-  /// Room for `count` items of `size` bytes, on the parameter's device.
-  void* memory_of(nb::handle tensor, std::string_view role, int64_t count, int64_t size,
-                  bool is_written = true) {
-    const nb::object contiguous = tensor.attr(contiguous_)();
-    if (!contiguous.is(tensor)) copies_.push_back({tensor, contiguous, is_written});
-    const auto address = nb::cast<std::uintptr_t>(contiguous.attr(data_ptr_)());
-    const bool fits = nb::cast<int64_t>(contiguous.attr(nbytes_)) >= count * size &&
-                      nb::cast<int>(contiguous.attr(get_device_)()) == device_;
-    if (!fits || (address == 0 && count > 0) || address % static_cast<size_t>(size) != 0) {
-      fail(
-          "the `{}` of parameter {} must be {} aligned bytes on its device; if the model was moved or "
-          "resized, "
-          "make a new optimizer",
-          role, number_, count * size);
+  const Known& read(const nb::tuple& entry, std::vector<Copy>& copies) {
+    const auto number = nb::cast<uint32_t>(entry[0]);
+    if (number >= known_.size()) known_.resize(number + 1);
+    Known& known = known_[number];
+    const auto contiguous = [&](nb::handle tensor, bool is_written) {
+      nb::object result = tensor.attr(contiguous_)();
+      if (!result.is(tensor)) copies.push_back({tensor, result, is_written});
+      return result;
+    };
+    const nb::object values = contiguous(entry[1], true);
+    const nb::object gradient = contiguous(entry[2], false);
+    const nb::object dtype = values.attr(dtype_);
+    if (!dtype.is(gradient.attr(dtype_)))
+      fail("parameter {} and its gradient differ in type; give them one", number);
+
+    void* address = address_of(values);
+    if (address == nullptr || address != known.values || !dtype.is(from_dtype(known.dtype)) ||
+        nb::cast<int64_t>(values.attr(numel_)()) != known.numel) {
+      const Tensor tensor = to_tensor("params", values);
+      if (!is_floating(tensor.dtype()))
+        fail("parameter {} is {}; use float32, float16 or bfloat16", number, name_of(tensor.dtype()));
+      known = {{.numel = tensor.numel(), .stream = number, .dtype = tensor.dtype()}, tensor.device()};
     }
-    return reinterpret_cast<void*>(address);
+    const auto find = [&]<class Item>(Item*& memory, nb::handle tensor, std::string_view role, int64_t count,
+                                      int64_t size) {
+      if (memory == nullptr || address_of(tensor) != memory)
+        memory = static_cast<Item*>(checked(tensor, role, known, count, size));
+    };
+    const int64_t size = size_of(known.dtype);
+    const int moments = moment_count(rule_);
+    if (known.values == nullptr) find(known.values, values, "values", known.numel, size);
+    find(known.gradients, gradient, "gradient", known.numel, size);
+    find(known.codes, entry[3], "codes", known.numel, moments);
+    find(known.scales, entry[4], "scales", ceil_div(known.numel, kMomentBlock) * moments, sizeof(float));
+    find(known.steps, entry[5], "step", 1, sizeof(int64_t));
+    return known;
   }
 
-  int64_t moments_;
-  uint32_t number_ = 0;
-  int device_ = 0;
-  std::vector<Copy> copies_;
+  [[nodiscard]] void* address_of(nb::handle tensor) const {
+    return reinterpret_cast<void*>(nb::cast<std::uintptr_t>(tensor.attr(data_ptr_)()));
+  }
+
+  /// Room for `count` items of `size` bytes, on the parameter's device.
+  [[nodiscard]] void* checked(nb::handle tensor, std::string_view role, const Known& parameter, int64_t count,
+                              int64_t size) const {
+    void* address = address_of(tensor);
+    const int device = parameter.device.type == DeviceType::kCpu ? -1 : parameter.device.index;
+    const bool fits = nb::cast<int64_t>(tensor.attr(nbytes_)) >= count * size &&
+                      nb::cast<int>(tensor.attr(get_device_)()) == device &&
+                      tensor.attr(contiguous_)().is(tensor);
+    if (!fits || (address == nullptr && count > 0) ||
+        reinterpret_cast<std::uintptr_t>(address) % static_cast<size_t>(size) != 0) {
+      fail(
+          "the `{}` of parameter {} must be {} contiguous, aligned bytes on its device; if the model was "
+          "moved "
+          "or resized, make a new optimizer",
+          role, parameter.stream, count * size);
+    }
+    return address;
+  }
+
+  UpdateRule rule_;
+  std::vector<Known> known_;  ///< By number.
 
   nb::object contiguous_ = interned("contiguous");
   nb::object data_ptr_ = interned("data_ptr");
@@ -93,29 +134,6 @@ class StepReader {
   nb::object nbytes_ = interned("nbytes");
   nb::object numel_ = interned("numel");
 };
-
-/// `lr` is a number, or a tensor that holds one.
-void update(UpdateRule rule, const nb::list& entries, nb::handle lr, double beta1, double beta2, double eps,
-            double weight_decay, uint64_t seed) {
-  StepReader reader(rule);
-  for (const nb::handle entry : entries) reader.read(nb::cast<nb::tuple>(entry));
-  for (const auto& numbered : reader.batches) {
-    const StepReader::Batch& batch = numbered.second;
-    Hyperparameters h{
-        .rule = rule, .beta1 = beta1, .beta2 = beta2, .eps = eps, .weight_decay = weight_decay, .seed = seed};
-    nb::object local_lr;
-    if (nb::isinstance<nb::float_>(lr)) {
-      h.lr = nb::cast<double>(lr);
-    } else {
-      local_lr = lr.attr("to")(from_device(batch.device), from_dtype(DType::kFloat32));
-      h.lr_in_memory = to_tensor("lr", local_lr).data<float>();
-    }
-    run_on(batch.device, [&](const Context& context) {
-      backend_for(batch.device).training().update(batch.parameters, h, {batch.device, context});
-    });
-  }
-  reader.write_back();
-}
 
 }  // namespace
 
@@ -126,7 +144,7 @@ void define_training(nb::module_& module) {
       .value("LION", UpdateRule::kLion);
   module.attr("MOMENT_BLOCK") = kMomentBlock;
   module.def("moment_count", moment_count);
-  module.def("update", update);
+  nb::class_<Stepper>(module, "Stepper").def(nb::init<UpdateRule>()).def("step", &Stepper::step);
 
   module.attr("ROW_MULTIPLE") = RowRange::kMultiple;
   module.def("dequantize_rows",

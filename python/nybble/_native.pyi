@@ -21,6 +21,20 @@ class UpdateRule(enum.Enum):
     ADAMW = 1
     LION = 2
 
+class Stepper:
+    def __init__(self, rule: UpdateRule, /) -> None: ...
+    def step(
+        self,
+        entries: list[Any],
+        lr: float | Tensor,
+        beta1: float,
+        beta2: float,
+        eps: float,
+        decay: float,
+        seed: int,
+        /,
+    ) -> None: ...
+
 MOMENT_BLOCK: int
 ROW_MULTIPLE: int
 
@@ -30,17 +44,6 @@ def calibrate(
     x: Tensor, like: QuantizedTensor, importance: Tensor, order: Tensor, feedback: Tensor, /
 ) -> _Fields: ...
 def moment_count(rule: UpdateRule, /) -> int: ...
-def update(
-    rule: UpdateRule,
-    entries: list[Any],
-    lr: float | Tensor,
-    beta1: float,
-    beta2: float,
-    eps: float,
-    weight_decay: float,
-    seed: int,
-    /,
-) -> None: ...
 def formats() -> dict[str, dict[str, Any]]: ...
 def parts() -> list[str]: ...
 def layout(outline: QuantizedTensor, hints: bytes, /) -> Layout: ...

@@ -188,6 +188,21 @@ def test_any_strides_give_the_same_step(device):
     assert torch.equal(plain, turned)
 
 
+def test_tensors_may_move_between_steps(device):
+    def run(moves):
+        train(optimizer := AdamW8bit(params := parameters(300, device=device)), 2)
+        old = [
+            params[0].data,
+            *optimizer.state[params[0]].values(),
+        ]  # Held, so that no address is used again.
+        for tensor in (params[0], *old[1:]) if moves else ():
+            old.append(tensor.data)
+            tensor.data = tensor.data.clone()
+        return train(optimizer, 2, 2), optimizer.state_dict()["state"]
+
+    torch.testing.assert_close(run(True), run(False), rtol=0, atol=0)
+
+
 def test_groups_schedulers_and_missing_gradients():
     def run(kind):
         params = parameters(40, 40, 40)

@@ -1,3 +1,4 @@
+import functools
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -6,7 +7,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from .. import _native
-from ._state import State, is_bitsandbytes, loaded_state, local, new_state
+from ._state import TENSORS, State, is_bitsandbytes, loaded_state, local, new_state
 
 _Group = dict[str, Any]
 
@@ -47,8 +48,12 @@ class _Optimizer8bit(torch.optim.Optimizer):
                 first += len(group["params"])
         return loss
 
+    @functools.cached_property
+    def _stepper(self) -> _native.Stepper:
+        return _native.Stepper(self._RULE)  # Copies and pickles of an optimizer leave it out.
+
     def _step_group(self, group: _Group, first: int) -> None:
-        entries = []
+        entries: list[tuple[Any, ...]] = []
         for number, param in enumerate(group["params"], first):
             if (grad := param.grad) is None:
                 continue
@@ -57,16 +62,16 @@ class _Optimizer8bit(torch.optim.Optimizer):
                     f"parameter {number} has a sparse gradient; make its layer with sparse=False"
                 )
             state = self.state[param] or self._start(param)
-            tensors = (param, grad, state["codes"], state["scales"])
-            if "shard" in state:
-                if grad.placements != param.placements:
-                    grad = grad.redistribute(placements=param.placements)
-                tensors = (local(param), local(grad), local(state["codes"]), local(state["scales"]))
-            entries.append((number, *tensors, state["step"]))
+            if "shard" not in state:
+                entries.append((number, param, grad, state["codes"], state["scales"], state["step"]))
+                continue
+            if grad.placements != param.placements:
+                grad = grad.redistribute(placements=param.placements)
+            entries.append((number, *map(local, (param, grad, *(state[key] for key in TENSORS)))))
         lr = group["lr"]
         lr = lr if isinstance(lr, Tensor) and not lr.is_cpu else float(lr)
         beta1, beta2, eps, decay = map(float, (*group["betas"], group.get("eps", 0), group["weight_decay"]))
-        _native.update(self._RULE, entries, lr, beta1, beta2, eps, decay, group["seed"] % 2**64)
+        self._stepper.step(entries, lr, beta1, beta2, eps, decay, group["seed"] % 2**64)
         torch.autograd.graph.increment_version([entry[1] for entry in entries])
 
     def _start(self, param: Tensor) -> State:

@@ -115,6 +115,6 @@ def _encode(moment: Tensor, index: int, state: State) -> None:
     encoded = new_state(moment, 2)
     gradient = moment.sqrt() if index == 1 else moment
     entry = (index, torch.zeros_like(moment), gradient, *(encoded[key] for key in TENSORS))
-    _native.update(_native.UpdateRule.ADAM, [entry], 0.0, 0.0, 0.0, 1.0, 0.0, 0)
+    _native.Stepper(_native.UpdateRule.ADAM).step([entry], 0.0, 0.0, 0.0, 1.0, 0.0, 0)
     local(state["codes"])[..., index] = encoded["codes"][..., index]
     local(state["scales"])[: len(encoded["scales"]), index] = encoded["scales"][:, index]
