@@ -39,11 +39,13 @@ add_library(nybble_internal STATIC
   src/ops/calibrate.cpp
   src/ops/column_order.cpp
   src/ops/dequantize.cpp
+  src/ops/expert_block.cpp
   src/ops/gemm.cpp
   src/ops/gradients.cpp
   src/ops/grid.cpp
   src/ops/info.cpp
   src/ops/linear.cpp
+  src/ops/multiply.cpp
   src/ops/nesting.cpp
   src/ops/operands.cpp
   src/ops/pack.cpp

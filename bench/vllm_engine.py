@@ -36,7 +36,11 @@ OPTIONS = {
     "max_num_batched_tokens": TOKENS_IN_A_STEP,
     "gpu_memory_utilization": 0.05,  # Only a check that this much is free, as the cache's size is given.
     "enable_prefix_caching": False,
-    "compilation_config": {"cudagraph_capture_sizes": list(BATCHES)},
+    "compilation_config": {
+        "cudagraph_capture_sizes": list(BATCHES),
+        # Otherwise Inductor times its own kernels at each start, and sums in the order of whichever wins.
+        "inductor_compile_config": {"deterministic": True, "benchmark_combo_kernel": False},
+    },
     "kernel_config": {"enable_flashinfer_autotune": False},
 }
 

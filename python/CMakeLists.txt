@@ -11,6 +11,7 @@ if(NOT TARGET Python::SABIModule AND CMAKE_VERSION VERSION_LESS 3.26)
 endif()
 
 nanobind_add_module(nybble_python STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
+  binding/blocks.cpp
   binding/calibration.cpp
   binding/checkpoint.cpp
   binding/formats.cpp

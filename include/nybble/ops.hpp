@@ -82,9 +82,37 @@ NYBBLE_API QuantizedTensor stack(std::span<const QuantizedTensor> pieces, const 
 NYBBLE_API PackedWeight pack(const QuantizedTensor& q, const Context& context = {});
 NYBBLE_API QuantizedTensor unpack(const PackedWeight& w, const Context& context = {});
 
+/// What lies between the two multiplies of a feed-forward block. It takes the float32 sums, and gives NaN
+/// where one is not finite. All but the last halve them: the first half is the gate `g`, the second `up`.
+enum class Gate : std::uint8_t {
+  kSilu,      ///< silu(g) * up
+  kGelu,      ///< gelu(g) * up, with the normal distribution to within 2e-6
+  kGeluTanh,  ///< The same under the approximation by tanh.
+  /// g * sigmoid(1.702 g) * (up + 1), with g <= 7 and |up| <= 7. In one weight, their rows alternate.
+  kGptOss,
+  kRelu2,  ///< max(sum, 0)^2
+};
+
+NYBBLE_API std::string_view name_of(Gate gate);
+NYBBLE_API Gate parse_gate(std::string_view name);
+
+/// `x / sqrt(mean(x^2) + epsilon) * weight` for each row, computed in float32 and rounded to the type of `x`.
+struct RmsNorm {
+  Tensor weight;  ///< Floating, [K].
+  float epsilon = 0;
+};
+
 struct LinearOptions {
   std::optional<Tensor> out;       ///< Floating; written and returned.
   std::optional<DType> out_dtype;  ///< Default: that of `out`, else of `x`, else bfloat16.
+  std::optional<RmsNorm> norm;     ///< Applied to `x`, which must not be quantized.
+  std::optional<Gate> gate;
+  std::optional<Tensor> residual;  ///< Floating, shaped as the result; added last, before the rounding.
+};
+
+struct Layer {
+  PackedWeight weight;
+  std::optional<Tensor> bias;
 };
 
 /// `x[..., K] * w[N, K]^T + bias[N]`, summed in float32 and rounded once. `x` and `bias` are floating.
@@ -92,6 +120,10 @@ NYBBLE_API Tensor linear(const Tensor& x, const PackedWeight& w, const std::opti
                          const LinearOptions& options = {}, const Context& context = {});
 NYBBLE_API Tensor linear(const QuantizedTensor& x, const PackedWeight& w,
                          const std::optional<Tensor>& bias = {}, const LinearOptions& options = {},
+                         const Context& context = {});
+/// `linear` as if the layers' rows were joined. Up to three whose formats agree take one launch on a GPU.
+/// With a gate that halves, there is one layer, or a gate's and an up's of one shape.
+NYBBLE_API Tensor linear(const Tensor& x, std::span<const Layer> layers, const LinearOptions& options = {},
                          const Context& context = {});
 
 /// `linear` for experts: `w` is [E, N, K] and `bias` is [E, N]. The rows of `x[M, K]` are sorted by expert,
@@ -103,6 +135,20 @@ NYBBLE_API Tensor grouped_linear(const Tensor& x, const PackedWeight& w, const T
 NYBBLE_API Tensor grouped_linear(const QuantizedTensor& x, const PackedWeight& w, const Tensor& offsets,
                                  const std::optional<Tensor>& bias = {}, const LinearOptions& options = {},
                                  const Context& context = {});
+
+struct ExpertBlockOptions {
+  Gate gate = Gate::kSilu;
+  std::optional<Tensor> out;       ///< Floating; written and returned.
+  std::optional<DType> out_dtype;  ///< Default: that of `out`, else of `x`.
+};
+
+/// For each token of `x[M, K]`, the sum over its experts of `weight * down(gate(up(x)))`, added in their
+/// order in `chosen`. `up` and `down` are stacks [E, N, K], and the results of each may be rounded to the
+/// type of `x`. `chosen[M, top_k]` is int32 or int64, and `weights[M, top_k]` floating. An index that names
+/// no expert adds nothing. It never waits for the stream.
+NYBBLE_API Tensor expert_block(const Tensor& x, const Layer& up, const Layer& down, const Tensor& chosen,
+                               const Tensor& weights, const ExpertBlockOptions& options = {},
+                               const Context& context = {});
 
 struct GemmOptions {
   std::optional<Tensor> scale_a;  ///< float32: one number, or one for each row, as [M] or [M, 1].

@@ -6,6 +6,7 @@
 
 #include <cstring>
 
+#include "blocks.hpp"
 #include "calibration.hpp"
 #include "checkpoint.hpp"
 #include "core/shape.hpp"
@@ -153,14 +154,6 @@ void translate_error(const std::exception_ptr& error, void* /*payload*/) {
   }
 }
 
-/// Defines a function of `kCount` arguments, any of which may be None.
-template <size_t kCount, class Function>
-void define(nb::module_& module, const char* name, Function function) {
-  [&]<size_t... kIndex>(std::index_sequence<kIndex...>) {
-    module.def(name, function, (static_cast<void>(kIndex), nb::arg().none())...);
-  }(std::make_index_sequence<kCount>());
-}
-
 void define_operations(nb::module_& module) {
   const nb::class_<PackedWeight> packed(module, "PackedWeight");
   nb::class_<Layout>(module, "Layout").def("assemble", [](const Layout& layout, nb::handle storage) {
@@ -212,6 +205,7 @@ NB_MODULE(_native, module) {
   import_torch();
   define_formats(module);
   define_operations(module);
+  define_blocks(module);
   define_slicing(module);
   define_checkpoints(module);
   define_training(module);

@@ -52,4 +52,12 @@ auto run_on(Device device, Work&& work) {
   return work(context);
 }
 
+/// Defines a function of `kCount` arguments, any of which may be None.
+template <size_t kCount, class Function>
+void define(nb::module_& module, const char* name, Function function) {
+  [&]<size_t... kIndex>(std::index_sequence<kIndex...>) {
+    module.def(name, function, (static_cast<void>(kIndex), nb::arg().none())...);
+  }(std::make_index_sequence<kCount>());
+}
+
 }  // namespace nybble::python

@@ -8,6 +8,7 @@ import torch as _torch  # noqa: F401
 
 from . import _migration, _native, nn
 from ._accuracy.calibration import Calibration
+from ._core.blocks import expert_block
 from ._core.checkpoints import load
 from ._core.ops import dequantize, gemm, grouped_linear, linear, quantize, silu_mul_quantize, unpack
 from ._core.slicing import concatenate, select, stack
@@ -33,6 +34,7 @@ __all__ = [
     "concatenate",
     "dequantize",
     "enable",
+    "expert_block",
     "footprint",
     "gemm",
     "grouped_linear",

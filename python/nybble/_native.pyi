@@ -92,6 +92,27 @@ def linear(
     out_dtype: torch.dtype | None,
     /,
 ) -> Tensor: ...
+def fused_linear(
+    x: Tensor,
+    weights: Sequence[PackedWeight],
+    biases: Sequence[Tensor | None],
+    gate: str | None,
+    residual: Tensor | None,
+    norm: Tensor | None,
+    epsilon: float,
+    out: Tensor,
+    /,
+) -> None: ...
+def expert_block(
+    x: Tensor,
+    weights: Sequence[PackedWeight],
+    biases: Sequence[Tensor | None],
+    gate: str,
+    chosen: Tensor,
+    shares: Tensor,
+    out: Tensor,
+    /,
+) -> None: ...
 def linear_quantized(
     x: QuantizedTensor,
     w: PackedWeight,

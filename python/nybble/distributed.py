@@ -11,7 +11,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ._core import slicing
-from ._core.ops import _autocast, linear
+from ._core.calls import autocast
+from ._core.ops import linear
 from ._core.tensors import Device, PackedWeight, QuantizedTensor, packed_on, unpack
 from ._core.torch_internals import all_reduce_sum
 from .nn import _PackedModule
@@ -134,6 +135,6 @@ class RowParallelLinear(_ParallelLinear):
         self.split_input = split_input
 
     def forward(self, input: Tensor) -> Tensor:
-        x = _autocast(self._exchange(input, _split, _gather) if self.split_input else input)
+        x = autocast(self._exchange(input, _split, _gather) if self.split_input else input)
         y = self._exchange(linear(x, self.weight, out_dtype=torch.float32), all_reduce_sum, _keep)
         return (y if self.bias is None else y + self.bias).to(x.dtype)

@@ -9,10 +9,34 @@ import torch
 from torch import Tensor
 from torch.nn.functional import grouped_mm, pad
 
+from ._core.blocks import expert_block, wants_gradient
+from ._core.gates import GPT_OSS_ALPHA, GPT_OSS_LIMIT
 from ._core.ops import grouped_linear
 from ._core.routing import sort_by_expert
 
 __all__ = ["run_llama4", "run_routed"]
+
+# transformers' activations, by the names of their classes.
+_GATES = {
+    "SiLU": "silu",
+    "SiLUActivation": "silu",
+    "GELUActivation": "gelu",
+    "GELUTanh": "gelu_tanh",
+    "NewGELUActivation": "gelu_tanh",
+}
+
+
+def _gate_of(experts: Any) -> str | None:
+    """nybble's name for what lies between the module's multiplies, if `expert_block` does all the rest."""
+    if getattr(experts, "has_post_expert_norm", False) or "_apply_gate" in vars(experts):
+        return None
+    activation = type(getattr(experts, "act_fn", None)).__name__
+    if not experts.has_gate:
+        return "relu2" if activation == "ReLUSquaredActivation" else None
+    author = type(experts)._apply_gate.__module__
+    if author == "transformers.models.gpt_oss.modeling_gpt_oss":
+        return "gpt_oss" if (experts.alpha, experts.limit) == (GPT_OSS_ALPHA, GPT_OSS_LIMIT) else None
+    return _GATES.get(activation) if author == "transformers.integrations.moe" else None
 
 
 class _Spread(torch.autograd.Function):
@@ -45,6 +69,25 @@ def _adapted(experts: Any, name: str, x: Tensor, offsets: Tensor, y: Tensor) -> 
 
 def run_routed(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     """transformers' common interface. It never waits for the device, so a graph can hold it."""
+    up = "gate_up_proj" if experts.has_gate else "up_proj"
+    up_bias, down_bias = (
+        (getattr(experts, f"{up}_bias"), experts.down_proj_bias) if experts.has_bias else (None, None)
+    )
+    is_trained = getattr(experts, "low_rank", None) or wants_gradient(
+        hidden_states, top_k_weights, up_bias, down_bias
+    )
+    if not is_trained and (gate := _gate_of(experts)):
+        return expert_block(
+            hidden_states,
+            getattr(experts, up).weight,
+            experts.down_proj.weight,
+            top_k_index,
+            top_k_weights,
+            gate=gate,
+            up_bias=up_bias,
+            down_bias=down_bias,
+            out_dtype=hidden_states.dtype,
+        )
     tokens, top_k = top_k_index.shape
     order, offsets = sort_by_expert(top_k_index, experts.down_proj.num_experts)
     places = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))

@@ -178,6 +178,7 @@ struct Gemm {
   }
 };
 
+class Blocks;
 class Training;
 
 class Backend {
@@ -216,13 +217,14 @@ class Backend {
   /// Bytes of tiles for a weight of this format and shape, or 0 if it is never reordered. Reads no data, and
   /// no pointer of `q` means anything.
   [[nodiscard]] virtual int64_t tile_bytes(const QuantizedView& q) const = 0;
-  /// Fills `tiles`, whatever the values. May synchronize.
+  /// Fills `tiles`, whatever the values.
   virtual PackHints pack(const QuantizedView& q, uint8_t* tiles, const Call& call) const = 0;
   /// The inverse: writes the parts of `q` that the tiles replaced.
   virtual void unpack(const PackedView& w, const QuantizedView& q, const Call& call) const = 0;
 
   virtual void linear(const Linear& problem, const Call& call) const = 0;
   virtual void gemm(const Gemm& problem, const Call& call) const = 0;
+  [[nodiscard]] virtual const Blocks& blocks() const = 0;
 
   /// Uninitialized memory, ordered on the call's stream.
   [[nodiscard]] std::shared_ptr<void> scratch(size_t bytes, const Call& call) const {

@@ -1,8 +1,10 @@
 find_package(OpenMP REQUIRED COMPONENTS CXX GLOBAL)
 
 target_sources(nybble_internal PRIVATE
-  backend.cpp copy.cpp gemm.cpp instruction_sets.cpp integers.cpp linear.cpp quantize.cpp selection.cpp threads.cpp
-  tiles.cpp training.cpp)
+  backend.cpp blocks.cpp copy.cpp gemm.cpp instruction_sets.cpp integers.cpp linear.cpp quantize.cpp selection.cpp
+  threads.cpp tiles.cpp training.cpp)
+# A gate becomes vector code only with this, which changes no result.
+set_source_files_properties(blocks.cpp TARGET_DIRECTORY nybble_internal PROPERTIES COMPILE_OPTIONS -fno-trapping-math)
 target_link_libraries(nybble_internal PRIVATE OpenMP::OpenMP_CXX)
 
 # Loops over the formats' scalar functions become vector code only with these. None changes a result.

@@ -100,6 +100,8 @@ class CpuBackend final : public Backend {
   }
 
   void gemm(const Gemm& problem, const Call& call) const override { cpu::gemm(problem, call); }
+
+  [[nodiscard]] const Blocks& blocks() const override { return cpu::blocks(); }
 };
 
 }  // namespace

@@ -18,5 +18,6 @@ void nest_scales(const float* scales, const QuantizedView& q, const Call& call);
 void dequantize(const PackedView& w, void* out, DType dtype, const Call& call);
 void linear(const Linear& problem, const Call& call);
 void gemm(const Gemm& problem, const Call& call);
+const Blocks& blocks();
 
 }  // namespace nybble::cpu

@@ -16,6 +16,7 @@ constexpr auto kFormats = [] {
 // In the order of the enum.
 constexpr std::array<std::string_view, 6> kScaleRules = {"absmax", "search", "floor",
                                                          "ceil",   "even",   "rceil"};
+constexpr std::array<std::string_view, 5> kGates = {"silu", "gelu", "gelu_tanh", "gpt_oss", "relu2"};
 
 template <class Enum, std::size_t kCount>
 Enum parse(std::string_view argument, const std::array<std::string_view, kCount>& names,
@@ -30,6 +31,10 @@ Enum parse(std::string_view argument, const std::array<std::string_view, kCount>
 std::string_view name_of(Format format) { return kFormats.at(static_cast<std::size_t>(format)); }
 
 std::string_view name_of(ScaleRule rule) { return kScaleRules.at(static_cast<std::size_t>(rule)); }
+
+std::string_view name_of(Gate gate) { return kGates.at(static_cast<std::size_t>(gate)); }
+
+Gate parse_gate(std::string_view name) { return parse<Gate>("gate", kGates, name); }
 
 Format parse_format(std::string_view name) { return parse<Format>("format", kFormats, name); }
 

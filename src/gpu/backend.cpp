@@ -7,6 +7,26 @@ namespace {
 
 using gpu::Stream;
 
+class GpuBlocks final : public Blocks {
+ public:
+  void prepare(const Preparing& step, const Call& call) const override { gpu::prepare(step, Stream(call)); }
+  void finish(const Finishing& step, const Call& call) const override { gpu::finish(step, Stream(call)); }
+
+  void sort(const Routing& routing, const SortedVisits& sorted, const Call& call) const override {
+    gpu::sort(routing, sorted, Stream(call));
+  }
+
+  void mix(const Mixing& step, const Call& call) const override { gpu::mix(step, Stream(call)); }
+
+  [[nodiscard]] bool try_fused(const FusedLinear& problem, const Call& call) const override {
+    return gpu::try_fused(problem, Stream(call));
+  }
+
+  [[nodiscard]] bool try_unsorted(const ExpertBlock& block, const Call& call) const override {
+    return gpu::try_unsorted(block, Stream(call));
+  }
+};
+
 class GpuBackend final : public Backend {
  public:
   [[nodiscard]] std::vector<std::string> targets() const override { return gpu::built_targets(); }
@@ -90,6 +110,11 @@ class GpuBackend final : public Backend {
   }
 
   void gemm(const Gemm& problem, const Call& call) const override { gpu::gemm(problem, Stream(call)); }
+
+  [[nodiscard]] const Blocks& blocks() const override { return blocks_; }
+
+ private:
+  GpuBlocks blocks_;
 };
 
 }  // namespace

@@ -7,60 +7,87 @@
 namespace nybble::gpu {
 namespace {
 
-/// For aligned rows of 16-bit elements. A block copies its row to shared memory, where scattered reads are
-/// cheap, and each thread writes whole chunks. If rows are few, several blocks share each.
+/// For aligned rows of 16-bit elements. A block copies its rows to shared memory, where scattered reads are
+/// cheap, and each thread writes whole chunks. Two rows lie there column by column, so that one read serves
+/// both. If rows are few, several blocks share them.
+template <int kRows>
 struct GatherStaged {
-  static constexpr int kThreads = 256;
-  static constexpr int kBlocksPerMultiprocessor = 4;
+  static constexpr int kThreads = 512;
+  static constexpr int kBlocksPerMultiprocessor = 2;
   static constexpr int kChunkCols = 8;
   static constexpr int kLoadsAtOnce = 4;
 
+  using Column = std::conditional_t<kRows == 1, uint16_t, uint32_t>;
   struct Entries {
     Chunk halves[2];
   };
 
   ColumnGather gather;
-  uint32_t blocks_per_row;
+  uint32_t sharers;  ///< Blocks that have the same rows.
 
   NYBBLE_DEVICE void operator()() const {
     const auto chunks = static_cast<uint32_t>(gather.cols / kChunkCols);
-    const int64_t row = block_index() / blocks_per_row;
-    const uint32_t first = block_index() % blocks_per_row * kThreads + thread_index();
+    const int64_t row = int64_t{block_index() / sharers} * kRows;
+    const int64_t last_row = lesser(row + kRows, gather.rows) - 1;
+    const uint32_t first = block_index() % sharers * kThreads + thread_index();
+    const uint32_t step = sharers * kThreads;
     release_successor();
-    if (const uint32_t of_wave = first - lane_index(); gather.matrices == 1 && of_wave < chunks) {
-      wave_prefetch(gather.order + of_wave * kChunkCols,
-                    static_cast<int>(lesser<uint32_t>(chunks - of_wave, kWaveSize) * sizeof(Entries)));
-    }
+    for (uint32_t chunk = first; gather.matrices == 1 && chunk < chunks; chunk += step)
+      prefetch_line(gather.order + chunk * kChunkCols);
     wait_for_predecessor();
 
     // Each load of the order is under way while something else is waited for.
     const auto* order = &at<Entries>(gather.order_of(row));
     Entries next = order[lesser(first, chunks - 1)];
-    stage(&at<Chunk>(gather.from, row * gather.from_stride), chunks);
-    const auto* staged = &at<uint16_t>(shared_memory());
+    stage(&at<Chunk>(gather.from, row * gather.from_stride),
+          &at<Chunk>(gather.from, last_row * gather.from_stride), chunks);
+    const auto* staged = &at<Column>(shared_memory());
     NYBBLE_NO_UNROLL
-    for (uint32_t chunk = first; chunk < chunks; chunk += blocks_per_row * kThreads) {
+    for (uint32_t chunk = first; chunk < chunks; chunk += step) {
       const Entries entries = next;
-      next = order[lesser(chunk + blocks_per_row * kThreads, chunks - 1)];
-      Chunk values{};
+      next = order[lesser(chunk + step, chunks - 1)];
+      const auto column = [&](int i) -> uint32_t {
+        return staged[gather.column(entries.halves[i / 4].word[i % 4])];
+      };
+      Chunk values[2];
       NYBBLE_UNROLL
-      for (int i = 0; i < kChunkCols; ++i)
-        values.word[i / 2] |= uint32_t{staged[gather.column(entries.halves[i / 4].word[i % 4])]}
-                              << i % 2 * 16;
-      at<Chunk>(gather.to, (row * chunks + chunk) * int64_t{sizeof(Chunk)}) = values;
+      for (int i = 0; i < 4; ++i)
+        transpose(column(2 * i), column(2 * i + 1), values[0].word[i], values[1].word[i]);
+      (&at<Chunk>(gather.to))[row * chunks + chunk] = values[0];
+      if (last_row > row) (&at<Chunk>(gather.to))[last_row * chunks + chunk] = values[1];
     }
   }
 
-  static NYBBLE_DEVICE void stage(const Chunk* row, uint32_t chunks) {
+  /// Of a 2 x 2 matrix of 16-bit elements.
+  static NYBBLE_DEVICE void transpose(uint32_t first, uint32_t second, uint32_t& lows, uint32_t& highs) {
+    lows = permute_bytes(first, second, 0x5410);
+    highs = permute_bytes(first, second, 0x7632);
+  }
+
+  static NYBBLE_DEVICE void stage(const Chunk* row, const Chunk* last_row, uint32_t chunks) {
+    auto* staged = &at<Chunk>(shared_memory());
     NYBBLE_NO_UNROLL
     for (uint32_t first = thread_index(); first < chunks; first += kLoadsAtOnce * kThreads) {
-      Chunk loaded[kLoadsAtOnce];
+      Chunk loaded[kLoadsAtOnce][kRows]{};
       NYBBLE_UNROLL
-      for (int i = 0; i < kLoadsAtOnce; ++i)
-        loaded[i] = row[lesser<uint32_t>(first + i * kThreads, chunks - 1)];
+      for (int i = 0; i < kLoadsAtOnce * kRows; ++i) {
+        if (const uint32_t chunk = first + i / kRows * kThreads; chunk < chunks)
+          loaded[i / kRows][i % kRows] = (i % kRows == 0 ? row : last_row)[chunk];
+      }
       NYBBLE_UNROLL
       for (int i = 0; i < kLoadsAtOnce; ++i) {
-        if (first + i * kThreads < chunks) (&at<Chunk>(shared_memory()))[first + i * kThreads] = loaded[i];
+        const uint32_t chunk = first + i * kThreads;
+        if (chunk >= chunks) break;
+        NYBBLE_UNROLL
+        for (int half = 0; half < kRows; ++half) {
+          Chunk columns = loaded[i][0];
+          NYBBLE_UNROLL
+          for (int j = 0; kRows == 2 && j < 2; ++j) {
+            transpose(loaded[i][0].word[half * 2 + j], loaded[i][kRows - 1].word[half * 2 + j],
+                      columns.word[2 * j], columns.word[2 * j + 1]);
+          }
+          staged[chunk * kRows + half] = columns;
+        }
       }
     }
     sync_block();
@@ -116,18 +143,32 @@ bool can_stage(const ColumnGather& gather, const Gpu& gpu) {
          is_aligned(gather.order, kChunk) && gather.rows < int64_t{1} << 23;
 }
 
+template <int kRows>
+void launch_staged(const ColumnGather& gather, const Stream& stream) {
+  using Kernel = GatherStaged<kRows>;
+  const Gpu& gpu = stream.gpu();
+  const int64_t groups = ceil_div(gather.rows, kRows);
+  const int64_t most = ceil_div(gather.cols, Kernel::kThreads * Kernel::kChunkCols);
+  const int64_t sharers = lesser(most, greater<int64_t>(gpu.multiprocessors / groups, 1));
+  // Overlapped blocks crowd onto the first multiprocessors to fall idle, unless there is room for only their
+  // share.
+  const int64_t share = ceil_div(groups * sharers, gpu.multiprocessors);
+  const int64_t room = gpu.overlaps_launches ? gpu.shared_per_multiprocessor / (share + 1) : 0;
+  launch(Kernel{gather, static_cast<uint32_t>(sharers)},
+         {.blocks = groups * sharers,
+          .shared_bytes = static_cast<int>(greater(gather.row_bytes() * kRows, room)),
+          .overlaps = true},
+         stream);
+}
+
 }  // namespace
 
 void gather_columns(const ColumnGather& gather, const Stream& stream) {
   const Gpu& gpu = stream.gpu();
   if (can_stage(gather, gpu)) {
-    const int64_t most = ceil_div(gather.cols, GatherStaged::kThreads * GatherStaged::kChunkCols);
-    const int64_t blocks_per_row = lesser(most, ceil_div(gpu.multiprocessors, gather.rows));
-    return launch(GatherStaged{gather, static_cast<uint32_t>(blocks_per_row)},
-                  {.blocks = gather.rows * blocks_per_row,
-                   .shared_bytes = static_cast<int>(gather.row_bytes()),
-                   .overlaps = true},
-                  stream);
+    const bool pairs = gather.matrices == 1 && gather.rows > gpu.multiprocessors &&
+                       2 * gather.row_bytes() <= gpu.shared_per_block;
+    return pairs ? launch_staged<2>(gather, stream) : launch_staged<1>(gather, stream);
   }
   const int64_t items = gather.bits == 4 ? gather.row_bytes() : gather.cols;
   launch(GatherAny{gather, items},

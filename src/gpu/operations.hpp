@@ -2,6 +2,7 @@
 
 // The host side of each kernel file. See Backend for what they do.
 
+#include "backend/blocks.hpp"
 #include "gpu/runtime.hpp"
 
 namespace nybble::gpu {
@@ -31,5 +32,12 @@ std::vector<KernelInfo> linear_kernels(const Gpu& gpu);
 /// `backend` decodes quantized activations, if the kernel reads values.
 void linear(const Linear& problem, const Backend& backend, const Stream& stream);
 void gemm(const Gemm& problem, const Stream& stream);
+
+void prepare(const Preparing& step, const Stream& stream);
+void finish(const Finishing& step, const Stream& stream);
+void sort(const Routing& routing, const SortedVisits& sorted, const Stream& stream);
+void mix(const Mixing& step, const Stream& stream);
+bool try_fused(const FusedLinear& problem, const Stream& stream);
+bool try_unsorted(const ExpertBlock& block, const Stream& stream);
 
 }  // namespace nybble::gpu

@@ -55,6 +55,25 @@ NYBBLE_DEVICE uint32_t wave_max(uint32_t value, int lanes = kWaveSize) {
   return value;
 }
 
+/// Every lane of the wave must call it, as the next.
+template <class T>
+NYBBLE_DEVICE T wave_sum(T value) {
+  NYBBLE_UNROLL
+  for (int distance = 1; distance < kWaveSize; distance *= 2) value += shuffle_xor(value, distance);
+  return value;
+}
+
+/// Up to and including this lane.
+template <class T>
+NYBBLE_DEVICE T wave_running_sum(T value) {
+  NYBBLE_UNROLL
+  for (int distance = 1; distance < kWaveSize; distance *= 2) {
+    const T below = shuffle(value, greater(lane_index() - distance, 0));
+    if (lane_index() >= distance) value += below;
+  }
+  return value;
+}
+
 inline bool is_aligned(const void* pointer, size_t bytes) {
   return reinterpret_cast<std::uintptr_t>(pointer) % bytes == 0;
 }

@@ -96,8 +96,8 @@ struct Grid {
   int shared_bytes = 0;
   int threads = 0;  ///< 0: the kernel's kThreads.
   int cluster = 1;
-  /// The kernel may start before its predecessor ends. It must call wait_for_predecessor() before it reads
-  /// or writes global memory.
+  /// The kernel may start before its predecessor ends. It must call wait_for_predecessor() before it writes
+  /// global memory, or reads any but a packed weight's: whatever writes one of those synchronizes.
   bool overlaps = false;
 };
 

@@ -6,7 +6,7 @@ endmacro()
 # What every platform builds: CUDA, HIP and the simulators.
 nybble_gpu_sources(nybble_portable_kernels
   convert/dequantize.cu convert/integers.cu convert/quantize.cu convert/round_codes.cu convert/tensor_scales.cu
-  copy.cu gather.cu gemm/gemm.cu linear/kernels/fma.cu linear/sum_splits.cu packed/pack.cu
+  blocks.cu copy.cu gather.cu gemm/gemm.cu linear/kernels/fma.cu linear/sum_splits.cu packed/pack.cu
   training/calibration.cu training/gradient_fma.cu training/optimizer.cu)
 nybble_gpu_sources(nybble_gpu_host_sources
   backend.cpp linear/linear.cpp linear/table.cpp packed/rescaling.cpp targets.cpp training/input_gradient.cpp
@@ -14,7 +14,7 @@ nybble_gpu_sources(nybble_gpu_host_sources
 
 # NVIDIA's tensor-core multiplies. Each is compiled once for each Decoding, so that they build in parallel.
 set(nybble_decodings Nvfp4 Mxfp4 Mxfp8 Fp8 CodeBook Int4 AsymmetricInt4 Int8)
-nybble_gpu_sources(nybble_mma_kernels linear/kernels/mma.cu linear/kernels/skinny.cu)
+nybble_gpu_sources(nybble_mma_kernels linear/kernels/mma.cu linear/kernels/skinny.cu linear/kernels/stream.cu)
 nybble_gpu_sources(nybble_wgmma_kernels linear/kernels/wgmma.cu)
 
 # What HIP and its simulators add.

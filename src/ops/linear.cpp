@@ -1,20 +1,22 @@
+#include <cmath>
+
 #include "core/fail.hpp"
 #include "core/shape.hpp"
 #include "nybble/ops.hpp"
-#include "ops/packing.hpp"
+#include "ops/multiply.hpp"
 
 namespace nybble {
 namespace {
 
 /// Everything but the activations. `offsets` is null for a plain `linear`.
 struct Operands {
-  const PackedWeight& w;
+  std::span<const Layer> layers;
   const Tensor* offsets;
-  const std::optional<Tensor>& bias;
   const LinearOptions& options;
 
-  [[nodiscard]] std::string_view operation() const {
-    return offsets != nullptr ? "grouped_linear" : "linear";
+  [[nodiscard]] Operation operation(const Context& context) const {
+    if (layers.empty()) fail("linear: there is no weight; pass at least one");
+    return {offsets != nullptr ? "grouped_linear" : "linear", layers[0].weight.device(), context};
   }
 };
 
@@ -28,110 +30,88 @@ void check_offsets(const Operation& op, const Tensor& offsets, int64_t experts, 
     fail("{}: `offsets` has shape {}, but `w` has {} experts; give each expert's last row plus one", op.name,
          offsets.shape(), experts);
   }
-  if (experts == 0) fail("{}: `w` has no experts; give it at least one", op.name);
 }
 
-void check_operands(const Operation& op, const Shape& x, const Operands& operands) {
-  const Shape& w = operands.w.shape();
-  const bool grouped = operands.offsets != nullptr;
-  if (w.size() != (grouped ? 3U : 2U)) {
-    fail("{}: `w` has shape {}; use {}", op.name, w,
-         grouped ? "linear for one matrix" : "grouped_linear for experts");
-  }
-  if (x.back() != w.back()) {
-    fail("{}: `x` has {} columns, but `w` is {}; pass the weight as [out, in]", op.name, x.back(),
-         fmt::join(w, " x "));
-  }
-  if (grouped) check_offsets(op, *operands.offsets, w[0], x);
-  if (operands.bias) {
-    op.check_input("bias", *operands.bias);
-    if (operands.bias->shape() != leading(w, 1)) {
-      fail("{}: `bias` has shape {}, but `w` is {}; give it shape {}", op.name, operands.bias->shape(),
-           fmt::join(w, " x "), leading(w, 1));
-    }
-  }
+void check_norm(const Operation& op, const RmsNorm& norm, int64_t cols) {
+  op.check_input("norm", norm.weight);
+  if (norm.weight.shape() != Shape{cols})
+    fail("{}: `norm` has a weight of shape {}; give it shape [{}], as `x`", op.name, norm.weight.shape(),
+         cols);
+  if (!std::isfinite(norm.epsilon) || norm.epsilon < 0)
+    fail("{}: `norm` has an epsilon of {}; give it a finite one of 0 or more", op.name, norm.epsilon);
 }
 
 Tensor checked_result(const Operation& op, const Shape& x, DType default_dtype, const Operands& operands) {
-  check_operands(op, x, operands);
+  const LinearOptions& options = operands.options;
+  for (const Layer& layer : operands.layers)
+    check_layer(op, "w", layer, operands.offsets != nullptr ? 3 : 2, "`x`", x.back());
+  if (operands.offsets != nullptr)
+    check_offsets(op, *operands.offsets, operands.layers[0].weight.shape()[0], x);
+  if (options.norm) check_norm(op, *options.norm, x.back());
   Shape shape = x;
-  shape.back() = operands.w.packing().view.quantized.rows;
-  return op.result(operands.options.out, operands.options.out_dtype, default_dtype, std::move(shape));
+  shape.back() = count_outputs(op, operands.layers, options.gate);
+  if (options.residual) {
+    op.check_input("residual", *options.residual);
+    if (options.residual->shape() != shape)
+      fail("{}: `residual` has shape {}; give it the result's, {}", op.name, options.residual->shape(),
+           shape);
+  }
+  return op.result(options.out, options.out_dtype, default_dtype, std::move(shape));
 }
 
-/// Calls `launch` with a problem that lacks only its activations. `overlaps`: whether `out` may overlap
-/// those.
-template <class Launch>
-void multiply(const Operation& op, const Operands& operands, const Tensor& out, bool overlaps,
-              Launch launch) {
-  if (out.numel() == 0) return;
-  Linear problem{.w = operands.w.packing().view, .tokens = out.numel() / out.shape().back()};
-  std::optional<Tensor> bias;
-  std::optional<Tensor> offsets;
-  if (operands.bias) {
-    bias = op.dense(*operands.bias);
-    problem.ending = {.bias = bias->data(), .bias_dtype = bias->dtype()};
-    overlaps |= may_overlap(out, *bias);
-  }
+/// `overlaps`: whether `out` may overlap the activations.
+void multiply(const Operation& op, const Operands& operands, const Input& x, const Tensor& out,
+              bool overlaps) {
+  const LinearOptions& options = operands.options;
+  const DenseLayers layers(op, operands.layers);
+  FusedLinear problem{.tokens = out.numel() / out.shape().back(), .x = x.values, .gate = options.gate};
+  Tensor offsets;
+  RowTensor norm;
+  RowTensor residual;
   if (operands.offsets != nullptr) {
     offsets = op.dense(*operands.offsets);
-    problem.groups = {offsets->data(), offsets->dtype() == DType::kInt64};
+    problem.groups = {offsets.data(), offsets.dtype() == DType::kInt64};
   }
-  if (const std::optional<Rows> y = as_rows(out); y && !overlaps) {
-    problem.ending.y = *y;
-    return launch(problem);
+  if (options.norm) {
+    norm = op.rows(options.norm->weight);
+    problem.norm = {norm.rows, options.norm->epsilon};
+    overlaps |= may_overlap(out, options.norm->weight);
   }
-  const Tensor y = op.empty(out.dtype(), out.shape());
-  problem.ending.y = {y.data(), y.dtype(), y.shape().back()};
-  launch(problem);
-  op.copy(y, out);
-}
-
-/// The back end's multiply, once the columns of `x` are in the order of the weight's.
-void multiply_in_order(const Operation& op, const PackedWeight& w, Linear& problem) {
-  const std::optional<Tensor>& order = w.packing().order;
-  if (!order) return op.backend.linear(problem, op.call);
-  const std::shared_ptr<void> decoded = op.backend.decode_input(problem.x, op.call);
-  const int64_t cols = problem.w.quantized.cols;
-  const Tensor sorted = op.empty(problem.x.values.dtype, {problem.tokens, cols});
-  gather_values(op, problem.x.values, *order, sorted, problem.groups);
-  problem.x.values = {sorted.data(), sorted.dtype(), cols};
-  op.backend.linear(problem, op.call);
-}
-
-void multiply_values(const Operation& op, const Tensor& x, const PackedWeight& w, Linear problem) {
-  const RowTensor rows = op.rows(x);
-  problem.x.values = rows.rows;
-  multiply_in_order(op, w, problem);
-}
-
-void multiply_codes(const Operation& op, const QuantizedTensor& x, const PackedWeight& w, Linear problem) {
-  QuantizedView codes = view_of(x);
-  problem.x = {.values = {.dtype = facts_of(x.format).exact_in_bfloat16 ? DType::kBFloat16 : DType::kFloat32,
-                          .stride = codes.cols},
-               .codes = &codes,
-               .scale = std::exchange(codes.global, {})};
-  multiply_in_order(op, w, problem);
+  if (options.residual) {
+    residual = op.rows(*options.residual);
+    problem.residual = residual.rows;
+    overlaps |= may_overlap(out, *options.residual);
+  }
+  write_rows(op, out, overlaps || layers.may_overlap(out), [&](Rows y) {
+    problem.y = y;
+    layers.multiply(problem, x.codes != nullptr ? &x : nullptr);
+  });
 }
 
 Tensor run(const Tensor& x, const Operands& operands, const Context& context) {
-  const Operation op(operands.operation(), operands.w.device(), context);
+  const Operation op = operands.operation(context);
   op.check_input("x", x);
   Tensor out = checked_result(op, x.shape(), x.dtype(), operands);
-  multiply(op, operands, out, may_overlap(out, x),
-           [&](const Linear& rest) { multiply_values(op, x, operands.w, rest); });
+  if (out.numel() == 0) return out;
+  const RowTensor rows = op.rows(x);
+  multiply(op, operands, {rows.rows}, out, may_overlap(out, x));
   return out;
 }
 
 Tensor run(const QuantizedTensor& x, const Operands& operands, const Context& context) {
-  const Operation op(operands.operation(), operands.w.device(), context);
+  const Operation op = operands.operation(context);
+  if (operands.options.norm)
+    fail("{}: `norm` needs an `x` that is not quantized; normalize it first", op.name);
   const QuantizedTensor parts = dense_parts(op, "x", x);
   check_readable_groups(op, "x", parts);
   Tensor out = checked_result(op, x.shape, DType::kBFloat16, operands);
+  if (out.numel() == 0) return out;
   bool overlaps = false;
   for_each_part(parts, [&](std::string_view, const Tensor& part) { overlaps |= may_overlap(out, part); });
-  multiply(op, operands, out, overlaps,
-           [&](const Linear& rest) { multiply_codes(op, parts, operands.w, rest); });
+  QuantizedView codes = view_of(parts);
+  const DType dtype = facts_of(x.format).exact_in_bfloat16 ? DType::kBFloat16 : DType::kFloat32;
+  multiply(op, operands, {{.dtype = dtype, .stride = codes.cols}, &codes, std::exchange(codes.global, {})},
+           out, overlaps);
   return out;
 }
 
@@ -139,24 +119,29 @@ Tensor run(const QuantizedTensor& x, const Operands& operands, const Context& co
 
 Tensor linear(const Tensor& x, const PackedWeight& w, const std::optional<Tensor>& bias,
               const LinearOptions& options, const Context& context) {
-  return run(x, {w, nullptr, bias, options}, context);
+  return run(x, {std::array{Layer{w, bias}}, nullptr, options}, context);
 }
 
 Tensor linear(const QuantizedTensor& x, const PackedWeight& w, const std::optional<Tensor>& bias,
               const LinearOptions& options, const Context& context) {
-  return run(x, {w, nullptr, bias, options}, context);
+  return run(x, {std::array{Layer{w, bias}}, nullptr, options}, context);
+}
+
+Tensor linear(const Tensor& x, std::span<const Layer> layers, const LinearOptions& options,
+              const Context& context) {
+  return run(x, {layers, nullptr, options}, context);
 }
 
 Tensor grouped_linear(const Tensor& x, const PackedWeight& w, const Tensor& offsets,
                       const std::optional<Tensor>& bias, const LinearOptions& options,
                       const Context& context) {
-  return run(x, {w, &offsets, bias, options}, context);
+  return run(x, {std::array{Layer{w, bias}}, &offsets, options}, context);
 }
 
 Tensor grouped_linear(const QuantizedTensor& x, const PackedWeight& w, const Tensor& offsets,
                       const std::optional<Tensor>& bias, const LinearOptions& options,
                       const Context& context) {
-  return run(x, {w, &offsets, bias, options}, context);
+  return run(x, {std::array{Layer{w, bias}}, &offsets, options}, context);
 }
 
 }  // namespace nybble

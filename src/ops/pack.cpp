@@ -116,6 +116,7 @@ PackedWeight pack(const QuantizedTensor& q, const Context& context) {
       tiles > 0 ? op.backend.pack(sorted_view_of(parts), storage.data<uint8_t>(), op.call) : PackHints{};
   PackedWeight w = detail::assemble(parts, hints, storage);
   copy_parts(op, parts, w.packing().parts);
+  op.backend.synchronize(op.call);  // A multiply reads weights without waiting for the kernel before it.
   return w;
 }
 

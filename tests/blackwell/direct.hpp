@@ -19,13 +19,15 @@ inline void launch_directly(gpu::blackwell::Fp4Launcher launcher, const checks::
   const QuantizedTensor x = upload(*product.quantized_x);
   const Tensor bias = product.bias ? product.bias->to(y.device()) : Tensor();
   const QuantizedView codes = view_of(x);
-  const Linear problem{.w = w.packing().view,
+  gpu::Problem problem =
+      gpu::problem_of({.w = w.packing().view,
                        .tokens = codes.total_rows(),
                        .x = {.codes = &codes, .scale = codes.global},
-                       .ending = {bias.data(), bias.dtype(), {y.data(), y.dtype(), y.shape().back()}}};
+                       .ending = {bias.data(), bias.dtype(), {y.data(), y.dtype(), y.shape().back()}}});
+  problem.schedule = gpu::blackwell::fp4_schedule(problem);
   const Context context;
   const gpu::Stream stream({y.device(), context});
-  gpu::blackwell::multiply(launcher, {problem, {}, gpu::blackwell::fp4_schedule(problem)}, stream);
+  gpu::blackwell::multiply(launcher, problem, stream);
   stream.synchronize();
 }
 

@@ -6,6 +6,7 @@ add_library(nybble_test_support OBJECT
   support/compare.cpp
   support/data.cpp
   support/device_test.cpp
+  support/estimates.cpp
   support/product.cpp)
 target_include_directories(nybble_test_support PUBLIC .)
 target_link_libraries(nybble_test_support PUBLIC nybble_checks GTest::gtest)
@@ -13,6 +14,7 @@ target_link_libraries(nybble_test_support PUBLIC nybble_checks GTest::gtest)
 # What runs on every device, the simulator included.
 add_library(nybble_device_tests OBJECT
   arguments_test.cpp
+  blocks_test.cpp
   calibrate_test.cpp
   experts_test.cpp
   fp4_test.cpp

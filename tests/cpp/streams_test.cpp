@@ -25,6 +25,7 @@ class Stream {
     return {.stream = stream_.get(), .overrides = forced.overrides};
   }
 
+  [[nodiscard]] bool is_idle() const { return cudaStreamQuery(stream_.get()) == cudaSuccess; }
   void wait() const { check(cudaStreamSynchronize(stream_.get())); }
 
   /// What `work` queues, as a function that replays it. Kernels in a graph follow each other with no gap,
@@ -170,37 +171,14 @@ TEST_P(Streams, EachLinearOfAChainSeesThePreviousOutput) {
   }
 }
 
-// The writer is itself a multiply, by an identity matrix, since only a kernel that lets its successor start
-// early can expose a weight that is read too soon.
-TEST_P(Streams, SeesAWeightThatThePreviousKernelWrote) {
-  constexpr int64_t kWidth = 2048;
+// Multiplies read weights before the previous kernel has ended, so none of pack's may still be running.
+TEST_P(Streams, NothingIsLeftQueuedOnceAWeightIsPacked) {
   const Stream stream;
-  const Tensor identity = filled(0, DType::kBFloat16, {kWidth, kWidth});
-  for (int64_t i = 0; i < kWidth; ++i) set_value(identity, i * kWidth + i, 1);
-  const PackedWeight copier = pack(quantize(upload(identity), Format::kMxfp4));
-
-  // Read as bfloat16, these tiles are ordinary numbers, which the identity copies exactly.
-  const Product product = random_product({Format::kNvfp4}, DType::kBFloat16, 4, {128, 1024});
-  fill_bytes(product.w.codes, 0x22);
-  fill_bytes(product.w.scales, 0x39);
-  const PackedWeight w = packed(product.w);
-  const Tensor& storage = w.packing().storage;
-  const Tensor rows = viewed_as(storage, DType::kBFloat16, {storage.nbytes() / (2 * kWidth), kWidth});
-  const Tensor saved = upload(rows.to({}));
-  const Tensor x = upload(product.x);
-  const Tensor y = poisoned(DType::kFloat32, {4, 128}).view;
-  for_each_kernel("a weight just written", Splits::kOneInTurn, [&](const Context& forced) {
-    overwrite(rows, saved);
-    const Tensor wanted = linear(x, w, {}, {.out_dtype = DType::kFloat32}, forced);
-    overwrite(rows, filled(0, DType::kBFloat16, rows.shape()));
-    stream.capture([&] {
-      linear(saved, copier, {}, {.out = rows}, stream.context({.overrides = {.split_k = 1}}));
-      linear(x, w, {}, {.out = y}, stream.context(forced));
-    })();
-    stream.wait();
-    testing::AssertionResult copied = same(rows, saved, Match::kBytes);
-    return copied ? same(y, wanted) : copied << " (the test's own copy of the weight)";
-  });
+  for (const Encoding& encoding : weight_encodings()) {
+    const QuantizedTensor q = upload(random_weight(random, encoding, {512, 2048}), Layout::kPadded);
+    const PackedWeight w = pack(q, stream.context({}));
+    EXPECT_TRUE(stream.is_idle()) << describe(q);
+  }
 }
 
 TEST_P(Streams, RunsOnTheTensorsDeviceAndLeavesTheCurrentOne) {

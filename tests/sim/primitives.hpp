@@ -70,6 +70,10 @@ inline uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(static_cast<const uint8_t*>(pointer) - shared_memory());
 }
 
+template <class T>
+T* in_global(T* pointer) {
+  return pointer;
+}
 inline void atomic_max(uint32_t* address, uint32_t value) { *address = greater(*address, value); }
 
 inline void wave_prefetch(const void* address, int bytes) {
@@ -77,6 +81,8 @@ inline void wave_prefetch(const void* address, int bytes) {
     sim::fault("misaligned prefetch");
   sync_wave();
 }
+
+inline void prefetch_line(const void* /*address*/) {}
 
 inline Chunk load_once(const void* address) {
   sim::check_global(address, sizeof(Chunk));
@@ -86,6 +92,11 @@ inline Chunk load_once(const void* address) {
 inline void copy_async(void* to, const void* from) { sim::copy_async(to, from); }
 inline void copy_async_or_zero(void* to, const void* from, bool exists) {
   sim::copy_async(to, exists ? from : nullptr);
+}
+inline void copy_weights_async(void* to, const void* from) {
+  const bool follows = std::exchange(sim::current->follows_predecessor, true);  // Weights need not wait.
+  sim::copy_async(to, from);
+  sim::current->follows_predecessor = follows;
 }
 inline void commit_copies() { sim::current->copies.commit(); }
 
@@ -104,6 +115,9 @@ void mma_16x8x16(float* d, const Chunk& a, uint32_t b0, uint32_t b1) {
 
 inline float fused_multiply_add(float a, float b, float c) { return std::fma(a, b, c); }
 inline float divide_roughly(float a, float b) { return a / b; }
+inline float reciprocal_roughly(float a) { return 1 / a; }
+inline float power_of_two_roughly(float a) { return std::exp2(a); }
+inline float inverse_root(float a) { return 1 / std::sqrt(a); }
 inline float absolute(float a) { return std::abs(a); }
 inline float maximum(float a, float b) { return std::isnan(a) || std::isnan(b) ? kNan : std::fmax(a, b); }
 inline float minimum(float a, float b) { return std::fmin(a, b); }

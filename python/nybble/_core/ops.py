@@ -1,15 +1,17 @@
 """The operations. An eager call without gradients goes straight to C++, any other through an operator."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from .. import _native
 from . import library
+from .blocks import Norm, fused_linear
+from .calls import deliver, is_direct, refuse_tangents, result_dtype, written
 from .captured import note_use
 from .formats import FORMATS, PARTS
+from .multiply import multiply
 from .stored import StoredWeight
 from .tensors import (
     TORCH_FUNCTIONS,
@@ -17,56 +19,12 @@ from .tensors import (
     PackedWeight,
     QuantizedTensor,
     check_type,
-    packed_on,
     parts_of,
     rows_and_columns,
     settings_of,
 )
 from .tensors import unpack as unpack_eagerly
-from .torch_internals import count_dispatch_modes, is_any_autocast_enabled, is_in_forward_mode, is_jit_tracing
-
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-
-
-def _refuse_tangents(*tensors: Tensor | None) -> None:
-    if any(isinstance(t, Tensor) and forward_ad.unpack_dual(t).tangent is not None for t in tensors):
-        raise NotImplementedError("nybble has no forward-mode derivatives; use backward, or detach the input")
-
-
-def _is_direct(*tensors: Tensor | None, despite_autograd: bool = False) -> bool:
-    """Whether nothing in PyTorch needs to see a call on these tensors."""
-    if is_in_forward_mode():
-        _refuse_tangents(*tensors)
-    if torch.compiler.is_compiling() or count_dispatch_modes() or is_jit_tracing():
-        return False
-    for tensor in tensors:
-        if tensor is None:
-            continue
-        if type(tensor) not in _PLAIN_TYPES:
-            if isinstance(tensor, Tensor):  # C++ names any other argument in its error.
-                return False
-        elif tensor.is_meta or (tensor.requires_grad and torch.is_grad_enabled() and not despite_autograd):
-            return False
-    return True
-
-
-def _written(result: Tensor, out: Tensor | None) -> Tensor:
-    """A direct call's result. If that is `out`, tells autograd, which may have saved the old values."""
-    if out is not None:
-        torch.autograd.graph.increment_version(out)
-    return result
-
-
-def _deliver(operation: str, result: Tensor, out: Tensor | None) -> Tensor:
-    """An operator's result, in `out` if there is one."""
-    if out is None:
-        return result
-    if out.shape != result.shape or out.dtype != result.dtype or out.device != result.device:
-        raise ValueError(
-            f"{operation}: `out` is {out.dtype} of shape {list(out.shape)} on {out.device}; "
-            f"the result is {result.dtype} of shape {list(result.shape)} on {result.device}"
-        )
-    return out.copy_(result)
+from .torch_internals import is_in_forward_mode
 
 
 def _as_scale(scale: Tensor | float | None, x: Tensor) -> Tensor | None:
@@ -102,13 +60,13 @@ def _quantize(
     given = library.Given(_as_scale(global_scale, x), **given_parts)
     inputs = [x, up, *given]
     if is_in_forward_mode():  # Detaching would drop a tangent too.
-        _refuse_tangents(*inputs)
+        refuse_tangents(*inputs)
     tracked = torch.is_grad_enabled() and (x.requires_grad or (up is not None and up.requires_grad))
     if torch.is_grad_enabled():
         inputs = [t.detach() if t is not None and t.requires_grad else t for t in inputs]
     options = (scale_rule, divides, double_quant, scale_layout, symmetric)
 
-    if _is_direct(*inputs):
+    if is_direct(*inputs):
         fields = _native.quantize(x, up, given, format, block_size, *options, out)
         q = QuantizedTensor(**fields) if out is None else out
         if out is not None:
@@ -132,7 +90,7 @@ def _quantize(
             if library.flatten(out)[1:] != library.flatten(q)[1:] or list(parts_of(out)) != list(parts):
                 raise ValueError(f"{operation}: `out` was made with another shape, format or options")
             for name, part in parts.items():
-                _deliver(operation, part, getattr(out, name))
+                deliver(operation, part, getattr(out, name))
             q = out
     q._cuts_gradient = tracked
     return q
@@ -204,30 +162,24 @@ def silu_mul_quantize(
     return _quantize("silu_mul_quantize", gate, up, format, *options, out, global_scale)
 
 
-def _result_dtype(dtype: torch.dtype | None, out: Tensor | None, default: torch.dtype) -> torch.dtype:
-    if dtype is not None:
-        return dtype
-    return default if out is None else out.dtype
-
-
 def dequantize(
     q: QuantizedTensor | PackedWeight, dtype: torch.dtype | None = None, *, out: Tensor | None = None
 ) -> Tensor:
     """Decodes either form to `dtype`: float32, float16 or bfloat16. By default that of `out`, or bfloat16."""
-    dtype = _result_dtype(dtype, out, torch.bfloat16)
+    dtype = result_dtype(dtype, out, torch.bfloat16)
     if out is not None and out.dtype != dtype:
         raise ValueError(f"dequantize: `out` is {out.dtype}, but `dtype` is {dtype}; give only one of them")
     if isinstance(q, PackedWeight):
-        if not _is_direct(q._storage, out):
-            return _deliver("dequantize", library.dequantize_packed(dtype, q._storage, q._layout), out)
+        if not is_direct(q._storage, out):
+            return deliver("dequantize", library.dequantize_packed(dtype, q._storage, q._layout), out)
         note_use(q._storage)
         result = _native.dequantize_packed(q._native, dtype, out)
     else:
         check_type("dequantize", "q", q, QuantizedTensor, "pass a QuantizedTensor or a PackedWeight")
-        if not _is_direct(q.codes, q.scales, q.global_scale, out):
-            return _deliver("dequantize", library.dequantize(dtype, *library.flatten(q)), out)
+        if not is_direct(q.codes, q.scales, q.global_scale, out):
+            return deliver("dequantize", library.dequantize(dtype, *library.flatten(q)), out)
         result = _native.dequantize(q, dtype, out)
-    return _written(result, out)
+    return written(result, out)
 
 
 def unpack(w: PackedWeight | StoredWeight) -> QuantizedTensor:
@@ -235,82 +187,43 @@ def unpack(w: PackedWeight | StoredWeight) -> QuantizedTensor:
     if isinstance(w, StoredWeight):
         return unpack_eagerly(w)
     check_type("unpack", "w", w, PackedWeight, "pass a PackedWeight")
-    if _is_direct(w._storage):
+    if is_direct(w._storage):
         return unpack_eagerly(w)
     parts = zip(parts_of(w._outline), library.unpack(w._storage, w._layout), strict=True)
     return QuantizedTensor(**settings_of(w._outline), **dict(parts))
 
 
-def _autocast(x: Tensor) -> Tensor:
-    device = x.device.type
-    if device != "meta" and x.is_floating_point() and torch.is_autocast_enabled(device):
-        return x.to(torch.get_autocast_dtype(device))
-    return x
-
-
-def _multiply(
-    operation: str,
-    x: Tensor | QuantizedTensor,
-    w: PackedWeight | StoredWeight,
-    offsets: Tensor | None,
-    bias: Tensor | None,
-    out: Tensor | None,
-    out_dtype: torch.dtype | None,
-) -> Tensor:
-    if not isinstance(w, PackedWeight):
-        check_type(operation, "w", w, StoredWeight, "pass nybble.pack(q), made once for each weight")
-        w = packed_on(w, x.device)  # An offloaded layer's weight, for this call alone.
-    result: Any
-    if isinstance(x, Tensor):
-        if is_any_autocast_enabled():
-            x = _autocast(x)
-        if _is_direct(x, w._storage, offsets, bias, out):
-            note_use(w._storage)
-            result = _native.linear(x, w._native, offsets, bias, out, out_dtype)
-            return _written(result, out)
-        dtype = _result_dtype(out_dtype, out, x.dtype)
-        if _is_direct(x, w._storage, offsets, bias, despite_autograd=True):
-            result = library.EagerLinear.apply(w, offsets, bias, dtype, x)
-        else:
-            result = library.linear(w._storage, w._layout, offsets, bias, dtype, x)
-    else:
-        check_type(operation, "x", x, QuantizedTensor, "pass a tensor or a QuantizedTensor")
-        if x._cuts_gradient and torch.is_grad_enabled():
-            raise ValueError(
-                f"{operation}: `x` was quantized from a tensor that requires a gradient, and quantization "
-                "has none; pass that tensor itself, or detach it"
-            )
-        if _is_direct(x.codes, x.scales, x.global_scale, w._storage, offsets, bias, out):
-            note_use(w._storage)
-            result = _native.linear_quantized(x, w._native, offsets, bias, out, out_dtype)
-            return _written(result, out)
-        dtype = _result_dtype(out_dtype, out, torch.bfloat16)
-        result = library.linear_quantized(w._storage, w._layout, offsets, bias, dtype, *library.flatten(x))
-    if x.device != w.device:  # With a meta tensor among its arguments, an operator checks nothing.
-        raise ValueError(
-            f"{operation}: `w` is on {w.device}, but `x` is on {x.device}; move them to one device"
-        )
-    return _deliver(operation, result, out)
-
-
 def linear(
     x: Tensor | QuantizedTensor,
-    w: PackedWeight,
-    bias: Tensor | None = None,
+    w: PackedWeight | Sequence[PackedWeight],
+    bias: Tensor | Sequence[Tensor | None] | None = None,
     *,
+    norm: Norm | None = None,
+    gate: str | None = None,
+    residual: Tensor | None = None,
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """`x[..., K] @ w[N, K].T + bias[N]`, summed in float32 and rounded once.
 
-    Gradients flow to a tensor `x` and its `bias`. Under autocast, `x` is first cast as `F.linear` would.
+    Gradients flow to every tensor but the weight. Under autocast, `x` is first cast as `F.linear` would.
 
     Args:
-        x: float32, float16 or bfloat16, or a QuantizedTensor.
+        x: float32, float16 or bfloat16. With one weight and no other step, it may be a QuantizedTensor.
+        w: One weight, or a tuple of them, as if their rows were joined. `bias` is then a tuple too.
+        norm: (weight, epsilon) of an RMS normalization of `x`, computed in float32 and rounded to its type.
+        gate: "silu", "gelu" or "gelu_tanh": that of the first half of the sums, times the second half.
+            "gpt_oss": that model's clamped form, whose halves alternate if `w` is one weight. "relu2": each
+            sum's squared ReLU.
+        residual: Shaped as the result, and added last.
         out: Written and returned.
         out_dtype: By default that of `out`, else of `x`, else bfloat16.
     """
-    return _multiply("linear", x, w, None, bias, out, out_dtype)
+    if isinstance(w, (tuple, list)):
+        return fused_linear(x, w, bias, norm, gate, residual, out, out_dtype)
+    if norm is None and gate is None and residual is None:
+        return multiply("linear", x, w, None, bias, out, out_dtype)  # type: ignore[arg-type]
+    return fused_linear(x, (w,), (bias,), norm, gate, residual, out, out_dtype)
 
 
 def _functional_linear(input: Tensor, weight: PackedWeight, bias: Tensor | None = None) -> Tensor:
@@ -336,7 +249,7 @@ def grouped_linear(
     end give zeros. Offsets that decrease or leave [0, M] fill the result with NaN.
     """
     check_type("grouped_linear", "offsets", offsets, Tensor, "pass a tensor on the weight's device")
-    return _multiply("grouped_linear", x, w, offsets, bias, out, out_dtype)
+    return multiply("grouped_linear", x, w, offsets, bias, out, out_dtype)
 
 
 def gemm(
@@ -365,9 +278,9 @@ def gemm(
     check_type("gemm", "a", a, Tensor, "pass a matrix")
     check_type("gemm", "b", b, Tensor, "pass a matrix")
     scale_a, scale_b = _as_scale(scale_a, a), _as_scale(scale_b, a)
-    if _is_direct(a, b, scale_a, scale_b, out):
+    if is_direct(a, b, scale_a, scale_b, out):
         result = _native.gemm(a, b, scale_a, scale_b, split_k or 0, out, out_dtype)
-        return _written(result, out)
+        return written(result, out)
     wide = [x.dtype for x in (a, b) if x.dtype.itemsize > 1] or [torch.bfloat16]
-    dtype = _result_dtype(out_dtype, out, wide[0] if wide[0] == wide[-1] else torch.float32)
-    return _deliver("gemm", library.gemm(a, b, scale_a, scale_b, split_k or 0, dtype), out)
+    dtype = result_dtype(out_dtype, out, wide[0] if wide[0] == wide[-1] else torch.float32)
+    return deliver("gemm", library.gemm(a, b, scale_a, scale_b, split_k or 0, dtype), out)

@@ -239,6 +239,7 @@ class PackedWeight:
 
     def __copy__(self) -> PackedWeight:
         other = PackedWeight(self._storage.clone(), self._layout)
+        finish_writing(other)
         other.dtype = self.dtype
         return other
 
@@ -299,9 +300,14 @@ def overwrite(old: PackedWeight, new: PackedWeight) -> PackedWeight:
         old._storage.copy_(new._storage)
     old._set_layout(new._layout)
     old._writes += 1
-    if old.device.type == "cuda":  # As after `pack`, kernels take the weight to be complete.
-        torch.cuda.current_stream(old.device).synchronize()
+    finish_writing(old)
     return old
+
+
+def finish_writing(w: PackedWeight) -> None:
+    """Follows every write of a weight's storage: a multiply reads it before the previous kernel has ended."""
+    if w.device.type == "cuda":
+        torch.cuda.current_stream(w.device).synchronize()
 
 
 def check_type(operation: str, argument: str, value: object, wanted: Any, remedy: str) -> None:

@@ -26,6 +26,10 @@ struct Kernel {
   bool splits_in_clusters = false;
   bool is_opt_in = false;  ///< No hardware has run it.
   bool (*runs_on)(const Gpu& gpu) = [](const Gpu&) { return true; };
+  /// Whether it does all that the problem's `fusion` and `sources` ask.
+  bool (*fuses)(const Problem& p) = [](const Problem& p) {
+    return p.fusion->joint.is_plain() && !p.fusion->stages_input() && p.sources == nullptr;
+  };
   /// The cheapest way to run the problem, or nothing if the kernel declines it.
   std::optional<Plan> (*plan)(const Request& request) = nullptr;
   void (*launch)(const Problem& problem, const Plan& plan, const Stream& stream) = nullptr;
@@ -41,6 +45,8 @@ inline std::string tile_name(const std::string& family, int tokens, int rows) {
 template <Decoding kDecoding>
 Kernels wgmma_kernels();
 template <Decoding kDecoding>
+Kernels stream_kernels();
+template <Decoding kDecoding>
 Kernels skinny_kernels();
 template <Decoding kDecoding>
 Kernels mma_kernels();
@@ -55,7 +61,10 @@ struct Choice {
 };
 
 /// The kernel that promises the least time. If the overrides name some and all decline, it throws
-/// KernelDeclined.
+/// KernelDeclined. It may be one that does not fuse what the problem asks, if that is quicker even so.
 Choice choose(const Request& request);
+
+/// The same among those that do fuse it, if there is one.
+std::optional<Choice> choose_fusing(const Request& request);
 
 }  // namespace nybble::gpu

@@ -10,7 +10,7 @@
 #include <cmath>
 #include <optional>
 
-#include "gpu/linear/problem.hpp"
+#include "gpu/linear/fusion.hpp"
 
 namespace nybble::gpu {
 
@@ -49,7 +49,7 @@ struct Request {
   const Gpu& gpu;
   const detail::Overrides& overrides;
 
-  int64_t rows = problem.w.quantized.rows;
+  int64_t rows = problem.fusion != nullptr ? problem.fusion->joint.rows : problem.w.quantized.rows;
   int64_t k_tiles = ceil_div(problem.w.quantized.cols, kTileCols);
   int64_t experts = problem.groups.exist() ? problem.w.quantized.matrices : 0;
   /// Matrices that are likely to have tokens.

@@ -22,30 +22,69 @@ struct Schedule {
   [[nodiscard]] constexpr int divide_by_split(int n) const { return n * split_reciprocal >> 16; }
 };
 
-struct Problem : Linear {
+/// Where the codes and scales of some rows lie.
+struct TileAddress {
+  const uint8_t* codes;
+  const uint8_t* scales;
+};
+
+/// A weight, with all that a kernel needs of it.
+struct Piece {
+  PackedView w;
   TileLayout layout;
-  Schedule schedule;
   /// In the weight's Summary. Null for a kernel that takes weights at their own magnitude.
   const Rescaling* rescaling = nullptr;
+  Ending ending;  ///< Column n of its `y` belongs to row n of the weight, unless a gate halves them.
+  int index = 0;  ///< Among the weights that are joined.
+
+  /// The first tile of the strip that begins at `row`. Past the last panel, it is that panel's.
+  [[nodiscard]] constexpr TileAddress strip_at(int matrix, int row) const {
+    const int panel = matrix * layout.panels + lesser(row >> floor_log2(kPanelRows), layout.panels - 1);
+    const int strip = (row & (kPanelRows - 1)) / kStripRows;
+    return {w.tiles + layout.code_offset(panel, 0) + strip * kStripBytes,
+            w.tiles + layout.scale_offset(panel, 0) + strip * layout.scale_strip_bytes};
+  }
+
+  /// The device's address of the one for a 16-bit type.
+  [[nodiscard]] const Rescaling* rescaling_for(DType dtype) const {
+    const auto* summary = reinterpret_cast<const Summary*>(w.tiles + layout.summary_start);
+    return dtype == DType::kBFloat16 ? &summary->for_bfloat16 : &summary->for_float16;
+  }
+};
+
+struct Fusion;
+
+/// A Linear, or the first weight of a FusedLinear. Every kernel squares and adds the residual.
+struct Problem : Piece {
   std::array<float, 16> nibble_values{};  ///< What the codes stand for, if they have 4 bits.
-  /// If not 0, this launch is the first half of a split through memory. It writes bare float32 sums as
+  int64_t tokens = 0;
+  Input x;
+  Groups groups;
+  const int32_t* sources = nullptr;  ///< If set, token i is row sources[i] of `x`.
+  Rows residual;
+  const Fusion* fusion = nullptr;  ///< In host memory.
+  Schedule schedule;
+  bool squares = false;
+  /// This launch is the first half of a split through memory. It writes bare float32 sums as
   /// [split][tokens][rows], and leaves the ending to `sum_splits`.
-  int64_t split_stride = 0;
-  /// `y` has a 16-bit type that the kernel rounds to, its rows come in aligned pairs, and no token has a
-  /// scale of its own.
+  bool writes_parts = false;
+  /// `y` and the residual have a 16-bit type that the kernel rounds to, their columns come in aligned pairs,
+  /// and no token has a scale of its own.
   bool stores_pairs = false;
   bool weights_read_once = false;
 
-  [[nodiscard]] constexpr bool writes_parts() const { return split_stride != 0; }
-
-  /// The conditions of `stores_pairs`, apart from the type.
-  [[nodiscard]] bool has_paired_rows() const {
-    const Rows& y = ending.y;
-    return w.quantized.rows % 2 == 0 && y.stride % 2 == 0 &&
-           reinterpret_cast<std::uintptr_t>(y.data) % 4 == 0 && y.stride <= std::numeric_limits<int>::max() &&
-           x.scale.rows_each == 0;
+  /// Of `x`, once it has values.
+  [[nodiscard]] constexpr const uint8_t* row_of_token(int token, int element_bytes) const {
+    return static_cast<const uint8_t*>(x.values.data) +
+           (sources != nullptr ? sources[token] : token) * x.values.stride * element_bytes;
   }
+
+  /// The conditions of `stores_pairs`, but for the type of `y`.
+  [[nodiscard]] bool has_paired_rows() const;
 };
+
+/// A Linear as a Problem that has no plan yet.
+Problem problem_of(const Linear& linear);
 
 /// Adds the float32 `parts` in order, and applies the problem's ending.
 void sum_splits(const Problem& problem, const float* parts, const Stream& stream);

@@ -25,11 +25,11 @@ struct SumSplits {
     const int token = static_cast<int>(thread_index() / kPanelRows);
     wait_for_predecessor();
     if (token >= work.tokens || row >= rows) return;
-    const RowTerms terms = RowTerms::of(p, work, row, p.rescaling != nullptr ? p.rescaling->restore : 1);
+    const RowTerms terms = RowTerms::of(p, p, work, row, p.rescaling != nullptr ? p.rescaling->restore : 1);
     const float* first = parts + (work.first_token + token) * rows + row;
     float sum = 0;
     for (int part = 0; part < split; ++part) sum += first[part * p.tokens * rows];
-    if (!store_one(p, work, 0, token, row, sum, terms)) Mender<F, false>(p, work).mend(token, row);
+    if (!store_one(p, p, work, 0, token, row, sum, terms)) mend<F, false>(p, work, token, row);
   }
 };
 

@@ -1,5 +1,7 @@
 // The table of multiply kernels, which drives selection, `nybble info` and the tests.
 
+#include <algorithm>
+
 #include "core/fail.hpp"
 #include "gpu/linear/kernel.hpp"
 #include "gpu/operations.hpp"
@@ -16,6 +18,7 @@ const Kernels& table(Decoding decoding) {
     add(wgmma_kernels<kDecoding>());
 #endif
 #ifdef NYBBLE_WITH_MMA
+    add(stream_kernels<kDecoding>());
     add(skinny_kernels<kDecoding>());
     add(mma_kernels<kDecoding>());
 #endif
@@ -34,6 +37,32 @@ const Kernels& table(Decoding decoding) {
   return tables.at(static_cast<size_t>(decoding));
 }
 
+const Kernels& table_for(const Request& request) {
+  return table(decoding_of(request.problem.w.quantized).value_or(Decoding{}));
+}
+
+bool is_candidate(const Kernel& kernel, const Request& request) {
+  return kernel.name.starts_with(request.overrides.kernel) && kernel.runs_on(request.gpu);
+}
+
+std::optional<Choice> cheapest(const Request& request, bool must_fuse) {
+  const Problem& p = request.problem;
+  // What is not fused takes another launch, or one for each further weight.
+  const double unfused_cycles = kLaunchCycles * greater(p.fusion->joint.count - 1, 1);
+  std::optional<Choice> best;
+  for (const Kernel& kernel : table_for(request)) {
+    if (!is_candidate(kernel, request)) continue;
+    // The kernel that takes anything is a last resort, which is not worth pricing otherwise.
+    if (kernel.reads == Reads::kAnyValues && best) continue;
+    const bool fuses = kernel.fuses(p);
+    std::optional<Plan> plan = fuses || !must_fuse ? kernel.plan(request) : std::nullopt;
+    if (!plan) continue;
+    if (!fuses) plan->cycles += unfused_cycles;
+    if (!best || plan->cycles < best->plan.cycles) best.emplace(Choice{kernel, *plan});
+  }
+  return best;
+}
+
 }  // namespace
 
 std::vector<KernelInfo> linear_kernels(const Gpu& gpu) {
@@ -45,24 +74,14 @@ std::vector<KernelInfo> linear_kernels(const Gpu& gpu) {
   return kernels;
 }
 
+std::optional<Choice> choose_fusing(const Request& request) { return cheapest(request, true); }
+
 Choice choose(const Request& request) {
+  if (const std::optional<Choice> best = cheapest(request, false)) return *best;
   const Problem& p = request.problem;
   const std::string_view forced = request.overrides.kernel;
-  const Kernel* best = nullptr;
-  Plan best_plan;
-  bool is_named = false;
-  for (const Kernel& kernel : table(decoding_of(p.w.quantized).value_or(Decoding{}))) {
-    if (!kernel.name.starts_with(forced) || !kernel.runs_on(request.gpu)) continue;
-    is_named = true;
-    // The kernel that takes anything is a last resort, which is not worth pricing otherwise.
-    if (kernel.reads == Reads::kAnyValues && best != nullptr) continue;
-    const std::optional<Plan> plan = kernel.plan(request);
-    if (!plan || (best != nullptr && plan->cycles >= best_plan.cycles)) continue;
-    best = &kernel;
-    best_plan = *plan;
-  }
-  if (best != nullptr) return {*best, best_plan};
-  if (!is_named)
+  if (std::ranges::none_of(table_for(request),
+                           [&](const Kernel& kernel) { return is_candidate(kernel, request); }))
     fail("{} has no kernel named {:?}; `nybble info` lists its kernels", request.gpu.name, forced);
   if (forced.empty()) fail("the result has too many tiles for one launch; multiply in pieces");
   const QuantizedView& w = p.w.quantized;

@@ -101,13 +101,7 @@ class WorkFinder {
     const int lane = lane_index();
     begin_ = end_of(first_expert_ + lane - 1);
     count_ = end_of(first_expert_ + lane) - begin_;
-    tiles_through_ = tiles_of(count_);
-    NYBBLE_UNROLL
-    for (int distance = 1; distance < kWaveSize; distance *= 2) {
-      const uint32_t below = shuffle(tiles_through_, greater(lane - distance, 0));
-      if (lane >= distance) tiles_through_ += below;
-    }
-    tiles_through_ += tiles_before;
+    tiles_through_ = tiles_before + wave_running_sum(tiles_of(count_));
   }
 
   const Problem& p_;

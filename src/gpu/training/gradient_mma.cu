@@ -79,7 +79,8 @@ struct MmaGradient {
     };
     NYBBLE_NO_UNROLL
     for (int stage = 0; stage < stages - 1; ++stage) fetch(stage, stage);
-    decoder.prepare(rescaling, kThreads);
+    decoder.rescaling = rescaling;
+    decoder.prepare(&p, 1, kThreads);
 
     Sums sums = {};
     float scale = row_scale(work, place, 0);
@@ -159,9 +160,9 @@ struct MmaGradient {
     typename Decode::Scale scale{};
     if constexpr (!Decode::kScalesSums) {
       const uint8_t* scales = stage + kScalesAt + place.tile * Decode::scale_tile_bytes(p);
-      scale =
-          decoder.scale(decoder.read_step(scales + Decode::scale_offset(p, row, place.step), row, place.step),
-                        decoder.rows(work, panel * kPanelRows + row, place.k_tile), place.k_tile, place.step);
+      scale = decoder.scale(
+          decoder.read_step(scales + Decode::scale_offset(p, row, place.step), row, place.step),
+          decoder.rows(p, work, panel * kPanelRows + row, place.k_tile), place.k_tile, place.step);
     }
     const Chunk pairs = decoder.operand(codes, 0, scale);
     struct alignas(8) Factors {

@@ -22,22 +22,14 @@ Schedule gradient_schedule(const Problem& p, int tile_cols, int tile_tokens) {
 }
 
 void input_gradient(const InputGradient& problem, const Stream& stream) {
-  Problem p{{.w = problem.w,
-             .tokens = problem.tokens,
-             .x = {.values = problem.of_output},
-             .groups = problem.groups,
-             .ending = {.y = problem.of_input}},
-            problem.w.tiles != nullptr ? TileLayout(problem.w.quantized) : TileLayout()};
-  visit_format(p.w.quantized.format, [&]<class F>(F) {
-    if constexpr (F::kBits == 4) p.nibble_values = nibble_values<F>();
-  });
+  Problem p =
+      problem_of({problem.w, problem.tokens, {problem.of_output}, problem.groups, {.y = problem.of_input}});
   const detail::Overrides& overrides = stream.context().overrides;
 #ifdef NYBBLE_WITH_MMA
   // A captured graph may later meet a weight that the tensor cores cannot take. So both kernels are launched,
   // and the weight's Summary tells them which is to work.
   if (overrides.kernel != "fma" && Request{p, stream.gpu(), overrides}.suits_tensor_cores()) {
-    const auto* summary = reinterpret_cast<const Summary*>(p.w.tiles + p.layout.summary_start);
-    p.rescaling = p.x.values.dtype == DType::kBFloat16 ? &summary->for_bfloat16 : &summary->for_float16;
+    p.rescaling = p.rescaling_for(p.x.values.dtype);
     if (!try_gradient_on_tensor_cores(p, stream)) p.rescaling = nullptr;
   }
 #endif

@@ -4,21 +4,14 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.nn import functional
+
+from ..._core.gates import ACTIVATIONS, GPT_OSS_LIMIT
 
 Activation = Callable[[Tensor], Tensor]
 
-_PLAIN: dict[str, Activation] = {
-    "silu": functional.silu,
-    "gelu": functional.gelu,
-    "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
-    "relu2": lambda x: functional.relu(x).square(),
-}
-_UNGATED = {f"{name}_no_mul": function for name, function in _PLAIN.items()}
-# vLLM's kernels fix these too.
-_GPT_OSS_LIMIT, _GPT_OSS_ALPHA = 7.0, 1.702
+_GATES = {"silu": "silu", "gelu": "gelu", "gelu_tanh": "gelu_tanh", "relu2_no_mul": "relu2"}
+_UNGATED = {f"{name}_no_mul": function for name, function in ACTIVATIONS.items()}
 
 
 def _gated(function: Activation, limit: float | None, x: Tensor) -> Tensor:
@@ -28,20 +21,18 @@ def _gated(function: Activation, limit: float | None, x: Tensor) -> Tensor:
     return function(gate) * up
 
 
-def _gpt_oss(x: Tensor) -> Tensor:
-    gate, up = x[..., ::2].clamp(max=_GPT_OSS_LIMIT), x[..., 1::2].clamp(-_GPT_OSS_LIMIT, _GPT_OSS_LIMIT)
-    return gate * torch.sigmoid(gate * _GPT_OSS_ALPHA) * (up + 1)
-
-
-def activation_of(layer: Any) -> Activation:
+def activation_of(layer: Any) -> str | Activation:
+    """One of nybble's gates if there is one for it, and else a function."""
     name, limit = layer.activation.value, layer.swiglu_limit
     if layer.swiglu_alpha is None and layer.swiglu_beta is None:
-        if name == "silu" or (name in _PLAIN and limit is None):
-            return functools.partial(_gated, _PLAIN[name], limit)
+        if name in _GATES and limit is None:
+            return _GATES[name]
+        if name == "swigluoai" and limit in (None, GPT_OSS_LIMIT):  # vLLM's kernels fix the limit too.
+            return "gpt_oss"
+        if name == "silu" or (name in ACTIVATIONS and limit is None):
+            return functools.partial(_gated, ACTIVATIONS[name], limit)
         if name in _UNGATED and limit is None:
             return _UNGATED[name]
-        if name == "swigluoai" and limit in (None, _GPT_OSS_LIMIT):
-            return _gpt_oss
     raise ValueError(
         f"nybble cannot serve {layer.layer_name}: it lacks the activation {name} with limit {limit}, alpha "
         f"{layer.swiglu_alpha} and beta {layer.swiglu_beta}; leave out `--quantization nybble`"

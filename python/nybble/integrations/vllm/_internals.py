@@ -5,6 +5,7 @@ vLLM promises none of them, so this is the file to read when a release breaks ny
 
 from vllm.config import get_current_vllm_config, get_current_vllm_config_or_none
 from vllm.logger import init_logger
+from vllm.model_executor.layers.activation import GeluAndMul, SiluAndMul
 from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, RoutedExperts, UnquantizedFusedMoEMethod
 from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase, UnquantizedLinearMethod
@@ -18,11 +19,13 @@ __all__ = [
     "BaseKVCacheMethod",
     "DefaultModelLoader",
     "FusedMoEMethodBase",
+    "GeluAndMul",
     "LinearBase",
     "LinearMethodBase",
     "MLAAttention",
     "ParallelLMHead",
     "RoutedExperts",
+    "SiluAndMul",
     "UnquantizedEmbeddingMethod",
     "UnquantizedFusedMoEMethod",
     "UnquantizedLinearMethod",

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._core.blocks import expert_block
 from ..._core.ops import grouped_linear, linear
-from ..._core.routing import sort_by_expert
+from ..._core.routing import mix_experts
 from ..._core.tensors import PackedWeight
 from . import _internals
 from ._activations import activation_of
@@ -20,6 +21,8 @@ class NybbleLinearMethod(Holder, _internals.LinearMethodBase):  # type: ignore[m
     def __init__(self, prefix: str, unquantized: Callable[[], Any]) -> None:
         super().__init__(prefix)
         self.unquantized = unquantized
+        self.gate: str | None = None
+        self.take_gate: Callable[[], str] | None = None  # Set by `offer_gates`.
 
     def create_weights(
         self,
@@ -50,6 +53,12 @@ class NybbleLinearMethod(Holder, _internals.LinearMethodBase):  # type: ignore[m
             )
             return
         self.hold(layer, copies)
+        if (
+            self.take_gate is not None
+            and all(isinstance(w, PackedWeight) for w in self.weights)
+            and len(self.weights) == 1
+        ):
+            self.gate = self.take_gate()
 
     def assembled(self, copies: dict[str, list[Copy]]) -> dict[str, Held]:
         runs = assemble_matrix(self.prefix, self.shape, copies["weight"])
@@ -59,7 +68,7 @@ class NybbleLinearMethod(Holder, _internals.LinearMethodBase):  # type: ignore[m
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         if len(self.weights) == 1 and isinstance(self.weights[0], PackedWeight):
-            return linear(x, self.weights[0], bias)
+            return linear(x, self.weights[0], bias, gate=self.gate)
         y = torch.cat([x @ w.T if isinstance(w, Tensor) else linear(x, w) for w in self.weights], -1)
         return y if bias is None else y + bias
 
@@ -139,23 +148,28 @@ class NybbleExpertsMethod(Holder, _internals.FusedMoEMethodBase):  # type: ignor
     def apply(self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **_: Any) -> Tensor:
         """vLLM runs any shared experts itself. Nothing here waits for the device, so a graph can hold it."""
         up, down = (weight for weight in self.weights if isinstance(weight, PackedWeight))
-        count, top_k = up.shape[0], topk_ids.shape[1]
-        chosen = (
-            topk_ids
-            if layer.expert_map is None
-            else torch.where(topk_ids < 0, -1, layer.expert_map[topk_ids])
-        )
-        # -1 marks padding, and another rank's expert. Rows past the last expert give zeros.
-        order, offsets = sort_by_expert(chosen % (count + 1), count)
-        rows = x[order // top_k]
-        if layer.apply_router_weight_on_input:
-            rows = (rows * topk_weights.flatten()[order, None]).to(x.dtype)
-        rows = self.activation(grouped_linear(rows, up, offsets, getattr(layer, "w13_bias", None)))
-        rows = grouped_linear(rows, down, offsets, getattr(layer, "w2_bias", None))
-        y = torch.empty_like(rows).index_copy_(0, order, rows).unflatten(0, topk_ids.shape)
-        if not layer.apply_router_weight_on_input:
-            y = y * topk_weights.unsqueeze(-1)
-        return y.sum(1).to(x.dtype)
+        up_bias, down_bias = getattr(layer, "w13_bias", None), getattr(layer, "w2_bias", None)
+        # -1 marks padding, and another rank's expert.
+        if layer.expert_map is not None:
+            topk_ids = torch.where(topk_ids < 0, -1, layer.expert_map[topk_ids])
+        shape = topk_ids.shape
+        if layer.apply_router_weight_on_input:  # Each visit becomes a token of its own.
+            x = (x.unsqueeze(1) * topk_weights.unsqueeze(-1)).to(x.dtype).flatten(0, 1)
+            topk_ids, topk_weights = topk_ids.reshape(-1, 1), torch.ones_like(topk_weights).reshape(-1, 1)
+        activation = self.activation
+        if isinstance(activation, str):
+            y = expert_block(
+                x, up, down, topk_ids, topk_weights, gate=activation, up_bias=up_bias, down_bias=down_bias
+            )
+        else:
+
+            def run(rows: Tensor, offsets: Tensor) -> Tensor:
+                return grouped_linear(
+                    activation(grouped_linear(rows, up, offsets, up_bias)), down, offsets, down_bias
+                )
+
+            y = mix_experts(x, topk_ids, topk_weights, up.shape[0], run).to(x.dtype)
+        return y.unflatten(0, shape).sum(1) if layer.apply_router_weight_on_input else y
 
 
 def method_for(config: Any, layer: torch.nn.Module, prefix: str) -> Any:

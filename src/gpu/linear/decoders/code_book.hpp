@@ -5,6 +5,7 @@
 // scaled.
 
 #include "gpu/linear/decoders/interface.hpp"
+#include "gpu/linear/fusion.hpp"
 
 namespace nybble::gpu {
 
@@ -16,7 +17,8 @@ struct Decoder<Decoding::kCodeBook, T> : VariableBlocksBase<Nf4, NarrowBook> {
   static constexpr bool kLooksUp = true;
   static constexpr int kEntryBytes = 128;
   static constexpr int kPairTableBytes = 256 * kEntryBytes;
-  static constexpr int kTableBytes = kPairTableBytes + 256 * sizeof(float);  // The rest is for nested scales.
+  static constexpr int kBookBytes = 256 * sizeof(float);  // Each weight's, for nested scales.
+  static constexpr int kTableBytes = kPairTableBytes + kMaxPieces * kBookBytes;
 
   /// Both rows' scales: floats, or two nested codes in the first word.
   struct alignas(8) Staged {
@@ -30,6 +32,7 @@ struct Decoder<Decoding::kCodeBook, T> : VariableBlocksBase<Nf4, NarrowBook> {
     const float* nested[2];  ///< The nested scale of each row's first block...
     int into_group[2];       ///< ...and that block's place among those that share it.
     float offset;
+    uint32_t book_at;  ///< In the tables.
   };
 
   static NarrowBook constants_for(const Problem& problem) {
@@ -39,8 +42,7 @@ struct Decoder<Decoding::kCodeBook, T> : VariableBlocksBase<Nf4, NarrowBook> {
     return book;
   }
 
-  NYBBLE_DEVICE void prepare(const Rescaling& of_weight, int threads) {
-    rescaling = of_weight;
+  NYBBLE_DEVICE void prepare(const Piece* pieces, int count, int threads) const {
     constexpr uint32_t kChunksPerEntry = kEntryBytes / sizeof(Chunk);
     const uint32_t value = constants[lane_index() % 16];
     NYBBLE_NO_UNROLL
@@ -50,25 +52,27 @@ struct Decoder<Decoding::kCodeBook, T> : VariableBlocksBase<Nf4, NarrowBook> {
       at<Chunk>(tables, i * sizeof(Chunk)) = {{pair, pair, pair, pair}};
     }
     NYBBLE_NO_UNROLL
-    for (uint32_t i = thread_index(); is_nested() && i < 256; i += threads) {
-      at<float>(tables, kPairTableBytes + i * 4) = p.w.quantized.code_book[i];
+    for (uint32_t i = thread_index(); is_nested() && i < count * 256U; i += threads) {
+      at<float>(tables, kPairTableBytes + i * 4) = pieces[i / 256].w.quantized.code_book[i % 256];
     }
     sync_first(threads);
   }
 
-  [[nodiscard]] NYBBLE_DEVICE RowState rows(const Work& work, int row, int /*first_tile*/) const {
+  [[nodiscard]] NYBBLE_DEVICE RowState rows(const Piece& piece, const Work& work, int row,
+                                            int /*first_tile*/) const {
     const int matrix = work.matrix;
-    const QuantizedView& q = p.w.quantized;
+    const QuantizedView& q = piece.w.quantized;
     RowState result{};
     if (!is_nested()) return result;
     NYBBLE_UNROLL
     for (int side = 0; side < 2; ++side) {
       const auto block = static_cast<uint64_t>(matrix * q.rows + lesser<int64_t>(row + side, q.rows - 1)) *
                          p.layout.blocks_per_row;
-      result.nested[side] = q.nested_scales + block / NestedScales::kBlockSize;
+      result.nested[side] = in_global(q.nested_scales) + block / NestedScales::kBlockSize;
       result.into_group[side] = static_cast<int>(block % NestedScales::kBlockSize);
     }
     result.offset = *q.nested_offset;
+    result.book_at = kPairTableBytes + piece.index * kBookBytes;
     return result;
   }
 
@@ -88,7 +92,7 @@ struct Decoder<Decoding::kCodeBook, T> : VariableBlocksBase<Nf4, NarrowBook> {
       for (int side = 0; side < 2; ++side) {
         const uint32_t group =
             static_cast<uint32_t>(rows.into_group[side] + block) / NestedScales::kBlockSize;
-        const float entry = at<float>(tables, dot_bytes(staged.word[0], 4U << (side * 8), kPairTableBytes));
+        const float entry = at<float>(tables, dot_bytes(staged.word[0], 4U << (side * 8), rows.book_at));
         value[side] = NestedScales::decode(entry, rows.nested[side][group], rows.offset);
       }
     }

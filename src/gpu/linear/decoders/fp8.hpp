@@ -19,7 +19,7 @@ struct Decoder<Decoding::kFp8, T> : DecoderBase<Fp8, 0, Fp8Constants> {
 
   struct Scale {};
   struct RowState {
-    int64_t first_index[2];
+    const void* scales[2];  ///< Each row's first.
     float scale[2];
     int block;
   };
@@ -32,9 +32,10 @@ struct Decoder<Decoding::kFp8, T> : DecoderBase<Fp8, 0, Fp8Constants> {
             q.block_cols < q.cols ? floor_log2(q.block_cols / kTileCols) : 30};
   }
 
-  [[nodiscard]] NYBBLE_DEVICE RowState rows(const Work& work, int row, int first_tile) const {
+  [[nodiscard]] NYBBLE_DEVICE RowState rows(const Piece& piece, const Work& work, int row,
+                                            int first_tile) const {
     const int matrix = work.matrix;
-    const QuantizedView& q = p.w.quantized;
+    const QuantizedView& q = piece.w.quantized;
     const auto height = static_cast<uint32_t>(q.rows);
     const auto block_height = static_cast<uint32_t>(q.block_rows);
     const int last_block = (p.layout.k_tiles - 1) >> constants.scale_shift;
@@ -45,8 +46,10 @@ struct Decoder<Decoding::kFp8, T> : DecoderBase<Fp8, 0, Fp8Constants> {
       const uint32_t block_row = block_height == 1
                                      ? matrix * height + in_matrix
                                      : matrix * ceil_div(height, block_height) + in_matrix / block_height;
-      result.first_index[side] = int64_t{block_row} * (last_block + 1);
-      result.scale[side] = work.multiplies ? q.scale<Fp8>(result.first_index[side] + result.block) : 0;
+      const int scale_bytes = q.scale_dtype == DType::kFloat32 ? 4 : 2;
+      result.scales[side] =
+          &at<uint8_t>(in_global(q.scales), int64_t{block_row} * (last_block + 1) * scale_bytes);
+      result.scale[side] = work.multiplies ? scale_of(result, side) : 0;
     }
     return result;
   }
@@ -57,7 +60,7 @@ struct Decoder<Decoding::kFp8, T> : DecoderBase<Fp8, 0, Fp8Constants> {
     rows.block = k_tile >> constants.scale_shift;
     NYBBLE_UNROLL
     for (int side = 0; side < 2; ++side) {
-      const float next = p.w.quantized.scale<Fp8>(rows.first_index[side] + rows.block);
+      const float next = scale_of(rows, side);
       ratio[side] = divide_roughly(rows.scale[side], next);
       rows.scale[side] = next;
     }
@@ -74,6 +77,11 @@ struct Decoder<Decoding::kFp8, T> : DecoderBase<Fp8, 0, Fp8Constants> {
   [[nodiscard]] NYBBLE_DEVICE Chunk operand(const Chunk* codes, int word, Scale /*scale*/) const {
     return RowMultipliers{constants.multiplier, constants.multiplier}.apply<T>(
         fp8_pairs(codes[0].word[word], codes[1].word[word], constants.placement));
+  }
+
+ private:
+  [[nodiscard]] NYBBLE_DEVICE float scale_of(const RowState& rows, int side) const {
+    return load_float(rows.scales[side], p.w.quantized.scale_dtype, rows.block);
   }
 };
 

@@ -4,7 +4,9 @@
 // subnormals and the first normal numbers are evenly spaced. A mask therefore converts a pair of codes. It
 // leaves int4's second row in the byte's top nibble, 16 times too large, which a later factor corrects.
 //
-// The difference from the zero point is exact. A weight is rounded twice: its scale, and then the product.
+// The difference from the zero point is exact. It is taken in float16, which is quicker, whatever the type:
+// until it is lifted, its bits are the same in both. A weight is rounded twice: its scale, and then the
+// product.
 
 #include "gpu/linear/decoders/interface.hpp"
 
@@ -44,7 +46,8 @@ struct IntegerDecoder : VariableBlocksBase<F, IntegerConstants> {
             q.has_zero_points};
   }
 
-  [[nodiscard]] NYBBLE_DEVICE RowState rows(const Work& /*work*/, int row, int /*first_tile*/) const {
+  [[nodiscard]] NYBBLE_DEVICE RowState rows(const Piece& /*piece*/, const Work& /*work*/, int row,
+                                            int /*first_tile*/) const {
     row %= kStripRows;
     return {p.layout.offset_of_scale(row, 0), p.layout.offset_of_zero_point(row, 0)};
   }
@@ -89,7 +92,7 @@ struct IntegerDecoder : VariableBlocksBase<F, IntegerConstants> {
       const uint32_t lift = power_pair(F::kBits == 4 && row == Half::kHigh ? kLift - 4 : kLift);
       uint32_t& bits = pairs.word[pair];
       bits = kTakesOneStep ? multiply_add_pairs<T>(bits, multiplier, offset)
-                           : multiply_pairs<T>(multiply_add_pairs<T>(bits, lift, offset), multiplier);
+                           : multiply_pairs<T>(multiply_add_pairs<Float16>(bits, lift, offset), multiplier);
     }
     return pairs;
   }
@@ -101,8 +104,9 @@ struct IntegerDecoder : VariableBlocksBase<F, IntegerConstants> {
   /// A power of two times the scale is exact, so that one fused step can subtract and scale.
   static constexpr bool kTakesOneStep = F::kBits == 4 && !kMayHaveZeroPoints && kLift == 0;
 
+  /// As float16.
   static constexpr uint32_t power_pair(int exponent) {
-    constexpr NarrowType kType{kIsBf16<T>};
+    constexpr NarrowType kType{false};
     return both_halves(exponent + kType.bias) << kType.mantissa_bits;
   }
 

@@ -26,8 +26,8 @@ concept WeightDecoder = requires(D decoder, const Problem& p, const Work& work, 
   D::kScalesSums;     // if so, it also has `enter`
   D::kLooksUp;        // if so, it also has `entries` and `values`
   { D::constants_for(p) } -> std::same_as<typename D::Constants>;
-  decoder.prepare(*p.rescaling, n);
-  { decoder.rows(work, n, n) } -> std::same_as<typename D::RowState>;
+  decoder.prepare(&p, n, n);
+  { decoder.rows(p, work, n, n) } -> std::same_as<typename D::RowState>;
   { decoder.read_step(memory, n, n) } -> std::same_as<typename D::Staged>;
   { decoder.scale(staged, rows, n, n) } -> std::same_as<typename D::Scale>;
   decoder.tile_scales(memory, n, rows, n, scales);
@@ -75,7 +75,7 @@ struct DecoderBase {
   const Problem& p;
   const Constants& constants;
   uint8_t* tables;
-  Rescaling rescaling{};
+  Rescaling rescaling{};  ///< Of the weight at hand. The kernel sets it.
 
   // As in TileLayout, but known when compiling.
   static NYBBLE_DEVICE int scale_tile(const Problem& /*p*/, int k_tile) { return k_tile; }
@@ -84,11 +84,11 @@ struct DecoderBase {
     return scale_place(row, step * kBlocks / kTileSteps, kBlocks);
   }
 
-  /// Fills the tables, and keeps the rescaling. The block's first `threads` threads call it,
-  /// after wait_for_predecessor().
-  NYBBLE_DEVICE void prepare(const Rescaling& of_weight, int /*threads*/) { rescaling = of_weight; }
+  /// Fills the tables for `count` joined weights. The block's first `threads` threads call it.
+  NYBBLE_DEVICE void prepare(const Piece* /*pieces*/, int /*count*/, int /*threads*/) const {}
   /// `row` and the next. They may lie in the padding.
-  [[nodiscard]] NYBBLE_DEVICE RowState rows(const Work& /*work*/, int /*row*/, int /*first_tile*/) const {
+  [[nodiscard]] NYBBLE_DEVICE RowState rows(const Piece& /*piece*/, const Work& /*work*/, int /*row*/,
+                                            int /*first_tile*/) const {
     return {};
   }
 
@@ -118,6 +118,12 @@ struct VariableBlocksBase : DecoderBase<F, 0, HostConstants> {
     scales[2] = scales[3] = this->p.layout.blocks_per_tile == 1 ? scales[0] : of_step(2);
   }
 };
+
+template <class Decode>
+NYBBLE_DEVICE TileAddress at_tile(const Problem& p, const TileAddress& first, int k_tile) {
+  return {first.codes + int64_t{k_tile} * (Decode::kChunks * kChunkPlaneBytes),
+          in_global(first.scales) + int64_t{Decode::scale_tile(p, k_tile)} * Decode::scale_tile_bytes(p)};
+}
 
 /// Multiplies sums in mma order, where elements 0 and 1 of every four are the first row's.
 template <int kCount>

@@ -10,18 +10,13 @@ namespace nybble::gpu {
 template <WeightDecoder Decode>
 struct StagedStrip {
   Chunk words[Decode::kChunks];
-  typename Decode::Scale scales[kTileSteps];
+  typename Decode::Scale scales[kTileSteps];  ///< From the decoder's `tile_scales`.
 
-  /// `codes` is the strip's first plane, and `row` the first of the thread's two in `scale_tile`.
-  NYBBLE_DEVICE StagedStrip(const Decode& decoder, const uint8_t* codes, int plane_bytes,
-                            const uint8_t* scale_tile, int row, const typename Decode::RowState& rows,
-                            int k_tile) {
+  /// Lane l names the two rows that lanes 4 * (l % 8) and the next three get, by their `chunk` of step l / 8
+  /// in the first plane.
+  NYBBLE_DEVICE void read_codes(const uint8_t* chunk, int plane_bytes) {
     NYBBLE_UNROLL
-    for (int c = 0; c < Decode::kChunks; ++c) {
-      words[c] =
-          load_matrices(codes + c * plane_bytes + chunk_offset(lane_index() % 8 * 2, lane_index() / 8));
-    }
-    decoder.tile_scales(scale_tile, row, rows, k_tile, scales);
+    for (int c = 0; c < Decode::kChunks; ++c) words[c] = load_matrices(chunk + c * plane_bytes);
   }
 
   [[nodiscard]] NYBBLE_DEVICE Chunk operand(const Decode& decoder, int step) const {

@@ -122,7 +122,7 @@ std::shared_ptr<void> arrange(const PackedView& matrix, Side side, const Stream&
   });
 }
 
-Schedule fp4_schedule(const Linear& problem) {
+Schedule fp4_schedule(const Problem& problem) {
   // As many rows of weights as pass over all tokens before the next ones start, and meanwhile stay in L2.
   constexpr int kBandRows = 2048;
   const auto row_tiles = static_cast<uint32_t>(ceil_div(problem.w.quantized.rows, kLines));

@@ -67,7 +67,7 @@ struct Fp4Multiply : Problem {
 using Fp4Launcher = void (*)(const Fp4Multiply&, const Stream&);
 
 /// An item is one row of tiles of each operand.
-Schedule fp4_schedule(const Linear& problem);
+Schedule fp4_schedule(const Problem& problem);
 std::optional<Plan> plan_fp4(const Request& request);
 
 /// Arranges both operands and launches.

@@ -71,8 +71,8 @@ class StripOutput {
       : p_(p),
         work_(work),
         row_(work.first_row + first_line + lane_index() / 4 * 2),
-        first_(RowTerms::of(p, work, row_)),
-        second_(RowTerms::of(p, work, row_ + 1)) {}
+        first_(RowTerms::of(p, p, work, row_)),
+        second_(RowTerms::of(p, p, work, row_ + 1)) {}
 
   /// Uses up four sums for each unit of eight tokens. `first_token` counts from the item's first.
   template <int kUnits>
@@ -96,7 +96,7 @@ class StripOutput {
  private:
   template <class T>
   [[nodiscard]] NYBBLE_DEVICE PairEnding<T> as() const {
-    return {p_, work_, row_, first_, second_};
+    return {p_, p_, work_, row_, first_, second_};
   }
 
   const Problem& p_;

@@ -68,7 +68,7 @@ struct FmaLinear {
     const int own_row = static_cast<int>(thread_index() % kPanelRows);
     const int row = work.first_row + own_row;
     if (row >= p.w.quantized.rows) return;
-    finish_tokens<F, false>(p, work, part, row, RowTerms::of(p, work, row),
+    finish_tokens<F, false>(p, work, part, row, RowTerms::of(p, p, work, row),
                             static_cast<int>(thread_index() / kPanelRows), kThreads / kPanelRows,
                             [&](int token) { return sums[token * kStride + own_row]; });
   }

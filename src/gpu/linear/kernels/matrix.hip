@@ -80,8 +80,9 @@ struct MatrixLinear {
     Turn turn{tiles.begin + team, 0};
     Stage next{};
     if (turn.k_tile < tiles.end) next = load(decoder, work, row, turn);
-    decoder.prepare(*p.rescaling, kThreads);
-    typename Decode::RowState rows = decoder.rows(work, row, turn.k_tile);
+    decoder.rescaling = *p.rescaling;
+    decoder.prepare(&p, 1, kThreads);
+    typename Decode::RowState rows = decoder.rows(p, work, row, turn.k_tile);
     Sums sums = {};
     NYBBLE_NO_UNROLL
     for (; turn.k_tile < tiles.end; turn = turn.next()) {
@@ -158,7 +159,7 @@ struct MatrixLinear {
     const int row = work.first_row + own_row;
     if (row >= p.w.quantized.rows) return;
     finish_tokens<typename Decode::Tiled>(
-        p, work, part, row, RowTerms::of(p, work, row, p.rescaling->restore),
+        p, work, part, row, RowTerms::of(p, p, work, row, p.rescaling->restore),
         static_cast<int>(thread_index() / kRows), kThreads / kRows, [&](int token) {
           float sum = 0;
           for (const auto& of_team : partial) sum += of_team[token][own_row];

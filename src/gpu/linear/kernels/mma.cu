@@ -82,16 +82,16 @@ struct MmaLinear {
     int k_tile = tiles.begin + place.team;
     NYBBLE_NO_UNROLL
     for (int stage = 0; stage < kShape.stages - 1; ++stage) fetch(stage, k_tile + stage * place.teams);
-    const Rescaling rescaling = *p.rescaling;
-    decoder.prepare(rescaling, static_cast<int>(block_threads()));
+    decoder.rescaling = *p.rescaling;
+    decoder.prepare(&p, 1, static_cast<int>(block_threads()));
 
     const auto row_of = [&](int strip) { return place.row + strip * kStripRows + place.lane / 4 * 2; };
     const auto terms_of = [&](int strip, int side) {
-      return RowTerms::of(p, work, row_of(strip) + side, rescaling.restore);
+      return RowTerms::of(p, p, work, row_of(strip) + side, decoder.rescaling.restore);
     };
     const RowTerms terms[kStrips][2] = {{terms_of(0, 0), terms_of(0, 1)}, {terms_of(1, 0), terms_of(1, 1)}};
-    typename Decode::RowState rows[kStrips] = {decoder.rows(work, row_of(0), k_tile),
-                                               decoder.rows(work, row_of(1), k_tile)};
+    typename Decode::RowState rows[kStrips] = {decoder.rows(p, work, row_of(0), k_tile),
+                                               decoder.rows(p, work, row_of(1), k_tile)};
     Sums sums = {};
     for (int stage = 0; k_tile - place.team < tiles.end; k_tile += place.teams) {
       wait_for_copies<kShape.stages - 2>();
@@ -105,12 +105,16 @@ struct MmaLinear {
       for (int strip = 0; strip < kStrips; ++strip) scale_sums<kGroups * 4>(sums[strip], rows[strip].scale);
     }
     const auto ending_of = [&](int strip) {
-      return PairEnding<T>(p, work, row_of(strip), terms[strip][0], terms[strip][1], part);
+      return PairEnding<T>(p, p, work, row_of(strip), terms[strip][0], terms[strip][1], part);
     };
     const Spoiled spoiled = write({ending_of(0), ending_of(1)}, rings, place, sums);
     NYBBLE_NO_UNROLL
-    for (int strip = 0; strip < kStrips; ++strip)
-      Mender<typename Decode::Tiled>(p, work).mend_units(strip == 0 ? spoiled[0] : spoiled[1], row_of(strip));
+    for (int strip = 0; strip < kStrips; ++strip) {
+      for_each_spoiled(strip == 0 ? spoiled[0] : spoiled[1], work, [&](int token, int side) {
+        if (const int row = row_of(strip) + side; row < p.w.quantized.rows)
+          mend<typename Decode::Tiled>(p, work, token, row);
+      });
+    }
   }
 
   [[nodiscard]] NYBBLE_DEVICE Place place_in(const Work& work) const {
@@ -167,11 +171,14 @@ struct MmaLinear {
     Chunk a[kStrips][kTileSteps];
     NYBBLE_UNROLL
     for (int strip = 0; strip < kStrips; ++strip) {
-      const StagedStrip<Decode> staged(
-          decoder, stage + kCodesAt + place.row_wave * kWaveCodeBytes + strip * Decode::kChunks * kStripBytes,
-          kStripBytes, stage + kScalesAt,
-          place.row_wave * MmaShape::kWaveRows + strip * kStripRows + place.lane / 4 * 2, rows[strip],
-          k_tile);
+      StagedStrip<Decode> staged;
+      staged.read_codes(stage + kCodesAt + place.row_wave * kWaveCodeBytes +
+                            strip * Decode::kChunks * kStripBytes +
+                            chunk_offset(place.lane % 8 * 2, place.lane / 8),
+                        kStripBytes);
+      decoder.tile_scales(stage + kScalesAt,
+                          place.row_wave * MmaShape::kWaveRows + strip * kStripRows + place.lane / 4 * 2,
+                          rows[strip], k_tile, staged.scales);
       NYBBLE_UNROLL
       for (int step = 0; step < kTileSteps; ++step) a[strip][step] = staged.operand(decoder, step);
       if constexpr (Decode::kScalesSums) {

@@ -3,16 +3,16 @@
 //
 // Tile     kShape.rows() weight rows x kShape.tokens tokens. Every wave takes all of them, and the waves take
 //          turns along K.
-// Loads    Straight to registers, a batch of tiles ahead. A lane's chunk is 16 neighbouring columns of two
-//          rows: one scale for each row, and 32 neighbouring bytes of each token. mma does not mind the order
-//          of K as long as both operands agree.
+// Loads    Straight to registers, a batch of tiles ahead.
+// Joins    A tile lies in one weight, so it takes a gate only if that alternates with its up.
 // Needs    Activations padded with zeros to whole tiles, and code-book blocks of whole tiles.
-// Keeps    Sums are float32, and waves are added in order, so reruns match bit for bit. Nothing is read from
-//          global memory, or written to it, before the previous kernel ends.
+// Keeps    Sums are float32, and waves are added in order, so reruns match bit for bit. Only weights are read
+//          before the previous kernel ends.
 
 #include "gpu/linear/decoders/decoders.hpp"
+#include "gpu/linear/decoders/own_chunks.hpp"
+#include "gpu/linear/joint_ending.hpp"
 #include "gpu/linear/kernel.hpp"
-#include "gpu/linear/mend.hpp"
 
 namespace nybble::gpu {
 namespace {
@@ -55,41 +55,47 @@ struct SkinnyLinear {
 
   /// A lane's part of one tile of K.
   struct Stage {
-    Chunk codes[kStrips][Decode::kChunks];
-    typename Decode::Staged scales[kStrips];
+    OwnChunks<Decode, T> strips[kStrips];
     Chunk x[kGroups][2];
   };
 
   /// Where a lane's parts of its next tile lie.
   struct Sources {
-    const uint8_t* codes;
-    const uint8_t* scales;
+    TileAddress weights;
     const uint8_t* x[kGroups];
   };
 
   Problem p;
   typename Decode::Constants constants = Decode::constants_for(p);
-
-  /// A lane's place in each strip: the first of its two rows, and its step.
-  static NYBBLE_DEVICE int own_row() { return lane_index() / 4 * 2; }
-  static NYBBLE_DEVICE int own_step() { return lane_index() % 4; }
+  Joint joint = joint_of(p);
 
   NYBBLE_DEVICE void operator()() const {
     Decode decoder{{p, constants, shared_memory()}};
     const int wave = static_cast<int>(thread_index() / kWaveSize);
     const int waves = static_cast<int>(block_threads() / kWaveSize);
-    const int row = own_row();
-    const int step = own_step();
+    const int row = chunk_row();
     release_successor();
     const auto [work, part] = find_own_work(p);
     if (work.tokens == 0) return;
     const auto tiles = TileRange<int>::of(work, p.layout.k_tiles, part, p.schedule.split);
     int k_tile = tiles.begin + wave;
-    Sources sources = sources_of(work, row, step, k_tile);
-    if (wave == 0) wave_prefetch(p.rescaling, sizeof(Rescaling));
-    if (k_tile < tiles.end) prefetch_codes(work, k_tile);
+    const Spot spot = joint.locate<kRows>(work.first_row);
+    const Rescaling* rescaling = nullptr;
+    const TileAddress first = at_tile<Decode>(p,
+                                              joint.visit(p, spot.piece,
+                                                          [&](const Piece& piece) {
+                                                            rescaling = piece.rescaling;
+                                                            return piece.strip_at(work.matrix, spot.row);
+                                                          }),
+                                              k_tile);
+    Sources sources = sources_of(work, first, k_tile);
+    if (wave == 0) wave_prefetch(rescaling, sizeof(Rescaling));
+    NYBBLE_UNROLL
+    for (int c = 0; c < Decode::kChunks; ++c) {
+      if (k_tile < tiles.end) wave_prefetch(first.codes + c * kChunkPlaneBytes, kStrips * kStripBytes);
+    }
     wait_for_predecessor();
-    const Rescaling rescaling = *p.rescaling;  // First, so that it is in flight with the weights.
+    decoder.rescaling = *rescaling;  // First, so that it is in flight with the weights.
 
     // Loads share one scoreboard, so waiting for any means waiting for all: hence two batches, not a ring.
     Stage next[kDepth];
@@ -100,16 +106,17 @@ struct SkinnyLinear {
       }
     };
     load_batch(k_tile);
-    decoder.prepare(rescaling, waves * kWaveSize);
+    decoder.prepare(joint.pieces.data(), joint.count, waves * kWaveSize);
     auto& for_ending = at<ForEnding<kRows>>(shared_memory(), Decode::kTableBytes);
+    const Piece& piece = joint.pieces[spot.piece];
     if (const int thread = static_cast<int>(thread_index()); thread < kRows) {
-      for_ending.terms[thread] = RowTerms::of(p, work, work.first_row + thread, rescaling.restore);
+      for_ending.terms[thread] = RowTerms::of(p, piece, work, spot.row + thread, decoder.rescaling.restore);
       if (thread == 0) for_ending.own = {work, part};
     }
     typename Decode::RowState rows[kStrips];
     NYBBLE_UNROLL
     for (int s = 0; s < kStrips; ++s)
-      rows[s] = decoder.rows(work, work.first_row + s * kStripRows + row, k_tile);
+      rows[s] = decoder.rows(piece, work, spot.row + s * kStripRows + row, k_tile);
 
     Sums sums = {};
     NYBBLE_NO_UNROLL
@@ -120,8 +127,10 @@ struct SkinnyLinear {
       load_batch(k_tile + kDepth * waves);
       NYBBLE_UNROLL
       for (int i = 0; i < kDepth; ++i) {
-        if (i == 0 || k_tile + i * waves < tiles.end)
-          multiply(current[i], decoder, rows, k_tile + i * waves, step, sums);
+        if (i > 0 && k_tile + i * waves >= tiles.end) break;
+        NYBBLE_UNROLL
+        for (int s = 0; s < kStrips; ++s)
+          current[i].strips[s].multiply(decoder, rows[s], k_tile + i * waves, current[i].x, sums[s]);
       }
     }
 
@@ -132,7 +141,7 @@ struct SkinnyLinear {
       if constexpr (Decode::kScalesSums) scale_sums<kGroups * 4>(sums[s][0], rows[s].scale);
       NYBBLE_UNROLL
       for (int i = 0; i < kGroups * 4; ++i) {
-        const int token = i / 4 * 8 + step * 2 + i % 2;
+        const int token = i / 4 * 8 + chunk_step() * 2 + i % 2;
         partial[(wave * kShape.tokens + token) * kShape.stride() + s * kStripRows + row + i / 2 % 2] =
             sums[s][i / 4][i % 4];
       }
@@ -142,44 +151,42 @@ struct SkinnyLinear {
   }
 
   NYBBLE_DEVICE void finish(const ForEnding<kRows>& for_ending, const float* partial, int waves) const {
-    const auto [work, part] = for_ending.own;
-    const int row = static_cast<int>(thread_index() % kRows);
-    if (work.first_row + row >= p.w.quantized.rows) return;
-    finish_tokens<typename Decode::Tiled>(
-        p, work, part, work.first_row + row, for_ending.terms[row], static_cast<int>(thread_index() / kRows),
-        waves * kWaveSize / kRows, [&](int token) {
-          const float* column = partial + token * kShape.stride() + row;
-          float sum = 0;
-          NYBBLE_UNROLL
-          for (int w = 0; w < SkinnyShape::kMaxWaves; ++w)
-            sum += w < waves ? column[w * kShape.tokens * kShape.stride()] : 0;
-          return sum;
-        });
+    const Work work = for_ending.own.work;
+    const int shift = floor_log2(kRows) - (joint.is_gated() ? 1 : 0);
+    const JointOutput<kRows> output(p, joint, work.first_row,
+                                    static_cast<int>(thread_index()) & ((1 << shift) - 1));
+    if (!output.exists()) return;
+    const int first = static_cast<int>(thread_index()) >> shift;
+    const int step = waves * kWaveSize >> shift;
+    bool are_finite = true;
+    NYBBLE_NO_UNROLL
+    for (int token = first; token < work.tokens; token += step) {
+      are_finite &= output.store(output_row(p, work, token, for_ending.own.part), [&](int row) {
+        const float* column = partial + token * kShape.stride() + row;
+        float sum = 0;
+        NYBBLE_UNROLL
+        for (int w = 0; w < SkinnyShape::kMaxWaves; ++w)
+          sum += w < waves ? column[w * kShape.tokens * kShape.stride()] : 0;
+        return for_ending.terms[row].for_token(p, work, token).finish(sum);
+      });
+    }
+    if (are_finite || p.writes_parts) return;
+    NYBBLE_NO_UNROLL
+    for (int token = first; token < work.tokens; token += step)
+      output.template mend<typename Decode::Tiled>(work, token);
   }
 
-  [[nodiscard]] NYBBLE_DEVICE Sources sources_of(const Work& work, int row, int step, int k_tile) const {
-    const int panel = work.matrix * p.layout.panels + work.first_row / kPanelRows;
-    row += work.first_row % kPanelRows;
-    Sources sources{p.w.tiles + p.layout.code_offset(panel, k_tile) + chunk_offset(row, step),
-                    p.w.tiles + p.layout.scale_offset(panel, k_tile) + Decode::scale_offset(p, row, step)};
+  [[nodiscard]] NYBBLE_DEVICE Sources sources_of(const Work& work, const TileAddress& first,
+                                                 int k_tile) const {
+    Sources sources{{first.codes + chunk_offset(chunk_row(), chunk_step()),
+                     first.scales + Decode::scale_offset(p, chunk_row(), chunk_step())}};
     NYBBLE_UNROLL
     for (int group = 0; group < kGroups; ++group) {
       // Lanes past the last token repeat it, and their sums go nowhere.
       const int token = work.first_token + lesser(group * 8 + lane_index() / 4, work.tokens - 1);
-      sources.x[group] = static_cast<const uint8_t*>(p.x.values.data) +
-                         (token * p.x.values.stride + k_tile * kTileCols + step * 16) * 2;
+      sources.x[group] = p.row_of_token(token, 2) + (int64_t{k_tile} * kTileCols + chunk_step() * 16) * 2;
     }
     return sources;
-  }
-
-  /// Starts a wave's tile on its way to L2. That is only a hint, so the previous kernel need not have ended.
-  NYBBLE_DEVICE void prefetch_codes(const Work& work, int k_tile) const {
-    const int panel = work.matrix * p.layout.panels + work.first_row / kPanelRows;
-    const uint8_t* codes =
-        p.w.tiles + p.layout.code_offset(panel, k_tile) + chunk_offset(work.first_row % kPanelRows, 0);
-    NYBBLE_UNROLL
-    for (int c = 0; c < Decode::kChunks; ++c)
-      wave_prefetch(codes + c * kChunkPlaneBytes, kStrips * kStripBytes);
   }
 
   /// Loads `k_tile`, and moves `from` on by `waves` tiles.
@@ -188,9 +195,9 @@ struct SkinnyLinear {
     for (int s = 0; s < kStrips; ++s) {
       NYBBLE_UNROLL
       for (int c = 0; c < Decode::kChunks; ++c)
-        stage.codes[s][c] = load_once(from.codes + s * kStripBytes + c * kChunkPlaneBytes);
-      stage.scales[s] =
-          decoder.read_step(from.scales + Decode::scale_offset(p, s * kStripRows, 0), own_row(), own_step());
+        stage.strips[s].codes[c] = load_once(from.weights.codes + s * kStripBytes + c * kChunkPlaneBytes);
+      stage.strips[s].scales = decoder.read_step(
+          from.weights.scales + Decode::scale_offset(p, s * kStripRows, 0), chunk_row(), chunk_step());
     }
     NYBBLE_UNROLL
     for (int g = 0; g < kGroups; ++g) {
@@ -198,58 +205,15 @@ struct SkinnyLinear {
       stage.x[g][1] = at<Chunk>(from.x[g], sizeof(Chunk));
       from.x[g] += waves * kTileCols * 2;
     }
-    from.codes += waves * kCodeTileBytes;
-    from.scales +=
+    from.weights.codes += waves * kCodeTileBytes;
+    from.weights.scales +=
         (Decode::scale_tile(p, k_tile + waves) - Decode::scale_tile(p, k_tile)) * Decode::scale_tile_bytes(p);
   }
-
-  NYBBLE_DEVICE void multiply(const Stage& stage, const Decode& decoder,
-                              typename Decode::RowState (&rows)[kStrips], int k_tile, int step,
-                              Sums& sums) const {
-    NYBBLE_UNROLL
-    for (int s = 0; s < kStrips; ++s) {
-      if constexpr (Decode::kLooksUp) {
-        // A tile has one scale for each row, and with so few tokens it is cheaper to scale the sums.
-        float tile_sums[kGroups][4] = {};
-        multiply_strip(stage, tile_sums,
-                       [&](int word) { return decoder.entries(stage.codes[s][0].word[word]); });
-        float scale[2];
-        decoder.values(stage.scales[s], rows[s], k_tile, 0, scale);
-        NYBBLE_UNROLL
-        for (int i = 0; i < kGroups * 4; ++i) {
-          sums[s][i / 4][i % 4] =
-              fused_multiply_add(tile_sums[i / 4][i % 4], scale[i / 2 % 2], sums[s][i / 4][i % 4]);
-        }
-      } else {
-        if constexpr (Decode::kScalesSums) {
-          if (float ratio[2]; decoder.enter(rows[s], k_tile, ratio))
-            scale_sums<kGroups * 4>(sums[s][0], ratio);
-        }
-        const auto scale = decoder.scale(stage.scales[s], rows[s], k_tile, step);
-        multiply_strip(stage, sums[s],
-                       [&](int word) { return decoder.operand(stage.codes[s], word, scale); });
-      }
-    }
-  }
-
-  template <class Operand>
-  static NYBBLE_DEVICE void multiply_strip(const Stage& stage, float (&sums)[kGroups][4], Operand&& operand) {
-    NYBBLE_UNROLL
-    for (int word = 0; word < 4; word += 2) {
-      // Two words hold four neighbouring columns in each half of the step.
-      const Chunk a = operand(word);
-      const Chunk b = operand(word + 1);
-      NYBBLE_UNROLL
-      for (int half = 0; half < 2; ++half) {
-        const Chunk weights{{a.word[half * 2], a.word[half * 2 + 1], b.word[half * 2], b.word[half * 2 + 1]}};
-        NYBBLE_UNROLL
-        for (int g = 0; g < kGroups; ++g) {
-          mma_16x8x16<T>(sums[g], weights, stage.x[g][half].word[word], stage.x[g][half].word[word + 1]);
-        }
-      }
-    }
-  }
 };
+
+bool skinny_fuses(const Problem& p) {
+  return !p.fusion->stages_input() && p.fusion->joint.pairing != Pairing::kHalves;
+}
 
 template <Decoding kDecoding, SkinnyShape kShape>
 std::optional<Plan> plan_skinny(const Request& request) {
@@ -257,7 +221,7 @@ std::optional<Plan> plan_skinny(const Request& request) {
   constexpr double kChunkCycles = 0.8;         // to decode a chunk's worth of one row
   constexpr double kProductCycles = 1 / 32.0;  // to multiply one row of a tile by one token
   constexpr double kTableBytesPerCycle = 40;
-  constexpr double kCrowding = 1.08;     // of L2, by more than 8 tokens that every block reads again
+  constexpr double kCrowding = 1.08;     // of L2, by more than 8 tokens that blocks read again
   constexpr double kAloneCycles = 1500;  // that the next launch loses if it finds no room beside this one...
   constexpr double kBesideCycles = 300;  // ...and if it does
   constexpr int kTables = kTableBytes<kDecoding>;
@@ -274,11 +238,11 @@ std::optional<Plan> plan_skinny(const Request& request) {
       kShape.strips * chunks > 4 ? 2 : 1;  // Four strips of 8-bit codes do not fit the registers.
   const double wave_tile =
       spills * (kShape.rows() * (kChunkCycles * chunks + kShape.tokens * kProductCycles) + kShape.tokens);
-  const double memory = request.memory_cycles() * (kShape.tokens > 8 ? kCrowding : 1);
+  const double memory = request.memory_cycles() * (kShape.tokens > 8 || request.experts > 0 ? kCrowding : 1);
   const double edges = kBlockCycles + kTables / kTableBytesPerCycle +
                        (request.experts > 0 ? kFindExpertCycles * kPanelRows / kShape.rows() : 0);
   std::optional<Plan> best;
-  request.for_each_split(kMaxMemorySplit, 32, [&](int split) {
+  request.for_each_split(request.problem.fusion->joint.is_plain() ? kMaxMemorySplit : 1, 32, [&](int split) {
     const Schedule s = request.schedule(kShape.rows(), kShape.tokens, split);
     const int64_t blocks_each = request.blocks_each(s);
     // With room for two, the GPU would double blocks up even when each could have a multiprocessor.
@@ -314,6 +278,7 @@ template <Decoding kDecoding, SkinnyShape... kShapes>
 Kernels skinny_rows() {
   return {Kernel{.name = tile_name("skinny", kShapes.tokens, kShapes.rows()),
                  .reads = Reads::kPaddedValues,
+                 .fuses = skinny_fuses,
                  .plan = plan_skinny<kDecoding, kShapes>,
                  .launch = launch_skinny<kDecoding, kShapes>}...};
 }

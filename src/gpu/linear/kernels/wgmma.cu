@@ -8,18 +8,22 @@
 //          panel's scales, and from the next 1024-byte boundary each tile's activations.
 // Cluster  Its blocks split K, and each finishes a share of the sums. Without a split, blocks loop over
 //          items.
+// Joins    Each of a tile's two panels has its own weight. If one is a gate and the other its up, every warp
+// takes
+//          eight rows of both, so that their sums meet in neighbouring lanes.
 // Keeps    A stage is released only after the last wgmma that reads it has finished. Sums are float32 and
-//          added in rank order, so reruns match bit for bit. Nothing is read from global memory, or
-//          written to it, before the previous kernel ends.
+//          added in rank order, so reruns match bit for bit. Only weights are read before the previous kernel
+//          ends.
 // Avoids   Anything that compiles to a call, such as exact or 64-bit division: it would serialize the wgmmas.
 
 #include "gpu/hopper/async.hpp"
+#include "gpu/hopper/gathered_rows.hpp"
 #include "gpu/hopper/ring.hpp"
 #include "gpu/hopper/wgmma.hpp"
 #include "gpu/linear/decoders/decoders.hpp"
 #include "gpu/linear/decoders/staged_strip.hpp"
+#include "gpu/linear/joint_ending.hpp"
 #include "gpu/linear/kernel.hpp"
-#include "gpu/linear/mend.hpp"
 
 namespace nybble::gpu {
 namespace {
@@ -36,6 +40,8 @@ struct WgmmaShape {
   static constexpr WgmmaShape of(int tokens) { return {tokens, 2, tokens <= 16 ? 4 : tokens <= 128 ? 2 : 1}; }
 
   [[nodiscard]] constexpr int rows() const { return groups * kPanelRows; }
+  /// One warp cannot gather rows as fast as wider kernels use them.
+  [[nodiscard]] constexpr bool gathers() const { return tokens <= 32; }
   [[nodiscard]] constexpr int most_resident() const { return tokens <= 64 ? 2 : 1; }
 
   /// For barriers and plans. Like the next two, a multiple of the swizzle's period.
@@ -81,6 +87,8 @@ struct WgmmaLinear {
   /// What the planning warp tells those that multiply.
   struct Brief {
     Share share;
+    Spot panels[kShape.groups];
+    Rescaling rescalings[kShape.groups];
     RowTerms terms[kShape.rows()];
   };
 
@@ -101,11 +109,19 @@ struct WgmmaLinear {
   int stage_bytes;
   int x_at;        ///< Within a stage.
   int box_tokens;  ///< Fewer than the tile's if the problem has fewer.
+  Joint joint = joint_of(p);
 
   static NYBBLE_DEVICE Header& header() { return at<Header>(shared_memory()); }
 
-  /// The first of a multiplying thread's two, in the tile.
-  static NYBBLE_DEVICE int own_row() { return static_cast<int>(thread_index() / 4 * 2); }
+  /// In the tile: the first of the two rows that lanes 4 * `quad` and the next three of a warp multiply.
+  [[nodiscard]] NYBBLE_DEVICE int row_of(int warp, int quad) const {
+    return joint.pairing == Pairing::kHalves ? quad % 2 * kPanelRows + warp * 8 + quad / 2 * 2
+                                             : warp * kStripRows + quad * 2;
+  }
+
+  [[nodiscard]] NYBBLE_DEVICE Spot spot_of(const Work& work, int group) const {
+    return joint.locate<kPanelRows>(work.first_row + group * kPanelRows);
+  }
 
   [[nodiscard]] NYBBLE_DEVICE Share share_of(WorkFinder& finder, uint32_t item) const {
     Work work = finder.find(item);
@@ -123,15 +139,14 @@ struct WgmmaLinear {
     Decode decoder{{p, constants, shared_memory() + kShape.header_bytes()}};
     release_successor();
     if (warp == 0) init_barriers();
-    if (warp == kPlanWarp)
-      wave_prefetch(p.rescaling, sizeof(Rescaling));  // Only a hint, so it need not wait.
+    if (warp == kPlanWarp) prefetch_line(p.rescaling);
     if (warp == kCopyWarp && elect_one()) prefetch_tensor_map(x_map);
     sync_block();
 
     if (warp < kWarps) {
       if constexpr (kIsWide) grow_registers<224>();
+      decoder.prepare(joint.pieces.data(), joint.count, kWarps * kWaveSize);
       wait_for_predecessor();
-      decoder.prepare(*p.rescaling, kWarps * kWaveSize);
       compute(decoder, warp);
       return;
     }
@@ -148,14 +163,23 @@ struct WgmmaLinear {
       const Share share = share_of(finder, item);
       if (warp == kPlanWarp) plan(share, ring);
       if (share.work.tokens == 0) return;
-      if (warp == kCopyWarp) copy(share, ring);
+      if (warp != kCopyWarp) continue;
+      if constexpr (kShape.gathers()) {
+        if (p.sources != nullptr) {
+          copy_gathering(share, ring);
+          continue;
+        }
+      }
+      if (kShape.tokens <= 16 && item == cluster_index() && p.schedule.split == 1 && !p.groups.exist())
+        prefetch(share);
+      copy(share, ring);
     }
   }
 
   NYBBLE_DEVICE void init_barriers() const {
     const int lane = lane_index();
     if (lane < stages) {
-      header().full[lane].init(1);
+      header().full[lane].init(p.sources != nullptr ? 1 + kWaveSize : 1);
       header().empty[lane].init(kWarps * kWaveSize);
     }
     if (lane < kPlans) {
@@ -167,8 +191,14 @@ struct WgmmaLinear {
   }
 
   /// A group past the last panel multiplies that one again, and stores nothing.
-  [[nodiscard]] NYBBLE_DEVICE int panel_of(const Work& work, int group) const {
-    return work.matrix * p.layout.panels + lesser(work.first_row / kPanelRows + group, p.layout.panels - 1);
+  [[nodiscard]] NYBBLE_DEVICE std::array<TileAddress, kShape.groups> panels_of(const Work& work) const {
+    const auto panel_of = [&](int group) {
+      const Spot spot = spot_of(work, group);
+      return joint.visit(p, spot.piece, [&](const Piece& piece) {
+        return piece.strip_at(work.matrix, spot.row & -kPanelRows);
+      });
+    };
+    return {panel_of(0), panel_of(1)};
   }
 
   /// Of the scale tiles that serve `count` code tiles from `k_tile` on.
@@ -179,98 +209,170 @@ struct WgmmaLinear {
 
   NYBBLE_DEVICE void plan(const Share& share, Ring& ring) const {
     constexpr int kEach = kShape.rows() / kWaveSize;
+    const Work& work = share.work;
+    // A lane's rows all lie in one panel.
+    const int row = lane_index() * kEach;
+    const Spot panel = spot_of(work, row / kPanelRows);
     RowTerms terms[kEach] = {};
     wait_for_predecessor();
-    const float restore = p.rescaling->restore;
-    NYBBLE_UNROLL
-    for (int i = 0; i < kEach; ++i) {
-      if (share.work.tokens > 0)
-        terms[i] = RowTerms::of(p, share.work, share.work.first_row + i * kWaveSize + lane_index(), restore);
-    }
+    const Rescaling rescaling = joint.visit(p, panel.piece, [&](const Piece& piece) {
+      const Rescaling own = *piece.rescaling;
+      NYBBLE_UNROLL
+      for (int i = 0; i < kEach; ++i) {
+        if (work.tokens > 0)
+          terms[i] = RowTerms::of(p, piece, work, panel.row + row % kPanelRows + i, own.restore);
+      }
+      return own;
+    });
     Brief& next = header().plans[ring.index];
     header().plan_read[ring.index].wait(ring.parity ^ 1);
-    if (lane_index() == 0) next.share = share;
+    if (row == 0) next.share = share;
+    if (row % kPanelRows == 0) {
+      next.panels[row / kPanelRows] = panel;
+      next.rescalings[row / kPanelRows] = rescaling;
+    }
     NYBBLE_UNROLL
-    for (int i = 0; i < kEach; ++i) next.terms[i * kWaveSize + lane_index()] = terms[i];
+    for (int i = 0; i < kEach; ++i) next.terms[row + i] = terms[i];
     header().planned[ring.index].arrive();
     ring.advance(kPlans);
   }
 
-  NYBBLE_DEVICE void copy(const Share& share, Ring& ring) const {
-    if (!elect_one()) return;  // the same lane every time, and the only one whose ring is used
+  /// By one lane, which also announces `x_bytes` for each tile.
+  NYBBLE_DEVICE void copy_weights(const std::array<TileAddress, kShape.groups>& panels, int k_tile, int count,
+                                  int x_bytes, int stage) const {
     const uint64_t policy = cache_policy(p.weights_read_once);
-    const int x_bytes = box_tokens * kTokenBytes;
-    const uint8_t* codes[kShape.groups];
-    const uint8_t* scales[kShape.groups];
+    const int scale_run = scale_bytes(k_tile, count);
+    Barrier& landed = header().full[stage];
+    landed.arrive_expecting(count * (x_bytes + kShape.groups * kCodeTileBytes) + kShape.groups * scale_run);
     NYBBLE_UNROLL
     for (int group = 0; group < kShape.groups; ++group) {
-      codes[group] = p.w.tiles + p.layout.code_offset(panel_of(share.work, group), 0);
-      scales[group] = p.w.tiles + p.layout.scale_offset(panel_of(share.work, group), 0);
+      const TileAddress from = at_tile<Decode>(p, panels[group], k_tile);
+      bulk_copy(stage_at(stage) + group * kPanelCodeBytes, from.codes, count * kCodeTileBytes, landed,
+                policy);
+      if (!Decode::kScalesSums)
+        bulk_copy(stage_at(stage) + scales_at(group), from.scales, scale_run, landed, policy);
     }
+  }
+
+  /// The narrowest blocks start well before the previous kernel has ended, so their first weights can go to
+  /// L2 meanwhile. For others, that would only hold up the copies.
+  NYBBLE_DEVICE void prefetch(const Share& share) const {
+    constexpr int kEarlyBytes = 32 << 10;  // of each panel
+    const int count = lesser(kEarlyBytes / kCodeTileBytes, share.tiles.end);
+    NYBBLE_UNROLL
+    for (const TileAddress& panel : panels_of(share.work)) {
+      wave_prefetch(panel.codes, count * kCodeTileBytes);
+      if (!Decode::kScalesSums) wave_prefetch(panel.scales, scale_bytes(0, count));
+    }
+  }
+
+  NYBBLE_DEVICE void copy(const Share& share, Ring& ring) const {
+    if (!elect_one()) return;  // the same lane every time, and the only one whose ring is used
+    const auto panels = panels_of(share.work);
     wait_for_predecessor();
     NYBBLE_NO_UNROLL
     for (int k_tile = share.tiles.begin; k_tile < share.tiles.end; k_tile += kShape.stage_tiles) {
       const int count = lesser(kShape.stage_tiles, share.tiles.end - k_tile);
-      const int scale_run = scale_bytes(k_tile, count);
-      uint8_t* stage = shared_memory() + kStagesAt + ring.index * stage_bytes;
-      Barrier& landed = header().full[ring.index];
       header().empty[ring.index].wait(ring.parity ^ 1);
-      landed.arrive_expecting(count * (x_bytes + kShape.groups * kCodeTileBytes) + kShape.groups * scale_run);
-      NYBBLE_UNROLL
-      for (int group = 0; group < kShape.groups; ++group) {
-        bulk_copy(stage + group * kPanelCodeBytes, codes[group] + int64_t{k_tile} * kCodeTileBytes,
-                  count * kCodeTileBytes, landed, policy);
-        if (Decode::kScalesSums) continue;
-        bulk_copy(stage + scales_at(group),
-                  scales[group] + int64_t{Decode::scale_tile(p, k_tile)} * Decode::scale_tile_bytes(p),
-                  scale_run, landed, policy);
-      }
+      copy_weights(panels, k_tile, count, box_tokens * kTokenBytes, ring.index);
       NYBBLE_UNROLL
       for (int tile = 0; tile < kShape.stage_tiles; ++tile) {
         if (tile > 0 && tile >= count) break;
-        copy_box(stage + x_at + tile * kXTileBytes, x_map, share.work.first_token,
-                 (k_tile + tile) * kTileCols, landed);
+        copy_box(stage_at(ring.index) + x_at + tile * kXTileBytes, x_map, share.work.first_token,
+                 (k_tile + tile) * kTileCols, header().full[ring.index]);
       }
       ring.advance(stages);
     }
+  }
+
+  /// `copy` for tokens that lie anywhere in `x`. Lanes copy those, and arrive for a stage once the next is
+  /// under way.
+  NYBBLE_DEVICE void copy_gathering(const Share& share, Ring& ring) const {
+    const TileRange<int> tiles = share.tiles;
+    if (tiles.begin == tiles.end) return;
+    const auto panels = panels_of(share.work);
+    const GatheredRows<kShape.tokens> rows(p.x.values, p.sources + share.work.first_token, share.work.tokens);
+    int previous_stage = -1;
+    NYBBLE_NO_UNROLL
+    for (int k_tile = tiles.begin; k_tile < tiles.end; k_tile += kShape.stage_tiles) {
+      const int count = lesser(kShape.stage_tiles, tiles.end - k_tile);
+      header().empty[ring.index].wait(ring.parity ^ 1);
+      if (elect_one()) copy_weights(panels, k_tile, count, 0, ring.index);
+      rows.template copy<kShape.stage_tiles>(stage_at(ring.index) + x_at, k_tile, count);
+      if (previous_stage >= 0) arrive_after_copies<1>(header().full[previous_stage]);
+      previous_stage = ring.index;
+      ring.advance(stages);
+    }
+    arrive_after_copies<0>(header().full[previous_stage]);
+  }
+
+  [[nodiscard]] NYBBLE_DEVICE uint8_t* stage_at(int index) const {
+    return shared_memory() + kStagesAt + index * stage_bytes;
   }
 
   [[nodiscard]] NYBBLE_DEVICE int scales_at(int group) const {
     return kScalesAt + group * kShape.stage_tiles * Decode::scale_tile_bytes(p);
   }
 
-  NYBBLE_DEVICE void compute(const Decode& decoder, int warp) const {
-    const int row = own_row();
-    const int token = lane_index() % 4 * 2;
+  NYBBLE_DEVICE void compute(Decode& decoder, int warp) const {
+    const int row = row_of(warp, lane_index() / 4);
     Ring ring;
     for (Ring plans;; plans.advance(kPlans)) {
       const Brief& current = header().plans[plans.index];
       header().planned[plans.index].wait(plans.parity);
       const Work& work = current.share.work;
-      const int tokens = shuffle(work.tokens, 0);  // shuffled values are known to be uniform
-      if (tokens == 0) return;
+      if (shuffle(work.tokens, 0) == 0) return;  // shuffled values are known to be uniform
       const TileRange<int> tiles{shuffle(current.share.tiles.begin, 0), shuffle(current.share.tiles.end, 0)};
+      const Spot panel = current.panels[row / kPanelRows];
+      decoder.rescaling = current.rescalings[row / kPanelRows];
       float sums[kUnits * 4] = {};
-      multiply(decoder, decoder.rows(work, work.first_row + row, tiles.begin), tiles, warp, ring, sums);
-      const PairEnding<T> ending(p, work, work.first_row + row, current.terms[row], current.terms[row + 1]);
-      SpoiledUnits spoiled = 0;
-      if (p.schedule.split > 1) {
-        spoiled = finish_split(ending, warp, sums);
-      } else if (p.stores_pairs) {
-        spoiled = ending.template store_pairs<kUnits>(token, sums);
-      } else {
-        FourSums spilled[kUnits];
-        NYBBLE_UNROLL
-        for (int unit = 0; unit < kUnits; ++unit) spilled[unit] = FourSums::of(sums + unit * 4);
-        NYBBLE_NO_UNROLL
-        for (int unit = 0; unit * 8 < tokens; ++unit)
-          spoiled |= ending.store_any(unit * 8 + token, spilled[unit]);
-      }
-      if (spoiled != 0) [[unlikely]]
-        Mender<typename Decode::Tiled>(p, work).mend_units(spoiled, work.first_row + row);
+      multiply(decoder,
+               decoder.rows(joint.pieces[panel.piece], work, panel.row + row % kPanelRows, tiles.begin),
+               tiles, warp, ring, sums);
+      finish(current, warp, row, sums);
       if (p.schedule.split > 1) return;
       header().plan_read[plans.index].arrive();
     }
+  }
+
+  NYBBLE_DEVICE void finish(const Brief& brief, int warp, int row, const float* sums) const {
+    const Work& work = brief.share.work;
+    const Spot panel = brief.panels[row / kPanelRows];
+    const int token = lane_index() % 4 * 2;
+    // Among the tile's outputs: the first of this thread's two.
+    const int index = !joint.is_gated()                   ? row
+                      : joint.pairing == Pairing::kHalves ? row % kPanelRows
+                                                          : row / 4 * 2;
+    const GateEnding<T> gated(joint, work, work.first_row / 2 + index, brief.terms[row],
+                              brief.terms[row + 1]);
+    const PairEnding<T> plain(p, joint.pieces[panel.piece], work, panel.row + row % kPanelRows,
+                              brief.terms[row], brief.terms[row + 1]);
+    SpoiledUnits spoiled = 0;
+    if (p.schedule.split > 1) {
+      const Rounds rounds = exchange(warp, sums);
+      if (joint.is_gated()) [[unlikely]]
+        spoiled = finish_rounds(gated, rounds, warp);
+      else
+        spoiled = finish_rounds(plain, rounds, warp);
+    } else if (joint.is_gated()) [[unlikely]] {
+      spoiled = gated.template store_pairs<kUnits>(token, sums);
+    } else if (p.stores_pairs) {
+      spoiled = plain.template store_pairs<kUnits>(token, sums);
+    } else {
+      FourSums spilled[kUnits];
+      NYBBLE_UNROLL
+      for (int unit = 0; unit < kUnits; ++unit) spilled[unit] = FourSums::of(sums + unit * 4);
+      NYBBLE_NO_UNROLL
+      for (int unit = 0; unit * 8 < work.tokens; ++unit)
+        spoiled |= plain.store_any(unit * 8 + token, spilled[unit]);
+    }
+    if (spoiled == 0) [[likely]]
+      return;
+    for_each_spoiled(spoiled, work, [&](int its_token, int side) {
+      const JointOutput<kPanelRows> output(p, joint, work.first_row, index + side);
+      if (output.exists() && (!joint.is_gated() || its_token % 2 == GateEnding<T>::own_token()))
+        output.template mend<typename Decode::Tiled>(work, its_token);
+    });
   }
 
   /// Each thread arrives for its own reads, which costs no more than one lane doing so. -1 is no stage.
@@ -282,22 +384,28 @@ struct WgmmaLinear {
   NYBBLE_DEVICE void multiply(const Decode& decoder, typename Decode::RowState rows, TileRange<int> tiles,
                               int warp, Ring& ring, float* sums) const {
     constexpr int kBatch = 2;
-    const int codes_at = warp / 4 * kPanelCodeBytes + warp % 4 * kStripBytes;
+    const int row = row_of(warp, lane_index() / 4);
+    const int named_row = row_of(warp, lane_index() % 8);
+    const int named_chunk =
+        named_row / kPanelRows * kPanelCodeBytes + chunk_offset(named_row % kPanelRows, lane_index() / 8);
+    StagedStrip<Decode> strip{};
     int previous_stage = -1;
     pin<kUnits * 4>(sums);
     NYBBLE_NO_UNROLL
     for (int first = tiles.begin; first < tiles.end; first += kShape.stage_tiles) {
-      const uint8_t* stage = shared_memory() + kStagesAt + ring.index * stage_bytes;
+      const uint8_t* stage = stage_at(ring.index);
       header().full[ring.index].wait(ring.parity);
       NYBBLE_UNROLL
       for (int tile = 0; tile < kShape.stage_tiles; ++tile) {
         const int k_tile = first + tile;
         if (tile > 0 && k_tile >= tiles.end) break;
-        const int scale_tile = Decode::scale_tile(p, k_tile) - Decode::scale_tile(p, k_tile - tile);
-        const StagedStrip<Decode> strip(
-            decoder, stage + codes_at + tile * kCodeTileBytes, kChunkPlaneBytes,
-            stage + scales_at(warp / 4) + scale_tile * Decode::scale_tile_bytes(p), own_row() % kPanelRows,
-            rows, k_tile);
+        strip.read_codes(stage + tile * kCodeTileBytes + named_chunk, kChunkPlaneBytes);
+        // Long blocks keep their scales for several tiles.
+        if (k_tile == tiles.begin || Decode::scale_tile(p, k_tile) != Decode::scale_tile(p, k_tile - 1)) {
+          const int scale_tile = Decode::scale_tile(p, k_tile) - Decode::scale_tile(p, k_tile - tile);
+          decoder.tile_scales(stage + scales_at(row / kPanelRows) + scale_tile * Decode::scale_tile_bytes(p),
+                              row % kPanelRows, rows, k_tile, strip.scales);
+        }
         if constexpr (Decode::kScalesSums) {
           if (float ratio[2]; decoder.enter(rows, k_tile, ratio)) {
             finish_wgmmas<kUnits * 4>(sums);
@@ -335,7 +443,12 @@ struct WgmmaLinear {
                         kStagesAt + ((round * p.schedule.split + sender) * kWaveSize + lane_index()) * 16);
   }
 
-  NYBBLE_DEVICE SpoiledUnits finish_split(const PairEnding<T>& ending, int warp, const float* sums) const {
+  /// Those in which this block owns one of a warp's units.
+  struct Rounds {
+    int first, end;
+  };
+
+  NYBBLE_DEVICE Rounds exchange(int warp, const float* sums) const {
     const int split = p.schedule.split;
     const auto rounds_before = [&](int unit) {
       return p.schedule.divide_by_split(unit + split - 1 - cluster_rank());
@@ -356,6 +469,13 @@ struct WgmmaLinear {
         send(&place, sums + unit * 4, header().sums_arrived, owner);
     }
     header().sums_arrived.wait(0);
+    return {first, end};
+  }
+
+  template <class Ending>
+  NYBBLE_DEVICE SpoiledUnits finish_rounds(const Ending& ending, Rounds rounds, int warp) const {
+    const int split = p.schedule.split;
+    const auto [first, end] = rounds;
     SpoiledUnits spoiled = 0;
     // A few rounds at once hide the latency of shared memory.
     constexpr int kAtOnce = lesser(kUnits / 2, 4);
@@ -462,6 +582,14 @@ void launch_wgmma(const Problem& problem, const Plan& plan, const Stream& stream
   });
 }
 
+template <WgmmaShape kShape>
+bool wgmma_fuses(const Problem& p) {
+  const Joint& joint = p.fusion->joint;
+  return !p.fusion->stages_input() && (p.sources == nullptr || kShape.gathers()) &&
+         (!joint.is_gated() ||
+          (p.stores_pairs && p.residual.data == nullptr && joint.up_row % kPanelRows == 0));
+}
+
 bool has_wgmma(const Gpu& gpu) { return gpu.has_wgmma; }
 
 template <Decoding kDecoding, int... kTokens>
@@ -470,6 +598,7 @@ Kernels wgmma_rows() {
                  .reads = Reads::kAlignedValues,
                  .splits_in_clusters = true,
                  .runs_on = has_wgmma,
+                 .fuses = wgmma_fuses<WgmmaShape::of(kTokens)>,
                  .plan = plan_wgmma<kDecoding, WgmmaShape::of(kTokens)>,
                  .launch = launch_wgmma<kDecoding, WgmmaShape::of(kTokens)>}...};
 }

@@ -58,6 +58,7 @@ NYBBLE_DEVICE uint32_t block_threads() { return blockDim.x; }
 NYBBLE_DEVICE uint32_t grid_blocks() { return gridDim.x; }
 
 NYBBLE_DEVICE void sync_block() { __syncthreads(); }
+NYBBLE_DEVICE void sync_wave() { __syncwarp(); }
 /// Among the block's first `threads` threads, a whole number of waves.
 NYBBLE_DEVICE void sync_first(int threads) { asm volatile("bar.sync 1, %0;" ::"r"(threads) : "memory"); }
 
@@ -85,6 +86,14 @@ NYBBLE_DEVICE uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+/// Tells the compiler that a pointer is to global memory, which it cannot see of one that a kernel picks at
+/// run time.
+template <class T>
+NYBBLE_DEVICE T* in_global(T* pointer) {
+  __builtin_assume(__isGlobal(pointer));
+  return pointer;
+}
+
 NYBBLE_DEVICE void atomic_max(uint32_t* address, uint32_t value) { atomicMax(address, value); }
 
 /// Hints that a range aligned to 16 bytes will be read. Every lane calls it with the same arguments.
@@ -95,6 +104,11 @@ NYBBLE_DEVICE void wave_prefetch([[maybe_unused]] const void* address, [[maybe_u
           address),
       "r"(bytes));
 #endif
+}
+
+/// Hints that the line of 128 bytes around an address will be read.
+NYBBLE_DEVICE void prefetch_line(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
 /// From global memory, without taking room in L1.
@@ -117,6 +131,10 @@ NYBBLE_DEVICE void copy_async_or_zero(void* to, const void* from, bool exists) {
                "r"(exists ? 16 : 0)
                : "memory");
 }
+
+/// copy_async() of weights, which need not wait for the previous kernel. It has no cache policy: with one,
+/// CUDA 13.0 can emit an illegal instruction.
+NYBBLE_DEVICE void copy_weights_async(void* to, const void* from) { copy_async(to, from); }
 
 /// Closes a group of this thread's copies.
 NYBBLE_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -156,6 +174,19 @@ NYBBLE_DEVICE float divide_roughly(float a, float b) {
   asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
 }
+
+/// To about two units in the last place, as is the next. Subnormals count as zero.
+NYBBLE_DEVICE float reciprocal_roughly(float a) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(a));
+  return a;
+}
+
+NYBBLE_DEVICE float power_of_two_roughly(float a) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(a));
+  return a;
+}
+
+NYBBLE_DEVICE float inverse_root(float a) { return rsqrtf(a); }
 
 NYBBLE_DEVICE float absolute(float a) { return fabsf(a); }
 /// NaN if either is.

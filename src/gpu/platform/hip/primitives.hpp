@@ -51,13 +51,19 @@ NYBBLE_DEVICE int count_lanes(bool vote) { return std::popcount(amdgcn::ballot(v
 // Memory.
 
 NYBBLE_DEVICE uint8_t* shared_memory() { return amdgcn::lds(); }
+template <class T>
+NYBBLE_DEVICE T* in_global(T* pointer) {
+  return pointer;
+}
 NYBBLE_DEVICE void atomic_max(uint32_t* address, uint32_t value) { amdgcn::atomic_umax(address, value); }
 NYBBLE_DEVICE void wave_prefetch(const void* /*address*/, int /*bytes*/) {}
+NYBBLE_DEVICE void prefetch_line(const void* /*address*/) {}
 
 // Arithmetic.
 
 NYBBLE_DEVICE float fused_multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 NYBBLE_DEVICE float divide_roughly(float a, float b) { return a / b; }
+NYBBLE_DEVICE float inverse_root(float a) { return 1 / __builtin_sqrtf(a); }
 NYBBLE_DEVICE float absolute(float a) { return __builtin_fabsf(a); }
 NYBBLE_DEVICE float minimum(float a, float b) { return __builtin_fminf(a, b); }
 NYBBLE_DEVICE float maximum(float a, float b) {

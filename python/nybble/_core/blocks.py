@@ -1,0 +1,211 @@
+"""A multiply together with the steps around it, and a whole block of experts.
+
+Each is one call of C++, directly or through an operator. Where a gradient is wanted it is put together from
+single multiplies instead, which have theirs.
+"""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+from torch.library import custom_op
+
+from .. import _native
+from .calls import autocast, deliver, is_direct, result_dtype, written
+from .captured import note_use
+from .gates import apply_gate, count_outputs
+from .multiply import multiply, packed_for
+from .routing import mix_experts
+from .tensors import PackedWeight, check_type, read_layout
+from .torch_internals import is_any_autocast_enabled
+
+Norm: TypeAlias = tuple[Tensor, float]
+
+# An operator cannot take a list of strings, so layouts are lines of one.
+_LAYOUT_SEPARATOR = "\n"
+
+
+def _assemble(storages: Sequence[Tensor], layouts: str) -> list[_native.PackedWeight]:
+    for storage in storages:
+        note_use(storage)
+    pairs = zip(storages, layouts.split(_LAYOUT_SEPARATOR), strict=True)
+    return [read_layout(layout).native.assemble(storage) for storage, layout in pairs]
+
+
+def _flatten(weights: Sequence[PackedWeight]) -> tuple[list[Tensor], str]:
+    return [w._storage for w in weights], _LAYOUT_SEPARATOR.join([w._layout for w in weights])
+
+
+def _natives(weights: Sequence[PackedWeight]) -> list[_native.PackedWeight]:
+    for w in weights:
+        note_use(w._storage)
+    return [w._native for w in weights]
+
+
+def _new_result(x: Tensor, outputs: int, dtype: torch.dtype, *_: Any) -> Tensor:
+    return x.new_empty((*x.shape[:-1], outputs), dtype=dtype)
+
+
+@custom_op("nybble::fused_linear", mutates_args=())
+def _linear_operator(
+    x: Tensor,
+    outputs: int,
+    dtype: torch.dtype,
+    storages: Sequence[Tensor],
+    layouts: str,
+    biases: Sequence[Tensor | None],
+    gate: str | None,
+    residual: Tensor | None,
+    norm: Tensor | None,
+    epsilon: float,
+) -> Tensor:
+    out = _new_result(x, outputs, dtype)
+    _native.fused_linear(x, _assemble(storages, layouts), biases, gate, residual, norm, epsilon, out)
+    return out
+
+
+@custom_op("nybble::expert_block", mutates_args=())
+def _experts_operator(
+    x: Tensor,
+    outputs: int,
+    dtype: torch.dtype,
+    storages: Sequence[Tensor],
+    layouts: str,
+    biases: Sequence[Tensor | None],
+    gate: str,
+    chosen: Tensor,
+    weights: Tensor,
+) -> Tensor:
+    out = _new_result(x, outputs, dtype)
+    _native.expert_block(x, _assemble(storages, layouts), biases, gate, chosen, weights, out)
+    return out
+
+
+_linear_operator.register_fake(_new_result)
+_experts_operator.register_fake(_new_result)
+
+
+def wants_gradient(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(isinstance(t, Tensor) and t.requires_grad for t in tensors)
+
+
+def _checked_input(
+    operation: str, x: Any, weights: dict[str, Any], out: Tensor | None, out_dtype: torch.dtype | None
+) -> tuple[Tensor, list[PackedWeight], torch.dtype]:
+    """`x` under any autocast, the weights, and the result's type."""
+    check_type(operation, "x", x, Tensor, "pass a tensor; only a single multiply takes a quantized one")
+    packed = {name: packed_for(operation, name, w, x) for name, w in weights.items()}
+    for name, w in packed.items():
+        if w.device != x.device:  # With a meta tensor among its arguments, an operator checks nothing.
+            raise ValueError(
+                f"{operation}: `{name}` is on {w.device}, but `x` is on {x.device}; move them to one device"
+            )
+    if out is not None and out_dtype not in (None, out.dtype):
+        raise ValueError(
+            f"{operation}: `out` is {out.dtype}, but `out_dtype` is {out_dtype}; give only one of them"
+        )
+    x = autocast(x) if is_any_autocast_enabled() else x
+    return x, list(packed.values()), result_dtype(out_dtype, out, x.dtype)
+
+
+def _check_shape(
+    argument: str, tensor: Tensor | None, shape: Sequence[int], operation: str = "linear"
+) -> None:
+    """What C++ checks, and PyTorch's own operations would broadcast."""
+    if tensor is not None and tensor.shape != tuple(shape):
+        raise ValueError(
+            f"{operation}: `{argument}` has shape {list(tensor.shape)}; give it shape {list(shape)}"
+        )
+
+
+def fused_linear(
+    x: Any,
+    weights: Sequence[Any],
+    biases: Any,
+    norm: Norm | None,
+    gate: str | None,
+    residual: Tensor | None,
+    out: Tensor | None,
+    out_dtype: torch.dtype | None,
+) -> Tensor:
+    """See `linear`."""
+    biases = (None,) * len(weights) if biases is None else biases
+    if not weights or not isinstance(biases, (tuple, list)) or len(biases) != len(weights):
+        raise ValueError(
+            f"linear: `w` holds {len(weights)} weights; pass at least one, and as `bias` None or a tuple "
+            "with an entry for each"
+        )
+    if norm is not None and not (isinstance(norm, tuple) and len(norm) == 2):
+        raise TypeError(f"linear: `norm` is a {type(norm).__name__}; pass (weight, epsilon)")
+    x, weights, dtype = _checked_input(
+        "linear", x, {f"w[{i}]": w for i, w in enumerate(weights)}, out, out_dtype
+    )
+    outputs = count_outputs("linear", [w.shape[-2] for w in weights], gate)
+    scales, epsilon = norm or (None, 0.0)
+    tensors = (x, residual, scales, *biases)
+    if is_direct(*tensors, out):
+        result = _new_result(x, outputs, dtype) if out is None else out
+        _native.fused_linear(x, _natives(weights), biases, gate, residual, scales, epsilon, result)
+        return written(result, out)
+    _check_shape("norm", scales, x.shape[-1:])
+    _check_shape("residual", residual, (*x.shape[:-1], outputs))
+    if not wants_gradient(*tensors):
+        result = _linear_operator(
+            x, outputs, dtype, *_flatten(weights), biases, gate, residual, scales, epsilon
+        )
+        return deliver("linear", result, out)
+    if scales is not None:
+        wide = x.float()
+        x = (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + epsilon) * scales).to(x.dtype)
+    sums_dtype = dtype if gate is None and residual is None else torch.float32
+    sums = [multiply("linear", x, w, None, b, None, sums_dtype) for w, b in zip(weights, biases, strict=True)]
+    result = apply_gate(gate, *sums)
+    return deliver("linear", (result if residual is None else result + residual).to(dtype), out)
+
+
+def expert_block(
+    x: Tensor,
+    up: PackedWeight,
+    down: PackedWeight,
+    chosen: Tensor,
+    weights: Tensor,
+    *,
+    gate: str = "silu",
+    up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """For each token of `x[M, K]`, the sum over its experts of `weight * down(gate(up(x)))`.
+
+    It never waits for the device, so a graph can hold it. Gradients flow to `x`, `weights` and the biases.
+
+    Args:
+        up: [E, N, K], with the rows that `gate` takes, as in `linear`. Its bias is [E, N].
+        down: [E, out, inner]. The results of both may be rounded to the type of `x`.
+        chosen: [M, top_k], int32 or int64. An index that names no expert, such as -1, adds nothing.
+        weights: [M, top_k], floating.
+    """
+    name = "expert_block"
+    x, (up, down), dtype = _checked_input(name, x, {"up": up, "down": down}, out, out_dtype)
+    check_type(name, "gate", gate, str, 'pass a name, such as "silu"')
+    biases = (up_bias, down_bias)
+    if is_direct(x, chosen, weights, *biases, out):
+        result = _new_result(x, down.shape[-2], dtype) if out is None else out
+        _native.expert_block(x, _natives((up, down)), biases, gate, chosen, weights, result)
+        return written(result, out)
+    count_outputs(name, [up.shape[-2]], gate)
+    _check_shape("chosen", chosen, (x.shape[0], chosen.shape[-1]), name)
+    _check_shape("weights", weights, chosen.shape, name)
+    if not wants_gradient(x, weights, *biases):
+        result = _experts_operator(
+            x, down.shape[-2], dtype, *_flatten((up, down)), biases, gate, chosen, weights
+        )
+        return deliver(name, result, out)
+
+    def run(rows: Tensor, offsets: Tensor) -> Tensor:
+        inner = apply_gate(gate, multiply(name, rows, up, offsets, up_bias, None, None))
+        return multiply(name, inner, down, offsets, down_bias, None, None)
+
+    return deliver(name, mix_experts(x, chosen, weights, up.shape[0], run).to(dtype), out)

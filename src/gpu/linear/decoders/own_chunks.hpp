@@ -1,0 +1,64 @@
+#pragma once
+
+// For kernels with a few tokens, whose lanes load whole chunks. A lane's chunk is 16 neighbouring columns of
+// two rows: one scale for each row, and 32 neighbouring bytes of each token. mma does not mind the order of K
+// as long as both operands agree.
+
+#include "gpu/linear/decoders/interface.hpp"
+
+namespace nybble::gpu {
+
+/// A lane's place in a strip: the first of its two rows, and its step.
+NYBBLE_DEVICE int chunk_row() { return lane_index() / 4 * 2; }
+NYBBLE_DEVICE int chunk_step() { return lane_index() % 4; }
+
+/// A lane's part of one strip of a tile.
+template <WeightDecoder Decode, class T>
+struct OwnChunks {
+  Chunk codes[Decode::kChunks];
+  typename Decode::Staged scales;
+
+  /// `x` is the lane's step of its token in each group of eight. A code book's blocks must be whole tiles.
+  template <int kGroups>
+  NYBBLE_DEVICE void multiply(const Decode& decoder, typename Decode::RowState& rows, int k_tile,
+                              const Chunk (&x)[kGroups][2], float (&sums)[kGroups][4]) const {
+    if constexpr (Decode::kLooksUp) {
+      // A tile has one scale for each row, and with so few tokens it is cheaper to scale the sums.
+      float tile_sums[kGroups][4] = {};
+      accumulate(x, tile_sums, [&](int word) { return decoder.entries(codes[0].word[word]); });
+      float scale[2];
+      decoder.values(scales, rows, k_tile, 0, scale);
+      NYBBLE_UNROLL
+      for (int i = 0; i < kGroups * 4; ++i)
+        sums[i / 4][i % 4] =
+            fused_multiply_add(tile_sums[i / 4][i % 4], scale[i / 2 % 2], sums[i / 4][i % 4]);
+    } else {
+      if constexpr (Decode::kScalesSums) {
+        if (float ratio[2]; decoder.enter(rows, k_tile, ratio)) scale_sums<kGroups * 4>(sums[0], ratio);
+      }
+      const auto scale = decoder.scale(scales, rows, k_tile, chunk_step());
+      accumulate(x, sums, [&](int word) { return decoder.operand(codes, word, scale); });
+    }
+  }
+
+ private:
+  template <int kGroups, class Operand>
+  static NYBBLE_DEVICE void accumulate(const Chunk (&x)[kGroups][2], float (&sums)[kGroups][4],
+                                       Operand&& operand) {
+    NYBBLE_UNROLL
+    for (int word = 0; word < 4; word += 2) {
+      // Two words hold four neighbouring columns in each half of the step.
+      const Chunk a = operand(word);
+      const Chunk b = operand(word + 1);
+      NYBBLE_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        const Chunk weights{{a.word[half * 2], a.word[half * 2 + 1], b.word[half * 2], b.word[half * 2 + 1]}};
+        NYBBLE_UNROLL
+        for (int g = 0; g < kGroups; ++g)
+          mma_16x8x16<T>(sums[g], weights, x[g][half].word[word], x[g][half].word[word + 1]);
+      }
+    }
+  }
+};
+
+}  // namespace nybble::gpu

@@ -1,0 +1,115 @@
+#include "support/estimates.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+
+#include "formats/block_formats.hpp"
+
+namespace nybble::test {
+namespace {
+
+double unit_of(DType dtype) {
+  return dtype == DType::kBFloat16 ? 0x1p-8 : dtype == DType::kFloat16 ? 0x1p-11 : 0x1p-24;
+}
+
+double activation(Gate gate, double g) {
+  if (gate == Gate::kGelu) return g * std::erfc(-g / std::numbers::sqrt2) / 2;
+  if (gate == Gate::kGeluTanh)
+    return g * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (g + 0.044715 * g * g * g))) / 2;
+  return g / (1 + std::exp(gate == Gate::kGptOss ? -1.702 * g : -g));
+}
+
+}  // namespace
+
+void Estimate::add(const Estimate& other, double weight) {
+  value += other.value * weight;
+  error += (other.error + std::abs(other.value) * 0x1p-21) * std::abs(weight) + std::abs(value) * 0x1p-23;
+}
+
+Estimate Estimate::in(DType dtype) const {
+  return {value,
+          error + (std::abs(value) + error) * unit_of(dtype) + (dtype == DType::kFloat16 ? 0x1p-25 : 0)};
+}
+
+void HostLayer::multiply(const Estimates& x, DType dtype, int64_t matrix, Estimates& sums) const {
+  const int64_t rows = weight.shape[weight.shape.size() - 2];
+  const int64_t cols = std::ssize(x);
+  const double share = (static_cast<double>(cols) / 8 + 2 * std::sqrt(cols) + 16) * 0x1p-23 +
+                       (facts_of(weight.format).rounds_weights() ? 2.01 * unit_of(dtype) : 0);
+  for (int64_t row = matrix * rows; row < (matrix + 1) * rows; ++row) {
+    Estimate sum;
+    for (int64_t k = 0; k < cols; ++k) {
+      const double w = values[row * cols + k];
+      sum.value += x[k].value * w;
+      sum.error += (x[k].error * (1 + share) + std::abs(x[k].value) * share) * std::abs(w);
+    }
+    if (bias) sum.add({load_float(bias->data(), bias->dtype(), row)});
+    sums.push_back(sum);
+  }
+}
+
+Estimates row_of(const Tensor& matrix, int64_t row) {
+  Estimates values(matrix.shape().back());
+  for (int64_t i = 0; i < std::ssize(values); ++i)
+    values[i].value = load_float(matrix.data(), matrix.dtype(), row * std::ssize(values) + i);
+  return values;
+}
+
+Estimates normalized(Estimates x, const RmsNorm& norm, DType dtype) {
+  double squares = 0;
+  for (const Estimate& one : x) squares += one.value * one.value;
+  const double scale = 1 / std::sqrt(squares / static_cast<double>(x.size()) + norm.epsilon);
+  const Estimates weights = row_of(norm.weight, 0);
+  for (size_t i = 0; i < x.size(); ++i) {
+    // Only a value near a tie can round either way.
+    const double exact = x[i].value * scale * weights[i].value;
+    const double low = round_to(dtype, static_cast<float>(exact * (1 - 0x1p-19)));
+    const double high = round_to(dtype, static_cast<float>(exact * (1 + 0x1p-19)));
+    x[i] = {(low + high) / 2, std::abs(high - low) / 2};
+  }
+  return x;
+}
+
+Estimates gated(const Estimates& sums, Gate gate, bool alternates) {
+  constexpr double kSteepest = 1.13;  // of any of the activations
+  Estimates outputs;
+  const size_t half = sums.size() / 2;
+  for (size_t i = 0; gate != Gate::kRelu2 && i < half; ++i) {
+    Estimate g = sums[alternates ? 2 * i : i];
+    Estimate up = sums[alternates ? 2 * i + 1 : half + i];
+    if (gate == Gate::kGptOss) {
+      g.value = std::min(g.value, 7.0);
+      up.value = std::clamp(up.value, -7.0, 7.0) + 1;
+    }
+    const Estimate active{activation(gate, g.value), kSteepest * g.error + 2e-6 * std::abs(g.value)};
+    outputs.push_back({active.value * up.value,
+                       active.error * (std::abs(up.value) + up.error) + std::abs(active.value) * up.error});
+  }
+  for (size_t i = 0; gate == Gate::kRelu2 && i < sums.size(); ++i) {
+    const double positive = std::max(sums[i].value, 0.0);
+    outputs.push_back(
+        Estimate{positive * positive, sums[i].error * (2 * positive + sums[i].error)}.in(DType::kFloat32));
+  }
+  return outputs;
+}
+
+testing::AssertionResult admit(const Estimates& expected, const Tensor& y) {
+  const std::vector<float> found = values_of(y);
+  if (found.size() != expected.size()) return testing::AssertionFailure() << found.size() << " outputs";
+  for (size_t i = 0; i < found.size(); ++i) {
+    const auto [value, error] = expected[i].in(y.dtype());
+    const bool overflows =
+        std::isinf(found[i]) &&
+        found[i] == round_to(y.dtype(), static_cast<float>(value + std::copysign(error, value)));
+    if (std::abs(found[i] - value) <= error || overflows ||
+        (!std::isfinite(value) && !std::isfinite(found[i])))
+      continue;
+    const size_t cols = y.shape().back();
+    return testing::AssertionFailure() << "output [" << i / cols << ", " << i % cols << "] is " << found[i]
+                                       << ", and should be within " << error << " of " << value;
+  }
+  return testing::AssertionSuccess();
+}
+
+}  // namespace nybble::test
