@@ -1,9 +1,11 @@
-"""A Llama-3-8B-shaped model with random weights in transformers: nybble beside bf16 and bitsandbytes.
+"""Well-known models' shapes with random weights in transformers: nybble beside bf16 and bitsandbytes.
 
 memory     device memory of the loaded model, against the bytes of its checkpoint
 eager      a decoding step with a static cache, and the host time of one `linear`
 lora       a training step of LoRA on every linear layer: time and peak memory
 compiled   a decoding step under torch.compile(mode="reduce-overhead", fullgraph=True)
+generate   whole calls of `generate` with its defaults, and with the ordinary loop
+static     the same with cache_implementation="static", which compiles
 
 Each part stands alone: choose with --parts. Compiling takes most of the time.
 """
@@ -26,25 +28,32 @@ import transformers
 import nybble
 
 PROMPT_TOKENS = 128
+NEW_TOKENS = 128
 CACHE_TOKENS = 512
 STEPS = 30
 Step = Callable[[], Any]
 
+SIZES = ("num_hidden_layers", "num_attention_heads", "num_key_value_heads")
+WIDTHS = ("vocab_size", "hidden_size", "intermediate_size", "head_dim")
+EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True}
+MODELS = {
+    "llama-3-8b": ("llama", (32, 32, 8), (128256, 4096, 14336, 128), {}),
+    "qwen3-8b": ("qwen3", (36, 32, 8), (151936, 4096, 12288, 128), {}),
+    "qwen3-30b-a3b": ("qwen3_moe", (48, 32, 4), (151936, 2048, 6144, 128), EXPERTS),
+    "gemma-3-12b": ("gemma3_text", (48, 16, 8), (262208, 3840, 15360, 256), {"sliding_window": 1024}),
+}
+
 
 def build(args: argparse.Namespace, format: str = "bf16") -> Any:
-    config = transformers.LlamaConfig(
-        vocab_size=128256 // args.shrink,
-        hidden_size=4096 // args.shrink,
-        intermediate_size=14336 // args.shrink,
-        num_hidden_layers=args.layers,
-        num_attention_heads=32,
-        num_key_value_heads=8,
-    )
+    family, sizes, widths, others = MODELS[args.model]
+    fields = dict(zip(SIZES + WIDTHS, (*sizes, *(width // args.shrink for width in widths)), strict=True))
+    fields["num_hidden_layers"] = args.layers or fields["num_hidden_layers"]
+    config = transformers.AutoConfig.for_model(family, **fields, **others, eos_token_id=None)
     torch.manual_seed(0)
     with torch.device(args.device):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     model.eval().requires_grad_(False)
-    return model if format == "bf16" else nybble.quantize_model(model, format)
+    return model if format == "bf16" else nybble.quantize_model(model, format, scale_rule="absmax")
 
 
 def synchronize() -> None:
@@ -82,12 +91,18 @@ def report(label: str, seconds: dict[str, float], unit: str = "ms") -> None:
     print(f"{label:20} {base_name} {base * scale:.2f} {unit}", *cells, sep="   ", flush=True)
 
 
+def random_prompt(model: Any, batch: int) -> torch.Tensor:
+    generator = torch.Generator().manual_seed(1)
+    return torch.randint(model.config.vocab_size, (batch, PROMPT_TOKENS), generator=generator).to(
+        model.device
+    )
+
+
 def decoder(model: Any, batch: int, compiled: bool = False) -> Step:
     """Reads a prompt. Each call of the result then decodes one more token, and returns its logits."""
     cache = transformers.StaticCache(model.config, max_cache_len=CACHE_TOKENS)
-    generator = torch.Generator().manual_seed(1)
-    prompt = torch.randint(model.config.vocab_size, (batch, PROMPT_TOKENS), generator=generator)
-    token = prompt[:, -1:].contiguous().to(model.device)
+    prompt = random_prompt(model, batch)
+    token = prompt[:, -1:].contiguous()
 
     def forward(ids: torch.Tensor) -> Any:
         return model(input_ids=ids, past_key_values=cache, use_cache=True, logits_to_keep=1).logits
@@ -101,7 +116,7 @@ def decoder(model: Any, batch: int, compiled: bool = False) -> Step:
         return logits
 
     with torch.no_grad():
-        forward(prompt.to(model.device))
+        forward(prompt)
     return step
 
 
@@ -225,21 +240,44 @@ def compiled(args: argparse.Namespace) -> None:
             )
 
 
-PARTS = {part.__name__: part for part in (memory, eager, lora, compiled)}
+def time_calls(label: str, model: Any, batch: int, calls: int, **options: Any) -> None:
+    """A call's time includes reading the prompt, and capturing its graph."""
+    prompt = random_prompt(model, batch)
+    options |= {"attention_mask": torch.ones_like(prompt), "max_new_tokens": NEW_TOKENS, "do_sample": False}
+    first, *later = (seconds_per_step(lambda: model.generate(prompt, **options), 1) for _ in range(1 + calls))
+    usual = statistics.median(later)
+    speed = f"{batch * NEW_TOKENS / usual:.0f} tokens a second"
+    print(f"{f'{label}, batch {batch}':20} {speed}   first call {first - usual:+.1f} s", flush=True)
+
+
+def generate(args: argparse.Namespace) -> None:
+    model = build(args, args.format)
+    for batch in args.batches:
+        time_calls("generate", model, batch, calls=3)
+    time_calls("no graph", model, args.batches[0], calls=1, disable_compile=True)
+
+
+def static(args: argparse.Namespace) -> None:
+    time_calls("static", build(args, args.format), args.batches[0], calls=3, cache_implementation="static")
+
+
+PARTS = {part.__name__: part for part in (memory, eager, lora, compiled, generate, static)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--model", choices=MODELS, default="llama-3-8b")
     parser.add_argument("--format", default="nvfp4")
     parser.add_argument("--batches", nargs="+", type=int, default=[1, 16])
     parser.add_argument("--tokens", type=int, default=1024, help="in a training step")
-    parser.add_argument("--layers", type=int, default=32)
+    parser.add_argument("--layers", type=int, help="in place of the model's own number")
     parser.add_argument("--shrink", type=int, default=1, help="divides the model's widths, for a quick trial")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda")
     args = parser.parse_args()
     name = torch.cuda.get_device_name() if args.device == "cuda" else "CPU"
-    print(f"{name}, torch {torch.__version__}, transformers {transformers.__version__}, {args.layers} layers")
+    model = args.model + (f" with {args.layers} layers" if args.layers else "")
+    print(f"{name}, torch {torch.__version__}, transformers {transformers.__version__}, {model}")
     for part in args.parts:
         start = time.perf_counter()
         PARTS[part](args)

@@ -10,33 +10,24 @@ from torch import Tensor
 from torch.nn.functional import grouped_mm, pad
 
 from ._core.blocks import expert_block, wants_gradient
-from ._core.gates import GPT_OSS_ALPHA, GPT_OSS_LIMIT
+from ._core.gates import GPT_OSS_ALPHA, GPT_OSS_LIMIT, gate_of
 from ._core.ops import grouped_linear
 from ._core.routing import sort_by_expert
 
 __all__ = ["run_llama4", "run_routed"]
-
-# transformers' activations, by the names of their classes.
-_GATES = {
-    "SiLU": "silu",
-    "SiLUActivation": "silu",
-    "GELUActivation": "gelu",
-    "GELUTanh": "gelu_tanh",
-    "NewGELUActivation": "gelu_tanh",
-}
 
 
 def _gate_of(experts: Any) -> str | None:
     """nybble's name for what lies between the module's multiplies, if `expert_block` does all the rest."""
     if getattr(experts, "has_post_expert_norm", False) or "_apply_gate" in vars(experts):
         return None
-    activation = type(getattr(experts, "act_fn", None)).__name__
+    gate = gate_of(getattr(experts, "act_fn", None), experts.has_gate)
     if not experts.has_gate:
-        return "relu2" if activation == "ReLUSquaredActivation" else None
+        return gate
     author = type(experts)._apply_gate.__module__
     if author == "transformers.models.gpt_oss.modeling_gpt_oss":
         return "gpt_oss" if (experts.alpha, experts.limit) == (GPT_OSS_ALPHA, GPT_OSS_LIMIT) else None
-    return _GATES.get(activation) if author == "transformers.integrations.moe" else None
+    return gate if author == "transformers.integrations.moe" else None
 
 
 class _Spread(torch.autograd.Function):

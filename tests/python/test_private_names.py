@@ -98,6 +98,7 @@ def test_the_members_of_transformers_classes_are_listed(tmp_path):
     model = nybble.from_pretrained(tmp_path, quantization_config=nybble.NybbleConfig())
     owners = {
         internals.MODEL_MEMBERS: model,
+        internals.CONFIG_MEMBERS: model.config,
         internals.PARAMETER_MEMBERS: model.lm_head.weight,
         internals.AUTO_CLASS_MEMBERS: transformers.AutoModel,
         internals.QUANTIZER_MEMBERS: transformers.quantizers.HfQuantizer,
@@ -147,6 +148,7 @@ def test_every_private_name_is_nybbles_own_or_is_listed():
     lists += diffusers_lists().values()
     listed = {name for names in (*lists, torch_internals.MODULE_MEMBERS) for name in names}
     listed.add("_prepare_weights")  # vLLM's. Its table needs vLLM, so tests/vllm checks that.
+    listed.add("_current_frames")  # Of `sys`, which documents it.
     assert private_members_used() - names_defined() - listed == set()
 
 

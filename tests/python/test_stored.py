@@ -129,4 +129,5 @@ def test_new_pickles_name_only_public_objects(tmp_path):
         *("experts.run_routed", "experts.run_llama4"),
         *("integrations.peft.LoraA", "integrations.peft.LoraLinear"),
         *("integrations.transformers.AsStoredConfig", "integrations.transformers.Quantizer"),
+        "integrations.transformers.blank_block",
     }

@@ -4,10 +4,12 @@ A graph goes on reading the address that it was captured with, in the layout of 
 a graph reads is overwritten in place, and new values are first put into its layout.
 """
 
+import contextlib
 import dataclasses
 import math
 import warnings
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -35,6 +37,16 @@ def note_use(storage: Tensor) -> None:
     """Called before a kernel reads a packed weight's storage."""
     if _is_capturing(storage):
         _captured.add(storage.untyped_storage())
+
+
+@contextlib.contextmanager
+def without_noting() -> Iterator[None]:
+    """Around the capture of a graph that is dropped when a weight changes, so that loading may ignore it."""
+    before = list(_captured)
+    try:
+        yield
+    finally:
+        _captured.intersection_update(before)
 
 
 def _in_blocks_of(scales: Tensor, q: QuantizedTensor, like: QuantizedTensor) -> Tensor | None:

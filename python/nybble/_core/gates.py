@@ -16,6 +16,13 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu2": lambda x: functional.relu(x).square(),
 }
 GATES = ("silu", "gelu", "gelu_tanh", "gpt_oss", "relu2")
+_BY_CLASS_NAME = {
+    "SiLU": "silu",
+    "SiLUActivation": "silu",
+    "GELUActivation": "gelu",
+    "GELUTanh": "gelu_tanh",
+    "NewGELUActivation": "gelu_tanh",
+}
 
 
 def count_outputs(operation: str, rows: list[int], gate: str | None) -> int:
@@ -44,3 +51,11 @@ def apply_gate(gate: str | None, *sums: Tensor) -> Tensor:
         return ACTIVATIONS[gate](first) * up
     first, up = first.clamp(max=GPT_OSS_LIMIT), up.clamp(-GPT_OSS_LIMIT, GPT_OSS_LIMIT)
     return first * torch.sigmoid(first * GPT_OSS_ALPHA) * (up + 1)
+
+
+def gate_of(activation: object, has_up_half: bool) -> str | None:
+    """The gate that applies one of transformers' modules of activation. None if there is none."""
+    name = type(activation).__name__
+    if not has_up_half:
+        return "relu2" if name == "ReLUSquaredActivation" else None
+    return _BY_CLASS_NAME.get(name)

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch.autograd import forward_ad
+from torch.nn.attention import SDPBackend
 from torch.nn.modules import module as every_module
 
 # Where a module keeps its hooks, and the options that they were registered with.
@@ -61,6 +62,14 @@ def is_recording_graph() -> bool:
     keys = torch._C._TorchDispatchModeKey
     modes = (torch._C._get_dispatch_mode(key) for key in (keys.PROXY, keys.FAKE))
     return is_jit_tracing() or any(mode is not None for mode in modes)
+
+
+def has_fused_attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor) -> bool:
+    """Whether attention would run as one kernel, with each head of `k` and `v` serving several of `q`."""
+    try:
+        return torch._fused_sdp_choice(q, k, v, mask, enable_gqa=True) > int(SDPBackend.MATH)
+    except RuntimeError:  # The program has turned the unfused form off too.
+        return False
 
 
 def all_reduce_sum(x: torch.Tensor, group: Any) -> torch.Tensor:

@@ -18,14 +18,22 @@ __all__ = [
 
 # Members of a loaded model.
 MODEL_MEMBERS = (
+    "_can_compile_fullgraph",
     "_hf_peft_config_loaded",
     "_keep_in_fp32_modules",
     "_keep_in_fp32_modules_strict",
     "_keys_to_ignore_on_save",
     "_load_pretrained_model",
+    "_sample",
     "_tied_weights_keys",
     "_weight_conversions",
 )
+
+# Of a config: the name of its attention function.
+CONFIG_MEMBERS = ("_attn_implementation",)
+
+# Of an attention module, if `kernels` is installed: the functions that a kernel from the Hub may replace.
+KERNELS_MEMBERS = ("_kernel_funcs",)
 
 # Marks a module or a parameter that must not be drawn at random after loading.
 PARAMETER_MEMBERS = ("_is_hf_initialized",)

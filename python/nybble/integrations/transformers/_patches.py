@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel
+from transformers import GenerationMixin, PreTrainedModel
 from transformers.integrations import is_deepspeed_zero3_enabled
 from transformers.quantizers import AutoQuantizationConfig, register_quantization_config, register_quantizer
 
@@ -20,7 +20,8 @@ from ..._models.footprint import packed_weights
 from ..._models.recipe import Recipe
 from ...nn import Embedding
 from .._wrapping import get_memory_footprint, wrap
-from . import _host, _routing, _saving, _ties
+from . import _generation, _host, _routing, _saving, _ties
+from ._blocks import join_blocks
 from ._config import METHOD, AsStoredConfig, NybbleConfig, config_of
 from ._files import detach_from_files, unmapped_tensors
 from ._quantizer import Quantizer, dialect_to_save, mark_quantized, opened, state_to_save
@@ -31,6 +32,7 @@ class _Transformers:
 
     def adopt(self, model: torch.nn.Module, recipe: Recipe) -> None:
         _ties.set_aside(model)
+        join_blocks(model)
         if isinstance(model, PreTrainedModel):
             mark_quantized(model, config_of(recipe))
 
@@ -161,3 +163,4 @@ def install() -> None:
     wrap(PreTrainedModel, "num_parameters", _num_parameters)
     wrap(PreTrainedModel, "get_memory_footprint", get_memory_footprint)
     wrap(PreTrainedModel, "resize_token_embeddings", _resize_tables)
+    wrap(GenerationMixin, "_sample", _generation.sample)

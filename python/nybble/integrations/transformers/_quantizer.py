@@ -12,6 +12,7 @@ from ..._models.dequantize import dequantize_layers
 from ..._models.footprint import footprint, packed_weights
 from .._optional import prepare_for_adapters
 from . import _saving, _ties
+from ._blocks import join_blocks
 from ._config import METHOD, AsStoredConfig, NybbleConfig
 from ._files import holds_codes, unmapped_tensors
 from ._loader import Loader, Opened
@@ -88,6 +89,7 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
         self._loader.finish()
         del self._loader
         _keep_types_in_peft(model)
+        join_blocks(model)
         logging.getLogger("nybble").info("%s", footprint(model))
         return model
 
