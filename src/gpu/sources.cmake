@@ -18,4 +18,4 @@ nybble_gpu_sources(nybble_mma_kernels linear/kernels/mma.cu linear/kernels/skinn
 nybble_gpu_sources(nybble_wgmma_kernels linear/kernels/wgmma.cu)
 
 # What HIP and its simulators add.
-nybble_gpu_sources(nybble_matrix_kernels gemm/gemm_matrix.hip linear/kernels/matrix.hip)
+nybble_gpu_sources(nybble_matrix_kernels gemm/gemm_matrix.hip linear/kernels/matrix.hip training/gradient_matrix.hip)

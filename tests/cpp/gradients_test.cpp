@@ -87,7 +87,7 @@ TEST_P(Gradients, Smoke) {
   for (const Format format : {Format::kMxfp4, Format::kNf4, Format::kInt8}) {
     const std::string kernel =
         verify(random_weight(random, {format}, {3, 200, 128}), DType::kBFloat16, {3, 0, 9}, 2);
-    EXPECT_EQ(kernel, GetParam() == DeviceType::kCuda ? "mma" : "fma");
+    EXPECT_EQ(kernel, GetParam() == DeviceType::kCuda ? "mma" : info().kernels.size() > 1 ? "matrix" : "fma");
   }
 }
 

@@ -235,14 +235,10 @@ void launch_gradient(const Problem& p, const Stream& stream) {
 
 }  // namespace
 
-bool try_gradient_on_tensor_cores(const Problem& p, const Stream& stream) {
-  const QuantizedView& q = p.w.quantized;
-  if (q.rows % 8 != 0 || p.x.values.stride % 8 != 0 || !is_aligned(p.x.values.data, 16) || q.cols % 2 != 0)
-    return false;
+void gradient_on_tensor_cores(const Problem& p, const Stream& stream) {
   static const auto launchers =
       for_each_decoding([&]<Decoding kDecoding>() { return &launch_gradient<kDecoding>; });
-  launchers.at(static_cast<size_t>(decoding_of(q).value()))(p, stream);
-  return true;
+  launchers.at(static_cast<size_t>(decoding_of(p.w.quantized).value()))(p, stream);
 }
 
 }  // namespace nybble::gpu

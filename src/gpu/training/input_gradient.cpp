@@ -7,6 +7,34 @@
 #include "gpu/training/training.hpp"
 
 namespace nybble::gpu {
+namespace {
+
+/// Returns the kernel's name.
+std::string_view launch_fastest(Problem& p, const Stream& stream) {
+  const Rows& dy = p.x.values;
+  const bool is_in_chunks = dy.dtype != DType::kFloat32 && p.w.quantized.rows % 8 == 0 &&
+                            dy.stride % 8 == 0 && reinterpret_cast<std::uintptr_t>(dy.data) % 16 == 0 &&
+                            p.w.quantized.cols % 2 == 0;
+#ifdef NYBBLE_PLATFORM_HIP
+  if (is_in_chunks && has_matrix_instructions(stream.gpu().code)) {
+    gradient_on_matrix_cores(p, stream);
+    return "matrix";
+  }
+#else
+  if (is_in_chunks && Request{p, stream.gpu(), stream.context().overrides}.suits_tensor_cores()) {
+    p.rescaling = p.rescaling_for(dy.dtype);
+    // A captured graph may later meet a weight that the tensor cores cannot take. So both kernels are
+    // launched, and the weight's Summary tells them which is to work.
+    gradient_on_tensor_cores(p, stream);
+    gradient_in_float32(p, stream);
+    return "mma";
+  }
+#endif
+  gradient_in_float32(p, stream);
+  return "fma";
+}
+
+}  // namespace
 
 Schedule gradient_schedule(const Problem& p, int tile_cols, int tile_tokens) {
   // Each expert, and the tokens that none has, can add one tile that is not full.
@@ -24,17 +52,8 @@ Schedule gradient_schedule(const Problem& p, int tile_cols, int tile_tokens) {
 void input_gradient(const InputGradient& problem, const Stream& stream) {
   Problem p =
       problem_of({problem.w, problem.tokens, {problem.of_output}, problem.groups, {.y = problem.of_input}});
-  const detail::Overrides& overrides = stream.context().overrides;
-#ifdef NYBBLE_WITH_MMA
-  // A captured graph may later meet a weight that the tensor cores cannot take. So both kernels are launched,
-  // and the weight's Summary tells them which is to work.
-  if (overrides.kernel != "fma" && Request{p, stream.gpu(), overrides}.suits_tensor_cores()) {
-    p.rescaling = p.rescaling_for(p.x.values.dtype);
-    if (!try_gradient_on_tensor_cores(p, stream)) p.rescaling = nullptr;
-  }
-#endif
-  if (overrides.chosen != nullptr) *overrides.chosen = p.rescaling != nullptr ? "mma" : "fma";
-  gradient_in_float32(p, stream);
+  const std::string_view kernel = launch_fastest(p, stream);
+  if (std::string* chosen = stream.context().overrides.chosen) *chosen = kernel;
 }
 
 }  // namespace nybble::gpu

@@ -12,8 +12,12 @@ namespace nybble::gpu {
 /// Cuts the result into items of so many columns and tokens.
 Schedule gradient_schedule(const Problem& p, int tile_cols, int tile_tokens);
 
-/// On mma.sync, if it can take the problem. It then does nothing unless `p.rescaling` is exact when it runs.
-bool try_gradient_on_tensor_cores(const Problem& p, const Stream& stream);
+// The next two need 16-bit gradients in aligned chunks, and an even count of columns.
+
+/// NVIDIA's, for a weight that suits them. It does nothing unless `p.rescaling` is exact when it runs.
+void gradient_on_tensor_cores(const Problem& p, const Stream& stream);
+/// AMD's.
+void gradient_on_matrix_cores(const Problem& p, const Stream& stream);
 
 /// Takes anything. Given a `p.rescaling`, it does nothing if that is exact when it runs.
 void gradient_in_float32(const Problem& p, const Stream& stream);
