@@ -67,7 +67,7 @@ def is_recording_graph() -> bool:
 def has_fused_attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor) -> bool:
     """Whether attention would run as one kernel, with each head of `k` and `v` serving several of `q`."""
     try:
-        return torch._fused_sdp_choice(q, k, v, mask, enable_gqa=True) > int(SDPBackend.MATH)
+        return torch._fused_sdp_choice(q, k, v, mask, enable_gqa=True) > SDPBackend.MATH.value
     except RuntimeError:  # The program has turned the unfused form off too.
         return False
 

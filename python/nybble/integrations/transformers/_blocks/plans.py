@@ -58,6 +58,8 @@ def _without_idle_adapter(layer: Any) -> Any:
     """peft's wrapper stays when its adapters are switched off or deleted, and then only calls its layer."""
     if type(layer).__module__ not in ("peft.tuners.lora.layer", "nybble.integrations.peft"):
         return layer
+    if layer.disable_adapters and layer.merged:
+        layer.unmerge()  # peft leaves this to the wrapper's next call.
     is_idle = layer.disable_adapters or not any(name in layer.lora_A for name in layer.active_adapters)
     return layer.base_layer if is_idle and not layer.merged and _can_skip(layer) else layer
 
