@@ -161,6 +161,23 @@ def test_linear4bit_takes_a_params4bit_and_shows_its_state(device):
             assert torch.equal(operator.attrgetter(key)(layer), value)
 
 
+def test_dense_values_replace_the_state_that_comes_with_them():
+    old, values = ours.Params4bit(torch.randn(8, 64), quant_type="nf4").to("cpu"), torch.randn(8, 64)
+    new = ours.Params4bit(values, **vars(old) | {"bnb_quantized": False}).to("cpu")
+    codes, state = ours.quantize_4bit(values, compress_statistics=True, quant_type="nf4")
+    assert torch.equal(new.data, codes)
+    assert new.quant_state == state
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_layers_weight_shows_its_options(nested):
+    options = {"blocksize": 128, "compress_statistics": nested, "quant_type": "nf4", "requires_grad": False}
+    options["quant_storage"] = torch.bfloat16
+    layer = ours.Linear4bit(128, 8)
+    layer.weight = ours.Params4bit(torch.randn(8, 128), **options)
+    assert {name: getattr(layer.to("cpu").weight, name) for name in options} == options
+
+
 def test_linear4bit_loads_a_known_layer(vectors):
     known = pytest.importorskip("safetensors.torch").load_file(vectors / "bnb_linear4bit_nf4.safetensors")
     layer = ours.Linear4bit(*reversed(known["input"].shape))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..._core.ops import linear, quantize
-from ..._core.tensors import Device, PackedWeight, QuantizedTensor, holder_of, pack, unpack
+from ..._core.tensors import Device, PackedWeight, QuantizedTensor, holder_of, pack, rows_and_columns, unpack
 from ...nn import _PackedModule
 from ._functional import QuantState, check_quant_type, from_4bit, quantize_4bit, to_4bit
 
@@ -58,6 +58,9 @@ class Params4bit(_ShowsState, torch.nn.Parameter):
     ) -> Self:
         check_quant_type(quant_type)
         self = super().__new__(cls, torch.empty(0) if data is None else data.data, requires_grad)
+        # To replace a weight, tools pass its old attributes along with dense values.
+        if quant_state is not None and self.is_floating_point() and self.shape == quant_state.shape:
+            quant_state, bnb_quantized = None, False
         self.quant_state = quant_state
         self.blocksize = blocksize or 64
         self.compress_statistics = compress_statistics
@@ -130,9 +133,26 @@ class Packed4bit(_ShowsState, PackedWeight):
     __module__ = _PUBLIC_MODULE
 
     bnb_quantized = True
+    requires_grad = False
+
+    @property
+    def quant_type(self) -> str:
+        return self.format
+
+    @property
+    def blocksize(self) -> int:
+        return rows_and_columns(self._outline.block_size)[1]
+
+    @property
+    def compress_statistics(self) -> bool:
+        return self._outline.nested_scales is not None
+
+    @property
+    def quant_storage(self) -> torch.dtype:
+        return getattr(holder_of(self), "quant_storage", torch.uint8)
 
     def _stored(self) -> tuple[Tensor, QuantState]:
-        return from_4bit(unpack(self), self.dtype, getattr(holder_of(self), "quant_storage", torch.uint8))
+        return from_4bit(unpack(self), self.dtype, self.quant_storage)
 
     @property
     def data(self) -> Tensor:  # type: ignore[override]
