@@ -268,6 +268,7 @@ def test_modules_to_save_pass_between_dense_and_packed_models(tmp_path):
     ("cause", "options"),
     [
         ("'pissa_niter_4' needs dense", {"target_modules": ["v_proj"], "init_lora_weights": "pissa_niter_4"}),
+        ("'olora' needs dense", {"target_modules": None, "init_lora_weights": "olora"}),
         ("q_proj.weight is packed", {"target_modules": ["v_proj"], "target_parameters": ["q_proj.weight"]}),
         ("`modules_to_save` cannot copy", {"target_modules": ["v_proj"], "modules_to_save": ["mlp"]}),
         ("`layer_replication` cannot copy", {"target_modules": ["v_proj"], "layer_replication": [(0, 2)]}),

@@ -209,13 +209,14 @@ def _check_layers(config: Any, paths: list[str]) -> None:
     """Refuses what peft would skip in silence, or fail at with the model half changed."""
     init = str(config.init_lora_weights)
     reads_weight = init.lower().startswith(_INITS_THAT_READ_THE_WEIGHT)
+    names_none = config.target_modules is None  # peft has yet to choose the model's usual layers.
     is_target = peft.tuners.tuners_utils.check_target_module_exists
     for path in paths:
         if any(_is_named(f"{path}.weight", name) for name in config.target_parameters or ()):
             raise ValueError(
                 f"{path}.weight is packed, so it is no parameter; name its layer in `target_modules`"
             )
-        if reads_weight and (_is_all_linear(config) or is_target(config, path)):
+        if reads_weight and (names_none or _is_all_linear(config) or is_target(config, path)):
             raise ValueError(
                 f"init_lora_weights={init!r} needs dense weights, but {path} is packed; "
                 "use plain LoRA, or `skip` it"
