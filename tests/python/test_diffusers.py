@@ -153,8 +153,43 @@ def test_a_single_file_is_quantized_as_it_loads(tmp_path):
     model = type(original).from_single_file(str(file), config=str(tmp_path), quantization_config=config)
     assert torch.equal(denoise(model), denoise(nybble.quantize_model(original, "fp8")))
     model.save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match="already quantized"):
-        type(original).from_single_file(str(file), config=str(tmp_path), quantization_config=config)
+
+
+@pytest.mark.parametrize(("format", "dialect"), [("fp8", None), ("nf4", None), ("int4", "gptq")])
+def test_codes_that_no_config_declares_are_not_taken_for_values(format, dialect, tmp_path):
+    model = nybble.quantize_model(flux(), format)
+    model.save_pretrained(tmp_path, dialect=dialect)
+    flux().save_config(tmp_path)
+    with pytest.raises(ValueError, match="NybbleConfig"):
+        type(model).from_pretrained(tmp_path)
+    file = str(tmp_path / diffusers.utils.SAFETENSORS_WEIGHTS_NAME)
+    for config in (None, nybble.NybbleConfig()):
+        with pytest.raises(ValueError, match="already quantized"):
+            type(model).from_single_file(file, config=str(tmp_path), quantization_config=config)
+
+
+def test_older_names_of_attention_are_quantized_as_they_load(tmp_path):
+    original = diffusers.AutoencoderKL(block_out_channels=(64,)).eval()
+    original.save_config(tmp_path)
+    state = {name.replace("to_q", "query"): x for name, x in original.state_dict().items()}
+    safetensors.save_file(state, tmp_path / diffusers.utils.SAFETENSORS_WEIGHTS_NAME)
+    model = type(original).from_pretrained(tmp_path, quantization_config=nybble.NybbleConfig("int8"))
+    image = noise(1, 3, 4, 4)
+    assert torch.equal(model(image).sample, nybble.quantize_model(original, "int8")(image).sample)
+
+
+def test_skip_decodes_layers_of_a_quantized_checkpoint(tmp_path):
+    model = nybble.quantize_model(wan(), "nvfp4")
+    model.save_pretrained(tmp_path)
+    loaded = type(model).from_pretrained(tmp_path, quantization_config=nybble.NybbleConfig(skip="blocks.0"))
+    assert packed_names(loaded) == [name for name in packed_names(model) if name.startswith("blocks.1")]
+    assert_near(denoise(loaded), denoise(model))
+
+
+def test_shards_replace_an_older_single_file(tmp_path):
+    flux().save_pretrained(tmp_path)
+    nybble.quantize_model(flux(), "nvfp4").save_pretrained(tmp_path, max_shard_size="100KB")
+    assert any(isinstance(value, nybble.QuantizedTensor) for value in nybble.load(tmp_path).values())
 
 
 def test_dequantize_gives_a_plain_model(tmp_path):
@@ -211,6 +246,32 @@ def test_lora(build):
     assert torch.equal(denoise(model), before)
 
 
+def test_an_adapter_is_saved_and_its_pipeline_reused(tmp_path):
+    flux().save_pretrained(tmp_path)
+    model = diffusers.FluxTransformer2DModel.from_pretrained(
+        tmp_path, quantization_config=nybble.NybbleConfig()
+    )
+    model.add_adapter(peft.LoraConfig(r=4, target_modules=["to_q"], init_lora_weights=False))
+    expected = denoise(model)
+    model.save_lora_adapter(tmp_path / "adapter")
+    model.unload_lora()
+    model.load_lora_adapter(str(tmp_path / "adapter"), prefix=None, use_safetensors=True)
+    assert torch.equal(
+        denoise(diffusers.FluxImg2ImgPipeline.from_pipe(flux_pipeline(model)).transformer), expected
+    )
+
+
+@pytest.mark.parametrize("targets", [["to_q", "to_k", "to_v"], "all-linear"])
+def test_a_fused_adapter_is_saved_in_the_weights(enabled, targets, tmp_path):
+    model = nybble.quantize_model(flux(), "nvfp4")
+    model.add_adapter(peft.LoraConfig(r=4, target_modules=targets, init_lora_weights=False))
+    expected = denoise(model)
+    model.fuse_lora()
+    model.unload_lora()
+    model.save_pretrained(tmp_path)
+    assert_near(denoise(type(model).from_pretrained(tmp_path)), expected)
+
+
 @pytest.mark.parametrize("way", ["model", "sequential", "blocks", "leaves", "disk"])
 def test_offloading(device, way, tmp_path, monkeypatch):
     if device == "cpu":  # diffusers wants an accelerator, and gives it an index that accelerate trips over.
@@ -230,10 +291,16 @@ def test_offloading(device, way, tmp_path, monkeypatch):
     weights = [model.get_submodule(name).weight for name in packed_names(model)]
     form = nybble.PackedWeight if way == "model" else nybble.nn.StoredWeight
     assert {(type(weight), weight.device.type) for weight in weights} == {(form, "cpu")}
-    if way != "disk":  # diffusers cannot add an adapter to groups that are on the disk.
-        for each in (pipeline, resident):
-            each.load_lora_weights(dict(adapter))
-        assert torch.equal(paint(pipeline, device), paint(resident, device))
+    if way == "disk":  # diffusers can neither save nor adapt groups that are on the disk.
+        with pytest.raises(ValueError, match="before you offload"):
+            model.save_pretrained(tmp_path / "saved")
+        return
+    model.save_pretrained(tmp_path / "saved")
+    saved = type(model).from_pretrained(tmp_path / "saved", quantization_config=nybble.NybbleConfig())
+    assert torch.equal(paint(flux_pipeline(saved).to(device), device), paint(resident, device))
+    for each in (pipeline, resident):
+        each.load_lora_weights(dict(adapter))
+    assert torch.equal(paint(pipeline, device), paint(resident, device))
 
 
 def test_a_device_map_offloads_to_the_disk(enabled, device, tmp_path):

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import inspect
 import json
 import re
 import shutil
@@ -11,7 +12,7 @@ import pytest
 import torch
 
 import nybble
-from support import assert_near, logits, quantized_copy, tiny_experts, tiny_llama, with_lora
+from support import assert_near, logits, quantized_copy, tiny_experts, tiny_llama, token_ids, with_lora
 
 transformers = pytest.importorskip("transformers")
 safetensors = pytest.importorskip("safetensors.torch")
@@ -64,10 +65,60 @@ def test_a_config_does_it_for_one_call(tmp_path):
     assert not nybble.footprint(AutoModel.from_pretrained(tmp_path / "plain")).packed
 
 
-@pytest.mark.parametrize("arguments", [{"format": "nf4"}, {"skip": "o_proj"}, {"scale_rule": "absmax"}])
+@pytest.mark.parametrize("arguments", [{"format": "nf4"}, {"head": "fp8"}, {"scale_rule": "absmax"}])
 def test_a_config_that_asks_for_other_weights_is_refused(folder, arguments):
     with pytest.raises(ValueError, match="is already nvfp4"):
         AutoModel.from_pretrained(folder, quantization_config=nybble.NybbleConfig(**arguments))
+
+
+@pytest.mark.parametrize(
+    ("build", "skip", "dense"),
+    [
+        (tiny_llama, "layers.1.*.k_proj", 3),
+        (tiny_llama, "lm_head", 1),
+        (lambda: tiny_llama(tie_word_embeddings=True), "lm_head", 2),
+        (lambda: tiny_experts("mixtral"), "layers.0.*.down_proj", 2),
+        (lambda: tiny_experts("gpt_oss"), "layers.0.*.experts", 2),
+    ],
+)
+def test_skip_decodes_layers_of_a_quantized_checkpoint(build, skip, dense, tmp_path):
+    model = quantized_copy(build(), "mxfp8", head="mxfp8")
+    model.save_pretrained(tmp_path / "whole")
+    loaded = AutoModel.from_pretrained(tmp_path / "whole", quantization_config=nybble.NybbleConfig(skip=skip))
+    assert len(nybble.footprint(model).packed) - len(nybble.footprint(loaded).packed) == dense
+    assert loaded.num_parameters() == model.num_parameters()
+    assert_near(logits(loaded), logits(model))
+    loaded.save_pretrained(tmp_path / "part")
+    assert_is_packed(nybble.from_pretrained(tmp_path / "part"), loaded)
+    with pytest.raises(ValueError, match="matches nothing"):
+        AutoModel.from_pretrained(tmp_path / "whole", quantization_config=nybble.NybbleConfig(skip="typo"))
+
+
+@pytest.mark.parametrize("table", ["lm_head", "model.embed_tokens"])
+def test_code_that_indexes_a_packed_table_is_told_to_skip_it(table):
+    model = quantized_copy(tiny_llama(tie_word_embeddings=True), head="int8")
+    with pytest.raises(TypeError, match="skip="):
+        model.get_submodule(table).weight[:2]
+
+
+@pytest.mark.parametrize(("format", "dialect"), [("nvfp4", None), ("nf4", None), ("int4", "awq")])
+def test_an_edited_config_can_be_saved_over_the_checkpoints(enabled, format, dialect, tmp_path):
+    model = quantized_copy(tiny_llama(), format)
+    model.save_pretrained(tmp_path, dialect=dialect)
+    AutoModel.from_pretrained(tmp_path, pad_token_id=7).config.save_pretrained(tmp_path)
+    loaded = AutoModel.from_pretrained(tmp_path)
+    assert loaded.config.pad_token_id == 7
+    assert_is_packed(loaded, model)
+
+
+def test_an_old_diffusers_is_left_alone(tmp_path, monkeypatch):
+    (tmp_path / "diffusers-0.36.0.dist-info").mkdir()
+    (tmp_path / "diffusers-0.36.0.dist-info/METADATA").write_text("Name: diffusers\nVersion: 0.36.0\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr("nybble.integrations._hosts._is_enabled", False)
+    monkeypatch.setattr("nybble.integrations._hosts._install", (installed := []).append)
+    nybble.enable()
+    assert installed == ["transformers"]
 
 
 def test_the_checks_of_from_pretrained_apply(enabled, folder):
@@ -130,6 +181,32 @@ def test_an_adapter_brings_its_packed_model(enabled, folder, tmp_path):
     tuned.save_pretrained(tmp_path / "adapter")
     for loader in (peft.AutoPeftModelForCausalLM, AutoModel, transformers.LlamaForCausalLM):
         assert_is_packed(loader.from_pretrained(str(tmp_path / "adapter")), tuned)
+
+
+@pytest.mark.parametrize(
+    ("kind", "task"),
+    [
+        ("SequenceClassification", "SEQ_CLS"),
+        ("TokenClassification", "TOKEN_CLS"),
+        ("TokenClassification", None),
+    ],
+)
+def test_an_adapter_opens_in_the_class_that_it_was_trained_on(folder, kind, task, tmp_path):
+    if "AuxiliaryTrainingWrapper" not in inspect.getsource(transformers.integrations.peft):
+        pytest.skip("this transformers does not load an adapter's `modules_to_save`")
+    base = nybble.from_pretrained(
+        folder, model_class=getattr(transformers, f"LlamaFor{kind}"), pad_token_id=0
+    )
+    tuned = with_lora(base, task_type=task, target_modules=["q_proj"], modules_to_save=["score"])
+    tuned.eval().save_pretrained(tmp_path)
+    loaded = nybble.from_pretrained(tmp_path, pad_token_id=0)
+    assert type(loaded) is type(base)
+    assert_near(loaded(token_ids())[0], tuned(token_ids())[0])
+
+    path = tmp_path / "adapter_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"task_type": None, "auto_mapping": None}))
+    with pytest.raises(ValueError, match="`model_class`"):
+        nybble.from_pretrained(tmp_path)
 
 
 def resident_bytes(field):

@@ -128,6 +128,7 @@ def diffusers_lists():
 def test_the_members_of_diffusers_classes_exist():
     diffusers = pytest.importorskip("diffusers")
     from diffusers.hooks import group_offloading
+    from diffusers.loaders import single_file_model
 
     owners = {
         "MODEL_MEMBERS": diffusers.FluxTransformer2DModel(
@@ -135,6 +136,7 @@ def test_the_members_of_diffusers_classes_exist():
         ),
         "QUANTIZER_MEMBERS": diffusers.quantizers.DiffusersQuantizer,
         "GROUP_OFFLOADING_MEMBERS": group_offloading,
+        "SINGLE_FILE_MEMBERS": single_file_model,
         "FLUX_LORA_MEMBERS": diffusers.FluxPipeline,
     }
     for key, names in diffusers_lists().items():

@@ -178,6 +178,20 @@ def test_packed_embeddings_can_be_adapted(option):
     torch.testing.assert_close(*gradients)
 
 
+@pytest.mark.parametrize("table", ["embed_tokens", "lm_head"])
+@pytest.mark.parametrize("skips", [False, True])
+def test_an_adapter_on_a_table_loads_into_the_packed_one(table, skips, tmp_path):
+    quantized_copy(tiny_llama(), embeddings="int8", head="int8").save_pretrained(tmp_path / "model")
+    config = nybble.NybbleConfig(skip=[table] if skips else [])
+    base = nybble.from_pretrained(tmp_path / "model", quantization_config=config)
+    tuned = with_lora(base, target_modules=["q_proj", table])
+    tuned.save_pretrained(tmp_path / "adapter")
+    beside = nybble.from_pretrained(tmp_path / "model")
+    beside.load_adapter(str(tmp_path / "adapter"))
+    for model in (beside, nybble.from_pretrained(tmp_path / "adapter")):
+        assert_near(logits(model), logits(tuned))
+
+
 def test_formats_by_pattern(tmp_path):
     original = tiny_llama()
     recipe = {

@@ -58,6 +58,8 @@ class StoredWeight(QuantizedTensor):
     ) -> Tensor:
         return PackedWeight.__torch_function__(function, types, args, kwargs)
 
+    __getitem__ = PackedWeight.__getitem__
+
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"dtype": self.dtype}
 

@@ -237,6 +237,13 @@ class PackedWeight:
             "or nybble.merge_lora(model) to merge adapters"
         )
 
+    def __getitem__(self, index: Any) -> NoReturn:
+        """Where code that reads a head or an embedding in pieces, such as TRL's losses, arrives."""
+        raise TypeError(
+            "a packed weight has no values to index; use nybble.dequantize(weight), or load the model with "
+            'that layer dense, as in quantization_config=nybble.NybbleConfig(skip="lm_head")'
+        )
+
     def __copy__(self) -> PackedWeight:
         other = PackedWeight(self._storage.clone(), self._layout)
         finish_writing(other)

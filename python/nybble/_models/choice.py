@@ -4,7 +4,7 @@ import collections
 import functools
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -19,11 +19,32 @@ from .slots import Slot
 _NO_SLOT = "nybble cannot run its module"
 
 
+def _matches_any(patterns: list[str], names: Iterable[str]) -> bool:
+    return any(_native.matches(pattern, name) for name in names for pattern in patterns)
+
+
 def _check_patterns(model: torch.nn.Module, skip: list[str]) -> None:
     names = [name for name, _ in (*model.named_parameters(), *model.named_modules())]
     for pattern in skip:
-        if not any(_native.matches(pattern, name) for name in names):
+        if not _matches_any([pattern], names):
             raise ValueError(f"`skip` has {pattern!r}, which matches nothing in the model")
+
+
+def reached_by_skip(
+    model: torch.nn.Module,
+    slots: dict[str, Slot],
+    tables: dict[str, dict[str, Slot]],
+    facts: Facts | None,
+    skip: list[str],
+) -> set[str]:
+    """The weights that a pattern matches, with those that are fused with them or tied to them."""
+    _check_patterns(model, skip)
+    candidates = [(name, slot.shape, "") for name, slot in slots.items()]
+    usual, skipping = (
+        _native.choose_layers(candidates, facts.config if facts else "{}", each) for each in ([], skip)
+    )
+    fused = {name for name, before, after in zip(slots, usual, skipping, strict=True) if before != after}
+    return fused | {name for name in slots if _matches_any(skip, tables.get(name, [name]))}
 
 
 def _with_usual_groups(
@@ -64,7 +85,7 @@ def _choose_tables(tables: dict[str, dict[str, Slot]], facts: Facts | None, reci
             raise ValueError(f"`{argument}` is {format!r}, but {cause}; leave that argument out")
         if chosen.get(name, format) != format:
             raise ValueError(f"`embeddings` is {chosen[name]!r} and `head` is {format!r}, but they are tied")
-        if not any(_native.matches(pattern, each) for pattern in recipe.skip for each in tables[name]):
+        if not _matches_any(recipe.skip, tables[name]):
             chosen |= dict.fromkeys(tables[name], format)
     return chosen
 

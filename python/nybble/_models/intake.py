@@ -12,7 +12,7 @@ from torch import Tensor
 from .._core.ops import dequantize
 from .._core.stored import StoredWeight, as_table, store
 from .._core.tensors import QuantizedTensor, unpack
-from .choice import choose_groups
+from .choice import choose_groups, reached_by_skip
 from .hosts import Facts
 from .outlines import Outlines
 from .quantize import check_experts, install, quantize_group
@@ -30,23 +30,33 @@ _trim_heap = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: 0)
 
 
 class Intake:
-    """Of one model on the meta device. Without a `recipe`, it takes only weights that are quantized already.
+    """Of one model on the meta device.
 
+    `plan` is the recipe by which to quantize it. For a quantized checkpoint, it is the patterns to decode.
     Until `finish`, the new layers show the loader outlines in place of their weights.
     """
 
-    def __init__(self, model: torch.nn.Module, facts: Facts | None, recipe: Recipe | None) -> None:
+    def __init__(self, model: torch.nn.Module, facts: Facts | None, plan: Recipe | list[str]) -> None:
         self.model = model
         self.expected = {k: v for k, v in model.state_dict().items() if isinstance(v, Tensor)}
         layers, self.tables = find_slots(model, facts), find_tables(model, facts)
         self.slots = layers | {name: table[name] for name, table in self.tables.items()}
-        self.groups = choose_groups(model, layers, self.tables, facts, recipe) if recipe else []
+        self.groups: list[Group] = []
+        self._skipped: set[str] = set()
+        if isinstance(plan, Recipe):
+            self.groups = choose_groups(model, layers, self.tables, facts, plan)
+        elif plan:
+            self._skipped = reached_by_skip(model, self.slots, self.tables, facts, plan)
         self.group_of = {name: group for group in self.groups for name in group.names}
         self.device_map: dict[str, Any] = {}
         self.offload_folder: str | os.PathLike[str] | None = None
         self.installed: dict[str, list[Any]] = {}  # By name, the modules that hold the weight.
         self._waiting: dict[str, Tensor] = {}  # For the rest of their fused group.
         self._outlines = Outlines()
+
+    def keeps_packed(self, name: str) -> bool:
+        """Of a weight that arrives quantized. Any other is `decoded`."""
+        return name in self.slots and name not in self._skipped
 
     def place_of(self, name: str) -> Any:
         """A device, "disk", or None if there is no device map."""
@@ -88,7 +98,9 @@ class Intake:
         _trim_heap(0)
 
     def decoded(self, name: str, weight: QuantizedTensor) -> Tensor:
-        """As the parameter `name` holds it, for a module that cannot run it packed."""
+        """As the parameter `name` holds it."""
+        if name in self._skipped:
+            return self.slots[name].orient(dequantize(weight, self.slots[name].dtype)).contiguous()
         kind, expected = type(self.model.get_submodule(name.rpartition(".")[0])).__name__, self.expected[name]
         is_stack = len(weight.shape) == 3
         if is_stack and weight.shape[1] == weight.shape[2]:  # Nothing says whether it is held transposed.

@@ -2,7 +2,7 @@
 
 import json
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,23 @@ from diffusers.models.model_loading_utils import load_state_dict
 
 from ..._core.checkpoints import load_mapped
 from ..transformers._files import holds_codes, read_state_dict, unmapped_tensors, weight_file_names
+
+# The ends of names that only a quantized layer has, in one dialect or another.
+_MARKS = (
+    ".SCB",
+    ".comfy_quant",
+    ".qweight",
+    ".scale_weight",
+    ".weight.absmax",
+    ".weight.settings",
+    ".weight_scale",
+    ".weight_scale_inv",
+)
+
+
+def first_mark(names: Iterable[str]) -> str | None:
+    """diffusers would drop such a tensor, and take the layer's codes for its values."""
+    return min((name for name in names if name.endswith(_MARKS)), default=None)
 
 
 def has_codes(files: list[str]) -> bool:

@@ -1,31 +1,32 @@
 """The functions of diffusers that nybble wraps, since no hook reaches them."""
 
+import contextvars
 import functools
 import inspect
-import json
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from diffusers import DiffusionPipeline, ModelMixin
 from diffusers.hooks import group_offloading
-from diffusers.loaders import FluxLoraLoaderMixin
+from diffusers.loaders import FluxLoraLoaderMixin, single_file_model
 from diffusers.quantizers import auto
 
-from ... import _native
 from ..._models import hosts
 from ..._models.footprint import packed_weights
 from ..._models.offload import offload
 from ..._models.outlines import showing_outlines
 from ..._models.recipe import Recipe
-from ...nn import _pop_weight
 from .._hosts import is_enabled
 from .._wrapping import get_memory_footprint, wrap
 from ..transformers._config import METHOD, AsStoredConfig, NybbleConfig, config_of, is_readable
-from ..transformers._saving import without_wrappers
+from ._files import first_mark
 from ._internals import FLUX_LORA_MEMBERS
-from ._quantizer import Quantizer, describe, forget_quantization_config
+from ._quantizer import Quantizer, describe
+from ._saving import save_pretrained
+
+# During `from_single_file`: whether another library was asked to read the file.
+_has_other_quantizer = contextvars.ContextVar("has_other_quantizer", default=True)
 
 
 class _Diffusers:
@@ -51,9 +52,11 @@ def _load_pretrained_model(original: Callable[..., Any], *args: Any, **kwargs: A
     settings = call.arguments
     quantizer = settings.get("hf_quantizer")
     if not isinstance(quantizer, Quantizer):
-        if any(name.endswith(".weight.settings") for name in settings["loaded_keys"]):
+        mark = None if quantizer else first_mark(settings["loaded_keys"])
+        if mark and mark not in settings["model"].state_dict():
             raise ValueError(
-                "this model was saved with packed layers; pass quantization_config=NybbleConfig()"
+                f"this model is quantized, as {mark} shows, but its config.json does not say so; "
+                "pass quantization_config=NybbleConfig()"
             )
         return original(*args, **kwargs)
 
@@ -67,32 +70,23 @@ def _load_pretrained_model(original: Callable[..., Any], *args: Any, **kwargs: A
     return quantizer.run(load, settings["resolved_model_file"], settings)
 
 
-def _save_pretrained(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
-    dialect = kwargs.pop("dialect", None)
-    names = [f"{path}.weight" for path in packed_weights(model, remove_duplicate=False)]
-    if not isinstance(getattr(model, "hf_quantizer", None), Quantizer):
-        if not names:
-            return original(model, *args, **kwargs)
-        model.hf_quantizer = Quantizer(AsStoredConfig())  # Only a part of it was quantized.
-    settings = inspect.signature(original).bind(model, *args, **kwargs).arguments
-    if settings.get("safe_serialization") is False or settings.get("use_flashpack"):
-        raise ValueError("save_pretrained: a quantized model is saved only as safetensors")
-    state = model.state_dict()
-    state |= {name: _pop_weight(name, state) for name in names}
-    state = without_wrappers(model, state)
-    dense = {name: value for name, value in state.items() if isinstance(value, torch.Tensor)}
-    quantized = {name: value for name, value in state.items() if name not in dense}
-    tensors, config, notes = _native.store(quantized, dense, model.to_json_string(), dialect or "")
-    for note in notes:
-        warnings.warn(note, stacklevel=3)
-    model.hf_quantizer.to_save = dense | tensors
-    model.register_to_config(quantization_config=json.loads(config))
-    try:
-        with showing_outlines(model):
-            return original(model, *args, **kwargs)
-    finally:
-        model.hf_quantizer.to_save = {}
-        forget_quantization_config(model)
+def _from_single_file(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    context = contextvars.copy_context()
+    context.run(
+        _has_other_quantizer.set, not isinstance(kwargs.get("quantization_config"), NybbleConfig | None)
+    )
+    return context.run(original, *args, **kwargs)
+
+
+def _check_single_file(
+    original: Callable[..., bool], expected: dict[str, Any], found: dict[str, Any]
+) -> bool:
+    if not _has_other_quantizer.get() and (mark := first_mark(found.keys() - expected.keys())):
+        raise ValueError(
+            f"from_single_file: the file is already quantized, as {mark} shows; decode it first with "
+            "`nybble convert --to bfloat16`"
+        )
+    return original(expected, found)
 
 
 def _num_parameters(
@@ -109,8 +103,10 @@ def _offload_sequentially(original: Callable[..., None], pipeline: Any, *args: A
     original(pipeline, *args, **kwargs)
 
 
-def _offload_groups(original: Callable[..., None], module: torch.nn.Module, config: Any) -> None:
+def _offload_groups(original: Callable[..., None], module: Any, config: Any) -> None:
     offload(module, config.offload_to_disk_path)
+    if config.offload_to_disk_path and packed_weights(module):
+        module._has_groups_on_disk = True
     original(module, config)
 
 
@@ -132,7 +128,9 @@ def install() -> None:
     hosts.register(_Diffusers())
     wrap(auto.DiffusersAutoQuantizer, "merge_quantization_configs", _merge_configs)
     wrap(ModelMixin, "_load_pretrained_model", _load_pretrained_model)
-    wrap(ModelMixin, "save_pretrained", _save_pretrained)
+    wrap(ModelMixin, "save_pretrained", save_pretrained)
+    wrap(single_file_model.FromOriginalModelMixin, "from_single_file", _from_single_file)
+    wrap(single_file_model, "_should_convert_state_dict_to_diffusers", _check_single_file)
     wrap(ModelMixin, "num_parameters", _num_parameters)
     wrap(ModelMixin, "get_memory_footprint", get_memory_footprint)
     wrap(DiffusionPipeline, "enable_sequential_cpu_offload", _offload_sequentially)

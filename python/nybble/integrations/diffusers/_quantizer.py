@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from diffusers import ModelMixin
@@ -70,23 +70,13 @@ class Quantizer(DiffusersQuantizer):  # type: ignore[misc]
         self._stored_names = {name for name, value in tensors.items() if isinstance(value, QuantizedTensor)}
         return list(checkpoints.without_input_scales(tensors, checkpoint_files[0]))
 
-    def maybe_update_state_dict(self, state_dict: dict[str, Any]) -> dict[str, Any]:
-        """`from_single_file` would drop a quantized file's scales, and take its codes for values."""
-        for name in () if hasattr(self, "_intake") else state_dict:
-            if name.endswith((".weight_scale", ".scale_weight", ".comfy_quant")):
-                raise ValueError(
-                    f"from_single_file: the file is already quantized, as {name} shows; decode it first with "
-                    "`nybble convert --to bfloat16`"
-                )
-        return state_dict
-
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
         forget_quantization_config(model)
-        recipe = None if self._stored_names else self.quantization_config.recipe()
-        self._intake = Intake(model, describe(model), recipe)
+        config = self.quantization_config
+        self._intake = Intake(model, describe(model), config.skip if self._stored_names else config.recipe())
 
     def _packed_names(self) -> set[str]:
-        return self._intake.group_of.keys() | (self._stored_names & self._intake.slots.keys())
+        return self._intake.group_of.keys() | set(filter(self._intake.keeps_packed, self._stored_names))
 
     def get_special_dtypes_update(self, model: Any, torch_dtype: torch.dtype) -> dict[str, torch.dtype]:
         """For a device map. No type is as large as a format of 4 bits with its scales, so take the next."""
@@ -102,6 +92,7 @@ class Quantizer(DiffusersQuantizer):  # type: ignore[misc]
 
         def read() -> Any:
             tensors, release = read_quantized(files) if self._stored_names else (read_dense(files), None)
+            cast(Any, intake.model)._fix_state_dict_keys_on_load(tensors)
             dense = {
                 name: intake.decoded(name, value) if isinstance(value, QuantizedTensor) else value[...]
                 for name, value in tensors.items()
@@ -136,6 +127,8 @@ class Quantizer(DiffusersQuantizer):  # type: ignore[misc]
         self._intake.complete(missing=())
         self._intake.finish()
         del self._intake
+        # The mark would forbid `to(dtype)`, which `from_pipe` and `save_lora_adapter` call.
+        model.is_quantized = False
         logging.getLogger("nybble").info("%s", footprint(model))
         return model
 

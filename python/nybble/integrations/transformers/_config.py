@@ -1,5 +1,6 @@
 """What a loader's `quantization_config` asks of nybble."""
 
+import copy
 import enum
 import json
 from collections.abc import Iterable, Mapping
@@ -28,8 +29,8 @@ METHOD = _Method.NYBBLE
 class NybbleConfig(QuantizationConfigMixin):  # type: ignore[misc]
     """As `quantization_config`, makes `from_pretrained` return a model with packed weights.
 
-    A checkpoint that is quantized stays in its format. Any other is quantized as it is read, by default to
-    nvfp4. The arguments are those of `quantize_model`.
+    A checkpoint that is quantized stays in its format, but for the layers in `skip`, which are decoded. Any
+    other is quantized as it is read, by default to nvfp4. The arguments are those of `quantize_model`.
     """
 
     __module__ = "nybble"
@@ -69,17 +70,23 @@ class AsStoredConfig(NybbleConfig):
 
     __module__ = "nybble.integrations.transformers"
 
+    declared: dict[str, Any] | None = None  # The checkpoint's own config.
+
+    def to_dict(self) -> dict[str, Any]:
+        """So a model's config that is saved over its checkpoint's still describes the weights beside it."""
+        return super().to_dict() if self.declared is None else copy.deepcopy(self.declared)
+
 
 def as_stored_config(given: Any, format: str, source: str) -> AsStoredConfig:
     """For a checkpoint in `format`. `given` is the caller's config, which must ask for nothing else."""
     is_ours = isinstance(given, NybbleConfig) and given.format in (None, format)
-    asks_more = is_ours and any((given.skip, given.formats, given.embeddings, given.head, given.options))
+    asks_more = is_ours and any((given.formats, given.embeddings, given.head, given.options))
     if given is not None and (asks_more or not is_ours):
         raise ValueError(
             f"from_pretrained: {source} is already {format}, and stays as it is; "
-            "give `quantization_config` as NybbleConfig(), without arguments"
+            "give `quantization_config` as NybbleConfig(), with no argument but `skip`"
         )
-    return AsStoredConfig(format)
+    return AsStoredConfig(format, skip=given.skip if is_ours else ())
 
 
 def config_of(recipe: Recipe) -> NybbleConfig:

@@ -23,10 +23,10 @@ _STATE_ENTRIES = (".weight.settings", ".weight.codes", ".weight.scales")  # Ever
 QWEIGHT_CONFIGS = ("quantize_config.json", "quant_config.json", "quantization_config.json")
 
 
-def weight_file_names(variant: str | None) -> tuple[str, str]:
+def weight_file_names(variant: str | None, stem: str = "model") -> tuple[str, str]:
     """Of a model in one file, and of the index of one in shards."""
     infix = f".{variant}" if variant else ""
-    return f"model{infix}.safetensors", f"model.safetensors.index{infix}.json"
+    return f"{stem}{infix}.safetensors", f"{stem}.safetensors.index{infix}.json"
 
 
 def read_json(path: Path) -> dict[str, Any]:

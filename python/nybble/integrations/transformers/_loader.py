@@ -33,14 +33,14 @@ class Opened:
 class Loader(core_model_loading.ConversionOps):  # type: ignore[misc]
     """The last conversion of every tensor of one model.
 
-    `source` is a quantized checkpoint, or the recipe by which to quantize one.
+    `source` is a quantized checkpoint, or the recipe by which to quantize one. `skip` is for the former.
     """
 
-    def __init__(self, model: Any, source: Opened | Recipe) -> None:
+    def __init__(self, model: Any, source: Opened | Recipe, skip: list[str]) -> None:
         self.opened = source if isinstance(source, Opened) else Opened({})
         self.recipe = source if isinstance(source, Recipe) else None
         self.model = model
-        self.intake = Intake(model, describe(model), self.recipe)
+        self.intake = Intake(model, describe(model), self.recipe or skip)
         self.expected, self.slots = self.intake.expected, self.intake.slots
         self.conversions: list[Any] = []
         self.stackers: list[Any] = []
@@ -68,7 +68,7 @@ class Loader(core_model_loading.ConversionOps):  # type: ignore[misc]
                     key, renamings, converters, self.model.base_model_prefix, self.expected
                 )
                 sizes[name] = value.weight.nbytes / max(math.prod(value.shape), 1)
-        return {name: size for name, size in sizes.items() if name in self.slots}
+        return {name: size for name, size in sizes.items() if self.intake.keeps_packed(name)}
 
     def run(self, load: Callable[..., Any], model: Any, state: Any, files: Any, settings: Any) -> Any:
         """Calls `load`, which is transformers' `_load_pretrained_model`, and checks what it did."""
@@ -164,7 +164,7 @@ class Loader(core_model_loading.ConversionOps):  # type: ignore[misc]
         return {}
 
     def _take_quantized(self, name: str, value: StandIn) -> dict[str, Tensor]:
-        if name not in self.slots:
+        if not self.intake.keeps_packed(name):
             return self._take_dense(name, self.intake.decoded(name, value.weight))
         *experts, rows, cols = self.slots[name].shape
         if experts and rows != cols and list(value.shape) == [*experts, cols, rows]:

@@ -20,7 +20,7 @@ from ..._core.tensors import QuantizedTensor
 from .._hosts import register_hosts
 from ._config import as_stored_config
 from ._conversions import StandIn
-from ._files import Source, declared_quantization, read_state_dict, usual_layout, weight_files
+from ._files import Source, declared_quantization, read_json, read_state_dict, usual_layout, weight_files
 from ._internals import get_model_conversion_mapping
 from ._loader import Opened
 from ._quantizer import opened
@@ -35,6 +35,13 @@ _REFUSED = {
     "state_dict": "load the model without it, then call `load_state_dict`",
     "tp_plan": _UNSHARDED,
     "tp_size": _UNSHARDED,
+}
+
+# By peft's `task_type`, the classes whose head an adapter brings along.
+_CLASS_FOR_TASK = {
+    "QUESTION_ANS": "AutoModelForQuestionAnswering",
+    "SEQ_CLS": "AutoModelForSequenceClassification",
+    "TOKEN_CLS": "AutoModelForTokenClassification",
 }
 
 
@@ -158,6 +165,7 @@ def _load(
             checkpoint = Opened(state) if state else _read_tensors(source, usual, config, mmap)
         if format := main_format(checkpoint.tensors):
             _prepare_packed(source.name, checkpoint.tensors, format, config, kwargs)
+            kwargs["quantization_config"].declared = declared_quantization(folder) or {}
         checkpoint.tensors = {
             name: StandIn(value) if isinstance(value, QuantizedTensor) else value
             for name, value in without_input_scales(checkpoint.tensors, source.name).items()
@@ -171,6 +179,13 @@ def _load(
             opened.reset(token)
     model.name_or_path = model.config.name_or_path = source.name  # peft records it beside an adapter.
     return model, info
+
+
+def _class_of_adapter(folder: Path) -> Any:
+    """That of the model that it was trained on. None if its config does not say."""
+    config = read_json(folder / "adapter_config.json")
+    recorded = (config.get("auto_mapping") or {}).get("base_model_class", "")
+    return getattr(transformers, _CLASS_FOR_TASK.get(config.get("task_type", ""), recorded), None)
 
 
 def _load_adapter(model: Any, folder: Path, options: dict[str, Any]) -> Any:
@@ -194,9 +209,9 @@ def open_model(
     source = Source(name, kwargs.pop("subfolder", None) or "", hub)
     wants_info = kwargs.pop("output_loading_info", False)
     folder = source.fetch("*.json", "*.py", "adapter_model.*")
-    lone_adapter = None
+    lone_adapter, guesses_class = None, model_class is None
     if base := source.base_of_adapter(folder):
-        lone_adapter = folder
+        lone_adapter, model_class = folder, model_class or _class_of_adapter(folder)
         options = {name: kwargs.pop(name) for name in kwargs.keys() & {"adapter_name", "adapter_kwargs"}}
         options |= {name: kwargs[name] for name in kwargs.keys() & {"key_mapping", "ignore_mismatched_sizes"}}
         source, folder = base, base.fetch("*.json", "*.py")
@@ -207,6 +222,12 @@ def open_model(
     )
     if lone_adapter:
         info = _load_adapter(model, lone_adapter, options)
+        dropped = [key for key in info["unexpected_keys"] if ".base_layer." not in key]
+        if guesses_class and dropped:  # transformers would only log them.
+            raise ValueError(
+                f"from_pretrained: {type(model).__name__} has no place for {min(dropped)} of "
+                f"{name}; give the `model_class` that it was trained on, or use peft's AutoPeftModel"
+            )
     return (model, info) if wants_info else model
 
 
@@ -217,7 +238,7 @@ def from_pretrained(
 
     Args:
         name_or_folder: A model or an adapter, on the Hugging Face Hub or in a folder.
-        model_class: Such as `AutoModelForSequenceClassification`. By default the class that the config names.
+        model_class: Such as `AutoModelForSequenceClassification`. By default the class that the configs name.
         kwargs: As for transformers' `from_pretrained`: `device_map`, `dtype`, `revision` and so on. For a
             checkpoint that is not quantized, `quantization_config=NybbleConfig(...)` quantizes it.
     """

@@ -23,7 +23,7 @@ from .._wrapping import get_memory_footprint, wrap
 from . import _generation, _host, _routing, _saving, _ties
 from ._blocks import join_blocks
 from ._config import METHOD, AsStoredConfig, NybbleConfig, config_of
-from ._files import detach_from_files, unmapped_tensors
+from ._files import detach_from_files, unmapped_tensors, weight_file_names
 from ._quantizer import Quantizer, dialect_to_save, mark_quantized, opened, state_to_save
 
 
@@ -43,6 +43,15 @@ def _on_running_devices(device_map: dict[str, Any]) -> dict[str, Any]:
     return {name: place if place in gpus else (*gpus, "cpu")[0] for name, place in device_map.items()}
 
 
+def _load_adapter(load: Callable[..., Any], model: Any, state: Any, files: Any, settings: Any) -> Any:
+    """peft saves an embedding or a head beside its adapter. A packed one was frozen, so the model has it."""
+    if state := state or unmapped_tensors(files):
+        state = {name: value for name, value in state.items() if ".base_layer.weight." not in name}
+    if settings.device_map:
+        settings = dataclasses.replace(settings, device_map=_on_running_devices(settings.device_map))
+    return load(model, state, files, settings)
+
+
 def _load_pretrained_model(
     original: Callable[..., Any],
     model: Any,
@@ -51,11 +60,10 @@ def _load_pretrained_model(
     load_config: Any,
     **rest: Any,
 ) -> Any:
-    is_adapter = isinstance(getattr(model, "hf_quantizer", None), Quantizer)  # The model is already there.
-    if is_adapter and load_config.device_map:
-        load_config = dataclasses.replace(load_config, device_map=_on_running_devices(load_config.device_map))
     quantizer = load_config.hf_quantizer
     load = functools.partial(original, **rest)
+    if isinstance(getattr(model, "hf_quantizer", None), Quantizer):  # The model is already there.
+        load = functools.partial(_load_adapter, load)
     if isinstance(quantizer, Quantizer) and hasattr(quantizer, "_loader"):
         load = functools.partial(quantizer._loader.run, load)
         if isinstance(quantizer.quantization_config, AsStoredConfig):
@@ -101,7 +109,7 @@ def _save_pretrained(original: Callable[..., Any], model: Any, *args: Any, **kwa
     context = contextvars.copy_context()
     context.run(state_to_save.set, call.arguments.get("state_dict"))
     context.run(dialect_to_save.set, dialect)
-    with _saving.removing_stale_layout(folder, call.arguments.get("variant")):
+    with _saving.removing_stale_layout(folder, weight_file_names(call.arguments.get("variant"))):
         result = context.run(original, *call.args, **call.kwargs)
     if call.arguments.get("is_main_process", True) and not getattr(model, "_hf_peft_config_loaded", False):
         _saving.update_side_configs(folder, model.config.quantization_config)

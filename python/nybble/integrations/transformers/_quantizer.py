@@ -68,7 +68,7 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
             raise ValueError("this `quantization_config` is of a quantized checkpoint; pass a NybbleConfig")
         if not isinstance(source, Opened):
             _refuse_quantized_files(kwargs.get("checkpoint_files"))
-        self._loader = Loader(model, source)
+        self._loader = Loader(model, source, config.skip)
 
     def update_weight_conversions(self, weight_conversions: list[Any], *_: Any, **__: Any) -> list[Any]:
         if hasattr(self, "_loader") and isinstance(self.quantization_config, AsStoredConfig):

@@ -16,7 +16,7 @@ from ..._models.footprint import packed_weights
 from ...nn import _pop_weight
 from . import _ties
 from ._conversions import as_stored
-from ._files import QWEIGHT_CONFIGS, is_qweight_config, weight_file_names
+from ._files import QWEIGHT_CONFIGS, is_qweight_config
 from ._internals import load_offloaded_parameter, remove_tied_weights_from_state_dict
 
 
@@ -27,7 +27,8 @@ def without_wrappers(model: Any, state: dict[str, Any]) -> dict[str, Any]:
     for path, module in adapted.items():
         if any(not name.startswith("base_layer.") for name, _ in module.named_parameters()):
             raise ValueError(
-                f"save_pretrained: {path} has an adapter; save peft's own model, or call merge_lora first"
+                f"save_pretrained: {path} has an adapter; save peft's own model, or call merge_lora first. "
+                "In diffusers, call unload_lora, after fuse_lora if the adapter is to stay"
             )
 
     def plain(name: str) -> str:
@@ -35,6 +36,13 @@ def without_wrappers(model: Any, state: dict[str, Any]) -> dict[str, Any]:
         return (f"{path}.{rest}" if step and path in adapted else name).replace(COMPILED_STEP, "")
 
     return {plain(name): value for name, value in state.items()}
+
+
+def with_offloaded(model: Any, state: dict[str, Any]) -> dict[str, Any]:
+    """Fetches the tensors that accelerate keeps elsewhere."""
+    if not any(hasattr(module, "_hf_hook") for module in model.modules()):
+        return state
+    return state | {name: load_offloaded_parameter(model, name) for name, x in state.items() if x.is_meta}
 
 
 def check_destination(model: Any, folder: str | os.PathLike[str]) -> None:
@@ -58,9 +66,7 @@ def stored_tensors(model: Any, given: dict[str, Any] | None, dialect: str | None
     # transformers takes these two steps later, when the names that they go by are gone.
     for name in model._keys_to_ignore_on_save or ():
         state.pop(name, None)
-    state = remove_tied_weights_from_state_dict(state, model)
-    if "disk" in (places := getattr(model, "hf_device_map", {}).values()) or "cpu" in places:
-        state |= {name: load_offloaded_parameter(model, name) for name, x in state.items() if x.is_meta}
+    state = with_offloaded(model, remove_tied_weights_from_state_dict(state, model))
     state |= _ties.without_copies(model, packed)
     state = as_stored(model, without_wrappers(model, state))
     dense = {name: value for name, value in state.items() if isinstance(value, Tensor)}
@@ -90,12 +96,12 @@ def _versions(paths: list[Path]) -> dict[Path, tuple[int, int]]:
 
 
 @contextlib.contextmanager
-def removing_stale_layout(folder: str | os.PathLike[str], variant: str | None) -> Iterator[None]:
-    """transformers leaves an older single file beside new shards, and would load it in their place.
+def removing_stale_layout(folder: str | os.PathLike[str], names: tuple[str, str]) -> Iterator[None]:
+    """A library leaves an older single file beside new shards, and a loader may take it in their place.
 
-    Likewise it leaves an older index, without its shards, beside a new single file.
+    Likewise it may leave an older index beside a new single file. `names` are the file's and the index's.
     """
-    paths = [Path(folder, name) for name in weight_file_names(variant)]
+    paths = [Path(folder, name) for name in names]
     before = _versions(paths)
     yield
     after = _versions(paths)
