@@ -44,7 +44,7 @@ struct Finishing {
   Rows residual;
   Rows y;
 
-  /// Before the residual. `row` is a token's sums.
+  /// An output before the residual is added. `row` is its token's sums.
   [[nodiscard]] constexpr float gated(const float* row, int64_t col) const {
     if (pairing == Pairing::kHalves) return gate.apply(row[col], row[outputs + col]);
     if (pairing == Pairing::kNeighbours) return gate.apply(row[2 * col], row[2 * col + 1]);

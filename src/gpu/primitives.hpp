@@ -55,7 +55,7 @@ NYBBLE_DEVICE uint32_t wave_max(uint32_t value, int lanes = kWaveSize) {
   return value;
 }
 
-/// Every lane of the wave must call it, as the next.
+/// Every lane of the wave must call it.
 template <class T>
 NYBBLE_DEVICE T wave_sum(T value) {
   NYBBLE_UNROLL
@@ -63,7 +63,7 @@ NYBBLE_DEVICE T wave_sum(T value) {
   return value;
 }
 
-/// Up to and including this lane.
+/// The same, up to and including this lane.
 template <class T>
 NYBBLE_DEVICE T wave_running_sum(T value) {
   NYBBLE_UNROLL

@@ -78,7 +78,9 @@ Tensor expert_block(const Tensor& x, const Layer& up, const Layer& down, const T
     const RowTensor rows = op.rows(x);
     const Tensor indexes = op.dense(chosen);
     const Tensor factors = op.dense(weights);
-    const int64_t visit_bytes = (greater(x.shape()[1], shape[1]) + shape[2]) * size_of(x.dtype());
+    // At most: a copy of its token, float32 sums that wait for the gate, and the results of both layers.
+    const int64_t visit_bytes =
+        (x.shape()[1] + shape[2] + shape[1]) * size_of(x.dtype()) + up.weight.shape()[1] * 4;
     const int64_t each = ceil_div(tokens, ceil_div(tokens * top_k * visit_bytes, kMostScratchBytes));
     for (int64_t token = 0; token < tokens; token += each) {
       const Routing routing{.chosen = rows_from({indexes.data(), indexes.dtype(), top_k}, token).data,

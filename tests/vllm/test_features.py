@@ -46,6 +46,18 @@ def test_lora(quantized, tmp_path, family, targets, options):
     engine.assert_matches(engine.run(folder, use, enable_lora=True, **options), model)
 
 
+def fused_gates(model):
+    return {layer.mlp.gate_up_proj.quant_method.gate for layer in model.model.layers}
+
+
+def gates_of_first_rank(llm):
+    return llm.apply_model(fused_gates)[0]
+
+
+def test_the_gate_runs_inside_its_multiply(quantized):
+    assert engine.run(quantized("qwen3", "nvfp4"), gates_of_first_rank) == {"silu"}
+
+
 def reload_from(folder, llm):
     before = engine.answer_and_layers(llm)
     llm.collective_rpc("reload_weights", kwargs={"weights_path": str(folder)})

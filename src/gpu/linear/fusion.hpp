@@ -63,10 +63,12 @@ enum class Visiting : uint8_t {
 };
 
 struct Fusion {
-  Joint joint;  ///< Its first piece is the Problem, which may still change.
+  Joint joint;  ///< But for its first piece, which `joint_of` takes from the Problem at the launch.
   Norm norm;
   Visiting visiting = Visiting::kNo;
   Routing routing;
+
+  [[nodiscard]] int visits_per_output() const { return visiting == Visiting::kMixes ? routing.top_k : 1; }
 
   /// Whether it must have `x` at hand before it multiplies.
   [[nodiscard]] bool stages_input() const { return norm.exists() || visiting != Visiting::kNo; }

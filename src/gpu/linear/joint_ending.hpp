@@ -95,7 +95,7 @@ class GateEnding {
 
   static NYBBLE_DEVICE int own_token() { return lane_index() / 4 % 2; }
 
-  /// Every lane of the wave must call it, as the next.
+  /// Every lane of the wave must call each of these two.
   NYBBLE_DEVICE SpoiledUnits store(int token, const FourSums& four) const {
     return store_pairs<1>(token, four.sum);
   }

@@ -12,6 +12,7 @@ namespace {
 
 /// Kernels count tokens in 32 bits.
 constexpr int64_t kMaxTokens = int64_t{1} << 30;
+/// Every block stages a row for each visit, and beyond this that costs more than sorting.
 constexpr int64_t kMaxUnsortedVisits = 64;
 
 std::uintptr_t address_of(const Rows& rows) { return reinterpret_cast<std::uintptr_t>(rows.data); }
@@ -67,7 +68,7 @@ class Multiply {
  public:
   Multiply(const Linear& linear, const Stream& stream) : p_(problem_of(linear)), stream_(stream) {
     fusion_.joint.rows = static_cast<int>(p_.w.quantized.rows);
-    settle();
+    attach_fusion();
   }
 
   /// Needs `can_join`.
@@ -82,7 +83,7 @@ class Multiply {
       p_.w.hints.exceeds_bfloat16 |= layer.w.hints.exceeds_bfloat16;
       p_.w.hints.exceeds_float16 |= layer.w.hints.exceeds_float16;
     }
-    settle();
+    attach_fusion();
   }
 
   Multiply(const Multiply&) = delete;
@@ -155,7 +156,7 @@ class Multiply {
     return joint;
   }
 
-  void settle() {
+  void attach_fusion() {
     p_.fusion = &fusion_;
     const Joint& joint = fusion_.joint;
     const auto is_even = [](const Piece& piece) { return piece.w.quantized.rows % 2 == 0; };

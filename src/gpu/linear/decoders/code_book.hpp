@@ -14,7 +14,7 @@ using NarrowBook = std::array<uint16_t, 16>;
 
 template <class T>
 struct Decoder<Decoding::kCodeBook, T> : VariableBlocksBase<Nf4, NarrowBook> {
-  static constexpr bool kLooksUp = true;
+  static constexpr bool kHasEntries = true;
   static constexpr int kEntryBytes = 128;
   static constexpr int kPairTableBytes = 256 * kEntryBytes;
   static constexpr int kBookBytes = 256 * sizeof(float);  // Each weight's, for nested scales.
@@ -119,18 +119,18 @@ struct Decoder<Decoding::kCodeBook, T> : VariableBlocksBase<Nf4, NarrowBook> {
   }
 
   /// Four pairs, not yet scaled.
-  [[nodiscard]] NYBBLE_DEVICE Chunk entries(uint32_t word) const {
+  [[nodiscard]] NYBBLE_DEVICE Chunk entries(const Chunk* codes, int word, Staged /*staged*/ = {}) const {
     Chunk result;
     NYBBLE_UNROLL
     for (int pair = 0; pair < 4; ++pair) {
-      result.word[pair] =
-          at<uint32_t>(tables, dot_bytes(word, uint32_t{kEntryBytes} << (pair * 8), thread_index() % 32 * 4));
+      result.word[pair] = at<uint32_t>(
+          tables, dot_bytes(codes->word[word], uint32_t{kEntryBytes} << (pair * 8), thread_index() % 32 * 4));
     }
     return result;
   }
 
   [[nodiscard]] NYBBLE_DEVICE Chunk operand(const Chunk* codes, int word, Scale scale) const {
-    Chunk pairs = entries(codes->word[word]);
+    Chunk pairs = entries(codes, word);
     NYBBLE_UNROLL
     for (int pair = 0; pair < 4; ++pair) {
       const auto half = static_cast<Half>(pair % 2);

@@ -24,6 +24,8 @@ struct IntegerDecoder : VariableBlocksBase<F, IntegerConstants> {
   using Base = VariableBlocksBase<F, IntegerConstants>;
   using Base::p;
 
+  static constexpr bool kHasEntries = F::kBits == 4 && kMayHaveZeroPoints;
+
   /// Where the rows' first scales and zero points lie in their strip of a scale tile.
   struct RowState {
     int scales_at, zero_points_at;
@@ -97,6 +99,27 @@ struct IntegerDecoder : VariableBlocksBase<F, IntegerConstants> {
     return pairs;
   }
 
+  /// Four pairs, less their zero points and lifted out of the subnormals, but not yet scaled.
+  [[nodiscard]] NYBBLE_DEVICE Chunk entries(const Chunk* codes, int word, Staged staged) const {
+    const uint32_t offsets =
+        scale_pairs<T>(widen_bytes<0>(staged.zero_points, kSigns >> 24), power_pair<T>(kFullLift));
+    Chunk pairs = placed(codes, word);
+    NYBBLE_UNROLL
+    for (int pair = 0; pair < 4; ++pair) {
+      pairs.word[pair] = multiply_add_pairs<T>(pairs.word[pair], power_pair<T>(kFullLift - pair % 2 * 4),
+                                               broadcast(offsets, static_cast<Half>(pair % 2)));
+    }
+    return pairs;
+  }
+
+  /// What the sums of both rows' `entries` are multiplied by.
+  NYBBLE_DEVICE void values(Staged staged, RowState /*rows*/, int /*k_tile*/, int /*step*/,
+                            float (&value)[2]) const {
+    const float unlift = kIsBf16<T> ? 0x1p-127F : 1;
+    value[0] = value_of(staged, Half::kLow) * this->rescaling.normalize * unlift;
+    value[1] = value_of(staged, Half::kHigh) * this->rescaling.normalize * unlift;
+  }
+
  private:
   static constexpr uint32_t kSigns = 0x80008000;
   static constexpr uint32_t kMiddle = 1U << (F::kBits - 1);  ///< The zero point of a symmetric weight.
@@ -104,9 +127,11 @@ struct IntegerDecoder : VariableBlocksBase<F, IntegerConstants> {
   /// A power of two times the scale is exact, so that one fused step can subtract and scale.
   static constexpr bool kTakesOneStep = F::kBits == 4 && !kMayHaveZeroPoints && kLift == 0;
 
-  /// As float16.
+  static constexpr int kFullLift = NarrowType{kIsBf16<T>}.bias;
+
+  template <class Type = Float16>
   static constexpr uint32_t power_pair(int exponent) {
-    constexpr NarrowType kType{false};
+    constexpr NarrowType kType{kIsBf16<Type>};
     return both_halves(exponent + kType.bias) << kType.mantissa_bits;
   }
 

@@ -24,7 +24,7 @@ concept WeightDecoder = requires(D decoder, const Problem& p, const Work& work, 
   D::kChunks;         // of codes, for two rows and one step
   D::kTableBytes;     // of shared memory
   D::kScalesSums;     // if so, it also has `enter`
-  D::kLooksUp;        // if so, it also has `entries` and `values`
+  D::kHasEntries;     // weights before their scale, at less cost; if so, it also has `entries` and `values`
   { D::constants_for(p) } -> std::same_as<typename D::Constants>;
   decoder.prepare(&p, n, n);
   { decoder.rows(p, work, n, n) } -> std::same_as<typename D::RowState>;
@@ -63,7 +63,7 @@ struct DecoderBase {
   static constexpr int kChunks = F::kBits / 4;
   static constexpr int kTableBytes = 0;
   static constexpr bool kScalesSums = false;
-  static constexpr bool kLooksUp = false;
+  static constexpr bool kHasEntries = false;
 
   using Tiled = F;
   /// What the host works out for each launch, from the format and shape. The kernel takes it as an argument.

@@ -22,23 +22,26 @@ struct OwnChunks {
   template <int kGroups>
   NYBBLE_DEVICE void multiply(const Decode& decoder, typename Decode::RowState& rows, int k_tile,
                               const Chunk (&x)[kGroups][2], float (&sums)[kGroups][4]) const {
-    if constexpr (Decode::kLooksUp) {
-      // A tile has one scale for each row, and with so few tokens it is cheaper to scale the sums.
-      float tile_sums[kGroups][4] = {};
-      accumulate(x, tile_sums, [&](int word) { return decoder.entries(codes[0].word[word]); });
-      float scale[2];
-      decoder.values(scales, rows, k_tile, 0, scale);
-      NYBBLE_UNROLL
-      for (int i = 0; i < kGroups * 4; ++i)
-        sums[i / 4][i % 4] =
-            fused_multiply_add(tile_sums[i / 4][i % 4], scale[i / 2 % 2], sums[i / 4][i % 4]);
-    } else {
-      if constexpr (Decode::kScalesSums) {
-        if (float ratio[2]; decoder.enter(rows, k_tile, ratio)) scale_sums<kGroups * 4>(sums[0], ratio);
+    // With so few tokens, it is cheaper to scale a tile's sums than its weights, if it has one scale for each
+    // row.
+    if constexpr (Decode::kHasEntries) {
+      if (Decode::kTableBytes > 0 || decoder.p.layout.blocks_per_tile == 1) [[likely]] {
+        float tile_sums[kGroups][4] = {};
+        accumulate(x, tile_sums, [&](int word) { return decoder.entries(codes, word, scales); });
+        float scale[2];
+        decoder.values(scales, rows, k_tile, 0, scale);
+        NYBBLE_UNROLL
+        for (int i = 0; i < kGroups * 4; ++i)
+          sums[i / 4][i % 4] =
+              fused_multiply_add(tile_sums[i / 4][i % 4], scale[i / 2 % 2], sums[i / 4][i % 4]);
+        return;
       }
-      const auto scale = decoder.scale(scales, rows, k_tile, chunk_step());
-      accumulate(x, sums, [&](int word) { return decoder.operand(codes, word, scale); });
     }
+    if constexpr (Decode::kScalesSums) {
+      if (float ratio[2]; decoder.enter(rows, k_tile, ratio)) scale_sums<kGroups * 4>(sums[0], ratio);
+    }
+    const auto scale = decoder.scale(scales, rows, k_tile, chunk_step());
+    accumulate(x, sums, [&](int word) { return decoder.operand(codes, word, scale); });
   }
 
  private:

@@ -96,7 +96,7 @@ struct MatrixLinear {
     }
     if constexpr (Decode::kScalesSums) scale_rows(sums, rows.scale);
 
-    if (Decode::kLooksUp) sync_block();  // The sums overwrite the tables.
+    if (Decode::kTableBytes > 0) sync_block();  // The sums overwrite the tables.
     auto& partial = at<Partial>(shared_memory());
     NYBBLE_UNROLL
     for (int i = 0; i < kBatches * Matrix::kSums; ++i) {

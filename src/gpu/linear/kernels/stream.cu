@@ -3,8 +3,7 @@
 // other.
 //
 // Item     A few strips of 16 weight rows, and all of K. Blocks loop over items.
-// Waves    Each streams one part of K of one strip through a ring of its own, and never waits for another
-// until
+// Waves    Each streams one part of K of one strip through a ring of its own, and waits for no other until
 //          the item's sums meet. It has its own pointers too, so waves may read different weights: joined
 //          ones, a gate and its up, or the experts of one token.
 //
@@ -12,15 +11,14 @@
 //                strip 0 | wave 0  | wave 2  | wave 4  |     With experts to mix, there are
 //                strip 1 | wave 1  | wave 3  | wave 5  |     as many waves again for each.
 //
-// Room     Were there room for two blocks of one launch, they would double up on the first multiprocessors to
+// Room     If two blocks of one launch fitted together, they would double up on the first multiprocessors to
 //          fall idle, and take twice as long. So a block starts with spare waves, which bring it over half of
-//          the registers. They help to stage the activations, and exit once the previous kernel has ended.
+//          the registers. They help to stage the activations, and then exit.
 // Memory   The decoder's tables, the rings, all activations, then two items' partial sums.
 // Needs    Activations padded with zeros to whole tiles, and code-book blocks of whole tiles.
 // Keeps    Sums are float32, and waves are added in order, so reruns match bit for bit. Only weights are read
-// before
-//          the previous kernel ends. When mixing, so is the routing: that kernel is the one that spread,
-//          which releases this one only once the router has ended.
+//          before the previous kernel ends. When mixing, so is the routing: the previous kernel is then the
+//          one that spread, which releases this one only once the router has ended.
 
 #include "gpu/linear/decoders/decoders.hpp"
 #include "gpu/linear/decoders/own_chunks.hpp"
@@ -62,7 +60,7 @@ struct StreamLayout {
   StreamLayout(const Problem& p, bool fuses, StreamShape shape, int table_bytes, int strips, int parts)
       : strips(strips),
         parts(parts),
-        visits(p.fusion->visiting == Visiting::kMixes ? p.fusion->routing.top_k : 1),
+        visits(p.fusion->visits_per_output()),
         tokens(p.fusion->visiting == Visiting::kNo ? static_cast<int>(p.tokens) : 1),
         groups(static_cast<int>(p.fusion->visiting == Visiting::kNo      ? 1
                                 : p.fusion->visiting == Visiting::kMixes ? p.fusion->routing.tokens
@@ -85,7 +83,8 @@ struct StreamLinear {
   using Decode = Decoder<kDecoding, T>;
   static_assert(WeightDecoder<Decode>);
 
-  static constexpr int kThreads = (1 << 16) / kShape.registers / 128 * 128;  // It bounds the registers.
+  /// No block has so many. It is the launch bound under which the compiler allows the shape's registers.
+  static constexpr int kThreads = (1 << 16) / kShape.registers / 128 * 128;
   static constexpr int kBlocksPerMultiprocessor = 1;
   static constexpr int kStripCodeBytes = Decode::kChunks * kStripBytes;
   static constexpr int kStageTiles = kShape.stage_bytes / kStripCodeBytes;
@@ -382,7 +381,7 @@ std::optional<Plan> plan_stream(const Request& request) {
 
   const double chunks = p.layout.code_tile_bytes / double{kChunkPlaneBytes};
   const int side_by_side = p.fusion->joint.pairing == Pairing::kHalves ? 2 : 1;
-  const int mixed = p.fusion->visiting == Visiting::kMixes ? p.fusion->routing.top_k : 1;
+  const int mixed = p.fusion->visits_per_output();
   std::optional<Plan> best;
   request.for_each_split(kShape.waves / (side_by_side * mixed), 1, [&](int parts) {
     const int strips = kShape.waves / (parts * mixed * side_by_side) * side_by_side;
@@ -413,7 +412,7 @@ std::optional<Plan> plan_stream(const Request& request) {
 template <Decoding kDecoding, StreamShape kShape>
 void launch_stream(const Problem& p, const Plan& plan, const Stream& stream) {
   const int strips = plan.schedule.tile_rows / kStripRows;
-  const int mixed = p.fusion->visiting == Visiting::kMixes ? p.fusion->routing.top_k : 1;
+  const int mixed = p.fusion->visits_per_output();
   const StreamLayout layout(p, true, kShape, kTableBytes<kDecoding>, strips,
                             plan.threads / kMinWaveSize / strips / mixed);
   const Grid grid{

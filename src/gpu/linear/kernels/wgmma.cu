@@ -9,8 +9,7 @@
 // Cluster  Its blocks split K, and each finishes a share of the sums. Without a split, blocks loop over
 //          items.
 // Joins    Each of a tile's two panels has its own weight. If one is a gate and the other its up, every warp
-// takes
-//          eight rows of both, so that their sums meet in neighbouring lanes.
+//          takes eight rows of both, so that their sums meet in neighbouring lanes.
 // Keeps    A stage is released only after the last wgmma that reads it has finished. Sums are float32 and
 //          added in rank order, so reruns match bit for bit. Only weights are read before the previous kernel
 //          ends.

@@ -132,8 +132,8 @@ NYBBLE_DEVICE void copy_async_or_zero(void* to, const void* from, bool exists) {
                : "memory");
 }
 
-/// copy_async() of weights, which need not wait for the previous kernel. It has no cache policy: with one,
-/// CUDA 13.0 can emit an illegal instruction.
+/// copy_async() of weights, which the simulator lets start before the previous kernel has ended. It sets no
+/// cache policy: with one, CUDA 13.0 can emit an illegal instruction.
 NYBBLE_DEVICE void copy_weights_async(void* to, const void* from) { copy_async(to, from); }
 
 /// Closes a group of this thread's copies.
