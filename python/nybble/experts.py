@@ -10,9 +10,10 @@ from torch import Tensor
 from torch.nn.functional import grouped_mm, pad
 
 from ._core.blocks import expert_block, wants_gradient
-from ._core.gates import GPT_OSS_ALPHA, GPT_OSS_LIMIT, gate_of
+from ._core.gates import GPT_OSS_ALPHA, GPT_OSS_LIMIT, author_of, gate_of
 from ._core.ops import grouped_linear
-from ._core.routing import sort_by_expert
+from ._core.routing import visit_experts
+from ._core.torch_internals import may_run_again_with_gradients
 
 __all__ = ["run_llama4", "run_routed"]
 
@@ -24,28 +25,10 @@ def _gate_of(experts: Any) -> str | None:
     gate = gate_of(getattr(experts, "act_fn", None), experts.has_gate)
     if not experts.has_gate:
         return gate
-    author = type(experts)._apply_gate.__module__
+    author = author_of(type(experts)._apply_gate)
     if author == "transformers.models.gpt_oss.modeling_gpt_oss":
         return "gpt_oss" if (experts.alpha, experts.limit) == (GPT_OSS_ALPHA, GPT_OSS_LIMIT) else None
     return gate if author == "transformers.integrations.moe" else None
-
-
-class _Spread(torch.autograd.Function):
-    """Gives each visit its token: `x[order // copies]`, where `places` is the inverse of `order`.
-
-    Its gradient is a gather too. Indexing's own sorts the indices again, and adds one element at a time.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, order: Tensor, places: Tensor, copies: int) -> Tensor:
-        ctx.save_for_backward(places)
-        ctx.copies = copies
-        return x.index_select(0, order if copies == 1 else order // copies)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        grad = grad.index_select(0, *ctx.saved_tensors)
-        return grad if ctx.copies == 1 else grad.unflatten(0, (-1, ctx.copies)).sum(1), None, None, None
 
 
 def _adapted(experts: Any, name: str, x: Tensor, offsets: Tensor, y: Tensor) -> Tensor:
@@ -67,7 +50,7 @@ def run_routed(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_w
     is_trained = getattr(experts, "low_rank", None) or wants_gradient(
         hidden_states, top_k_weights, up_bias, down_bias
     )
-    if not is_trained and (gate := _gate_of(experts)):
+    if not is_trained and not may_run_again_with_gradients() and (gate := _gate_of(experts)):
         return expert_block(
             hidden_states,
             getattr(experts, up).weight,
@@ -79,25 +62,19 @@ def run_routed(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_w
             down_bias=down_bias,
             out_dtype=hidden_states.dtype,
         )
-    tokens, top_k = top_k_index.shape
-    order, offsets = sort_by_expert(top_k_index, experts.down_proj.num_experts)
-    places = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
 
-    def project(name: str, x: Tensor) -> Tensor:
-        bias = getattr(experts, f"{name}_bias") if experts.has_bias else None
-        return _adapted(
-            experts, name, x, offsets, grouped_linear(x, getattr(experts, name).weight, offsets, bias)
-        )
+    def project(name: str, x: Tensor, offsets: Tensor, bias: Tensor | None) -> Tensor:
+        y = grouped_linear(x, getattr(experts, name).weight, offsets, bias)
+        return _adapted(experts, name, x, offsets, y)
 
-    x = _Spread.apply(hidden_states, order, places, top_k)
-    if experts.has_gate:
-        x = experts._apply_gate(project("gate_up_proj", x))
-    else:
-        x = experts.act_fn(project("up_proj", x))
-    y = _Spread.apply(project("down_proj", x), places, order, 1)
+    def run(x: Tensor, offsets: Tensor) -> Tensor:
+        activate = experts._apply_gate if experts.has_gate else experts.act_fn
+        return project("down_proj", activate(project(up, x, offsets, up_bias)), offsets, down_bias)
+
+    y = visit_experts(hidden_states, top_k_index, experts.down_proj.num_experts, run)
     if getattr(experts, "has_post_expert_norm", False):
         y = experts._apply_post_expert_norm(y, top_k_index.flatten())
-    return (y.unflatten(0, (tokens, top_k)) * top_k_weights.unsqueeze(-1)).sum(1).to(hidden_states.dtype)
+    return (y.unflatten(0, top_k_index.shape) * top_k_weights.unsqueeze(-1)).sum(1).to(hidden_states.dtype)
 
 
 def run_llama4(experts: Any, hidden_states: Tensor) -> Tensor:

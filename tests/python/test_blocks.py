@@ -49,6 +49,7 @@ PARTLY_JOINED = {
 @every_family
 def test_each_family_is_joined(family):
     model = tiny_packed(family)
+    assert operations(model).count("nybble::expert_block") == 2 * (family in ("qwen2_moe", "gpt_oss"))
     calls = [args for call, args, *_ in operations(model).calls if call.name() == "nybble::fused_linear"]
     norms, residuals = (sum(args[index] is not None for args in calls) for index in (-2, -3))
     assert (multiplies(model) / 2, norms / 2, residuals / 2) == PARTLY_JOINED.get(family, (4, 2, 2))
@@ -116,6 +117,44 @@ def test_gradients_come_from_the_models_own_code_and_checkpointing_still_recompu
     assert not seen.count("nybble::fused_linear")
 
 
+@pytest.mark.parametrize("family", ["llama", "qwen2_moe"])
+def test_both_kinds_of_checkpointing_give_the_same_gradients(family):
+    gradients = []
+    for is_reentrant in (False, True):
+        model = tiny_packed(family).bfloat16().train()
+        model.gradient_checkpointing_enable({"use_reentrant": is_reentrant})
+        model(token_ids(), labels=token_ids()).loss.backward()
+        gradients.append(model.model.embed_tokens.weight.grad)
+    assert torch.equal(*gradients)
+
+
+@pytest.mark.parametrize("how", ["hook", "instance", "class", "namesake"])
+@pytest.mark.parametrize(("family", "path"), [("llama", "mlp"), ("qwen2_moe", "mlp.experts")])
+def test_a_changed_activation_is_obeyed(family, path, how, monkeypatch):
+    models = with_twin(family)
+    before = logits(models[0])
+    for model in models:
+        owner = model.model.layers[0].get_submodule(path)
+        kind = type(owner.act_fn)
+        if how == "hook":
+            owner.act_fn.register_forward_hook(lambda module, args, output: output.relu())
+        elif how == "instance":
+            owner.act_fn.forward = torch.relu
+        elif how == "class":
+            monkeypatch.setattr(kind, "forward", functools.wraps(kind.forward)(lambda self, x: x.relu()))
+        else:
+            owner.act_fn = type(kind.__name__, (kind,), {"forward": lambda self, x: x.relu()})()
+    assert_near(*map(logits, models))
+    assert not torch.allclose(logits(models[0]), before, atol=1e-3)
+
+
+def test_a_patch_of_nybbles_layer_is_obeyed(monkeypatch):
+    model, own, calls = tiny_packed(), nybble.nn.Linear.forward, []
+    monkeypatch.setattr(nybble.nn.Linear, "forward", lambda self, x: calls.append(self) or own(self, x))
+    logits(model)
+    assert len(calls) == 2 * 7
+
+
 @pytest.mark.parametrize("kind", ["LlamaRMSNorm", "LlamaMLP", "LlamaAttention", "LlamaDecoderLayer"])
 def test_a_patch_of_a_class_is_obeyed(kind, monkeypatch):
     models, own = with_twin(), getattr(llama, kind).forward
@@ -130,6 +169,23 @@ def test_a_patch_of_a_class_is_obeyed(kind, monkeypatch):
     assert_near(*map(logits, models))
     assert not torch.allclose(logits(models[0]), before)
     assert reading.formula(getattr(llama, kind)) is None
+
+
+@pytest.mark.parametrize("path", ["input_layernorm", "self_attn", "mlp"])
+def test_a_patch_of_a_modules_own_type_is_obeyed(path, monkeypatch):
+    model, calls = tiny_packed(), []
+    kind = type(model.model.layers[0].get_submodule(path))
+    own = kind.forward
+    monkeypatch.setattr(kind, "forward", lambda self, *a, **k: calls.append(self) or own(self, *a, **k))
+    logits(model)
+    assert calls == [each for each in model.modules() if type(each) is kind]
+
+
+def test_a_patch_of_a_method_that_forward_uses_is_obeyed(monkeypatch):
+    norm, x = tiny_packed("gemma").model.norm, torch.ones(128)
+    monkeypatch.setattr(transformers.models.gemma.modeling_gemma.GemmaRMSNorm, "_norm", lambda self, x: 0 * x)
+    with torch.no_grad(), one_token.captured_step():
+        assert not norm(x).any()
 
 
 def test_code_that_does_more_is_not_taken_for_known_code():

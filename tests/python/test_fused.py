@@ -103,12 +103,37 @@ def test_out_autocast_and_no_tokens():
         ({"residual": torch.ones(32)}, "`residual` has shape"),
         ({"norm": (torch.ones(1), 0.1)}, "`norm` has"),
         ({"norm": torch.ones(64)}, r"pass \(weight, epsilon\)"),
+        ({"norm": (None, 0.1)}, "`norm` holds None"),
+        ({"norm": (torch.ones(64), None)}, "`norm` holds None"),
+        ({"residual": 1.0}, "`residual` is a float"),
         ({"bias": torch.ones(32)}, "an entry for each"),
     ],
 )
 def test_bad_arguments_are_named(options, words, trains):
     with pytest.raises((ValueError, TypeError), match=words):
         nybble.linear(torch.ones(2, 64, requires_grad=trains), (packed("cpu", 32, 64),), **options)
+
+
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize(
+    ("chosen", "words"),
+    [
+        (torch.full((3, 2), 0.5), "use int32 or int64"),
+        (torch.zeros(3, dtype=torch.int64), "top_k"),
+        ([[0, 1]] * 3, "`chosen` is a list"),
+    ],
+)
+def test_bad_choices_are_named(chosen, words, trains):
+    x, up, down = torch.ones(3, 64, requires_grad=trains), packed("cpu", 2, 64, 64), packed("cpu", 2, 8, 32)
+    with pytest.raises((ValueError, TypeError), match=words):
+        nybble.expert_block(x, up, down, chosen, torch.ones(3, 2))
+
+
+def test_copying_a_weight_waits_for_the_stream(cuda):
+    w, work = packed("cuda", 64, 64), torch.ones(8192, 8192, device="cuda")
+    torch.mm(work, work)  # It far outlasts the next line's Python.
+    copy.copy(w)
+    assert torch.cuda.current_stream().query()
 
 
 @pytest.mark.parametrize("tokens", [1, 16, 200])

@@ -298,6 +298,23 @@ def test_other_code_in_the_model_runs_for_every_token(model, used, how, monkeypa
     assert not used
 
 
+def test_a_patched_function_of_the_models_file_is_obeyed(model, used, monkeypatch):
+    llama = transformers.models.llama.modeling_llama
+    own = llama.apply_rotary_pos_emb
+    monkeypatch.setattr(llama, "apply_rotary_pos_emb", lambda *args: [x.clamp(-1, 1) for x in own(*args)])
+    assert_same(generate(model), ordinary(model))
+    assert not used
+
+
+@pytest.mark.parametrize("has_full_layer", [False, True])
+def test_attention_in_chunks(device, used, has_full_layer):
+    layers = {"no_rope_layers": [1, int(not has_full_layer)], "moe_layers": [], "intermediate_size_mlp": 64}
+    dense = tiny_dense("llama4_text", attention_chunk_size=5, floor_scale=4, **layers)
+    model = nybble.quantize_model(dense, "nvfp4", scale_rule="absmax").to(device)
+    assert_same(generate(model), ordinary(model))
+    assert bool(used) == has_full_layer
+
+
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_a_step_that_reads_a_value_is_not_captured(device, used, mode, caplog):
     caplog.set_level(logging.INFO, "nybble")

@@ -113,7 +113,10 @@ def _check_shape(
     argument: str, tensor: Tensor | None, shape: Sequence[int], operation: str = "linear"
 ) -> None:
     """What C++ checks, and PyTorch's own operations would broadcast."""
-    if tensor is not None and tensor.shape != tuple(shape):
+    if tensor is None:
+        return
+    check_type(operation, argument, tensor, Tensor, "pass a tensor")
+    if tensor.shape != tuple(shape):
         raise ValueError(
             f"{operation}: `{argument}` has shape {list(tensor.shape)}; give it shape {list(shape)}"
         )
@@ -136,8 +139,11 @@ def fused_linear(
             f"linear: `w` holds {len(weights)} weights; pass at least one, and as `bias` None or a tuple "
             "with an entry for each"
         )
-    if norm is not None and not (isinstance(norm, tuple) and len(norm) == 2):
-        raise TypeError(f"linear: `norm` is a {type(norm).__name__}; pass (weight, epsilon)")
+    if norm is not None:
+        if not (isinstance(norm, tuple) and len(norm) == 2):
+            raise TypeError(f"linear: `norm` is a {type(norm).__name__}; pass (weight, epsilon)")
+        if norm[0] is None or norm[1] is None:  # As either may be in a `torch.nn.RMSNorm`.
+            raise TypeError("linear: `norm` holds None; pass a weight, of ones if need be, and an epsilon")
     x, weights, dtype = _checked_input(
         "linear", x, {f"w[{i}]": w for i, w in enumerate(weights)}, out, out_dtype
     )
@@ -196,7 +202,14 @@ def expert_block(
         _native.expert_block(x, _natives((up, down)), biases, gate, chosen, weights, result)
         return written(result, out)
     count_outputs(name, [up.shape[-2]], gate)
-    _check_shape("chosen", chosen, (x.shape[0], chosen.shape[-1]), name)
+    check_type(name, "chosen", chosen, Tensor, "pass a tensor")
+    if chosen.dtype not in (torch.int32, torch.int64):
+        raise ValueError(f"{name}: `chosen` is {chosen.dtype}; use int32 or int64")
+    if x.ndim != 2 or chosen.ndim != 2 or chosen.shape[0] != x.shape[0]:
+        raise ValueError(
+            f"{name}: `x` has shape {list(x.shape)} and `chosen` has {list(chosen.shape)}; "
+            "pass [tokens, in] and [tokens, top_k]"
+        )
     _check_shape("weights", weights, chosen.shape, name)
     if not wants_gradient(x, weights, *biases):
         result = _experts_operator(

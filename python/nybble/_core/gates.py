@@ -2,10 +2,13 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+
+from .torch_internals import can_skip
 
 GPT_OSS_LIMIT, GPT_OSS_ALPHA = 7.0, 1.702
 
@@ -22,6 +25,7 @@ _BY_CLASS_NAME = {
     "GELUActivation": "gelu",
     "GELUTanh": "gelu_tanh",
     "NewGELUActivation": "gelu_tanh",
+    "ReLUSquaredActivation": "relu2",
 }
 
 
@@ -53,9 +57,17 @@ def apply_gate(gate: str | None, *sums: Tensor) -> Tensor:
     return first * torch.sigmoid(first * GPT_OSS_ALPHA) * (up + 1)
 
 
-def gate_of(activation: object, has_up_half: bool) -> str | None:
-    """The gate that applies one of transformers' modules of activation. None if there is none."""
+def author_of(method: Any) -> str | None:
+    """The module in which it was written. None for a wrapper, which may have copied that name."""
+    return None if hasattr(method, "__wrapped__") else getattr(method, "__module__", None)
+
+
+def gate_of(activation: Any, has_up_half: bool) -> str | None:
+    """The gate that can stand in for a module of activation. None if there is none, or it must be called."""
     name = type(activation).__name__
-    if not has_up_half:
-        return "relu2" if name == "ReLUSquaredActivation" else None
-    return _BY_CLASS_NAME.get(name)
+    if name not in _BY_CLASS_NAME or not can_skip(activation):
+        return None
+    if author_of(type(activation).forward) not in ("transformers.activations", "torch.nn.modules.activation"):
+        return None
+    gate = _BY_CLASS_NAME[name]
+    return gate if has_up_half == (gate != "relu2") else None

@@ -57,6 +57,16 @@ def is_in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
 
+def may_run_again_with_gradients() -> bool:
+    """True in an `autograd.Function`'s `forward`, which is where reentrant checkpointing first runs a layer.
+
+    Only that and inference mode switch forward-mode derivatives off.
+    """
+    if torch.compiler.is_compiling():
+        return False
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
 def is_recording_graph() -> bool:
     """Whether operations are being traced or exported, instead of only being run."""
     keys = torch._C._TorchDispatchModeKey
@@ -107,6 +117,11 @@ def is_compiled_in_place(module: torch.nn.Module) -> bool:
 def is_only_forward(module: torch.nn.Module) -> bool:
     """Whether, hooks aside, a call of `module` is one of its class's `forward`."""
     return "forward" not in module.__dict__ and not is_compiled_in_place(module)
+
+
+def can_skip(module: torch.nn.Module) -> bool:
+    """Whether nobody would notice if the work of its class's `forward` were done without calling it."""
+    return is_only_forward(module) and not hooks_around(module)
 
 
 def carry_hooks(old: torch.nn.Module, new: torch.nn.Module) -> None:

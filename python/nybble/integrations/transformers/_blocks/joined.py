@@ -1,5 +1,6 @@
 """Gives each module whose code is known a subclass that follows a plan. It has the same name."""
 
+import dataclasses
 from collections.abc import Callable
 from functools import cache, partial, wraps
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
+from ...._core.torch_internals import may_run_again_with_gradients
 from ...._models.footprint import packed_weights
 from . import one_token, reading
 from .plans import BY_CLASS, Attention, FeedForward, Layer, Norm, Plan, plan_of
@@ -64,7 +66,8 @@ def _joined_class(kind: Any) -> Any:
 
     @wraps(kind.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        own = None if torch.is_grad_enabled() else plan_of(self)  # Apart, the layers save less for backward.
+        # Apart, the layers save less for backward. A checkpoint's two passes must round alike.
+        own = None if torch.is_grad_enabled() or may_run_again_with_gradients() else plan_of(self)
         result = None if own is None else own.run(self, *args, **kwargs)
         return kind.forward(self, *args, **kwargs) if result is None else result
 
@@ -73,7 +76,9 @@ def _joined_class(kind: Any) -> Any:
 
     names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__, "__doc__": kind.__doc__}
     joined = type(kind.__name__, (kind,), {"forward": forward, "__reduce_ex__": reduce, **names})
-    BY_CLASS[joined] = plan
+    used = sorted({each.__name__ for each in reading.functions_used(kind)} & set(dir(kind)))
+    methods = tuple((name, getattr(joined, name)) for name in used)
+    BY_CLASS[joined] = dataclasses.replace(plan, joined=joined, methods=methods)
     return joined
 
 

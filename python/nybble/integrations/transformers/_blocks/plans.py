@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...._core.gates import gate_of
+from ...._core.gates import author_of, gate_of
 from ...._core.ops import linear
 from ...._core.tensors import PackedWeight
-from ...._core.torch_internals import hooks_around, is_any_autocast_enabled, is_only_forward
+from ...._core.torch_internals import can_skip, hooks_around, is_any_autocast_enabled, is_only_forward
 from ....nn import Linear
 from .one_token import is_in_captured_step
 
@@ -26,10 +26,14 @@ class Plan:
 
     kind: Any
     forward: Callable[..., Any]
+    _: dataclasses.KW_ONLY
+    joined: Any = None  # The subclass that follows the plan...
+    methods: tuple[tuple[str, Any], ...] = ()  # ...and by name, its `forward` and the methods that this uses
 
     def holds_for(self, module: Any) -> bool:
-        """False once other code has patched the class."""
-        return self.kind.forward is self.forward
+        """False once other code has patched either class."""
+        is_unpatched = all(getattr(self.joined, name) is method for name, method in self.methods)
+        return is_unpatched and self.kind.forward is self.forward
 
     def run(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         """The module's result, or None to leave the call to the class's own code."""
@@ -49,11 +53,6 @@ def only_records_outputs(hook: Any) -> bool:
     return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
 
 
-def _can_skip(module: Any) -> bool:
-    """Whether nobody would notice if the module's work were done without calling it."""
-    return is_only_forward(module) and not hooks_around(module)
-
-
 def _without_idle_adapter(layer: Any) -> Any:
     """peft's wrapper stays when its adapters are switched off or deleted, and then only calls its layer."""
     if type(layer).__module__ not in ("peft.tuners.lora.layer", "nybble.integrations.peft"):
@@ -61,7 +60,7 @@ def _without_idle_adapter(layer: Any) -> Any:
     if layer.disable_adapters and layer.merged:
         layer.unmerge()  # peft leaves this to the wrapper's next call.
     is_idle = layer.disable_adapters or not any(name in layer.lora_A for name in layer.active_adapters)
-    return layer.base_layer if is_idle and not layer.merged and _can_skip(layer) else layer
+    return layer.base_layer if is_idle and not layer.merged and can_skip(layer) else layer
 
 
 def _layers(module: Any, names: tuple[str, ...]) -> list[Any]:
@@ -69,13 +68,14 @@ def _layers(module: Any, names: tuple[str, ...]) -> list[Any]:
 
 
 def _is_packed(layer: Any) -> bool:
-    return type(layer) is Linear and type(layer.weight) is PackedWeight and _can_skip(layer)
+    is_own = type(layer) is Linear and author_of(Linear.forward) == Linear.__module__
+    return is_own and type(layer.weight) is PackedWeight and can_skip(layer)
 
 
 def _multiply(x: Tensor, layers: list[Any], norm: Any, gate: str | None = None) -> Tensor:
     """By the joined rows of packed `layers`, after the module `norm` if there is one."""
     plan, operands = plan_of(norm), None
-    if isinstance(plan, Norm) and not plan.adds_one and _can_skip(norm) and plan.takes(norm, x):
+    if isinstance(plan, Norm) and not plan.adds_one and can_skip(norm) and plan.takes(norm, x):
         operands = norm.weight, getattr(norm, plan.epsilon)
     elif norm is not None:
         x = norm(x)
@@ -122,7 +122,7 @@ class FeedForward(Plan):
         """`residual + mlp(norm(x))`, where either may be None. None if the first layers must run apart."""
         activation, layers = getattr(mlp, self.activation), _layers(mlp, self.projections)
         gate = gate_of(activation, has_up_half=self.projections != ("up_proj",))
-        if not (gate and _can_skip(activation) and all(_is_packed(each) for each in layers)):
+        if not (gate and all(_is_packed(each) for each in layers)):
             return None
         return _project(_multiply(x, layers, norm, gate), mlp.down_proj, residual)
 
@@ -175,7 +175,7 @@ class Layer(Plan):
 
     def _drops_nothing(self, layer: Any) -> bool:
         return all(
-            type(each) is torch.nn.Dropout and _can_skip(each) and not (each.training and each.p)
+            type(each) is torch.nn.Dropout and can_skip(each) and not (each.training and each.p)
             for each in [getattr(layer, name) for name in self.dropouts]
         )
 
@@ -195,7 +195,7 @@ class Layer(Plan):
         else:
             x = x + attention(hidden_states=norm(x), **kwargs)[0]
         norm = layer.post_attention_layernorm
-        plan = plan_of(mlp) if _can_skip(mlp) else None
+        plan = plan_of(mlp) if can_skip(mlp) else None
         if isinstance(plan, FeedForward) and (y := plan.between(mlp, norm, x, x)) is not None:
             return y
         y = mlp(norm(x))

@@ -1,6 +1,7 @@
 """Reads the code of transformers' modules, so that nothing is assumed from a class's name or release."""
 
 import ast
+import functools
 import inspect
 import textwrap
 import types
@@ -22,6 +23,22 @@ def comes_from(function: Any, packages: Collection[str]) -> bool:
             return True
         function = function.__wrapped__
     return False
+
+
+def functions_used(kind: Any) -> set[types.FunctionType]:
+    """A class's `forward`, and the functions and methods that it names. Only models' files are followed."""
+    found, waiting = set(), [kind.forward]
+    while waiting:
+        function = waiting.pop()
+        function = function.func if isinstance(function, functools.partial) else function
+        if not isinstance(function, types.FunctionType) or function in found:
+            continue
+        found.add(function)
+        inner = inspect.unwrap(function)
+        if getattr(inner, "__globals__", {}).get("__name__", "").startswith("transformers.models."):
+            for name in inner.__code__.co_names:
+                waiting += inner.__globals__.get(name), getattr(kind, name, None)
+    return found
 
 
 def _definition(function: Any) -> ast.FunctionDef | None:

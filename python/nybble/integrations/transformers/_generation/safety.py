@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import operator
+import sys
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -23,10 +24,10 @@ from ...._core.torch_internals import (
 )
 from ....nn import Embedding
 from .._blocks.plans import BY_CLASS, only_records_outputs
-from .._blocks.reading import TRANSFORMERS, comes_from
+from .._blocks.reading import TRANSFORMERS, comes_from, functions_used
 
 # Their modules keep no record of a call, except in attributes, where `Watch` sees it.
-_KNOWN_PACKAGES = (*TRANSFORMERS, "torch", "peft", "nybble")
+_KNOWN_PACKAGES = {*TRANSFORMERS, "torch", "peft", "nybble", *sys.stdlib_module_names}
 
 
 class Unfit(Exception):
@@ -45,11 +46,13 @@ def check_model(model: Any) -> None:
     if any(type(each) not in (Tensor, torch.nn.Parameter) for each in model.parameters()):
         raise Unfit("it has parameters of another library's class")
     is_known = functools.cache(lambda function: comes_from(function, _KNOWN_PACKAGES))
+    uses_known = functools.cache(lambda kind: all(map(is_known, {kind.forward, *functions_used(kind)})))
     for path, module in model.named_modules():
         forward = vars(module).get("forward", type(module).forward)
         function = forward.func if isinstance(forward, functools.partial) else forward
-        plan = BY_CLASS.get(type(module))
-        if not is_known(function) or (plan and not is_known(plan.kind.forward)):
+        kind: Any = type(module)
+        plan = BY_CLASS.get(kind)
+        if not is_known(function) or not uses_known(kind) or (plan and not uses_known(plan.kind)):
             raise Unfit(f"{path or 'the model'} runs code that is not transformers' own")
         if is_compiled_in_place(module) or not all(map(only_records_outputs, hooks_around(module))):
             raise Unfit(f"{path or 'the model'} has a hook, or is compiled")

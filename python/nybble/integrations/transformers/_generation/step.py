@@ -101,6 +101,8 @@ class Step:
             mask[:, : length + 1] = inputs[_MASK]
         # A config may give the cache a window that the model's masks know nothing of.
         if first := self._cache.first_visible():
+            if getattr(self._model.config.get_text_config(decoder=True), "attention_chunk_size", None):
+                raise Unfit("all of its layers attend in chunks")  # They start where the mask's zeros end.
             mask[:, :first].zero_()
 
     def _forward(self) -> Any:
