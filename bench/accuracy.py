@@ -1,154 +1,185 @@
-"""How far each format and scale rule moves a model's predictions, beside bitsandbytes and compressed-tensors.
+"""How far each format and method moves a model's predictions: the table and the plot of docs/accuracy.md.
 
-Prints the table of docs/accuracy.md. It needs the `nybble` command on PATH, transformers and both peers.
+Each figure is kept in --folder as soon as it is known, so a run that was stopped goes on where it was.
+llm-compressor pins its own libraries, so --gptq-python names another Python, which has it.
 """
 
 import argparse
-import re
+import copy
+import functools
+import inspect
+import json
+import statistics
 import subprocess
 import tempfile
-from collections.abc import Callable, Iterator
-from functools import partial
+import textwrap
+import time
+import types
 from pathlib import Path
 from pydoc_data.topics import topics
 
-import bitsandbytes.functional as bnb
 import torch
-from compressed_tensors.quantization import fake_quantize, preset_name_to_scheme
-from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
-from huggingface_hub import snapshot_download
-from transformers import AutoModelForCausalLM, AutoTokenizer
-from transformers.pytorch_utils import Conv1D
+from safetensors.torch import load_file
 
 import nybble
+from nybble._accuracy import calibration, evaluation, text
+from nybble._models.footprint import packed_weights
 
-Weights = dict[str, torch.Tensor]  # [out, in], by parameter name
-
-MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"]
-MX_RULES = ["floor", "ceil", "even", "rceil", "search"]
-RULES = {
-    "nvfp4": ["absmax", "search"],
-    "mxfp4": MX_RULES,
-    "nf4": ["absmax", "search"],
-    "nf4 --double-quant": ["absmax", "search"],
-    "fp4": ["absmax", "search"],
-    "int4 --group-size 64": ["absmax", "search"],  # SmolLM2's rows are no multiple of 128.
-    "int4 --group-size 64 --asymmetric": ["absmax", "search"],
-    "mxfp8": MX_RULES,
-    "fp8": ["absmax"],
-    "int8": ["absmax", "search"],
+MODELS = {"SmolLM2": "HuggingFaceTB/SmolLM2-135M-Instruct", "GPT-2": "openai-community/gpt2"}
+# SmolLM2's rows are no multiple of 128, which is int4's usual group.
+RECIPES = {
+    "nvfp4": ("nvfp4", {}),
+    "int4": ("int4", {"block_size": 64}),
+    "mxfp4": ("mxfp4", {}),
+    "nf4": ("nf4", {}),
+    "nf4, nested": ("nf4", {"double_quant": True}),
+    "int4, zero points": ("int4", {"block_size": 64, "symmetric": False}),
+    "fp4": ("fp4", {}),
+    "fp8": ("fp8", {}),
+    "mxfp8": ("mxfp8", {}),
+    "int8": ("int8", {}),
 }
-PRESETS = {
-    "nvfp4": "NVFP4A16",
-    "mxfp4": "MXFP4A16",
-    "int4 --group-size 64": "W4A16",
-    "int4 --group-size 64 --asymmetric": "W4A16_ASYM",
-    "mxfp8": "MXFP8A16",
-    "fp8": "FP8_DYNAMIC",
-    "int8": "W8A8",
-}
+METHODS = ["absmax", "default", "calibrated", "gptq"]
+CALIBRATION_TOKENS = 16384
+TOKENS_OF_EACH_TEXT = 4096
 
 
-def by_nybble(folder: str, recipe: str, rule: str, original: Weights) -> Weights:
-    with tempfile.TemporaryDirectory() as scratch:
-        flags = ["--format", *recipe.split(), "--scale-rule", rule]
-        subprocess.run(
-            ["nybble", "quantize", folder, f"{scratch}/out", *flags], check=True, stdout=subprocess.PIPE
-        )
-        stored = nybble.load(f"{scratch}/out")
-        return {n: nybble.dequantize(stored[n.removeprefix("transformer.")], torch.float32) for n in original}
+def applies(recipe: str, method: str) -> bool:
+    if method == "gptq":
+        return recipe in ("nvfp4", "mxfp4", "int4")
+    return method == "default" or "4" in recipe
 
 
-def by_bitsandbytes(recipe: str, original: Weights) -> Weights:
-    def round_trip(weight: torch.Tensor) -> torch.Tensor:
-        format, *flags = recipe.split()
-        codes, state = bnb.quantize_4bit(weight.float(), quant_type=format, compress_statistics=bool(flags))
-        return bnb.dequantize_4bit(codes, state)
+class Remembered(torch.nn.Module):
+    """A model that predicts each batch only once."""
 
-    return {name: round_trip(weight) for name, weight in original.items()}
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self.predict = functools.cache(lambda ids: model(torch.tensor(ids), use_cache=False).logits)
 
-
-def by_compressed_tensors(recipe: str, original: Weights) -> Weights:
-    """With min-max scales in the weights' own type, and one global scale for layers that engines fuse."""
-    args = preset_name_to_scheme(PRESETS[recipe], ["Linear"]).weights
-    if group_size := re.search(r"--group-size (\d+)", recipe):
-        args = args.model_copy(update={"group_size": int(group_size[1])})
-
-    def group(name: str) -> str:
-        return re.sub(r"\.([qkv]|gate|up)_proj", ".fused", name)
-
-    def round_trip(name: str, weight: torch.Tensor) -> torch.Tensor:
-        global_scale = None
-        if recipe == "nvfp4":
-            largest = max(w.abs().max() for other, w in original.items() if group(other) == group(name))
-            global_scale = generate_gparam(-largest, largest)
-        blocks = weight.unflatten(1, (-1, args.group_size or weight.shape[1]))
-        scales, zeros = calculate_qparams(blocks.amin(-1), blocks.amax(-1), args, global_scale)
-        return fake_quantize(weight, scales, zeros, args, global_scale=global_scale).float()
-
-    return {name: round_trip(name, weight) for name, weight in original.items()}
+    def forward(self, input_ids: torch.Tensor, **_: object) -> object:
+        return types.SimpleNamespace(logits=self.predict(tuple(map(tuple, input_ids.tolist()))))
 
 
-def contenders(folder: str, recipes: list[str]) -> Iterator[tuple[str, str, Callable[[Weights], Weights]]]:
-    for recipe in recipes:
-        for rule in RULES[recipe]:
-            yield recipe, rule, partial(by_nybble, folder, recipe, rule)
-        if recipe in PRESETS:
-            yield recipe, "compressed-tensors", partial(by_compressed_tensors, recipe)
-        else:
-            yield recipe, "bitsandbytes", partial(by_bitsandbytes, recipe)
+class Study:
+    def __init__(self, label: str, arguments: argparse.Namespace) -> None:
+        self.name, self.arguments = MODELS[label], arguments
+        self.own_text = arguments.folder / f"{label}.pt"
+        self.original = nybble.from_pretrained(self.name)
+        self.reference = Remembered(copy.deepcopy(self.original).float())
+        self.tokenizer = text.load_tokenizer(self.name)
+        prose = " ".join(" ".join(topics.values()).split())
+        code = "".join(map(inspect.getsource, (argparse, inspect, statistics, subprocess, textwrap)))
+        self.windows = torch.cat([self.windows_of(prose), self.windows_of(code)])
+
+    def windows_of(self, content: str) -> torch.Tensor:
+        with tempfile.NamedTemporaryFile("w", encoding="utf-8") as file:
+            print(content, file=file, flush=True)
+            size = TOKENS_OF_EACH_TEXT, evaluation.WINDOW
+            return text.read_windows(file.name, self.original, self.tokenizer, *size)
+
+    def calibration_text(self) -> Path:
+        """What `nybble quantize --calibrate` has the model write. GPTQ gets the same tokens."""
+        if not self.own_text.exists():
+            config = nybble.NybbleConfig("int8")
+            writer = nybble.from_pretrained(self.name, dtype=torch.float32, quantization_config=config)
+            size = CALIBRATION_TOKENS, calibration.WINDOW
+            torch.save(text.write_windows(writer, self.tokenizer, *size, seed=0), self.own_text)
+        return self.own_text
+
+    def by_nybble(self, recipe: str, method: str) -> torch.nn.Module:
+        format, options = RECIPES[recipe]
+        if method == "calibrated":
+            options = options | {"calibrate": nybble.Calibration(torch.load(self.calibration_text()))}
+        if method == "absmax":
+            options = options | {"scale_rule": "absmax"}
+        model = nybble.quantize_model(copy.deepcopy(self.original), format, **options)
+        return torch.nn.Module.float(model)  # transformers' own method refuses a quantized model.
+
+    def by_gptq(self, recipe: str) -> torch.nn.Module:
+        model = copy.deepcopy(self.original).float()
+        with tempfile.NamedTemporaryFile() as file:
+            script = Path(__file__).with_name("accuracy_gptq.py")
+            request = [recipe, self.name, self.calibration_text(), file.name]
+            subprocess.run([self.arguments.gptq_python, script, *request], check=True)
+            for name, weight in load_file(file.name).items():
+                model.get_parameter(name).data.copy_(weight)
+        return model
+
+    def measure(self, recipe: str, method: str) -> dict[str, float]:
+        model = self.by_gptq(recipe) if method == "gptq" else self.by_nybble(recipe, method)
+        result = evaluation.compare(model, self.reference, self.windows)
+        if weights := [nybble.unpack(each) for each in packed_weights(model).values()]:
+            result["bits"] = 8 * sum(q.nbytes for q in weights) / sum(q.shape.numel() for q in weights)
+        return result
 
 
-def sample_text(folder: str, text: str, windows: int, length: int) -> torch.Tensor:
-    """Windows of tokens, spread evenly over the text."""
-    tokens = torch.tensor(AutoTokenizer.from_pretrained(folder)(text, verbose=False).input_ids)
-    return tokens.unfold(0, length, (len(tokens) - length) // windows)[:windows]
+def print_table(results: dict[str, dict[str, float]], label: str) -> None:
+    print(f"\n{label}\n\n| Format | Bits | {' | '.join(METHODS)} |\n|---|--:|{'--:|' * len(METHODS)}")
+    for recipe in RECIPES:
+        row = [results.get(f"{label}/{recipe}/{method}", {}) for method in METHODS]
+        cells = [f"{1000 * r['kl']:.1f} ± {1000 * r['kl_error']:.1f}" if r else "" for r in row]
+        bits = next((f"{r['bits']:.2f}" for r in row if "bits" in r), "")
+        print(f"| {recipe} | {bits} | {' | '.join(cells)} |")
 
 
-@torch.inference_mode()
-def study(name: str, arguments: argparse.Namespace) -> None:
-    folder = snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"])
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype="auto").eval()
-    stored_dtype = model.dtype
-    model.float()
-    live = {
-        f"{path}.weight": module.weight.T if isinstance(module, Conv1D) else module.weight
-        for path, module in model.named_modules()
-        if isinstance(module, torch.nn.Linear | Conv1D) and module is not model.lm_head
-    }
-    original = {key: weight.to(stored_dtype).contiguous().clone() for key, weight in live.items()}
-    signal = sum(weight.float().square().sum() for weight in original.values())
-    # The Python language reference is English prose that comes with every Python.
-    text = arguments.text.read_text() if arguments.text else " ".join(" ".join(topics.values()).split())
-    windows = sample_text(folder, text, arguments.windows, arguments.length)
-    reference = [model(window[None]).logits[0].log_softmax(-1) for window in windows]
+def plot(results: dict[str, dict[str, float]], label: str, path: Path) -> None:
+    """A column of marks for each format, at its size."""
+    from matplotlib import pyplot
 
-    print(f"\n{name}\n\n| Format | Rule or peer | Weight error, % | KL, millinats |\n|---|---|--:|--:|")
-    for recipe, rule, quantize in contenders(folder, arguments.formats):
-        error = 0.0
-        for key, weight in quantize(original).items():
-            live[key].copy_(weight)
-            error += (weight - original[key]).square().sum()
-        divergences = 1000 * torch.stack(
-            [
-                (wanted.exp() * (wanted - model(window[None]).logits[0].log_softmax(-1))).sum(-1).mean()
-                for window, wanted in zip(windows, reference, strict=True)
-            ]
-        )
-        kl = f"{divergences.mean():.1f} ± {divergences.std() / len(windows) ** 0.5:.1f}"
-        print(f"| {recipe} | {rule} | {100 * (error / signal) ** 0.5:.2f} | {kl} |", flush=True)
+    pyplot.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "nybble"}
+    figure, (narrow, wide) = pyplot.subplots(1, 2, sharey=True, width_ratios=(3, 1), figsize=(8, 4.5))
+    for method, marker in zip(METHODS[1:], "osx", strict=True):
+        color = f"C{METHODS.index(method) - 1}"
+        for recipe in RECIPES:
+            found, usual = (results.get(f"{label}/{recipe}/{each}") for each in (method, "default"))
+            if found and usual:
+                axes, place = narrow if usual["bits"] < 6 else wide, (usual["bits"], 1000 * found["kl"])
+                axes.errorbar(
+                    *place, 1000 * found["kl_error"], marker=marker, color=color, ls="", label=method
+                )
+                axes.annotate(recipe, place, (6, -3), textcoords="offset points", fontsize=8, color=color)
+    handles, names = narrow.get_legend_handles_labels()
+    legend = dict(zip(names, handles, strict=True))
+    narrow.legend(legend.values(), legend, loc="upper right")
+    narrow.set(ylim=(0, None), ylabel=f"KL of {label}, millinats", xlim=(4.05, 4.65))
+    wide.set(xlim=(7.95, 8.45))
+    figure.supxlabel("Bits for each weight", fontsize="medium")
+    figure.tight_layout()
+    figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", default=MODELS)
-    parser.add_argument("--formats", nargs="+", default=list(RULES), choices=RULES)
-    parser.add_argument("--text", type=Path, help="a text file [the Python language reference]")
-    parser.add_argument("--windows", type=int, default=16)
-    parser.add_argument("--length", type=int, default=64, help="tokens in a window")
+    parser.add_argument("--models", nargs="+", default=list(MODELS), choices=MODELS)
+    parser.add_argument("--formats", nargs="+", default=list(RECIPES), choices=RECIPES)
+    parser.add_argument("--methods", nargs="*", default=METHODS, choices=METHODS)
+    parser.add_argument("--folder", type=Path, default=Path("build/accuracy"))
+    parser.add_argument("--gptq-python", help="without it, GPTQ is left out")
+    parser.add_argument("--plot", type=Path, help="a picture of the first model's figures; needs matplotlib")
     arguments = parser.parse_args()
-    for name in arguments.models:
-        study(name, arguments)
+    arguments.folder.mkdir(parents=True, exist_ok=True)
+    log = arguments.folder / "results.jsonl"
+    log.touch()
+    results = dict(map(json.loads, log.read_text().splitlines()))
+    methods = [each for each in arguments.methods if arguments.gptq_python or each != "gptq"]
+    for label in arguments.models:
+        study = None
+        for recipe, method in ((recipe, method) for recipe in arguments.formats for method in methods):
+            key = f"{label}/{recipe}/{method}"
+            if key in results or not applies(recipe, method):
+                continue
+            study = study or Study(label, arguments)
+            start = time.process_time()
+            results[key] = study.measure(recipe, method)
+            print(
+                f"{key}: KL {results[key]['kl']:.4f}, {time.process_time() - start:.0f} s of CPU", flush=True
+            )
+            with log.open("a") as file:
+                print(json.dumps([key, results[key]]), file=file)
+        print_table(results, label)
+    if arguments.plot:
+        plot(results, arguments.models[0], arguments.plot)
 
 
 if __name__ == "__main__":
