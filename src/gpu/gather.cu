@@ -51,17 +51,16 @@ struct GatherStaged {
       };
       Chunk values[2];
       NYBBLE_UNROLL
-      for (int i = 0; i < 4; ++i)
-        transpose(column(2 * i), column(2 * i + 1), values[0].word[i], values[1].word[i]);
+      for (int i = 0; i < 8; ++i)
+        values[i % 2].word[i / 2] = interleaved(column(i & ~1), column(i | 1), i % 2);
       (&at<Chunk>(gather.to))[row * chunks + chunk] = values[0];
       if (last_row > row) (&at<Chunk>(gather.to))[last_row * chunks + chunk] = values[1];
     }
   }
 
-  /// Of a 2 x 2 matrix of 16-bit elements.
-  static NYBBLE_DEVICE void transpose(uint32_t first, uint32_t second, uint32_t& lows, uint32_t& highs) {
-    lows = permute_bytes(first, second, 0x5410);
-    highs = permute_bytes(first, second, 0x7632);
+  /// The low halves of two words, or for `half` 1 their high ones.
+  static NYBBLE_DEVICE uint32_t interleaved(uint32_t first, uint32_t second, int half) {
+    return permute_bytes(first, second, half == 0 ? 0x5410 : 0x7632);
   }
 
   static NYBBLE_DEVICE void stage(const Chunk* row, const Chunk* last_row, uint32_t chunks) {
@@ -80,11 +79,13 @@ struct GatherStaged {
         if (chunk >= chunks) break;
         NYBBLE_UNROLL
         for (int half = 0; half < kRows; ++half) {
-          Chunk columns = loaded[i][0];
+          Chunk columns;
           NYBBLE_UNROLL
-          for (int j = 0; kRows == 2 && j < 2; ++j) {
-            transpose(loaded[i][0].word[half * 2 + j], loaded[i][kRows - 1].word[half * 2 + j],
-                      columns.word[2 * j], columns.word[2 * j + 1]);
+          for (int j = 0; j < 4; ++j) {
+            const int word = (half * 4 + j) / kRows;
+            columns.word[j] =
+                kRows == 1 ? loaded[i][0].word[word]
+                           : interleaved(loaded[i][0].word[word], loaded[i][kRows - 1].word[word], j % 2);
           }
           staged[chunk * kRows + half] = columns;
         }

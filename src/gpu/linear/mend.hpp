@@ -115,28 +115,24 @@ NYBBLE_DEVICE void mend_output(const Problem& p, const Rows& y, int64_t y_row, i
                                RowOf&& row_of, int visits, VisitOf&& visit_of, Combine&& combine) {
   if (is_finite(value_at(y, y_row, col))) return;
   if (p.residual.data != nullptr && !is_finite(value_at(p.residual, y_row, col))) return;
-  float first = 0;
-  float second = 0;
-  // The first pass only asks whether the second could help.
   bool may_help = false;
   NYBBLE_NO_UNROLL
-  for (int pass = 0; pass < (may_help ? 2 : 1); ++pass) {
-    NYBBLE_NO_UNROLL
-    for (int i = 0; i < visits * sides; ++i) {
-      const int side = i & (sides - 1);
-      const Visit visit = visit_of(i >> (sides - 1));
-      if (!visit.exists) continue;
-      const auto row = row_of(side);
-      if (pass == 0) {
-        may_help |= row.may_have_failed(visit);
-      } else {
-        const float value = row.times(visit);
-        first += side == 0 ? value : 0;
-        second += side == 0 ? 0 : value;
-      }
-    }
+  for (int i = 0; i < visits * sides && !may_help; ++i) {
+    const Visit visit = visit_of(i >> (sides - 1));
+    may_help = visit.exists && row_of(i & (sides - 1)).may_have_failed(visit);
   }
-  if (may_help) complete(p, y, y_row, col, combine(first, second));
+  if (!may_help) return;
+  float first = 0;
+  float second = 0;
+  NYBBLE_NO_UNROLL
+  for (int i = 0; i < visits * sides; ++i) {
+    const int side = i & (sides - 1);
+    const Visit visit = visit_of(i >> (sides - 1));
+    const float value = visit.exists ? row_of(side).times(visit) : 0;
+    first += side == 0 ? value : 0;
+    second += side == 0 ? 0 : value;
+  }
+  complete(p, y, y_row, col, combine(first, second));
 }
 
 /// For a kernel with one weight and no gate. `token` counts from the item's first.
