@@ -113,6 +113,7 @@ class Selftest {
       }
       // Long enough for K to be split, and for a pipeline to wrap around.
       check_product(random_product(random_, encoding, DType::kFloat16, random_.integer(1, 40), {40, 4096}));
+      check_product(random_product(random_, encoding, DType::kFloat16, random_.integer(1, 4), {40, 2048}));
       Product experts = random_product(random_, encoding, DType::kBFloat16, 48, {4, 72, 256});
       experts.offsets = integers_of({3, 3, 45, 46}, DType::kInt32);
       check_product(experts);

@@ -37,7 +37,7 @@ TEST_P(Selection, SmokeOrdinaryProblemsGetTheTensorCores) {
     for (const DType dtype : {DType::kBFloat16, DType::kFloat16}) {
       const std::string details = text("{} in {}", name_of(encoding.format), name_of(dtype));
       const std::string family = family_for(random_product(encoding, dtype, 1, {64, 4096}));
-      EXPECT_TRUE(family == few || (few == "skinny" && (family == "stream" || family == "wgmma")))
+      EXPECT_TRUE(family == few || (few == "skinny" && family == "wgmma" && family == many))
           << family << " for " << details;
       EXPECT_EQ(family_for(random_product(encoding, dtype, 70, {32, 64})), many) << details;
     }

@@ -213,7 +213,7 @@ bool try_fused(const FusedLinear& problem, const Stream& stream) {
 
 bool try_unsorted(const ExpertBlock& block, const Stream& stream) {
   // For two more kernels, and to find each tile's expert.
-  constexpr double kSortingCycles = 4 * kLaunchCycles;
+  constexpr double kSortingCycles = 6 * kLaunchCycles;
   const Routing& routing = block.routing;
   const Rows inner{nullptr, block.x.dtype, block.down.w.quantized.cols};
   const FusedLinear up{

@@ -1,6 +1,5 @@
-// y[M, N] = x[M, K] * w[N, K]^T for up to eight tokens, on mma.sync. It keeps memory busy from one launch to
-// the next: a block takes half of a multiprocessor, and fills its rings while the previous kernel runs in the
-// other.
+// y[M, N] = x[M, K] * w[N, K]^T for up to eight tokens, on mma.sync. A block fills its rings with weights
+// before the previous kernel has ended. It is what lets a few tokens visit their experts without a sort.
 //
 // Item     A few strips of 16 weight rows, and all of K. Blocks loop over items.
 // Waves    Each streams one part of K of one strip through a ring of its own, and waits for no other until
@@ -11,9 +10,9 @@
 //                strip 0 | wave 0  | wave 2  | wave 4  |     With experts to mix, there are
 //                strip 1 | wave 1  | wave 3  | wave 5  |     as many waves again for each.
 //
-// Room     If two blocks of one launch fitted together, they would double up on the first multiprocessors to
-//          fall idle, and take twice as long. So a block starts with spare waves, which bring it over half of
-//          the registers. They help to stage the activations, and then exit.
+// Room     A block asks for over half of the shared memory. If two fitted together, they would double up on
+// the
+//          first multiprocessors to fall idle, and take twice as long.
 // Memory   The decoder's tables, the rings, all activations, then two items' partial sums.
 // Needs    Activations padded with zeros to whole tiles, and code-book blocks of whole tiles.
 // Keeps    Sums are float32, and waves are added in order, so reruns match bit for bit. Only weights are read
@@ -32,9 +31,7 @@ namespace {
 constexpr int kStreamTokens = 8;
 
 struct StreamShape {
-  int waves;        ///< That multiply, at most.
-  int first_waves;  ///< That a block starts with.
-  int registers;    ///< Of a thread.
+  int waves;        ///< At most.
   int stage_bytes;  ///< Of codes.
   int stages;
 
@@ -70,7 +67,7 @@ struct StreamLayout {
     const int stage_bytes = shape.stage_bytes + shape.stage_tiles(p.layout) * p.layout.scale_strip_bytes;
     x_at = table_bytes + waves() * shape.stages * stage_bytes;
     sums_at = x_at + input.bytes();
-    shared_bytes = sums_at + greater(2 * item_sums(), tokens * shape.first_waves) * int{sizeof(float)};
+    shared_bytes = sums_at + 2 * item_sums() * int{sizeof(float)};
   }
 
   [[nodiscard]] constexpr int waves() const { return strips * parts * visits; }
@@ -83,8 +80,7 @@ struct StreamLinear {
   using Decode = Decoder<kDecoding, T>;
   static_assert(WeightDecoder<Decode>);
 
-  /// No block has so many. It is the launch bound under which the compiler allows the shape's registers.
-  static constexpr int kThreads = (1 << 16) / kShape.registers / 128 * 128;
+  static constexpr int kThreads = kShape.waves * kWaveSize;
   static constexpr int kBlocksPerMultiprocessor = 1;
   static constexpr int kStripCodeBytes = Decode::kChunks * kStripBytes;
   static constexpr int kStageTiles = kShape.stage_bytes / kStripCodeBytes;
@@ -131,27 +127,19 @@ struct StreamLinear {
     Decode decoder{{p, constants, shared_memory()}};
     const int wave = shuffle(static_cast<int>(thread_index()) / kWaveSize, 0);
     const Seat seat = seat_of(wave);
-    const bool multiplies = wave < layout.waves();
     uint8_t* ring = shared_memory() + Decode::kTableBytes + wave * kShape.stages * stage_bytes();
     if (visiting == Visiting::kSpreads) wait_for_predecessor();
 
-    Cursor ahead{};
-    Task task{};
-    Setting setting{};
-    if (multiplies) {
-      ahead = seek(block_index(), seat);
-      NYBBLE_NO_UNROLL
-      for (int stage = 0; stage < kShape.stages; ++stage)
-        copy_stage(ahead, seat, ring + stage * stage_bytes());
-      task = task_of(block_index(), seat);
-      setting = setting_of(decoder, task, seat);
-    }
+    Cursor ahead = seek(block_index(), seat);
+    NYBBLE_NO_UNROLL
+    for (int stage = 0; stage < kShape.stages; ++stage) copy_stage(ahead, seat, ring + stage * stage_bytes());
+    Task task = task_of(block_index(), seat);
+    Setting setting = setting_of(decoder, task, seat);
     decoder.prepare(joint.pieces.data(), joint.count, static_cast<int>(block_threads()));
     if (wave == 0 && layout.input.norm.exists())
       wave_prefetch(layout.input.norm.weight.data, layout.input.chunks * int{sizeof(Chunk)});
     auto* partials = &at<float>(shared_memory(), layout.sums_at);
     layout.input.template stage<T>(p.x.values, shared_memory() + layout.x_at, partials);
-    if (!multiplies) return;
 
     // The other lanes' sums go nowhere, so they spare shared memory their reads.
     const bool has_token = lane_index() / 4 < layout.tokens;
@@ -367,12 +355,13 @@ std::optional<Plan> plan_stream(const Request& request) {
   constexpr double kLoneCycles = 150;  // ...and of a wave that has it to itself
   constexpr double kItemCycles = 500;
   constexpr double kInputBytesPerCycle = 40;
-  constexpr double kAloneCycles = 1500;  // that the next launch loses if it finds no room beside this one
   constexpr int kTables = kTableBytes<kDecoding>;
 
   const Problem& p = request.problem;
   const Gpu& gpu = request.gpu;
   const bool visits = p.fusion->visiting != Visiting::kNo;
+  // For one matrix, the skinny kernels are quicker.
+  if (!visits && !request.is_forced()) return {};
   if (!request.suits_tensor_cores() || p.groups.exist() || p.x.scale.data != nullptr ||
       (kTables > 0 && p.layout.blocks_per_tile > 1) || (!visits && p.tokens > kStreamTokens) ||
       (p.tokens + 1) * request.k_tiles * kTileCols * 2 > 2 * gpu.shared_per_block ||
@@ -401,10 +390,9 @@ std::optional<Plan> plan_stream(const Request& request) {
                                .token_tiles = static_cast<uint32_t>(layout.groups)},
                   .blocks = ceil_div(items, rounds),
                   .threads = layout.waves() * kMinWaveSize,
-                  .shared_bytes = layout.shared_bytes,
+                  .shared_bytes = greater(layout.shared_bytes, gpu.shared_per_multiprocessor / 2),
                   .cycles = overlapped(real(rounds) * item, request.memory_cycles() * layout.groups * mixed) +
-                            layout.input.bytes() / kInputBytesPerCycle + kBlockCycles / 2 +
-                            (request.blocks_that_fit(layout.shared_bytes) < 2 ? kAloneCycles : 0)});
+                            layout.input.bytes() / kInputBytesPerCycle + 2 * kBlockCycles});
   });
   return best;
 }
@@ -416,10 +404,7 @@ void launch_stream(const Problem& p, const Plan& plan, const Stream& stream) {
   const StreamLayout layout(p, true, kShape, kTableBytes<kDecoding>, strips,
                             plan.threads / kMinWaveSize / strips / mixed);
   const Grid grid{
-      .blocks = plan.blocks,
-      .shared_bytes = plan.shared_bytes,
-      .threads = stream.gpu().overlaps_launches ? kShape.first_waves * kMinWaveSize : plan.threads,
-      .overlaps = true};
+      .blocks = plan.blocks, .shared_bytes = plan.shared_bytes, .threads = plan.threads, .overlaps = true};
   with_activation_type(
       p, [&]<class T>(T) { launch(StreamLinear<kDecoding, T, kShape>{p, layout}, grid, stream); });
 }
@@ -428,8 +413,7 @@ void launch_stream(const Problem& p, const Plan& plan, const Stream& stream) {
 
 template <Decoding kDecoding>
 Kernels stream_kernels() {
-  constexpr StreamShape kShape{
-      .waves = 12, .first_waves = 16, .registers = 72, .stage_bytes = 1024, .stages = 4};
+  constexpr StreamShape kShape{.waves = 16, .stage_bytes = 1024, .stages = 4};
   return {Kernel{.name = "stream",
                  .reads = Reads::kPaddedValues,
                  .fuses = stream_fuses,
