@@ -83,6 +83,21 @@ def test_expert_block(device, gate):
     assert_same_with_gradients(ours, theirs, *(torch.randn(shape, device=device) for shape in shapes))
 
 
+def test_inductor_compiles_joined_weights_and_experts(device):
+    """It writes an operator's constants into source code."""
+    first, second, up, down = (
+        packed(device, *shape) for shape in [(64, 64), (64, 64), (2, 64, 64), (2, 8, 32)]
+    )
+    x, weights = torch.randn(3, 64, device=device), torch.rand(3, 1, device=device)
+    chosen = torch.tensor([[0], [1], [1]], device=device)
+
+    def run(x):
+        return nybble.expert_block(nybble.linear(x, (first, second), gate="silu"), up, down, chosen, weights)
+
+    torch.compiler.reset()
+    assert torch.equal(torch.compile(run, fullgraph=True)(x), run(x))
+
+
 def test_out_autocast_and_no_tokens():
     w, x = packed("cpu", 32, 64), torch.randn(3, 64)
     out = torch.empty(3, 16, dtype=torch.float16)

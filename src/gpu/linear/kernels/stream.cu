@@ -371,9 +371,11 @@ std::optional<Plan> plan_stream(const Request& request) {
   const double chunks = p.layout.code_tile_bytes / double{kChunkPlaneBytes};
   const int side_by_side = p.fusion->joint.pairing == Pairing::kHalves ? 2 : 1;
   const int mixed = p.fusion->visits_per_output();
+  // Some GPUs have no room for all of the rings beside the tables.
+  const int waves = gpu.shared_per_block < 128 << 10 ? kShape.waves / 2 : kShape.waves;
   std::optional<Plan> best;
-  request.for_each_split(kShape.waves / (side_by_side * mixed), 1, [&](int parts) {
-    const int strips = kShape.waves / (parts * mixed * side_by_side) * side_by_side;
+  request.for_each_split(waves / (side_by_side * mixed), 1, [&](int parts) {
+    const int strips = waves / (parts * mixed * side_by_side) * side_by_side;
     if (strips == 0) return;
     const StreamLayout layout(p, stream_fuses(p), kShape, kTables, strips, parts);
     if (layout.shared_bytes > gpu.shared_per_block) return;
