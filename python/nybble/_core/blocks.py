@@ -22,8 +22,9 @@ from .torch_internals import is_any_autocast_enabled
 
 Norm: TypeAlias = tuple[Tensor, float]
 
-# An operator cannot take a list of strings, so layouts are lines of one.
-_LAYOUT_SEPARATOR = "\n"
+# An operator cannot take a list of strings, so layouts are joined into one. Not as lines: Inductor copies
+# the string into a comment.
+_LAYOUT_SEPARATOR = "|"
 
 
 def _assemble(storages: Sequence[Tensor], layouts: str) -> list[_native.PackedWeight]:
