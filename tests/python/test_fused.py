@@ -83,19 +83,18 @@ def test_expert_block(device, gate):
     assert_same_with_gradients(ours, theirs, *(torch.randn(shape, device=device) for shape in shapes))
 
 
-def test_inductor_compiles_joined_weights_and_experts(device):
-    """It writes an operator's constants into source code."""
-    first, second, up, down = (
-        packed(device, *shape) for shape in [(64, 64), (64, 64), (2, 64, 64), (2, 8, 32)]
-    )
-    x, weights = torch.randn(3, 64, device=device), torch.rand(3, 1, device=device)
-    chosen = torch.tensor([[0], [1], [1]], device=device)
+def test_an_operator_prints_on_one_line():
+    """Inductor copies that line into a comment in the source of a GPU's kernels."""
+    weights, lines = (packed("cpu", 64, 64), packed("cpu", 64, 64)), []
 
-    def run(x):
-        return nybble.expert_block(nybble.linear(x, (first, second), gate="silu"), up, down, chosen, weights)
+    def record(graph, _inputs):
+        lines.extend(node.format_node() for node in graph.graph.nodes)
+        return graph
 
     torch.compiler.reset()
-    assert torch.equal(torch.compile(run, fullgraph=True)(x), run(x))
+    torch.compile(lambda x: nybble.linear(x, weights), fullgraph=True, backend=record)(torch.ones(3, 64))
+    assert any("fused_linear" in line for line in lines)
+    assert not any("\n" in line for line in lines)
 
 
 def test_out_autocast_and_no_tokens():
