@@ -1,6 +1,7 @@
 """load, from_pretrained, quantizing while loading, and save_pretrained."""
 
 import copy
+import importlib
 import json
 
 import pytest
@@ -233,7 +234,7 @@ def with_a_new_step(model_class):
             super().__init__(config)
             self.model.layers[1].mlp.experts.has_new_step = True
 
-    mappings = transformers.conversion_mapping
+    mappings = importlib.import_module("transformers.conversion_mapping")
     usual = mappings.get_checkpoint_conversion_mapping(model_class.config_class.model_type) or []
     mappings.register_checkpoint_conversion_mapping("OwnExperts", usual, overwrite=True)
     return OwnExperts
