@@ -1,8 +1,13 @@
 """Times nybble on the CPU beside PyTorch, a read floor and whichever peers are installed.
 
-Every output is checked before it is timed. A multiply rotates over enough copies of its weight to miss the
-caches. The rows of a table take turns, a few calls at a time, and each reports its fastest call, so that a
-noisy neighbour spoils no ratio.
+Every output is checked before it is timed. The rows of a table take turns, a few calls at a time, and each
+reports its fastest call, so that a noisy neighbour spoils no ratio.
+
+  linear         milliseconds, rotating over enough copies of a weight to miss the caches
+  distributions  bfloat16 activations beside the same values in float32
+  gemm           beside PyTorch's float32 on operands that are already converted
+  convert        quantize and dequantize
+  generate       a small model's tokens a second
 """
 
 import argparse
@@ -11,7 +16,6 @@ import functools
 import importlib.util
 import itertools
 import math
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -19,20 +23,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import cpu_activations
+import cpu_generate
 import cpu_ggml
 import nybble
+from cpu_timing import Call, check, each_kernel, fastest, milliseconds, print_table
 from nybble import _testing
-
-Call = Callable[[], object]
 
 # The weight repeats this many random rows, since some peers take minutes to encode a whole one.
 DISTINCT_ROWS = 250
-TURN_SECONDS = 0.02
+PARTS = ["linear", "distributions", "gemm", "convert", "generate"]
+GEMM_TYPES = [("float16", "float8_e4m3fn"), ("bfloat16", "bfloat16"), ("float32", "float32")]
 
 # What may follow a format's name, as in int4+zeros+g32: the options of `quantize`, given K.
 VARIANTS: dict[str, Callable[[int], dict[str, Any]]] = {
     "zeros": lambda cols: {"symmetric": False},
     "g32": lambda cols: {"block_size": 32},
+    "nested": lambda cols: {"double_quant": True},
     "act-order": lambda cols: {"group_index": (torch.randperm(cols) // 128).int()},
 }
 
@@ -45,25 +52,11 @@ class Multiplier:
     prepare: Callable[[Tensor], tuple[list[Call], Tensor]]
     distinct: Tensor  # The rows that it multiplies by, as nearly as they are known.
     tolerance: float = 0.01
+    turns: Iterator[int] = dataclasses.field(default_factory=itertools.count)
 
 
-def fastest(rows: dict[str, list[Call]], seconds: float) -> dict[str, float]:
-    """Spends about `seconds` on each row, and gives it at least two calls."""
-    rotations = {name: itertools.cycle(calls) for name, calls in rows.items()}
-    times: dict[str, list[float]] = {name: [] for name in rows}
-    while waiting := [name for name in rows if len(times[name]) < 2 or sum(times[name]) < seconds]:
-        for name in waiting:
-            turn = time.perf_counter()
-            while (start := time.perf_counter()) < turn + TURN_SECONDS:
-                next(rotations[name])()
-                times[name].append(time.perf_counter() - start)
-    return {name: min(found) for name, found in times.items()}
-
-
-def check(name: str, found: Tensor, wanted: Tensor, tolerance: float) -> None:
-    error = float((found.float() - wanted).abs().max() / wanted.abs().max())
-    if not error <= tolerance:
-        raise SystemExit(f"{name}: wrong output: an element is off by {error:.3g} of the largest")
+def call_next(calls: list[Call], turns: Iterator[int]) -> None:
+    calls[next(turns) % len(calls)]()
 
 
 def repeated(distinct: Tensor, count: int) -> Tensor:
@@ -76,108 +69,143 @@ def quantizer(name: str, cols: int) -> Callable[..., nybble.QuantizedTensor]:
     return functools.partial(nybble.quantize, format=format, **options)
 
 
-def with_settings(call: Call, kernel: str = "", threads: int = 0) -> Any:
-    before = torch.get_num_threads()
-    if threads:
-        torch.set_num_threads(threads)
-    with _testing.overrides(kernel=kernel):
-        result = call()
-    if threads:
-        torch.set_num_threads(before)
-    return result
-
-
 def calls_over(
     multiply: Callable[[Tensor, Any], Tensor], weights: list[Any], x: Tensor
 ) -> tuple[list[Call], Tensor]:
     return [functools.partial(multiply, x, w) for w in weights], multiply(x, weights[0])
 
 
-def multipliers(args: argparse.Namespace, distinct: Tensor, dense: Tensor) -> Iterator[Multiplier]:
-    def copies(make: Callable[[], Any], nbytes: int) -> list[Any]:
-        return [make() for _ in range(math.ceil((args.rotate << 20) / nbytes))]
+def copies(args: argparse.Namespace, make: Callable[[], Any], nbytes: int) -> list[Any]:
+    return [make() for _ in range(math.ceil((args.rotate << 20) / nbytes))]
 
+
+def multipliers(args: argparse.Namespace, distinct: Tensor, dense: Tensor) -> Iterator[Multiplier]:
     for dtype in args.dense:
         w = dense.to(getattr(torch, dtype))
-        weights = copies(w.clone, w.nbytes)
+        weights = copies(args, w.clone, w.nbytes)
 
         def prepare(x: Tensor, weights: list[Tensor] = weights) -> tuple[list[Call], Tensor]:
             return calls_over(torch.nn.functional.linear, weights, x.to(weights[0].dtype))
 
-        yield Multiplier(f"torch {dtype}", w.nbytes, prepare, distinct)
+        yield Multiplier(f"PyTorch {dtype}", w.nbytes, prepare, distinct)
 
     for format in args.formats:
         q = quantizer(format, dense.shape[1])(dense)
         w = nybble.pack(q)
-        weights = copies(functools.partial(nybble.pack, q), w.nbytes)
+        weights = copies(args, functools.partial(nybble.pack, q), w.nbytes)
         exact = nybble.dequantize(w)[:DISTINCT_ROWS].clone()
         yield Multiplier(
-            f"nybble {format}", w.nbytes, functools.partial(calls_over, nybble.linear, weights), exact
+            f"nybble `{format}`", w.nbytes, functools.partial(calls_over, nybble.linear, weights), exact
         )
-        if format != args.formats[0]:
-            continue
-        variants = {kernel: {"kernel": kernel} for kernel in args.kernels} | {"1 thread": {"threads": 1}}
-        for name, settings in variants.items():
-
-            def multiply(x: Tensor, w: nybble.PackedWeight, settings: dict[str, Any] = settings) -> Tensor:
-                return with_settings(lambda: nybble.linear(x, w), **settings)
-
-            yield Multiplier(
-                f"nybble {format}, {name}", w.nbytes, functools.partial(calls_over, multiply, weights), exact
-            )
 
     if args.ggml:
         ggml = cpu_ggml.Library(args.ggml, torch.get_num_threads())
         for name in args.ggml_types:
             codes = repeated(ggml.encode(distinct, name), len(dense))
-            weights = copies(
-                functools.partial(cpu_ggml.Weight, ggml, name, codes, dense.shape[1]), codes.nbytes
-            )
+            make = functools.partial(cpu_ggml.Weight, ggml, name, codes, dense.shape[1])
+            weights = copies(args, make, codes.nbytes)
             prepare = functools.partial(cpu_ggml.prepare, weights)
             yield Multiplier(
-                f"ggml {name} ({weights[0].layout})", codes.nbytes, prepare, distinct, tolerance=0.2
+                f"ggml `{name}` ({weights[0].layout})", codes.nbytes, prepare, distinct, tolerance=0.2
             )
-
-
-def activations(kind: str, rows: int, cols: int) -> Tensor:
-    """Gated ones, as a down projection gets, spread over more binades, which AVX2's fixed point pays for."""
-    x = torch.randn(rows, cols)
-    return (x * torch.nn.functional.silu(torch.randn_like(x)) if kind == "gated" else x).bfloat16()
 
 
 def time_multiplies(args: argparse.Namespace, distinct: Tensor, dense: Tensor) -> None:
     rows = list(multipliers(args, distinct, dense))
     pieces = torch.ones(math.ceil(args.rotate / 32), 8 << 20)
-    times = {}
-    for m in args.tokens:
-        x = activations(args.activations, m, dense.shape[1])
-        calls = {"read": [piece.sum for piece in pieces]} if m == 1 else {}
-        for row in rows:
-            try:
-                calls[row.name], y = row.prepare(x)
-            except ValueError as error:
-                if "declines" not in str(error):
-                    raise
-                print(f"{row.name}, M = {m}: {error}")
-                continue
-            check(row.name, y.T, repeated(row.distinct.float() @ x.float().T, len(dense)), row.tolerance)
-        times[m] = fastest(calls, args.seconds)
+    cols = dense.shape[1]
 
-    print(f"\nlinear, {args.shape}: milliseconds, and the speed-up over torch's faster type")
-    print(f"{'':34}" + "".join(f"{f'M = {m}':>18}" for m in times))
-    for row in rows:
-        line = f"{row.name:34}"
-        for found in times.values():
-            baseline = min(found[f"torch {dtype}"] for dtype in args.dense)
-            seconds = found.get(row.name)
-            line += f"{seconds * 1e3:11.2f} {baseline / seconds:5.2f}x" if seconds else f"{'declined':>18}"
-        print(line)
-    if 1 in times:
-        rates = {row.name: row.nbytes / times[1][row.name] for row in rows if row.name in times[1]}
-        floor = max(pieces[0].nbytes / times[1]["read"], *rates.values())
-        print(f"\nM = 1, beside the fastest read of this run, {floor / 1e9:.1f} GB/s")
-        for name, rate in rates.items():
-            print(f"{name:34}{rate / 1e9:6.1f} GB/s {rate / floor:5.0%}")
+    def race(*inputs: Tensor) -> dict[tuple[str, int], float]:
+        calls = {("read", 0): [piece.sum for piece in pieces]} if len(inputs[0]) == 1 else {}
+        for row, (index, x) in itertools.product(rows, enumerate(inputs)):
+            prepared, y = row.prepare(x)
+            check(row.name, y.T, repeated(row.distinct.float() @ x.float().T, len(dense)), row.tolerance)
+            # Two rows over the same copies must not find each other's in the cache.
+            calls[row.name, index] = [functools.partial(call_next, prepared, row.turns)]
+        return fastest(calls, args.seconds)
+
+    for kernel in each_kernel(args.kernels):
+        alone = race(cpu_activations.recorded(1, cols), cpu_activations.normal(1, cols))
+        many = [race(cpu_activations.recorded(m, cols)) for m in args.tokens]
+        rates = {(row.name, i): row.nbytes / alone[row.name, i] for row in rows for i in (0, 1)}
+        floor = max(pieces[0].nbytes / alone["read", 0], *rates.values())
+        print_table(
+            f"linear, {args.shape}, {kernel}: milliseconds with recorded activations, and at M = 1 the"
+            f" share of the fastest read, {floor / 1e9:.1f} GB/s",
+            ["", "M = 1", *map(str, args.tokens), "Share", "With normal activations"],
+            (
+                [
+                    row.name,
+                    *(milliseconds(times[row.name, 0]) for times in [alone, *many]),
+                    *(f"{rates[row.name, i] / floor:.0%}" for i in (0, 1)),
+                ]
+                for row in rows
+            ),
+        )
+        # The peers choose their own instructions.
+        rows = [row for row in rows if row.name.startswith("nybble")]
+
+
+def slowdowns(w: nybble.PackedWeight, tokens: int, seconds: float) -> dict[str, float]:
+    """The time of each distribution in bfloat16, over that in float32."""
+    pairs = {}
+    for name, make in cpu_activations.DISTRIBUTIONS.items():
+        x = make(tokens, w.shape[1])
+        narrow, wide = (functools.partial(nybble.linear, each, w) for each in (x, x.float()))
+        check(name, narrow(), wide(), 0.02)
+        pairs[name] = {"narrow": [narrow], "wide": [wide]}
+    ratios = {}
+    for name, pair in pairs.items():
+        times = fastest(pair, seconds)
+        # The worst of many ratios would be mostly noise, so a high one gets more calls on both sides.
+        if times["narrow"] > 1.05 * times["wide"]:
+            times = {side: min(times[side], again) for side, again in fastest(pair, 8 * seconds).items()}
+        ratios[name] = times["narrow"] / times["wide"]
+    return ratios
+
+
+def time_distributions(args: argparse.Namespace, distinct: Tensor) -> None:
+    dense = repeated(distinct, 1024)
+    formats, counts = ["nvfp4", "mxfp4", "nf4", "int4", "int4+zeros", "fp8", "int8"], [1, 2, 8, 64]
+    weights = {format: nybble.pack(quantizer(format, dense.shape[1])(dense)) for format in formats}
+    columns = []
+    for _ in each_kernel(args.kernels):
+        cells = {(f, m): slowdowns(weights[f], m, args.seconds / 50) for f in formats for m in counts}
+        column = {}
+        for name in cpu_activations.DISTRIBUTIONS:
+            (least, *_), *_, (most, format, m) = sorted((cell[name], *case) for case, cell in cells.items())
+            column[name] = f"{least:.2f} to {most:.2f} ({format}, M = {m})"
+        columns.append(column)
+    print_table(
+        f"bfloat16's time over float32's, {len(dense)} rows, for {', '.join(formats)} at M in {counts}",
+        ["Activations", *args.kernels],
+        ([name, *(column[name] for column in columns)] for name in cpu_activations.DISTRIBUTIONS),
+    )
+
+
+def time_gemm(args: argparse.Namespace, distinct: Tensor, kernel: str) -> None:
+    depth = distinct.shape[1]
+    weight = repeated(distinct, depth) * 50
+    counts = [1, *args.tokens]
+    table = []
+    for (a_type, b_type), transposed in itertools.product(GEMM_TYPES, [True, False]):
+        b = weight.to(getattr(torch, b_type))
+        b = b.T if transposed else b.T.contiguous()
+        own, converted = (copies(args, each.clone, each.nbytes) for each in (b, b.float()))
+        row = [f"{a_type} x {b_type}, `b` {'transposed' if transposed else 'by rows'}"]
+        for m in counts:
+            a = torch.randn(m, depth).to(getattr(torch, a_type))
+            ours, found = calls_over(nybble.gemm, own, a)
+            theirs, wanted = calls_over(torch.matmul, converted, a.float())
+            check(row[0], found, wanted, 0.01)
+            times = fastest({"ours": ours, "theirs": theirs}, args.seconds)
+            row.append(f"{times['theirs'] / times['ours']:.2f}")
+        table.append(row)
+    print_table(
+        f"gemm, N = K = {depth}, {kernel}: speed-up over PyTorch's float32",
+        ["", *(f"M = {m}" for m in counts)],
+        table,
+    )
 
 
 def bitsandbytes_nf4(dense: Tensor) -> Tensor:
@@ -206,7 +234,7 @@ ENCODING_PEERS = {
 
 
 def time_conversions(args: argparse.Namespace, dense: Tensor) -> None:
-    print(f"\n{args.shape} bfloat16: millions of weights a second")
+    table = []
     for format in args.formats:
         quantize = quantizer(format, dense.shape[1])
         q = quantize(dense)
@@ -214,8 +242,14 @@ def time_conversions(args: argparse.Namespace, dense: Tensor) -> None:
         calls: dict[str, Call] = {"dequantize": functools.partial(nybble.dequantize, q, out=out)}
         for rule in ["absmax"] if format == "fp8" else ["absmax", "search"]:
             calls[rule] = functools.partial(quantize, dense, scale_rule=rule)
-            sample = dense[:DISTINCT_ROWS]
-            check(format, nybble.dequantize(quantize(sample, scale_rule=rule)), sample.float(), 0.25)
+        sample = dense[:DISTINCT_ROWS]
+        plain = nybble.dequantize(quantize(sample))
+        check(format, plain, sample.float(), 0.25)
+        if "search" in calls:
+            # A search may clip the largest values, but only to lessen the whole error.
+            searched = nybble.dequantize(quantize(sample, scale_rule="search"))
+            if not (searched.float() - sample).norm() <= 1.01 * (plain.float() - sample).norm():
+                raise SystemExit(f"{format}: the rule search has more error than absmax")
         peer, encode = ENCODING_PEERS.get(format, (None, None))
         if peer and importlib.util.find_spec(peer):
             calls[peer] = functools.partial(encode, dense)
@@ -223,11 +257,14 @@ def time_conversions(args: argparse.Namespace, dense: Tensor) -> None:
             if (encode(dense).flatten() != q.codes.flatten()).float().mean() > 0.1:
                 raise SystemExit(f"{peer}: its codes are not nybble's")
         times = fastest({name: [call] for name, call in calls.items()}, args.seconds)
-        line = ", ".join(f"{name} {dense.numel() / seconds / 1e6:.0f}" for name, seconds in times.items())
-        print(
-            f"{format:16}{line}"
-            + (f" ({times[peer] / times['absmax']:.1f}x slower)" if peer in times else "")
-        )
+        rates = {name: f"{dense.numel() / seconds / 1e6:.0f}" for name, seconds in times.items()}
+        by_peer = f"{rates[peer]} ({peer})" if peer in rates else ""
+        table.append([f"`{format}`", rates["absmax"], rates.get("search", ""), rates["dequantize"], by_peer])
+    print_table(
+        f"{len(dense)}x{dense.shape[1]} bfloat16: millions of weights a second",
+        ["", "`absmax`", "`search`", "`dequantize`", "A peer's `absmax`"],
+        table,
+    )
 
 
 def main() -> None:
@@ -235,23 +272,23 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
-    add("--parts", nargs="+", choices=["linear", "convert"], default=["linear", "convert"])
+    add("--parts", nargs="+", choices=PARTS, default=PARTS)
     add("--shape", default="14336x4096", help="N x K")
-    add("--tokens", nargs="+", type=int, default=[1, 8, 64, 512], help="values of M")
-    add("--activations", choices=["normal", "gated"], default="normal")
+    add("--tokens", nargs="+", type=int, default=[8, 64, 512], help="values of M, beside 1")
     add(
         "--formats",
         nargs="+",
-        default=["nvfp4", "mxfp4", "nf4", "fp8", "int4", "int4+zeros", "int8"],
+        default=["nvfp4", "mxfp4", "nf4", "nf4+nested", "fp4", "int4", "int4+zeros", "fp8", "mxfp8", "int8"],
         help=f"each may end in +{', +'.join(VARIANTS)}",
     )
-    add("--kernels", nargs="*", default=[], choices=_testing.kernels("cpu"), help="also force these")
+    kernels = _testing.kernels("cpu")
+    add("--kernels", nargs="+", default=kernels[:1], choices=kernels, help="instruction sets")
     add("--dense", nargs="+", default=["bfloat16", "float32"], help="torch's types")
     add("--ggml", type=Path, default=cpu_ggml.installed_folder(), help="the folder of libggml-cpu.so")
-    add("--ggml-types", nargs="+", choices=cpu_ggml.TYPES, default=list(cpu_ggml.TYPES))
+    add("--ggml-types", nargs="+", choices=cpu_ggml.TYPES, default=["q4_0", "q4_K", "nvfp4"])
     add("--threads", type=int, default=torch.get_num_threads())
     add("--rotate", type=int, default=320, help="MiB of copies of each weight")
-    add("--seconds", type=float, default=0.5, help="to spend on each figure")
+    add("--seconds", type=float, default=0.4, help="to spend on each figure")
     args = parser.parse_args()
 
     torch.set_num_threads(args.threads)
@@ -259,11 +296,18 @@ def main() -> None:
     rows, cols = map(int, args.shape.split("x"))
     distinct = torch.randn(DISTINCT_ROWS, cols).mul(0.02).bfloat16()
     dense = repeated(distinct, rows)
-    print(f"{args.threads} threads, kernels {', '.join(_testing.kernels('cpu'))}, torch {torch.__version__}")
+    print(f"{args.threads} threads, kernels {', '.join(kernels)}, torch {torch.__version__}")
     if "linear" in args.parts:
         time_multiplies(args, distinct, dense)
+    if "distributions" in args.parts:
+        time_distributions(args, distinct)
+    if "gemm" in args.parts:
+        for kernel in each_kernel(args.kernels):
+            time_gemm(args, distinct, kernel)
     if "convert" in args.parts:
-        time_conversions(args, dense)
+        time_conversions(args, repeated(distinct, cols))
+    if "generate" in args.parts:
+        cpu_generate.time_generation()
 
 
 if __name__ == "__main__":

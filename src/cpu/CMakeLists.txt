@@ -1,8 +1,8 @@
 find_package(OpenMP REQUIRED COMPONENTS CXX GLOBAL)
 
 target_sources(nybble_internal PRIVATE
-  backend.cpp blocks.cpp copy.cpp gemm.cpp instruction_sets.cpp integers.cpp linear.cpp quantize.cpp selection.cpp
-  threads.cpp tiles.cpp training.cpp)
+  backend.cpp batch.cpp blocks.cpp copy.cpp gemm.cpp instruction_sets.cpp integers.cpp linear.cpp quantize.cpp
+  selection.cpp threads.cpp tiles.cpp training.cpp)
 # A gate becomes vector code only with this, which changes no result.
 set_source_files_properties(blocks.cpp TARGET_DIRECTORY nybble_internal PROPERTIES COMPILE_OPTIONS -fno-trapping-math)
 target_link_libraries(nybble_internal PRIVATE OpenMP::OpenMP_CXX)
@@ -35,4 +35,6 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|amd64)$")
   nybble_cpu_kernels(amx HEADER amx.hpp SOURCES kernels/multiply.cpp DEFINITIONS NYBBLE_ISA_DOTS_PAIRS)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
   nybble_cpu_kernels(neon HEADER neon.hpp SOURCES ${kernels})
+  nybble_cpu_kernels(neon_dot HEADER neon.hpp SOURCES kernels/byte_dots.cpp DEFINITIONS NYBBLE_ISA_DOTS_BYTES)
+  nybble_cpu_kernels(neon_bf16 HEADER neon.hpp SOURCES kernels/multiply.cpp DEFINITIONS NYBBLE_ISA_DOTS_PAIRS)
 endif()

@@ -18,8 +18,8 @@ struct InstructionSet {
   bool (*runs_here)();
   const Codec& codec;
   const Multiplier& multiplier;
-  const Multiplier* bfloat16_multiplier = nullptr;  ///< Faster, for the operands that it takes.
-  bool (*pays_off)() = nullptr;                     ///< If set and false, the set is used only when named.
+  const Multiplier* narrow_multiplier = nullptr;  ///< Faster, for the bfloat16 tokens that it takes.
+  bool (*pays_off)() = nullptr;                   ///< If set and false, the set is used only when named.
 };
 
 /// Those built in, best first. The last runs everywhere.
@@ -27,5 +27,10 @@ std::span<const InstructionSet> instruction_sets();
 
 /// The one that the call's overrides name, else that NYBBLE_CPU_KERNEL names, else the best that runs here.
 const InstructionSet& instruction_set_for(const Call& call);
+
+/// Whether the overrides name a set as "avx2/narrow". Tests do, to reach that multiplier where it is slower.
+inline bool forces_narrow_multiplier(const Call& call) {
+  return call.context.overrides.kernel.ends_with("/narrow");
+}
 
 }  // namespace nybble::cpu

@@ -20,18 +20,9 @@ struct Run {
   int count;
 };
 
-/// One thread's share of `gemm`, widened to float32. Entries past the edges hold anything.
-struct alignas(64) GemmBlock {
-  static constexpr int kLines = 128;
-  static constexpr int kDepth = 64;
-
-  float a[kDepth][kLines];
-  float b[kDepth][kLines];
-  float sums[kLines][kLines];
-};
-
 /// Conversions, each bit for bit as the scalar reference has it.
 struct Codec {
+  /// From a floating type or an 8-bit float.
   void (*load)(const void* from, DType dtype, int64_t count, float* to);
   void (*store)(const float* from, int64_t count, void* to, DType dtype);
   /// Each element, less any zero point, times its step.
@@ -60,7 +51,13 @@ struct Codec {
 inline constexpr int kChunkCols = 256;
 /// The shortest stretch of columns that tiles let share a scale.
 inline constexpr int kLeastSpan = 16;
-inline constexpr int kMaxPanelRows = 32;
+inline constexpr int kMaxPanelRows = 64;
+
+// A bfloat16 multiplier meets no subnormal if activations and scales are at least this large: the least
+// element is 2^-16, and a product's last place is 2^-14 of it.
+inline constexpr int kLeastActivationExponent = -64;
+inline constexpr int kLeastScaleExponent = -32;
+
 /// A multiplier may read activations, and write sums, for tokens up to the next multiple of this.
 inline constexpr int kTokenPadding = 16;
 
@@ -81,6 +78,7 @@ struct StripProduct {
   int64_t first_col;
   int64_t end_col;
   int tokens;
+  int peers;  ///< These tokens and those that another multiplier took. Bits may depend on this count alone.
   const uint8_t* x;  ///< [chunk][token] from `first_col`: kChunkCols operands, or their split form.
   int64_t x_chunk_bytes;
   bool x_was_bfloat16;  ///< Then a code book may be rounded to bfloat16 too.
@@ -89,16 +87,42 @@ struct StripProduct {
   const Codec& codec;
 };
 
+/// One thread's share of `gemm`: sums[strip][token][line] += a[token] * b[line], over all of K. As in
+/// `linear`, the lines of `a` are called tokens, and those of `b` lie in strips.
+struct GemmBlock {
+  /// With no more, a product is bound by reading `b`.
+  static constexpr int kFewTokens = 16;
+  static constexpr int kMaxTokens = 256;
+  static constexpr int kMaxLines = 512;
+  static constexpr int kMaxLinesForFewTokens = 1024;
+
+  struct alignas(64) Memory {
+    float x[(kMaxTokens + kTokenPadding) * kChunkCols];
+    uint32_t panels[(kChunkCols + 1) * kMaxLines];
+    float sums[kMaxTokens * kMaxLines];
+  };
+
+  const Gemm& problem;
+  int64_t first_token;
+  int tokens;
+  int64_t first_line;
+  int lines;
+  Memory& memory;
+  const Codec& codec;
+};
+
 struct Multiplier {
-  /// float32, or bfloat16 for one that needs tiles and, unless it has a `split`, takes subnormals for zero.
+  std::string_view name;
+  /// float32, or bfloat16 for a narrow multiplier. That needs tiles and, unless it has a `split`, takes
+  /// subnormals for zero.
   DType operand;
-  int least_tokens;  ///< With fewer, a float32 multiplier is faster.
   void (*multiply)(const StripProduct& product);
-  /// Adds a * b to the block's sums. Only a float32 multiplier needs one.
-  void (*multiply_block)(GemmBlock& block, int rows, int cols, int depth) = nullptr;
+  /// Only a float32 multiplier has one.
+  void (*multiply_block)(const GemmBlock& block) = nullptr;
+  /// Whether a narrow multiplier is exact for the token `x`, and, unless `at_any_cost`, faster than float32.
+  bool (*takes)(const uint16_t* x, const QuantizedView& w, int peers, bool at_any_cost) = nullptr;
   /// If set, it takes only 4-bit weights, and each chunk of a token in the `split_bytes` that this writes.
-  /// `alone` promises that every product will have one token.
-  void (*split)(const uint16_t* x, int cols, Format format, bool alone, void* to) = nullptr;
+  void (*split)(const uint16_t* x, int cols, Format format, int peers, void* to) = nullptr;
   int split_bytes = 0;
 };
 

@@ -18,10 +18,16 @@ std::string_view name_from_environment() {
 
 const InstructionSet& instruction_set_for(const Call& call) {
   const std::string_view forced = call.context.overrides.kernel;
-  const std::string_view name = forced.empty() ? name_from_environment() : forced;
+  const bool narrow = forces_narrow_multiplier(call);
+  const std::string_view name = forced.empty() ? name_from_environment()
+                                : narrow       ? forced.substr(0, forced.find('/'))
+                                               : forced;
   for (const InstructionSet& set : instruction_sets()) {
     const bool wanted = name.empty() ? set.pays_off == nullptr || set.pays_off() : name == set.name;
-    if (wanted && set.runs_here()) return set;
+    if (!wanted || !set.runs_here()) continue;
+    if (narrow && set.narrow_multiplier == nullptr)
+      throw detail::KernelDeclined(text("kernel {} declines: it multiplies only in float32", name));
+    return set;
   }
   std::vector<std::string_view> names;
   for (const InstructionSet& set : instruction_sets()) {

@@ -1,9 +1,7 @@
 #include "cpu/tiles.hpp"
 
-#include <algorithm>
 #include <bit>
 #include <cstring>
-#include <vector>
 
 #include "cpu/kernels.hpp"
 #include "cpu/threads.hpp"
@@ -119,31 +117,6 @@ void move_strips(const QuantizedView& q, typename StripMover<kDirection>::TileBy
   });
 }
 
-/// Over the scales that are not zero, or 0 if that is less. A power of two cannot be zero, so a block of
-/// zeros gets the least one: such blocks do not count either.
-template <class F>
-int least_scale_exponent(const QuantizedView& q, const Call& call) {
-  const int64_t blocks = q.blocks_per_row();
-  const auto holds_only_zeros = [&](int64_t block) {
-    const int64_t bytes = q.block_cols * F::kBits / 8;
-    return std::all_of(q.codes + block * bytes, q.codes + (block + 1) * bytes,
-                       [](uint8_t codes) { return (codes & (F::kBits == 4 ? 0x77 : 0x7F)) == 0; });
-  };
-  const Team team(call, q.total_rows() * blocks * 8);
-  std::vector<uint32_t> least(static_cast<size_t>(team.size()), bits_of(1.0F));
-  team.for_each(q.total_rows() / q.block_rows, [&](int64_t row, int worker) {
-    uint32_t record = least[worker];
-    for (int64_t block = 0; block < blocks; ++block) {
-      const int64_t index = q.swizzled ? swizzled_index(row, block, blocks) : row * blocks + block;
-      const uint32_t scale = magnitude_bits(q.scale<F>(index));
-      if (scale == 0 || scale >= record) continue;
-      if (HasExponentScales<F> && holds_only_zeros(row * blocks + block)) continue;
-      least[worker] = record = scale;
-    }
-  });
-  return static_cast<int>(std::ranges::min(least) >> 23) - 127;
-}
-
 bool can_tile(const QuantizedView& q) {
   if (has_integer_codes(q.format)) {
     // Below this, a copy of a whole matrix's scale in each row would make the weight 2% larger.
@@ -153,8 +126,6 @@ bool can_tile(const QuantizedView& q) {
   const bool whole_blocks = facts_of(q.format).scales_sums || q.cols % q.block_cols == 0;
   return whole_blocks && q.cols % kLeastSpan == 0 && q.block_cols % kLeastSpan == 0;
 }
-
-int64_t summary_offset(const QuantizedView& q) { return TileLayout(q).scales_at(q.matrices, 0); }
 
 }  // namespace
 
@@ -166,22 +137,11 @@ TileLayout::TileLayout(const QuantizedView& q)
       code_bytes(q.cols * code_bits(q.format) / 8 * kStripRows) {}
 
 int64_t tile_bytes(const QuantizedView& q) {
-  if (!can_tile(q)) return 0;
-  return summary_offset(q) + int64_t{sizeof(TileSummary)};
+  return can_tile(q) ? TileLayout(q).scales_at(q.matrices, 0) : 0;
 }
 
 void pack(const QuantizedView& q, uint8_t* tiles, const Call& call) {
   move_strips<Direction::kPack>(q, tiles, 0, q.total_rows(), call);
-  visit_format(q.format, [&]<class F>(F) {
-    // No E4M3 is small enough to matter, and scales that multiply sums never meet a narrow type.
-    if constexpr (!HasE4M3Scales<F> && !F::facts().scales_sums)
-      reinterpret_cast<TileSummary*>(tiles + summary_offset(q))->least_scale_exponent =
-          least_scale_exponent<F>(q, call);
-  });
-}
-
-TileSummary summary_of(const PackedView& w) {
-  return *reinterpret_cast<const TileSummary*>(w.tiles + summary_offset(w.quantized));
 }
 
 void unpack(const uint8_t* tiles, const QuantizedView& q, const Call& call) {

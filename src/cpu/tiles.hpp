@@ -11,8 +11,6 @@
 //   8-bit codes   [column][row]
 //   4-bit codes   [column / 8][row] of 32-bit words. From the low end a word holds columns 0 2 4 6 1 3 5 7,
 //                 so that its two halves, shifted alike, give adjacent columns.
-//
-// A TileSummary follows the last strip.
 
 #include "backend/backend.hpp"
 
@@ -23,11 +21,6 @@ inline constexpr int kStripRows = 64;
 inline constexpr int kGroupCols = 8;
 
 constexpr int nibble_of_column(int col) { return col / 2 + col % 2 * 4; }
-
-/// What kernels must know of a weight's values.
-struct alignas(64) TileSummary {
-  int least_scale_exponent = 0;  ///< Over the blocks that are not all zero.
-};
 
 struct TileLayout {
   explicit TileLayout(const QuantizedView& q);
@@ -50,7 +43,6 @@ struct TileLayout {
 /// their interchange form.
 int64_t tile_bytes(const QuantizedView& q);
 void pack(const QuantizedView& q, uint8_t* tiles, const Call& call);
-TileSummary summary_of(const PackedView& w);
 void unpack(const uint8_t* tiles, const QuantizedView& q, const Call& call);
 /// Unpacks whole strips into the scratch that it returns, and points `q` there. Only those rows of `q` may
 /// then be read. `first` counts through all matrices.

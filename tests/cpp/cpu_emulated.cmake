@@ -20,5 +20,5 @@ nybble_emulate(avx512_bf16 NYBBLE_ISA_DOTS_PAIRS)
 nybble_emulate(amx NYBBLE_ISA_DOTS_PAIRS NYBBLE_ISA_HAS_MATRIX_UNIT)
 
 add_test(NAME cpu_emulated COMMAND nybble_cpu_emulated --gtest_brief=1
-  --gtest_filter=Cpu/Multiply.Smoke*:Cpu/Multiply.EveryFormatAndType*:Cpu/Host.Subnormal*:Cpu/Host.Wild*)
+  --gtest_filter=Cpu/Multiply.Smoke*:Cpu/Multiply.EveryFormatAndType*:Cpu/Host.Subnormal*:Cpu/Host.Wild*:Cpu/HostSelection.O*:Cpu/HostSelection.Experts*)
 set_tests_properties(cpu_emulated PROPERTIES LABELS sim)

@@ -12,6 +12,9 @@
 
 #define NYBBLE_BEGIN_ISA
 #define NYBBLE_END_ISA
+#ifdef NYBBLE_ISA_DOTS_PAIRS
+#define NYBBLE_ISA_PERMUTES_BYTES
+#endif
 
 namespace nybble::cpu::NYBBLE_ISA {
 
@@ -21,12 +24,13 @@ inline constexpr int kRegisters = 32;
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+using Shorts = uint16_t __attribute__((vector_size(4 * kLanes)));
 
 /// Out of line, because the kernels are unrolled and would take minutes to compile.
 template <class Vector, class Lane>
 __attribute__((noinline)) Vector by_lane(Lane lane) {
   Vector vector{};
-  for (int i = 0; i < kLanes; ++i) vector[i] = lane(i);
+  for (int i = 0; i < int{sizeof vector / sizeof vector[0]}; ++i) vector[i] = lane(i);
   return vector;
 }
 
@@ -38,6 +42,14 @@ inline Floats lookup(const float* table, Words index) {
 
 inline Halves load_signed_bytes(const uint8_t* bytes) {
   return by_lane<Halves>([&](int i) { return static_cast<std::int8_t>(bytes[i]); });
+}
+
+inline Shorts load_twice_the_bytes(const uint8_t* bytes) {
+  return by_lane<Shorts>([&](int i) { return static_cast<std::int8_t>(bytes[i]); });
+}
+
+inline Floats from_signed_bytes(const uint8_t* bytes) {
+  return by_lane<Floats>([&](int i) { return static_cast<std::int8_t>(bytes[i]); });
 }
 
 inline Floats from_float16(Halves halves) {
@@ -62,6 +74,25 @@ inline Words lookup_halves(Words table, Words index) {
   const auto half = [&](uint32_t at) { return table[at % 32 / 2] >> at % 2 * 16 & 0xFFFF; };
   return by_lane<Words>([&](int i) { return half(index[i]) | half(index[i] >> 16) << 16; });
 }
+
+template <class Byte>
+Words by_byte(Byte byte) {
+  return by_lane<Words>([&](int i) {
+    return byte(4 * i) | byte(4 * i + 1) << 8 | byte(4 * i + 2) << 16 | byte(4 * i + 3) << 24;
+  });
+}
+
+inline uint32_t byte_of(Words words, int i) { return words[i / 4] >> i % 4 * 8 & 0xFF; }
+
+inline Words lookup_bytes(const uint8_t* table, Words index) {
+  return by_byte([&](int i) { return uint32_t{table[byte_of(index, i) % 128]}; });
+}
+
+inline Words zip_bytes(Words a, Words b, int first) {
+  return by_byte([&](int i) { return byte_of(i % 2 == 0 ? a : b, i / 16 * 16 + first + i % 16 / 2); });
+}
+inline Words zip_low_bytes(Words a, Words b) { return zip_bytes(a, b, 0); }
+inline Words zip_high_bytes(Words a, Words b) { return zip_bytes(a, b, 8); }
 
 inline uint32_t pair_of(float low, float high) {
   return BFloat16::encode(flushed(low)) | BFloat16::encode(flushed(high)) << 16;

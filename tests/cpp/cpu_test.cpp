@@ -182,6 +182,47 @@ TEST_P(Host, SubnormalWeightsCount) {
   }
 }
 
+// Row n has the code n in one column, and zeros in the others.
+TEST_P(Host, EveryByteOfAWeightHasItsValue) {
+  constexpr int64_t kCols = 32;
+  for (const Format format : {Format::kFp8, Format::kMxfp8, Format::kMxfp8E5M2, Format::kInt8}) {
+    const QuantizedTensor q = reference_quantize(filled(1, DType::kFloat32, {256, kCols}), format);
+    fill_bytes(q.codes, 0);
+    for (int n = 0; n < 256; ++n) q.codes.data<uint8_t>()[n * kCols + n % 31] = static_cast<uint8_t>(n);
+    for (const int64_t tokens : {1, 3, 6, 9})
+      verify({.x = random_tensor(random, DType::kBFloat16, {tokens, kCols}),
+              .w = q,
+              .out_dtype = DType::kFloat32});
+  }
+}
+
+TEST_P(Host, Fp8TakesTheLeastAndTheGreatestActivations) {
+  for (const auto& [activation, weight] : {std::pair(0x1p-133F, 0x1p100F), std::pair(0x1p127F, 0x1p-40F)}) {
+    Tensor dense = filled(weight, DType::kFloat32, {3, 64});
+    set_value(dense, 0, weight * 448 * 0x1p9F);  // which makes the others E4M3's least
+    const Tensor x = filled(activation, DType::kBFloat16, {2, 64});
+    for (const int64_t token : {0, 1}) set_value(x, token * 64, 0);
+    verify({.x = x, .w = reference_quantize(dense, Format::kFp8), .out_dtype = DType::kFloat32});
+  }
+}
+
+TEST_P(Host, GemmCrossesItsBlocksAndSlabs) {
+  for (const Shape& size :
+       {Shape{1, 1100, 40}, Shape{300, 3, 300}, Shape{17, 70, 4000}, Shape{260, 580, 270}}) {
+    const PlainProduct product =
+        random_plain_product(random, DType::kFloat32, DType::kFloat8E4M3, size[0], size[1], size[2]);
+    const Expected expected(product);
+    for (const Layout layout : {Layout::kContiguous, Layout::kTransposed}) {
+      const Tensor a = place(product.a, layout).view;
+      const Tensor b = place(product.b, layout).view;
+      const GemmOptions options{product.scale_a, product.scale_b, 0, {}, product.out_dtype};
+      const Tensor c = gemm(a, b, options, with_threads(1));
+      EXPECT_TRUE(expected.admits(c)) << describe(product);
+      EXPECT_TRUE(same(gemm(a, b, options, with_threads(3)), c)) << describe(product);
+    }
+  }
+}
+
 TEST_P(Host, TheThreadCountChangesNoBit) {
   const Tensor dense = random_tensor(random, DType::kBFloat16, {330, 1088});
   for (const Encoding& encoding : plain_encodings()) {

@@ -47,7 +47,7 @@ struct Elements {
     if constexpr (F::kBits == 4) {
       return lookup(table, spread_nibbles<F::facts().high_nibble_first>(q.codes + (index >> 1)));
     } else if constexpr (HasIntegerCodes<F>) {
-      return decode_bytes<BiasedByte>(q.codes + index) - kByteBias;
+      return from_signed_bytes(q.codes + index);
     } else if constexpr (HasCodeBook<F>) {
       Floats values{};
       for (int i = 0; i < kLanes; ++i) values[i] = one(index + i);
@@ -116,12 +116,40 @@ void decode_scattered_groups(const QuantizedView& encoded, Run run, float* to) {
     to[i] = (to[i] - q.zero<F>(first + groups[i])) * q.scale<F>(first + groups[i]);
 }
 
+/// FNUZ's top exponent is no special one, and so may lie beyond float16's.
+template <class Element>
+NYBBLE_INLINE inline float decode_fnuz(uint32_t code) {
+  constexpr int kMantissa = Element::kMantissaBits;
+  constexpr float kLeast = Element::decode(1);
+  const uint32_t magnitude = code & 0x7F;
+  const uint32_t normal = (magnitude << (23 - kMantissa)) + (uint32_t{127 - Element::kBias} << 23);
+  const uint32_t subnormal = bits_of(static_cast<float>(static_cast<int>(magnitude)) * kLeast);
+  const uint32_t bits = (magnitude >> kMantissa != 0 ? normal : subnormal) | (code & 0x80) << 24;
+  return float_of(code == Element::kNanCode ? bits_of(kNan) : bits);
+}
+
+template <class Element>
+void load_bytes(const uint8_t* __restrict codes, int64_t count, float* __restrict to) {
+  int64_t i = 0;
+  if constexpr (Element::kNanCode == Element::kSignBit) {
+    for (; i < count; ++i) to[i] = decode_fnuz<Element>(codes[i]);
+  } else {
+    for (; i + kLanes <= count; i += kLanes) store(to + i, decode_bytes<Element>(codes + i));
+    for (; i < count; ++i) to[i] = Element::decode(codes[i]);
+  }
+}
+
 }  // namespace
 
 void load_floats(const void* from, DType dtype, int64_t count, float* to) {
   if (dtype == DType::kFloat32) {
     std::memcpy(to, from, static_cast<size_t>(count) * sizeof(float));
     return;
+  }
+  if (is_float8(dtype)) {
+    return visit_float8(dtype, [&]<class Element>(Element) {
+      load_bytes<Element>(static_cast<const uint8_t*>(from), count, to);
+    });
   }
   const auto* codes = static_cast<const uint16_t*>(from);
   int64_t i = 0;

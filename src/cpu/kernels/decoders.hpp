@@ -3,6 +3,9 @@
 // Decoders turn one group of a strip's codes, kGroupCols columns of a few vectors of rows, into registers.
 // `decode<kVectors>(group, row, use)` calls `use(column, vector, values)`: columns in the order that suits
 // the decoder, and each column's vectors together, so that they can share a broadcast activation.
+//
+// For a bfloat16 dot product some also have `pairs(group, row, vector, step)`, which looks up columns
+// 2 * step and the next, into the halves of each lane. The compiler shares the work between its calls.
 
 #include "cpu/kernels/elements.hpp"
 #include "cpu/tiles.hpp"
@@ -25,23 +28,111 @@ struct ByteDecoder {
         use(col, v, decode_bytes<Element>(group + col * kStripRows + row + v * kLanes));
     }
   }
+
+#ifdef NYBBLE_ISA_PERMUTES_BYTES
+  /// Two vectors' codes fill a register. Each byte of their values has a table, and the two are zipped.
+  [[nodiscard]] NYBBLE_INLINE Words pairs(const uint8_t* group, int row, int v, int step) const
+    requires(!std::is_integral_v<Element>)
+  {
+    static_assert(sizeof(Words) == kStripRows);
+    static constexpr auto kPlanes = [] {
+      std::array<std::array<uint8_t, 128>, 2> planes{};
+      for (uint32_t code = 0; code < 128; ++code) {
+        const uint32_t bits = BFloat16::encode(Element::decode(code));
+        for (const int plane : {0, 1}) planes[plane][code] = static_cast<uint8_t>(bits >> 8 * plane);
+      }
+      return planes;
+    }();
+    // Zipping takes the first 8 of every 16 bytes for one vector, and the rest for the other.
+    static constexpr auto kOrder = [] {
+      std::array<uint8_t, sizeof(Words)> order{};
+      for (int i = 0; i < kStripRows; ++i)
+        order[i] = static_cast<uint8_t>(i % 2 * kStripRows + i / 8 % 2 * kLanes + i / 16 * 4 + i % 8 / 2);
+      return order;
+    }();
+    const uint32_t first_row = row + v / 2 * 2 * kLanes;
+    const Words codes =
+        lookup_bytes(group + 2 * step * kStripRows, load<Words>(kOrder.data()) + first_row * 0x01010101);
+    const Words low = lookup_bytes(kPlanes[0].data(), codes);
+    const Words high = lookup_bytes(kPlanes[1].data(), codes) | (codes & 0x80808080);
+    return v % 2 == 0 ? zip_low_bytes(low, high) : zip_high_bytes(low, high);
+  }
+#endif
 };
 
-/// What another decoder gives, less each row's zero point. Taking that out of the sums instead would be
-/// cheaper, but in float32 it would lose small products beside a large activation whose weight is zero.
-template <class Decoder>
-struct LessZeroPoints {
-  static constexpr int kBits = Decoder::kBits;
+/// E4M3 over kE4M3OverFloat16, for activations that make up the factor.
+struct SmallE4M3Decoder {
+  static constexpr int kBits = 8;
 
-  Decoder inner;
+  template <int kVectors, class Use>
+  NYBBLE_INLINE void decode(const uint8_t* group, int row, Use use) const {
+    // The 16-bit steps fill whole registers, whose halves are cheaper to load again than to shuffle out.
+    alignas(64) uint16_t halves[kGroupCols][kVectors * kLanes];
+    NYBBLE_UNROLLED(col, kGroupCols) {
+      const uint8_t* codes = group + col * kStripRows + row;
+      if constexpr (kVectors == 1) store(halves[col], e4m3_to_float16(load_signed_bytes(codes)));
+      NYBBLE_UNROLLED(pair, kVectors / 2) {
+        const int at = 2 * pair * kLanes;
+        store(halves[col] + at, e4m3_to_float16(load_twice_the_bytes(codes + at)));
+      }
+    }
+    asm("" : "+m"(halves));
+    NYBBLE_UNROLLED(col, kGroupCols) {
+      NYBBLE_UNROLLED(v, kVectors) use(col, v, from_float16(load<Halves>(halves[col] + v * kLanes)));
+    }
+  }
+};
+
+// The next two subtract each row's zero point. Taking that out of the sums instead would be cheaper, but in
+// float32 it would lose small products beside a large activation whose weight is zero.
+
+struct Int8Decoder {
+  static constexpr int kBits = 8;
+
   const float* zeros = nullptr;  ///< Of the span that is being decoded.
 
   template <int kVectors, class Use>
   NYBBLE_INLINE void decode(const uint8_t* group, int row, Use use) const {
-    inner.template decode<kVectors>(group, row, [&](int col, int v, Floats values) NYBBLE_INLINE {
+    ByteDecoder<std::int8_t>().decode<kVectors>(group, row, [&](int col, int v, Floats values) NYBBLE_INLINE {
       use(col, v, values - load<Floats>(zeros + row + v * kLanes));
     });
   }
+};
+
+/// A nibble needs no shift to become a float: it stays where it is, under an exponent that makes its last bit
+/// worth 1. That adds a power of two, which goes out with the zero point.
+struct Int4Decoder {
+  static constexpr int kBits = 4;
+
+  const float* zeros = nullptr;
+
+  template <int kVectors, class Use>
+  NYBBLE_INLINE void decode(const uint8_t* group, int row, Use use) const {
+    Words codes[kVectors];
+    Floats zero[kVectors];
+    NYBBLE_UNROLLED(v, kVectors) {
+      codes[v] = load_nibbles(group, row, v);
+      zero[v] = load<Floats>(zeros + row + v * kLanes);
+    }
+    NYBBLE_UNROLLED(col, kGroupCols) {
+      const int place = 4 * (col / 2);  // within the half of the word that holds this column
+      const float power = power_of_two(23 - place);
+      NYBBLE_UNROLLED(v, kVectors) {
+        const Words half = col % 2 == 0 ? codes[v] : codes[v] >> 16;
+        use(col, v, as_floats((half & 15U << place) | bits_of(power)) - (zero[v] + power));
+      }
+    }
+  }
+
+#ifdef NYBBLE_ISA_PERMUTES_BYTES
+  /// Each byte becomes 16 + code - zero point, which borrows from no other.
+  [[nodiscard]] NYBBLE_INLINE Words pairs(const uint8_t* group, int row, int v, int step) const {
+    constexpr Floats kLane = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    const Words raise = as_words(0x1p23F + 16 - load<Floats>(zeros + row + v * kLanes)) % 32 * 0x01010101;
+    const Words bytes = (load_nibbles(group, row, v) >> 4 * (step % 2) & 0x0F0F0F0F) + raise;
+    return lookup_halves(round_to_halves(kLane - 16, kLane), bytes >> 8 * (step / 2));
+  }
+#endif
 };
 
 template <class Decoder>
@@ -86,14 +177,23 @@ class PlaneDecoder {
     }
   }
 
+  [[nodiscard]] NYBBLE_INLINE Words pairs(const uint8_t* group, int row, int v, int step) const
+    requires(kPlanes == 2)
+  {
+    const Words codes = shuffle_bytes(load_nibbles(group, row, v), repeat_16_bytes(kOrderForTwoPlanes));
+    return zip_planes(codes >> 4 * (step % 2) & 0x0F0F0F0F, 0, step >= 2);
+  }
+
  private:
+  [[nodiscard]] NYBBLE_INLINE Words zip_planes(Words codes, int plane, bool upper) const {
+    const Words low = shuffle_bytes(planes_[plane], codes);
+    const Words high = shuffle_bytes(planes_[plane + 1], codes);
+    return upper ? zip_high_bytes(low, high) : zip_low_bytes(low, high);
+  }
+
   /// One of the four vectors that `codes` stand for. The compiler shares the work between them.
   [[nodiscard]] NYBBLE_INLINE Floats values(Words codes, int i) const {
-    const auto zip = [&](int plane) NYBBLE_INLINE {
-      const Words low = shuffle_bytes(planes_[plane], codes);
-      const Words high = shuffle_bytes(planes_[plane + 1], codes);
-      return i < 2 ? zip_low_bytes(low, high) : zip_high_bytes(low, high);
-    };
+    const auto zip = [&](int plane) NYBBLE_INLINE { return zip_planes(codes, plane, i >= 2); };
     if constexpr (kPlanes == 2) {
       return as_floats(i % 2 == 0 ? zip(0) << 16 : zip(0) & 0xFFFF0000);
     } else {
@@ -123,6 +223,14 @@ struct NibbleDecoder {
       NYBBLE_UNROLLED(v, kVectors) use(col, v, lookup(values, codes[v] >> 4 * nibble_of_column(col)));
     }
   }
+
+#ifdef NYBBLE_ISA_DOTS_PAIRS
+  [[nodiscard]] NYBBLE_INLINE Words pairs(const uint8_t* group, int row, int v, int step) const {
+    // The table is there twice, so that the fifth bit of an index is harmless.
+    const auto table = load<Floats>(values);
+    return lookup_halves(round_to_halves(table, table), load_nibbles(group, row, v) >> 4 * step);
+  }
+#endif
 
   float values[16];
 };

@@ -36,18 +36,11 @@ NYBBLE_INLINE inline Codes e4m3_to_float16(Codes codes) {
   return shifted ^ ((shifted + 0x80) & 0x4000);
 }
 
-/// float16's last place is 1 from 1024 on, so there a signed byte can be added to its bits.
-inline constexpr float kByteBias = 1024 + 128;
-
-/// As an element: a signed byte plus kByteBias.
-struct BiasedByte {};
-
 /// One 8-bit element for each lane. The way through float16 handles subnormals at full speed.
 template <class Element>
 NYBBLE_INLINE inline Floats decode_bytes(const uint8_t* codes) {
-  if constexpr (std::is_same_v<Element, BiasedByte>) {
-    constexpr auto kBits = static_cast<uint16_t>(Float16::encode(kByteBias));
-    return from_float16(load_signed_bytes(codes) + kBits);
+  if constexpr (std::is_same_v<Element, std::int8_t>) {
+    return from_signed_bytes(codes);
   } else if constexpr (std::is_same_v<Element, E5M2>) {
     return from_float16(load_signed_bytes(codes) << 8);
   } else {

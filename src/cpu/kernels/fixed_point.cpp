@@ -8,43 +8,12 @@
 //
 // As in multiply.cpp, lanes are weight rows, a step is two columns, and many tokens share a decoded panel.
 
-#include <utility>
-
-#include "cpu/kernels/chunks.hpp"
-#include "cpu/kernels/decoders.hpp"
-#include "cpu/kernels/split.hpp"
+#include "cpu/kernels/digits.hpp"
+#include "os/cpu.hpp"
 
 NYBBLE_BEGIN_ISA
 namespace nybble::cpu::NYBBLE_ISA {
 namespace {
-
-/// The low and the high bytes of the integers that a format's codes stand for.
-using IntegerBytes = std::array<std::array<uint8_t, 16>, 2>;
-
-template <class F>
-constexpr IntegerBytes kIntegerBytes = [] {
-  IntegerBytes planes{};
-  for (int code = 0; code < 16; ++code) {
-    const float value = kNibbleValues<F>[code] * fixed_point<F>().denominator;
-    const auto integer = static_cast<int>(value < 0 ? value - 0.5F : value + 0.5F);
-    planes[0][code] = static_cast<uint8_t>(integer);
-    planes[1][code] = static_cast<uint8_t>(integer >> 8);
-  }
-  return planes;
-}();
-
-NYBBLE_INLINE inline const uint8_t* codes_at(const Chunk& chunk, int col) {
-  return chunk.codes + col * (kStripRows / 2);
-}
-
-/// A span is a power of two.
-NYBBLE_INLINE inline const float* scales_at(const Chunk& chunk, int col) {
-  return chunk.scales + (col >> __builtin_ctz(chunk.span)) * kStripRows;
-}
-
-NYBBLE_INLINE inline const Token* tokens_of(const Chunk& chunk) {
-  return reinterpret_cast<const Token*>(chunk.x);
-}
 
 /// Gives each lane two adjacent columns of its row.
 template <Nibbles kNibbles>
@@ -121,13 +90,10 @@ struct BlockSums {
   }
 };
 
-/// In one pass. Two passes still cost less than filling a panel.
-constexpr int kMaxStreamTokens = 4;
-
-template <Nibbles kNibbles, int kBlock, int kTokens>
-void stream_chunk(const PairDecoder<kNibbles>& shared, const Chunk& shared_chunk, int token) {
-  const auto [decoder, chunk] = std::pair(shared, shared_chunk);  // copies, which no store can alias
-  constexpr int kVectors = kTokens == 1 && kNibbles != Nibbles::kCodeBook ? 4 : 2;
+/// One token times a code book, whose integers are too large for bytes.
+template <int kBlock>
+void stream_pairs(PairDecoder<Nibbles::kCodeBook> decoder, Chunk chunk) {
+  constexpr int kVectors = 2;
   constexpr int kPassBytes = kBlock * kVectors * kLanes / 2;
   const uint8_t* ahead = chunk.codes + kPrefetchBytes;
   for (int block = 0; block < chunk.cols / kBlock; ++block) {
@@ -135,71 +101,12 @@ void stream_chunk(const PairDecoder<kNibbles>& shared, const Chunk& shared_chunk
     _Pragma("GCC unroll 1") for (int row = 0; row < kStripRows; row += kVectors * kLanes) {
       prefetch(ahead, kPassBytes);
       ahead += kPassBytes;
-      BlockSums<kBlock, kTokens, kVectors> sums{tokens_of(chunk) + token, block};
-      decoder.template decode<kBlock, kVectors>(
-          chunk, block * kBlock, row, [&](int step, const Words* w) NYBBLE_INLINE { sums(step, w); });
-      NYBBLE_UNROLLED(t, kTokens) {
-        NYBBLE_UNROLLED(v, kVectors) {
-          float* total = chunk.sums + (token + t) * kStripRows + row + v * kLanes;
-          store(total, sums.added_to(load<Floats>(total), t, v, scales + row));
-        }
-      }
-    }
-  }
-}
-
-/// One token in digits, times E2M1 or int4. The weights stay unsigned bytes, which saves nearly half of their
-/// decoding. Their bias or zero point comes out of each block's sum.
-template <Nibbles kNibbles, int kBlock>
-void stream_digits(Chunk chunk) {
-  constexpr bool kInteger = kNibbles == Nibbles::kInteger;
-  constexpr int kVectors = 4;
-  // A sum of 16 bits holds a product for every second column of a part.
-  constexpr int kPartCols = kInteger ? 32 : 16;
-  static_assert(kPartCols / 2 * (kInteger ? 15 : 2 * kE2M1Bias) * 128 <= INT16_MAX);
-  constexpr int kPartBytes = kPartCols * kVectors * kLanes / 2;
-  static constexpr auto kBiased = [] {
-    std::array<uint8_t, 16> table = kIntegerBytes<Mxfp4>[0];
-    for (uint8_t& integer : table) integer += kE2M1Bias;
-    return table;
-  }();
-  const Words table = repeat_16_bytes(kBiased.data());
-  const Token& x = *tokens_of(chunk);
-  const uint8_t* ahead = chunk.codes + kPrefetchBytes;
-  for (int block = 0; block < chunk.cols / kBlock; ++block) {
-    for (int row = 0; row < kStripRows; row += kVectors * kLanes) {
-      Words sums[kVectors] = {};
-      NYBBLE_UNROLLED(part, kBlock / kPartCols) {
-        prefetch(ahead, kPartBytes);
-        ahead += kPartBytes;
-        Words low[kVectors] = {};
-        Words high[kVectors] = {};
-        NYBBLE_UNROLLED(group, kPartCols / kGroupCols) {
-          const int col = block * kBlock + kPartCols * part + group * kGroupCols;
-          NYBBLE_UNROLLED(v, kVectors) {
-            const Words codes = load_nibbles(codes_at(chunk, col), row, v);
-            NYBBLE_UNROLLED(nibble, 2) {
-              const Words nibbles = codes >> 4 * nibble & 0x0F0F0F0F;
-              const Words w = kInteger ? nibbles : shuffle_bytes(table, nibbles);
-              const uint16_t* digits = x.integers + col + 4 * nibble;
-              low[v] = dot_byte_pairs(w, splat(load<uint32_t>(digits)), low[v]);
-              high[v] = dot_byte_pairs(w, splat(load<uint32_t>(digits + 2)), high[v]);
-            }
-          }
-        }
-        NYBBLE_UNROLLED(v, kVectors) {
-          sums[v] = dot_integer_pairs(low[v], splat(0x00010001U), sums[v]);
-          sums[v] = dot_integer_pairs(high[v], splat(0x01000100U), sums[v]);
-        }
-      }
-      // The bias adds under 2^24, so the conversion rounds only a sum that is large without it.
+      BlockSums<kBlock, 1, kVectors> sums{tokens_of(chunk), block};
+      decoder.decode<kBlock, kVectors>(chunk, block * kBlock, row,
+                                       [&](int step, const Words* w) NYBBLE_INLINE { sums(step, w); });
       NYBBLE_UNROLLED(v, kVectors) {
-        const float* scales = scales_at(chunk, block * kBlock) + row + v * kLanes;
-        const Floats bias = kInteger ? load<Floats>(zeros_of(scales)) : splat(float{kE2M1Bias});
-        const Floats sum =
-            multiply_add(from_integers(sums[v]), splat(x.units[block]), bias * x.offsets[block]);
         float* total = chunk.sums + row + v * kLanes;
-        store(total, multiply_add(sum, load<Floats>(scales), load<Floats>(total)));
+        store(total, sums.added_to(load<Floats>(total), 0, v, scales + row));
       }
     }
   }
@@ -266,59 +173,16 @@ void panel_chunk(PairDecoder<kNibbles> decoder, Chunk chunk, const StripProduct&
   }
 }
 
-/// By the low four bits of each lane. E2M1 is a sign and a magnitude, which takes half the look-ups.
-NYBBLE_INLINE inline Floats e2m1_values(Words codes) {
-  // The magnitude's bits come along with the sign, so the table holds them flipped in advance.
-  static constexpr auto kFlipped = [] {
-    std::array<uint32_t, 8> table{};
-    for (uint32_t code = 0; code < 8; ++code) table[code] = bits_of(E2M1::decode(code)) ^ code << 28;
-    return table;
-  }();
-  return as_floats(lookup_of_8(kFlipped.data(), codes) ^ codes << 28);
-}
-
-template <Nibbles kNibbles>
-void add_leftovers(const float* values, Chunk chunk, int tokens) {
-  constexpr int kVectors = kStripRows / kLanes;
-  for (const Token* x = tokens_of(chunk); tokens > 0; --tokens, ++x, chunk.sums += kStripRows) {
-    if (x->leftover_count == 0) continue;
-    Floats totals[kVectors];
-    NYBBLE_UNROLLED(v, kVectors) totals[v] = load<Floats>(chunk.sums + v * kLanes);
-    for (int i = 0; i < x->leftover_count; ++i) {
-      const auto col = static_cast<int>(x->leftovers[i] & 0xFFFF);
-      const Floats value = as_floats(splat(x->leftovers[i] & 0xFFFF0000));
-      const uint8_t* group = codes_at(chunk, col / kGroupCols * kGroupCols);
-      const Words shift = splat(static_cast<uint32_t>(4 * nibble_of_column(col % kGroupCols)));
-      NYBBLE_UNROLLED(v, kVectors) {
-        const Words codes = load_nibbles(group, 0, v) >> shift;
-        const float* scales = scales_at(chunk, col) + v * kLanes;
-        const Floats w = kNibbles == Nibbles::kCodeBook ? lookup(values, codes)
-                         : kNibbles == Nibbles::kE2M1
-                             ? e2m1_values(codes)
-                             : from_integers(codes & 15) - load<Floats>(zeros_of(scales));
-        totals[v] = multiply_add(w * load<Floats>(scales), value, totals[v]);
-      }
-    }
-    NYBBLE_UNROLLED(v, kVectors) store(chunk.sums + v * kLanes, totals[v]);
-  }
-}
-
 template <Nibbles kNibbles, int kBlock>
 void multiply_tiles(const IntegerBytes& integers, const StripProduct& p) {
-  static constexpr auto kStreamKernels = []<int... kIndex>(std::integer_sequence<int, kIndex...>) {
-    return std::array{stream_chunk<kNibbles, kBlock, kIndex + 1>...};
-  }(std::make_integer_sequence<int, kMaxStreamTokens>());
-
   const PairDecoder<kNibbles> decoder(integers);
   for_each_tiled_chunk<4>(p, [&](const Chunk& chunk) {
-    if (kNibbles != Nibbles::kCodeBook && tokens_of(chunk)->in_digits) {
-      stream_digits<kNibbles, kBlock>(chunk);
-    } else if (p.tokens <= 2 * kMaxStreamTokens) {
-      for (int token = 0; token < p.tokens; token += kMaxStreamTokens) {
-        kStreamKernels[lesser(p.tokens - token, kMaxStreamTokens) - 1](decoder, chunk, token);
-      }
-    } else {
+    if (p.peers > 1) {
       panel_chunk<kNibbles, kBlock>(decoder, chunk, p);
+    } else if constexpr (kNibbles == Nibbles::kCodeBook) {
+      stream_pairs<kBlock>(decoder, chunk);
+    } else {
+      stream_digits<kNibbles, kBlock>(chunk);
     }
     add_leftovers<kNibbles>(nibble_values_of(p.w.quantized.format), chunk, p.tokens);
   });
@@ -332,12 +196,28 @@ void multiply(const StripProduct& p) {
   });
 }
 
+/// Among several tokens, those that are better off in float32 make the weights be decoded twice. Only many
+/// tokens make up for that, and only where integer additions have ports of their own, as on AMD's cores.
+bool takes(const uint16_t* x, const QuantizedView& w, int peers, bool at_any_cost) {
+  constexpr int kLeastPanelTokens = 64;
+  // A panel's leftover costs as much as six columns in float32.
+  constexpr int kPanelLeftoverPercent = 3;
+  if (at_any_cost) return true;
+  if (peers == 1) return splitting_pays(x, w, kLoneLeftoverPercent);
+  return peers >= kLeastPanelTokens && os::is_amd_processor() && splitting_pays(x, w, kPanelLeftoverPercent);
+}
+
+void split_token(const uint16_t* x, int cols, Format format, int peers, void* to) {
+  split(x, cols, format, peers == 1 && fixed_point_of(format).nibbles != Nibbles::kCodeBook, to);
+}
+
 }  // namespace
 
-extern const Multiplier kFixedPointMultiplier = {.operand = DType::kBFloat16,
-                                                 .least_tokens = 1,
+extern const Multiplier kFixedPointMultiplier = {.name = "fixed_point",
+                                                 .operand = DType::kBFloat16,
                                                  .multiply = multiply,
-                                                 .split = split,
+                                                 .takes = takes,
+                                                 .split = split_token,
                                                  .split_bytes = sizeof(Token)};
 
 }  // namespace nybble::cpu::NYBBLE_ISA

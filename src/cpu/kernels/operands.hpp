@@ -44,18 +44,17 @@ inline constexpr int kStepCols = 2;
 NYBBLE_INLINE inline Floats accumulate(Words w, Words x, Floats sum) { return dot_pairs(w, x, sum); }
 
 template <class Decoder>
+concept LooksUpPairs = requires(Decoder decoder) { decoder.pairs(nullptr, 0, 0, 0); };
+
+template <class Decoder>
 struct Operands {
   Decoder decoder;
 
   template <int kVectors, class Use>
   NYBBLE_INLINE void plain(const uint8_t* group, int row, Use use) const {
-    if constexpr (Decoder::kBits == 4 && !SubtractsZeroPoints<Decoder>) {
-      // The table is there twice, so that the fifth bit of an index is harmless.
-      const auto values = load<Floats>(decoder.values);
-      const Words table = round_to_halves(values, values);
+    if constexpr (LooksUpPairs<Decoder>) {
       NYBBLE_UNROLLED(step, kGroupCols / 2) {
-        NYBBLE_UNROLLED(v, kVectors)
-          use(step, v, lookup_halves(table, load_nibbles(group, row, v) >> 4 * step));
+        NYBBLE_UNROLLED(v, kVectors) use(step, v, decoder.pairs(group, row, v, step));
       }
     } else {
       in_pairs<kVectors, true>(group, row, splat(1.0F), use);
@@ -67,7 +66,7 @@ struct Operands {
     in_pairs<1, kExact>(group, row, scale, use);
   }
 
-  /// Relies on the decoder giving columns in order.
+  /// Relies on the decoder giving each odd column right after its even one.
   template <int kVectors, bool kExact, class Use>
   NYBBLE_INLINE void in_pairs(const uint8_t* group, int row, Floats scale, Use use) const {
     Floats even[kVectors] = {};

@@ -1,6 +1,6 @@
 #pragma once
 
-// A panel is two vectors of decoded weight rows, [step][row], for up to one chunk of K.
+// A panel is a few vectors of decoded weight rows, [step][row], for up to one chunk of K.
 
 #include <utility>
 
@@ -9,7 +9,15 @@
 NYBBLE_BEGIN_ISA
 namespace nybble::cpu::NYBBLE_ISA {
 
-inline constexpr int kPanelVectors = 2;
+#ifdef NYBBLE_ISA_HAS_MATRIX_UNIT
+inline constexpr bool kHasMatrixUnit = true;
+#else
+inline constexpr bool kHasMatrixUnit = false;
+struct MatrixUnit {};
+#endif
+
+/// With 32 registers, four vectors by six tokens take the fewest loads.
+inline constexpr int kPanelVectors = kRegisters < 32 || kHasMatrixUnit ? 2 : 4;
 inline constexpr int kPanelRows = kPanelVectors * kLanes;
 static_assert(kPanelRows <= kMaxPanelRows);
 
@@ -56,8 +64,6 @@ inline constexpr auto kRegisterKernels = []<int... kIndex>(std::integer_sequence
 }(std::make_integer_sequence<int, kMaxRegisterTokens>());
 
 #ifdef NYBBLE_ISA_HAS_MATRIX_UNIT
-inline constexpr bool kHasMatrixUnit = true;
-
 /// For one or two tiles of kTokenPadding tokens. Tiles 0 to 3 hold sums, 4 and 5 tokens, 6 and 7 weights.
 template <bool kTwo>
 void multiply_in_tiles(const PanelProduct& p) {
@@ -96,9 +102,6 @@ void multiply_in_tiles(const PanelProduct& p) {
       add_scaled(p.sums + at + v * kLanes, load<Floats>(fresh + at + v * kLanes), p.scale(v));
   }
 }
-#else
-inline constexpr bool kHasMatrixUnit = false;
-struct MatrixUnit {};
 #endif
 
 inline void multiply_panel(PanelProduct p, int tokens) {

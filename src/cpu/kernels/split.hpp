@@ -55,35 +55,76 @@ struct alignas(64) Token {
   uint16_t integers[kChunkCols];
   float units[kChunkCols / kLeastSpan];  ///< Of each block, times the weights' unit.
   int leftover_count;
-  bool in_digits;
   uint32_t leftovers[kChunkCols];          ///< The bfloat16 value above its column.
   float offsets[kChunkCols / kLeastSpan];  ///< With digits: what takes 1 from each weight of a block.
 };
 
+/// The biased exponent whose significands fill a block's integers.
 template <int kBlock>
-void split_blocks(const uint16_t* __restrict from, int cols, float weight_unit, Token& __restrict to) {
+NYBBLE_INLINE inline uint32_t top_exponent(const uint16_t* block) {
   // These keep units normal and a block's sum finite. Larger values, infinity and NaN are left over.
   constexpr uint32_t kLeastTop = 127 - 100;
   constexpr uint32_t kMostTop = 127 + 100;
-  constexpr uint32_t kBeyondDigits = 256 * 127 + 128;
-  for (int start = 0; start < cols; start += kBlock) {
-    uint16_t largest = 0;
-    _Pragma("GCC unroll 1") for (int i = start; i < start + kBlock; ++i) {
-      largest = greater<uint16_t>(largest, from[i] & 0x7FFF);
-    }
-    const uint32_t top = lesser(greater<uint32_t>(largest >> 7, kLeastTop), kMostTop);
-    to.units[start / kBlock] = float_of((top - 7 - kHeadroom) << 23) * weight_unit;
+  Shorts largest{};
+  NYBBLE_UNROLLED(part, kBlock / (2 * kLanes)) {
+    const Shorts magnitudes = load<Shorts>(block + part * 2 * kLanes) & 0x7FFF;
+    largest = magnitudes > largest ? magnitudes : largest;
+  }
+  return lesser(greater<uint32_t>(greatest_of(largest) >> 7, kLeastTop), kMostTop);
+}
 
+struct SplitLanes {
+  Words integers;
+  uint32_t leftovers;  ///< A bit for each lane.
+};
+
+NYBBLE_INLINE inline SplitLanes split_lanes(const uint16_t* from, uint32_t top) {
+  constexpr uint32_t kBeyondDigits = 256 * 127 + 128;
+  const Words bits = widen(load<Halves>(from));
+  const Words distance = top - (bits >> 7 & 0xFF);
+  const Words shift = distance < 31 ? distance : 31;
+  const Words significand = ((bits & 0x7F) | 0x80) << kHeadroom;
+  const Words whole = significand >> shift;
+  const Words integer = bits >> 15 == 0 ? whole : -whole;
+  const auto fits = (whole << shift == significand) & (integer != kBeyondDigits);
+  return {fits ? integer : 0, lanes_set(~fits & ((bits & 0x7FFF) != 0))};
+}
+
+template <int kBlock>
+int64_t count_leftovers(const uint16_t* from, int64_t cols) {
+  int64_t count = 0;
+  for (int64_t start = 0; start < cols; start += kBlock) {
+    const uint32_t top = top_exponent<kBlock>(from + start);
+    NYBBLE_UNROLLED(v, kBlock / kLanes)
+      count += __builtin_popcount(split_lanes(from + start + v * kLanes, top).leftovers);
+  }
+  return count;
+}
+
+inline FixedPoint fixed_point_of(Format format) {
+  return visit_format(format, []<class F>(F) { return fixed_point<F>(); });
+}
+
+/// With more of a lone token left over, float32 is about as fast.
+inline constexpr int kLoneLeftoverPercent = 16;
+
+/// Whether at most `percent` of a token is left over, and the weight has the rows to make up for splitting
+/// it.
+inline bool splitting_pays(const uint16_t* x, const QuantizedView& w, int percent) {
+  constexpr int kLeastRows = 128;
+  const auto count = fixed_point_of(w.format).block_cols == 16 ? count_leftovers<16> : count_leftovers<32>;
+  return w.rows >= kLeastRows && 100 * count(x, w.cols) <= percent * w.cols;
+}
+
+template <int kBlock>
+void split_blocks(const uint16_t* __restrict from, int cols, float weight_unit, Token& __restrict to) {
+  for (int start = 0; start < cols; start += kBlock) {
+    const uint32_t top = top_exponent<kBlock>(from + start);
+    to.units[start / kBlock] = float_of((top - 7 - kHeadroom) << 23) * weight_unit;
     for (int col = start; col < start + kBlock; col += kLanes) {
-      const Words bits = widen(load<Halves>(from + col));
-      const Words distance = top - (bits >> 7 & 0xFF);
-      const Words shift = distance < 31 ? distance : 31;
-      const Words significand = ((bits & 0x7F) | 0x80) << kHeadroom;
-      const Words whole = significand >> shift;
-      const Words integer = bits < 0x8000 ? whole : -whole;
-      const auto fits = (whole << shift == significand) & (integer != kBeyondDigits);
-      store(to.integers + col, narrow(fits ? integer : 0));
-      for (uint32_t rest = lanes_set(~fits & ((bits & 0x7FFF) != 0)); rest != 0; rest &= rest - 1) {
+      const auto [integers, leftovers] = split_lanes(from + col, top);
+      store(to.integers + col, narrow(integers));
+      for (uint32_t rest = leftovers; rest != 0; rest &= rest - 1) {
         const int at = col + __builtin_ctz(rest);
         to.leftovers[to.leftover_count++] = uint32_t{from[at]} << 16 | at;
       }
@@ -106,14 +147,13 @@ inline void to_digits(int cols, int block, Token& token) {
   }
 }
 
-inline void split(const uint16_t* from, int cols, Format format, bool alone, void* to) {
+inline void split(const uint16_t* from, int cols, Format format, bool in_digits, void* to) {
   Token& token = *new (to) Token;
   token.leftover_count = 0;
-  const FixedPoint weights = visit_format(format, []<class F>(F) { return fixed_point<F>(); });
+  const FixedPoint weights = fixed_point_of(format);
   const float weight_unit = 1.0F / static_cast<float>(weights.denominator);
   (weights.block_cols == 16 ? split_blocks<16> : split_blocks<32>)(from, cols, weight_unit, token);
-  token.in_digits = alone && weights.nibbles != Nibbles::kCodeBook;
-  if (token.in_digits) to_digits(cols, weights.block_cols, token);
+  if (in_digits) to_digits(cols, weights.block_cols, token);
 }
 
 }  // namespace nybble::cpu::NYBBLE_ISA

@@ -9,7 +9,7 @@
 NYBBLE_BEGIN_ISA
 namespace nybble::cpu::NYBBLE_ISA {
 
-/// The zero points that go with decoded scales. int4's are as stored, and int8's are plus kByteBias.
+/// The zero points that go with decoded scales.
 template <class Float>
 NYBBLE_INLINE inline Float* zeros_of(Float* scales) {
   return scales + Workspace::kScales;
@@ -29,7 +29,7 @@ class StripScales {
         span_(q_.block_cols >= q_.cols ? kChunkCols : static_cast<int>(std::gcd(q_.block_cols, kChunkCols))) {
     if (has_integer_codes(q_.format) && !q_.has_zero_points)
       std::fill_n(zeros_of(p.workspace.scales), kChunkCols / span_ * kStripRows,
-                  q_.format == Format::kInt4 ? Int4::encode(0) : kByteBias);
+                  q_.format == Format::kInt4 ? Int4::encode(0) : 0);
     if (are_tiled_ && q_.nested_scales == nullptr) return;
     for (int lane = 0; lane < kStripRows; ++lane) {
       const int64_t row = p.matrix * q_.rows + lesser(p.first_row + lane, q_.rows - 1);
@@ -69,27 +69,24 @@ class StripScales {
     if (q_.has_zero_points) decode_zeros(stored_zeros_ + block * kStripRows, count, zeros_of(to));
   }
 
-  void decode_zeros(const uint8_t* from, int count, float* to) const {
+  static void decode_zeros(const uint8_t* from, int count, float* to) {
     prefetch(from + 2 * count, count);
-    const float bias = q_.format == Format::kInt4 ? kByteBias : 0;
-    for (int i = 0; i < count; i += kLanes) store(to + i, decode_bytes<BiasedByte>(from + i) - bias);
+    for (int i = 0; i < count; i += kLanes) store(to + i, from_signed_bytes(from + i));
   }
 
   static void decode_e4m3(const uint8_t* from, int count, float* to) {
-    if constexpr (kLanes == 16) {
-      for (int i = 0; i < count; i += kLanes) store(to + i, decode_bytes<E4M3>(from + i));
-    } else {
-      // In a pass of their own, the 16-bit steps fill whole registers.
-      alignas(64) uint16_t halves[Workspace::kScales];
-      for (int start = 0; start < count; start += kStripRows) {
-        for (int i = start; i < start + kStripRows; ++i)
-          halves[i] = e4m3_to_float16<uint16_t>(static_cast<std::int8_t>(from[i]));
+    // In a pass of their own, the 16-bit steps fill whole registers.
+    alignas(64) uint16_t halves[Workspace::kScales];
+    for (int start = 0; start < count; start += kStripRows) {
+      NYBBLE_UNROLLED(pair, kStripRows / kLanes / 2) {
+        const int i = start + 2 * pair * kLanes;
+        store(halves + i, e4m3_to_float16(load_twice_the_bytes(from + i)));
       }
-      for (int start = 0; start < count; start += kStripRows) {
-        NYBBLE_UNROLLED(v, kStripRows / kLanes) {
-          const int i = start + v * kLanes;
-          store(to + i, from_float16(load<Halves>(halves + i)) * kE4M3OverFloat16);
-        }
+    }
+    for (int start = 0; start < count; start += kStripRows) {
+      NYBBLE_UNROLLED(v, kStripRows / kLanes) {
+        const int i = start + v * kLanes;
+        store(to + i, from_float16(load<Halves>(halves + i)) * kE4M3OverFloat16);
       }
     }
   }

@@ -18,6 +18,7 @@ inline constexpr int kRegisters = 16;
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+using Shorts = uint16_t __attribute__((vector_size(4 * kLanes)));
 
 inline __m256i raw(Words words) { return reinterpret_cast<__m256i>(words); }
 inline Words words_of(__m256i bits) { return reinterpret_cast<Words>(bits); }
@@ -37,6 +38,15 @@ inline Floats lookup_of_4(const float* table, Words index) {
 
 inline Halves load_signed_bytes(const uint8_t* bytes) {
   return reinterpret_cast<Halves>(_mm_cvtepi8_epi16(_mm_loadu_si64(bytes)));
+}
+
+inline Shorts load_twice_the_bytes(const uint8_t* bytes) {
+  return reinterpret_cast<Shorts>(
+      _mm256_cvtepi8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i*>(bytes))));
+}
+
+inline Floats from_signed_bytes(const uint8_t* bytes) {
+  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadu_si64(bytes)));
 }
 
 inline Floats from_float16(Halves halves) { return _mm256_cvtph_ps(reinterpret_cast<__m128i>(halves)); }
@@ -69,10 +79,15 @@ inline Words dot_integer_pairs(Words a, Words b, Words sum) {
 }
 
 /// Likewise in each half of a lane, for unsigned bytes `a` and signed bytes `b`.
-inline Words dot_byte_pairs(Words a, Words b, Words sum) {
+inline Words dot_bytes(Words a, Words b, Words sum) {
   sum = words_of(_mm256_add_epi16(raw(sum), _mm256_maddubs_epi16(raw(a), raw(b))));
   asm("" : "+x"(sum));
   return sum;
+}
+
+/// `sum` + `low` + 256 * `high`, where those two come from `dot_bytes`.
+inline Words add_digits(Words low, Words high, Words sum) {
+  return dot_integer_pairs(high, Words{} + 0x01000100, dot_integer_pairs(low, Words{} + 0x00010001, sum));
 }
 
 inline Words subtract_bytes(Words a, Words b) { return words_of(_mm256_sub_epi8(raw(a), raw(b))); }
@@ -94,6 +109,12 @@ inline Words to_integers(Floats a) { return words_of(_mm256_cvttps_epi32(a)); }
 
 inline Words widen(Halves a) { return words_of(_mm256_cvtepu16_epi32(reinterpret_cast<__m128i>(a))); }
 inline Halves narrow(Words a) { return __builtin_convertvector(a, Halves); }
+
+inline uint16_t greatest_of(Shorts a) {
+  const auto flipped = reinterpret_cast<__m256i>(~a);  // the instruction finds the least
+  const __m128i half = _mm_min_epu16(_mm256_castsi256_si128(flipped), _mm256_extracti128_si256(flipped, 1));
+  return static_cast<uint16_t>(~_mm_cvtsi128_si32(_mm_minpos_epu16(half)));
+}
 
 /// A bit for each lane in which a comparison held.
 inline uint32_t lanes_set(decltype(Words{} == 0) held) {

@@ -15,6 +15,7 @@ inline constexpr int kRegisters = 16;
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+using Shorts = uint16_t __attribute__((vector_size(4 * kLanes)));
 
 /// a * b + c, fused or not.
 inline Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
@@ -32,6 +33,19 @@ inline Halves load_signed_bytes(const uint8_t* bytes) {
   Halves halves{};
   for (int i = 0; i < kLanes; ++i) halves[i] = static_cast<uint16_t>(static_cast<std::int8_t>(bytes[i]));
   return halves;
+}
+
+/// The same for two vectors' lanes, which fills a register.
+inline Shorts load_twice_the_bytes(const uint8_t* bytes) {
+  Shorts shorts{};
+  for (int i = 0; i < 2 * kLanes; ++i) shorts[i] = static_cast<uint16_t>(static_cast<std::int8_t>(bytes[i]));
+  return shorts;
+}
+
+inline Floats from_signed_bytes(const uint8_t* bytes) {
+  Floats floats{};
+  for (int i = 0; i < kLanes; ++i) floats[i] = static_cast<std::int8_t>(bytes[i]);
+  return floats;
 }
 
 inline Floats from_float16(Halves halves) {

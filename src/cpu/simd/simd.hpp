@@ -33,6 +33,12 @@ NYBBLE_INLINE inline void prefetch(const uint8_t* first, int64_t bytes) {
   for (int64_t line = 0; line < bytes; line += 64) __builtin_prefetch(first + line);
 }
 
+/// Only as far as the second-level cache.
+NYBBLE_INLINE inline void prefetch_far(const void* first, int64_t bytes) {
+  for (int64_t line = 0; line < bytes; line += 64)
+    __builtin_prefetch(static_cast<const uint8_t*>(first) + line, 0, 2);
+}
+
 NYBBLE_INLINE inline Floats as_floats(Words words) { return reinterpret_cast<Floats>(words); }
 NYBBLE_INLINE inline Words as_words(Floats floats) { return reinterpret_cast<Words>(floats); }
 

@@ -4,6 +4,9 @@
 #include <cpuid.h>
 #include <sys/syscall.h>
 #include <unistd.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <asm/hwcap.h>
+#include <sys/auxv.h>
 #endif
 
 namespace nybble::os {
@@ -17,7 +20,9 @@ bool has_avx512() {
          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
 }
 
-bool has_avx512_bf16() { return has_avx512() && __builtin_cpu_supports("avx512bf16"); }
+bool has_avx512_bf16() {
+  return has_avx512() && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi");
+}
 
 bool is_amd_processor() { return __builtin_cpu_is("amd"); }
 #else
@@ -25,6 +30,26 @@ bool has_avx2() { return false; }
 bool has_avx512() { return false; }
 bool has_avx512_bf16() { return false; }
 bool is_amd_processor() { return false; }
+#endif
+
+#if defined(__aarch64__) && defined(__linux__)
+bool has_neon_dot() { return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0; }
+bool has_neon_bf16() { return (getauxval(AT_HWCAP2) & HWCAP2_BF16) != 0; }
+
+bool is_apple_processor() {
+  // Linux reads the register on a program's behalf, which takes a trap.
+  static const bool is_apple = [] {
+    constexpr unsigned long kApple = 0x61;
+    unsigned long identity = 0;
+    if ((getauxval(AT_HWCAP) & HWCAP_CPUID) != 0) asm volatile("mrs %0, midr_el1" : "=r"(identity));
+    return (identity >> 24 & 0xFF) == kApple;
+  }();
+  return is_apple;
+}
+#else
+bool has_neon_dot() { return false; }
+bool has_neon_bf16() { return false; }
+bool is_apple_processor() { return false; }
 #endif
 
 bool has_amx() {
