@@ -27,7 +27,7 @@ namespace detail {
 /// Lets nybble's tests and benchmarks bypass kernel selection. Not a stable interface.
 struct Overrides {
   std::string_view kernel;  ///< A name from `DeviceInfo::kernels`, or a prefix that several share.
-  int split_k = 0;
+  int split_k = 0;          ///< -1: spread K evenly over the multiprocessors, in a kernel that can.
   bool serial_launches = false;
   std::string* chosen = nullptr;  ///< Receives the name of the kernel that a multiply on a GPU runs.
 };
@@ -41,6 +41,8 @@ struct Context {
   Allocator allocator;          ///< For results and scratch. Empty: the heap, or the stream's memory pool.
   int threads = 0;              ///< Most CPU threads to use. 0: as many as the caller may run on.
   detail::Overrides overrides;  ///< Not a stable interface.
+  /// If set, it is called with the cause whenever a multiply takes a slow path.
+  std::function<void(std::string_view cause)> on_slow_path;
 };
 
 }  // namespace nybble

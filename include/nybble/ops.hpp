@@ -102,12 +102,24 @@ struct RmsNorm {
   float epsilon = 0;
 };
 
+/// What a multiply may round its activations to, under a scale for each token, where that is faster. With few
+/// tokens, or on a device or with a format that has no such kernel, they stay exact.
+enum class Activations : std::uint8_t {
+  kExact,
+  kFp8,   ///< E4M3, for nvfp4, mxfp4, int4 and fp8 weights. nvfp4's weights are then rounded to E4M3 too.
+  kInt8,  ///< For int4 and int8 weights.
+};
+
+NYBBLE_API std::string_view name_of(Activations activations);
+NYBBLE_API Activations parse_activations(std::string_view name);
+
 struct LinearOptions {
   std::optional<Tensor> out;       ///< Floating; written and returned.
   std::optional<DType> out_dtype;  ///< Default: that of `out`, else of `x`, else bfloat16.
   std::optional<RmsNorm> norm;     ///< Applied to `x`, which must not be quantized.
   std::optional<Gate> gate;
   std::optional<Tensor> residual;  ///< Floating, shaped as the result; added last, before the rounding.
+  Activations activations = Activations::kExact;
 };
 
 struct Layer {
@@ -140,6 +152,7 @@ struct ExpertBlockOptions {
   Gate gate = Gate::kSilu;
   std::optional<Tensor> out;       ///< Floating; written and returned.
   std::optional<DType> out_dtype;  ///< Default: that of `out`, else of `x`.
+  Activations activations = Activations::kExact;
 };
 
 /// For each token of `x[M, K]`, the sum over its experts of `weight * down(gate(up(x)))`, added in their

@@ -21,12 +21,26 @@ struct Call {
   const Context& context;
 };
 
+/// How much of a weight a GPU's tensor cores can take exactly, in one 16-bit type. Each includes those
+/// before.
+enum class Fit : uint8_t {
+  kWhole,
+  kRaisedRows,  ///< All, once some small rows are raised by a power of two each.
+  kNanRows,     ///< All but rows that hold NaN, which need no arithmetic.
+  kOddRows,     ///< All but a few rows, which another kernel computes.
+  kNone,
+};
+
 /// What a back end learned of a weight's values while it packed them. Hints steer the choice of a kernel, and
 /// no more: a multiply is right with any.
 struct PackHints {
-  /// Whether a GPU's tensor cores cannot take the weight exactly in that type.
-  bool exceeds_bfloat16 = false;
-  bool exceeds_float16 = false;
+  Fit in_bfloat16 = Fit::kWhole;
+  Fit in_float16 = Fit::kWhole;
+  bool fits_bytes = true;  ///< Whether every row can meet 8-bit activations.
+
+  [[nodiscard]] constexpr Fit fit(DType dtype) const {
+    return dtype == DType::kBFloat16 ? in_bfloat16 : dtype == DType::kFloat16 ? in_float16 : Fit::kNone;
+  }
 };
 
 /// A packed weight. If `tiles` is null the back end does not reorder such weights, and `quantized` is whole.
@@ -78,6 +92,7 @@ struct Linear {
   Input x;
   Groups groups;
   Ending ending;
+  Activations activations = Activations::kExact;
 };
 
 /// to[row, col] = from[row, order[matrix of row, col]]. The two sides do not overlap.

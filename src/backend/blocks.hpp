@@ -106,6 +106,7 @@ struct FusedLinear {
   std::optional<Gate> gate;
   Rows residual;
   Rows y;
+  Activations activations = Activations::kExact;
 };
 
 /// See expert_block.
@@ -116,6 +117,7 @@ struct ExpertBlock {
   Routing routing;
   Rows x;
   Rows y;
+  Activations activations = Activations::kExact;
 };
 
 class Blocks {

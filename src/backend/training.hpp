@@ -33,6 +33,16 @@ struct RowRange {
   int64_t end = 0;
 };
 
+/// out[i] = w[index[i]], of a weight with one matrix. The CPU refuses an index that names no row, and a GPU
+/// gives NaN.
+struct LookUp {
+  PackedView w;
+  const int64_t* index = nullptr;
+  int64_t count = 0;
+  void* out = nullptr;  ///< Contiguous.
+  DType dtype = DType::kFloat32;
+};
+
 /// of_input[i, k] = sum_n of_output[i, n] * w[expert of i, n, k]. Both have one type. `w` may have no rows.
 struct InputGradient {
   PackedView w;
@@ -53,6 +63,7 @@ class Training {
   /// As Backend::dequantize, for some rows.
   virtual void dequantize_rows(const PackedView& w, RowRange range, void* out, DType dtype,
                                const Call& call) const = 0;
+  virtual void look_up_rows(const LookUp& problem, const Call& call) const = 0;
 
   /// Only a GPU has it.
   virtual void input_gradient(const InputGradient& problem, const Call& call) const = 0;

@@ -85,27 +85,34 @@ std::string describe(const Product& product) {
   std::string result = text("w {}; x {}; out {}", describe(product.w),
                             product.quantized_x ? describe(*product.quantized_x) : describe(product.x),
                             name_of(product.out_dtype));
+  if (product.activations != Activations::kExact) result += text("; as {}", name_of(product.activations));
   if (product.bias) result += text("; bias {}", name_of(product.bias->dtype()));
   if (product.offsets) result += text("; offsets {}", name_of(product.offsets->dtype()));
   return result;
 }
 
-Expected::Expected(const Product& product)
+Expected::Expected(const Product& product, Activations rounded)
     : cols_(product.out_shape().back()), intervals_(checked_numel(product.out_shape())) {
   const QuantizedView w = view_of(product.w);
-  const std::vector<float> x = values_of(
+  std::vector<float> x = values_of(
       product.quantized_x ? reference_dequantize(*product.quantized_x, DType::kFloat32) : product.x);
   const std::vector<float> bias =
       product.bias ? values_of(*product.bias) : std::vector<float>(w.total_rows());
   const int64_t tokens = checked_numel(leading(product.out_shape(), 1));
   const Sample sample = sample_for(tokens, w);
-  const double tolerance = relative_tolerance(product);
+  for (int64_t token = 0; token < tokens && rounded != Activations::kExact; ++token)
+    round_token(std::span(x).subspan(token * w.cols, w.cols), rounded);
+  const double tolerance =
+      rounded == Activations::kExact ? relative_tolerance(product) : summing_tolerance(w.cols);
   std::vector<double> underflow(tokens, static_cast<double>(w.cols) * 0x1p-126);
   if (const double each = subnormal_tolerance(product, w); each > 0) {
     for (int64_t i = 0; i < std::ssize(x); ++i) underflow[i / w.cols] += each * std::abs(x[i]);
   }
   const auto interval_of = [&](Sum sum, int64_t token) {
-    return around(sum.value, sum.magnitude == 0 ? 0 : tolerance * sum.magnitude + underflow[token],
+    return around(sum.value,
+                  sum.magnitude == 0 ? 0
+                                     : tolerance * sum.magnitude + underflow[token] +
+                                           truncation_error(sum.value, sum.magnitude, rounded),
                   product.out_dtype);
   };
   const Groups groups{product.offsets ? product.offsets->data() : nullptr,
@@ -117,7 +124,7 @@ Expected::Expected(const Product& product)
     const int64_t end = product.offsets ? groups.end_of(expert) : tokens;
     for (int64_t col = cols_ - 1; col >= 0 && begin < end; col -= sample.col_step) {
       const int64_t row = expert * w.rows + col;
-      for (int64_t k = 0; k < w.cols; ++k) weights[k] = reference::value(w, row, k);
+      for (int64_t k = 0; k < w.cols; ++k) weights[k] = entering_weight(w, row, k, rounded);
       const int64_t first = begin + col / sample.col_step % lesser(sample.token_step, end - begin);
       for (int64_t token = first; token < end; token += sample.token_step) {
         Sum sum;

@@ -3,6 +3,7 @@
 // Multiplies, checked element by element against the scalar reference.
 
 #include "checks/difference.hpp"
+#include "checks/rounded.hpp"
 #include "checks/samples.hpp"
 
 namespace nybble::checks {
@@ -15,6 +16,7 @@ struct Product {
   std::optional<Tensor> offsets;
   std::optional<QuantizedTensor> quantized_x;  ///< Replaces `x`.
   DType out_dtype = DType::kFloat32;
+  Activations activations = Activations::kExact;
 
   [[nodiscard]] Shape out_shape() const;
 };
@@ -51,8 +53,8 @@ std::string describe(const PlainProduct& product);
 /// for a sample that touches every tile and token; its other outputs must only have been written.
 class Expected {
  public:
-  /// Of host tensors.
-  explicit Expected(const Product& product);
+  /// Of host tensors. For a kernel that has `rounded`, the sum is of the operands as it rounds them.
+  explicit Expected(const Product& product, Activations rounded = Activations::kExact);
   explicit Expected(const PlainProduct& product);
 
   /// `y` may stop short of the last rows.

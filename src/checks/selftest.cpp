@@ -117,6 +117,8 @@ class Selftest {
       Product experts = random_product(random_, encoding, DType::kBFloat16, 48, {4, 72, 256});
       experts.offsets = integers_of({3, 3, 45, 46}, DType::kInt32);
       check_product(experts);
+      for (const Activations activations : {Activations::kFp8, Activations::kInt8})
+        check_rounded(encoding, activations);
     }
   }
 
@@ -216,10 +218,29 @@ class Selftest {
     }
   }
 
+  void check_rounded(const Encoding& encoding, Activations activations) {
+    const auto rounds = [&](const KernelInfo& kernel) { return rounding_of(kernel.name) == activations; };
+    if (std::ranges::none_of(device_.kernels, rounds)) return;
+    const auto check = [&](Product product) {
+      product.activations = activations;
+      check_product(product);
+    };
+    for (const DType dtype : {DType::kBFloat16, DType::kFloat16}) {
+      check(random_product(random_, encoding, dtype, random_.integer(33, 128), {40, 320}));
+      check(random_product(random_, encoding, dtype, random_.integer(129, 300), {40, 320}));
+      // Long enough for sums to be carried out of the tensor cores.
+      check(random_product(random_, encoding, dtype, random_.integer(1, 40), {24, 2304}));
+    }
+    Product experts = random_product(random_, encoding, DType::kBFloat16, 48, {4, 40, 256});
+    experts.offsets = integers_of({3, 3, 45, 46}, DType::kInt32);
+    check(experts);
+  }
+
   void check_product(const Product& product) {
-    const Expected expected(product);
+    const Expected expected(product, product.activations);
     for (const KernelInfo& kernel : device_.kernels) {
-      if (!kernel.is_opt_in) check_product(product, expected, kernel.name);
+      if (!kernel.is_opt_in && rounding_of(kernel.name) == product.activations)
+        check_product(product, expected, kernel.name);
     }
   }
 
@@ -227,7 +248,8 @@ class Selftest {
     record_.check("kernel " + kernel, describe(product), [&] {
       const PackedWeight w = pack(upload(product.w), context_);
       const std::optional<Tensor> bias = upload(product.bias);
-      const LinearOptions options{.out = upload(filled(kNan, product.out_dtype, product.out_shape()))};
+      const LinearOptions options{.out = upload(filled(kNan, product.out_dtype, product.out_shape())),
+                                  .activations = product.activations};
       const auto multiply = [&](const auto& x) {
         return expected.fault_in(
             product.offsets ? grouped_linear(x, w, upload(*product.offsets), bias, options, forcing(kernel))

@@ -17,6 +17,7 @@ constexpr auto kFormats = [] {
 constexpr std::array<std::string_view, 6> kScaleRules = {"absmax", "search", "floor",
                                                          "ceil",   "even",   "rceil"};
 constexpr std::array<std::string_view, 5> kGates = {"silu", "gelu", "gelu_tanh", "gpt_oss", "relu2"};
+constexpr std::array<std::string_view, 3> kActivations = {"exact", "fp8", "int8"};
 
 template <class Enum, std::size_t kCount>
 Enum parse(std::string_view argument, const std::array<std::string_view, kCount>& names,
@@ -33,6 +34,14 @@ std::string_view name_of(Format format) { return kFormats.at(static_cast<std::si
 std::string_view name_of(ScaleRule rule) { return kScaleRules.at(static_cast<std::size_t>(rule)); }
 
 std::string_view name_of(Gate gate) { return kGates.at(static_cast<std::size_t>(gate)); }
+
+std::string_view name_of(Activations activations) {
+  return kActivations.at(static_cast<std::size_t>(activations));
+}
+
+Activations parse_activations(std::string_view name) {
+  return parse<Activations>("activations", kActivations, name);
+}
 
 Gate parse_gate(std::string_view name) { return parse<Gate>("gate", kGates, name); }
 

@@ -92,7 +92,7 @@ struct Adam {
 
   static constexpr Moments advance(float& value, float gradient, const Moments& decoded,
                                    const Moments& scales, const Coefficients& c) {
-    gradient += c.penalty * value;
+    gradient += c.penalty * (c.penalty == 0 ? 0 : value);  // A mask of -infinity must not become NaN.
     const float mean = decoded[0] * (scales[0] * c.beta1) + gradient * c.rest1;
     const float square = decoded[1] * (scales[1] * c.beta2) + gradient * c.rest2 * gradient;
     value = value * c.shrink - c.step_size * (mean / (square_root(square) * c.root_correction + c.eps));

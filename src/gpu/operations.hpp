@@ -30,7 +30,7 @@ void unpack(const PackedView& w, const QuantizedView& q, const Stream& stream);
 
 std::vector<KernelInfo> linear_kernels(const Gpu& gpu);
 /// `backend` decodes quantized activations, if the kernel reads values.
-void linear(const Linear& problem, const Backend& backend, const Stream& stream);
+void linear(Linear problem, const Backend& backend, const Stream& stream);
 void gemm(const Gemm& problem, const Stream& stream);
 
 void prepare(const Preparing& step, const Stream& stream);

@@ -21,6 +21,8 @@ inline constexpr int kMaxClusterSize = 8;
 /// Sizes whatever host and device must agree on. Only kernels may use kWaveSize.
 inline constexpr int kMinWaveSize = 32;
 
+constexpr bool is_nan(float x) { return magnitude_bits(x) > kInfinityBits; }
+
 constexpr int floor_log2(int64_t x) { return static_cast<int>(std::bit_width(static_cast<uint64_t>(x))) - 1; }
 
 /// Whether a GPU has AMD's MFMA or WMMA, and this build uses them.
@@ -74,6 +76,11 @@ class Stream {
   void copy(void* to, const void* from, size_t bytes) const;
   void synchronize() const;
 
+  /// `cause` is a whole sentence. A kernel that was asked for by name needs no excuse.
+  void report_slow_path(std::string_view cause) const {
+    if (context().on_slow_path && context().overrides.kernel.empty()) context().on_slow_path(cause);
+  }
+
   [[nodiscard]] std::shared_ptr<void> scratch(int64_t bytes) const {
     const auto size = static_cast<size_t>(bytes);
     return call_.context.allocator ? call_.context.allocator(call_.device, size) : allocate(size);
@@ -99,6 +106,8 @@ struct Grid {
   /// The kernel may start before its predecessor ends. It must call wait_for_predecessor() before it writes
   /// global memory, or reads any but a packed weight's: whatever writes one of those synchronizes.
   bool overlaps = false;
+  /// A block may wait for one with a lower index, for GPUs start blocks in that order.
+  bool is_ordered = false;
 };
 
 /// Blocks for a kernel whose threads stride over `items`: enough to fill the device, and no more.

@@ -12,8 +12,8 @@ using device::sm;
 using device::Target;
 
 Proof proof_on(Target gpu) {
-  constexpr std::array kSimulated = {sm(80),     sm(86),      sm(100),     sm(120),    gfx(0x90a),
-                                     gfx(0x942), gfx(0x1030), gfx(0x1100), gfx(0x1201)};
+  constexpr std::array kSimulated = {sm(80),     sm(86),     sm(89),      sm(100),     sm(120),
+                                     gfx(0x90a), gfx(0x942), gfx(0x1030), gfx(0x1100), gfx(0x1201)};
   if (gpu == sm(90)) return Proof::kHardware;
   return std::ranges::count(kSimulated, gpu) > 0 ? Proof::kSimulated : Proof::kCompiled;
 }

@@ -51,9 +51,14 @@ void run_sorted(const Operation& op, const ExpertBlock& block, const DenseLayers
                .sources = sorted.sources,
                .groups = groups,
                .gate = block.gate,
-               .y = inner.rows});
+               .y = inner.rows,
+               .activations = block.activations});
   const RowTensor outer = new_rows(op, block.x.dtype, visits, shape.rows);
-  down.multiply({.tokens = visits, .x = inner.rows, .groups = groups, .y = outer.rows});
+  down.multiply({.tokens = visits,
+                 .x = inner.rows,
+                 .groups = groups,
+                 .y = outer.rows,
+                 .activations = block.activations});
   blocks.mix({block.routing, sorted.places, outer.rows, shape.rows, block.y}, op.call);
 }
 
@@ -89,9 +94,13 @@ Tensor expert_block(const Tensor& x, const Layer& up, const Layer& down, const T
                             .tokens = lesser(each, tokens - token),
                             .top_k = static_cast<int>(top_k),
                             .experts = static_cast<int>(shape[0])};
-      const ExpertBlock block{
-          first.views()[0],   options.gate, second.views()[0], routing, rows_from(rows.rows, token),
-          rows_from(y, token)};
+      const ExpertBlock block{.up = first.views()[0],
+                              .gate = options.gate,
+                              .down = second.views()[0],
+                              .routing = routing,
+                              .x = rows_from(rows.rows, token),
+                              .y = rows_from(y, token),
+                              .activations = options.activations};
       if (first.have_act_order() || second.have_act_order() ||
           !op.backend.blocks().try_unsorted(block, op.call))
         run_sorted(op, block, first, second);

@@ -5,6 +5,19 @@
 #include "ops/packing.hpp"
 
 namespace nybble {
+namespace {
+
+/// Rows that were decoded from one matrix of `w`, with their columns as they were before packing.
+Tensor in_stored_order(const Operation& op, const PackedWeight& w, int64_t matrix, const Tensor& decoded) {
+  const std::optional<Tensor>& order = w.packing().order;
+  if (!order) return decoded;
+  Tensor result = op.empty(decoded.dtype(), decoded.shape());
+  gather_values(op, {decoded.data(), decoded.dtype(), decoded.shape()[1]},
+                inverted(op, narrowed(*order, 0, matrix, 1)), result);
+  return result;
+}
+
+}  // namespace
 
 Tensor dequantize_rows(const PackedWeight& w, RowRange range, DType dtype, const Context& context) {
   const Operation op("dequantize_rows", w.device(), context);
@@ -19,12 +32,23 @@ Tensor dequantize_rows(const PackedWeight& w, RowRange range, DType dtype, const
   Tensor decoded = op.empty(dtype, {range.end - range.begin, q.cols});
   if (decoded.numel() == 0) return decoded;
   op.backend.training().dequantize_rows(w.packing().view, range, decoded.data(), dtype, op.call);
-  const std::optional<Tensor>& order = w.packing().order;
-  if (!order) return decoded;
-  Tensor result = op.empty(dtype, decoded.shape());
-  gather_values(op, {decoded.data(), dtype, q.cols}, inverted(op, narrowed(*order, 0, range.matrix, 1)),
-                result);
-  return result;
+  return in_stored_order(op, w, range.matrix, decoded);
+}
+
+Tensor look_up_rows(const PackedWeight& w, const Tensor& index, DType dtype, const Context& context) {
+  const Operation op("look_up_rows", w.device(), context);
+  op.check_floating("dtype", dtype);
+  op.check_present("index", index);
+  if (w.shape().size() != 2 || w.shape()[0] == 0 || index.shape().size() != 1 ||
+      index.dtype() != DType::kInt64)
+    fail("{}: `w` is {} and `index` {}; pass a matrix with rows, and a vector of int64", op.name, w.shape(),
+         index.shape());
+  Tensor decoded = op.empty(dtype, {index.numel(), w.shape()[1]});
+  if (decoded.numel() == 0) return decoded;
+  const Tensor rows = op.dense(index);
+  op.backend.training().look_up_rows(
+      {w.packing().view, rows.data<int64_t>(), rows.numel(), decoded.data(), dtype}, op.call);
+  return in_stored_order(op, w, 0, decoded);
 }
 
 Tensor grouped_input_gradient(const Tensor& gradient, const PackedWeight& w, const Tensor& offsets,

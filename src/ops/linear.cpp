@@ -64,7 +64,10 @@ void multiply(const Operation& op, const Operands& operands, const Input& x, con
               bool overlaps) {
   const LinearOptions& options = operands.options;
   const DenseLayers layers(op, operands.layers);
-  FusedLinear problem{.tokens = out.numel() / out.shape().back(), .x = x.values, .gate = options.gate};
+  FusedLinear problem{.tokens = out.numel() / out.shape().back(),
+                      .x = x.values,
+                      .gate = options.gate,
+                      .activations = options.activations};
   Tensor offsets;
   RowTensor norm;
   RowTensor residual;

@@ -99,6 +99,7 @@ bool DenseLayers::may_overlap(const Tensor& out) const {
 /// Asks the back end for all steps at once, then for all but the preparing, and last for each by itself.
 void DenseLayers::multiply(FusedLinear problem, const Input* codes) const {
   problem.layers = views_;
+  if (codes != nullptr) problem.activations = Activations::kExact;  // Act-order decodes them early.
   const int64_t cols = views_[0].w.quantized.cols;
   RowTensor prepared;
   if (cols > 0 && (problem.sources != nullptr || problem.norm.exists())) {
@@ -127,6 +128,7 @@ void DenseLayers::multiply_each(const FusedLinear& problem, const Input& x, Rows
   for (size_t i = 0; i < views_.size(); y = rows_from(y, 0, rows_of(layers_[i++]))) {
     if (rows_of(layers_[i]) == 0) continue;
     Linear one{views_[i].w, problem.tokens, x, problem.groups, {views_[i].bias, views_[i].bias_dtype, y}};
+    one.activations = problem.activations;
     const Tensor sorted =
         layers_.size() > 1 ? put_in_order(op_, layers_[i], one.tokens, one.groups, one.x) : Tensor();
     op_.backend.linear(one, op_.call);
@@ -141,7 +143,9 @@ void DenseLayers::multiply_and_finish(const FusedLinear& problem, const Input& x
   const int64_t each = ceil_div(problem.tokens, slabs);
   const RowTensor sums = new_rows(op_, DType::kFloat32, each, rows);
   for (int64_t first = 0; first < problem.tokens; first += each) {
-    const FusedLinear slab{.tokens = lesser(each, problem.tokens - first), .groups = problem.groups};
+    const FusedLinear slab{.tokens = lesser(each, problem.tokens - first),
+                           .groups = problem.groups,
+                           .activations = problem.activations};
     multiply_each(slab, {rows_from(x.values, first), x.codes, x.scale}, sums.rows);
     op_.backend.blocks().finish({.sums = sums.rows,
                                  .tokens = slab.tokens,

@@ -17,6 +17,7 @@ add_library(nybble_device_tests OBJECT
   blocks_test.cpp
   calibrate_test.cpp
   experts_test.cpp
+  fast_paths_test.cpp
   fp4_test.cpp
   finite_test.cpp
   gemm_test.cpp
@@ -28,13 +29,14 @@ add_library(nybble_device_tests OBJECT
   optimizer_test.cpp
   pack_test.cpp
   quantize_test.cpp
+  rounding_test.cpp
   selection_test.cpp
   selftest_test.cpp
   slice_test.cpp
   vectors_test.cpp)
 target_link_libraries(nybble_device_tests PUBLIC nybble_test_support nybble_internal GTest::gtest_main)
 
-add_library(nybble_cpu_tests OBJECT cpu_test.cpp)
+add_library(nybble_cpu_tests OBJECT cpu_selection_test.cpp cpu_test.cpp)
 target_link_libraries(nybble_cpu_tests PRIVATE nybble_device_tests)
 
 add_executable(nybble_tests

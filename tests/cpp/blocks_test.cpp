@@ -17,12 +17,14 @@ struct Steps {
   bool residual = false;
   Layout layout = Layout::kContiguous;  ///< Of everything but the weights.
   std::optional<DType> other_dtype;     ///< Of the norm, the residual and the result.
+  Activations rounded = Activations::kExact;
 };
 
 struct Router {
   int64_t experts;
   int64_t top_k;
   bool strays = false;  ///< Whether some indexes name no expert.
+  Activations rounded = Activations::kExact;
 };
 
 class Fused : public DeviceTest {
@@ -44,6 +46,18 @@ class Fused : public DeviceTest {
     return {pack(upload(layer.weight), context), upload(layer.bias)};
   }
 
+  /// Automatic selection may or may not round, so it takes part only where nothing is to be rounded.
+  template <class Check>
+  void for_each_kernel_that_rounds(Activations rounded, const std::string& details, Check check) {
+    for_each_kernel(
+        details, Splits::kOneInTurn,
+        [&](const Context& forced) {
+          if (rounding_of(forced.overrides.kernel) != rounded) return testing::AssertionSuccess();
+          return check(forced);
+        },
+        rounded);
+  }
+
   void verify(const Encoding& encoding, DType dtype, int64_t tokens, const Shape& rows, int64_t cols,
               const Steps& steps) {
     verify(random_tensor(random, dtype, {tokens, cols}), random_layers(encoding, rows, cols), steps);
@@ -57,12 +71,12 @@ class Fused : public DeviceTest {
     for (int64_t token = 0; token < tokens; ++token) {
       const Estimates row = steps.norm ? normalized(row_of(x, token), norm, x.dtype()) : row_of(x, token);
       Estimates sums;
-      for (const HostLayer& layer : layers) layer.multiply(row, x.dtype(), 0, sums);
+      for (const HostLayer& layer : layers) layer.multiply(row, x.dtype(), 0, sums, steps.rounded);
       if (steps.gate) sums = gated(sums, *steps.gate, steps.gate == Gate::kGptOss && layers.size() == 1);
       expected.insert(expected.end(), sums.begin(), sums.end());
     }
     const Placed out = poisoned(other, {tokens, std::ssize(expected) / tokens}, steps.layout);
-    LinearOptions options{.out = out.view, .gate = steps.gate};
+    LinearOptions options{.out = out.view, .gate = steps.gate, .activations = steps.rounded};
     if (steps.norm) options.norm = {place(norm.weight, steps.layout).view, norm.epsilon};
     if (steps.residual) {
       const Tensor residual = random_tensor(random, other, out.view.shape());
@@ -79,7 +93,7 @@ class Fused : public DeviceTest {
       details += "; w " + describe(layer.weight);
     }
     const Tensor input = place(x, steps.layout).view;
-    for_each_kernel(details, Splits::kOneInTurn, [&](const Context& forced) {
+    for_each_kernel_that_rounds(steps.rounded, details, [&](const Context& forced) {
       out.poison();
       linear(input, on_device, options, forced);
       return admit(expected, out.read());
@@ -107,11 +121,11 @@ class Fused : public DeviceTest {
       }
       chosen.push_back(random.integer(0, router.experts - 1));
       Estimates sums;
-      up.multiply(row_of(x, token), x.dtype(), chosen.back(), sums);
+      up.multiply(row_of(x, token), x.dtype(), chosen.back(), sums, router.rounded);
       Estimates active = gated(sums, gate, gate == Gate::kGptOss);
       for (Estimate& one : active) one = one.in(x.dtype());
       sums.clear();
-      down.multiply(active, x.dtype(), chosen.back(), sums);
+      down.multiply(active, x.dtype(), chosen.back(), sums, router.rounded);
       for (int64_t col = 0; col < cols; ++col)
         expected[token * cols + col].add(sums[col].in(x.dtype()),
                                          load_float(weights.data(), weights.dtype(), visit));
@@ -125,9 +139,10 @@ class Fused : public DeviceTest {
     const Placed out = poisoned(x.dtype(), x.shape(), layout);
     const std::string details = text("x {} {}; up {}; gate {}; top {}", describe(x), describe(layout),
                                      describe(up.weight), name_of(gate), router.top_k);
-    for_each_kernel(details, Splits::kOneInTurn, [&](const Context& forced) {
+    for_each_kernel_that_rounds(router.rounded, details, [&](const Context& forced) {
       out.poison();
-      expert_block(input, first, second, indexes, factors, {.gate = gate, .out = out.view}, forced);
+      expert_block(input, first, second, indexes, factors,
+                   {.gate = gate, .out = out.view, .activations = router.rounded}, forced);
       return admit(expected, out.read());
     });
   }
@@ -148,6 +163,8 @@ TEST_P(Fused, SmokeExperts) {
   verify_experts({Format::kNvfp4}, random_tensor(random, DType::kFloat16, {1, 128}), 64, Gate::kSilu, {4, 2});
   verify_experts({Format::kMxfp4}, random_tensor(random, DType::kBFloat16, {23, 64}), 32, Gate::kGptOss,
                  {3, 3, true});
+  verify_experts({Format::kInt4}, random_tensor(random, DType::kBFloat16, {1, 16}), 1216, Gate::kRelu2,
+                 {2, 8});
 }
 
 TEST_P(Fused, JoinedWeightsKeepTheirOwnScales) {
@@ -160,6 +177,23 @@ TEST_P(Fused, JoinedWeightsKeepTheirOwnScales) {
       verify(x, {layers[0], layers[2]}, {.gate = Gate::kSilu});
     }
   }
+}
+
+// Tensor cores cannot take a negative scale, so such a row's outputs come from a kernel of their own.
+TEST_P(Fused, OddRowsPassThroughEveryStep) {
+  const auto odd_layers = [&](const Shape& rows) {
+    std::vector<HostLayer> layers = random_layers({Format::kNvfp4}, rows, 64);
+    for (const int64_t row : {int64_t{3}, rows.back() - 2})
+      layers.back().weight.scales.data<uint8_t>()[row * 4] ^= E4M3::kSignBit;
+    layers.back() = HostLayer{layers.back().weight, layers.back().bias};  // decodes it again
+    return layers;
+  };
+  const Tensor x = random_tensor(random, DType::kBFloat16, {11, 64});
+  verify(x, odd_layers({16, 24}), {});
+  verify(x, odd_layers({16, 16}), {.gate = Gate::kSilu});
+  verify(x, odd_layers({128}), {.gate = Gate::kSilu});
+  verify(x, odd_layers({32}), {.gate = Gate::kGptOss});
+  verify(x, odd_layers({24}), {.norm = true, .gate = Gate::kRelu2, .residual = true});
 }
 
 TEST_P(Fused, WeightsThatCannotShareALaunch) {
@@ -199,6 +233,27 @@ TEST_P(Fused, RandomProblems) {
     verify(random.pick(weight_encodings()), random.one_in(8) ? DType::kFloat32 : random.pick(kNarrowTypes),
            tokens, rows, cols, steps);
   }
+}
+
+TEST_P(Fused, RoundedActivations) {
+  if (GetParam() != DeviceType::kCuda) GTEST_SKIP() << "no kernel rounds";
+  for (int trial = 0; trial < 40; ++trial) {
+    const Activations rounded = trial % 2 == 0 ? Activations::kFp8 : Activations::kInt8;
+    const Encoding encoding{random.one_in(2) ? Format::kInt4
+                            : trial % 2 == 0 ? Format::kMxfp4
+                                             : Format::kInt8};
+    Steps steps{.norm = random.one_in(2), .residual = random.one_in(3), .rounded = rounded};
+    if (random.one_in(2)) steps.gate = random.pick(kGates);
+    if (random.one_in(5)) steps.other_dtype = DType::kFloat32;
+    const Shape rows(random.integer(1, steps.gate ? 2 : 3), 64 * random.integer(1, 2));
+    const int64_t cols = random.pick(std::array{12, 64, 128}) * random.integer(1, 5);
+    const DType dtype = random.pick(kNarrowTypes);
+    verify(encoding, dtype, random.integer(1, random.one_in(4) ? 280 : 40), rows, cols, steps);
+    if (trial % 5 == 0)
+      verify_experts(encoding, random_tensor(random, dtype, {70, 128}), 64, random.pick(kGates),
+                     {3, 2, true, rounded});
+  }
+  verify({Format::kInt8}, DType::kBFloat16, 2, {8}, 33024, {.norm = true, .rounded = Activations::kInt8});
 }
 
 TEST_P(Fused, NanSpoilsOnlyItsOwnToken) {
@@ -241,6 +296,16 @@ TEST_P(Fused, ExpertsInEveryFormat) {
       verify_experts(encoding, random_tensor(random, DType::kFloat16, {tokens, 128}), 64, random.pick(kGates),
                      {5, 3});
   }
+}
+
+// Unsorted, these take each ring around more than once, and end in part of a stage.
+TEST_P(Fused, ExpertsWithLongRows) {
+  for (const Encoding& encoding : weight_encodings()) {
+    const DType dtype = random.pick(kNarrowTypes);
+    verify_experts(encoding, random_tensor(random, dtype, {1, 64}), 1408, Gate::kRelu2, {2, 8, true});
+  }
+  verify_experts({Format::kNvfp4}, random_tensor(random, DType::kBFloat16, {2, 8256}), 16, Gate::kSilu,
+                 {2, 2});
 }
 
 TEST_P(Fused, RandomBlocksOfExperts) {

@@ -101,6 +101,15 @@ TEST_P(PlainMultiply, NarrowAndRaggedShapesUnderEverySplit) {
   }
 }
 
+// More tiles than a small GPU has multiprocessors, in more than one band, with and without scales.
+TEST_P(PlainMultiply, WideTilesInEveryLayout) {
+  for (const GemmLayouts& layouts : kFourLayouts) {
+    verify(sample(kHalf, kE4M3, 272, 656, 80), layouts);
+    verify(sample(kE4M3, DType::kBFloat16, 1168, 136, 48), layouts);
+    verify(sample(kE4M3, kE4M3, 144, 160, 400), layouts);
+  }
+}
+
 TEST_P(PlainMultiply, RandomProblems) {
   for (int trial = 0; trial < 150; ++trial) {
     const int64_t unit = random.one_in(2) ? 1 : 16;

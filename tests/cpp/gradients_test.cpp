@@ -82,6 +82,31 @@ TEST_P(Gradients, RowsAreThoseOfTheWholeWeight) {
   }
 }
 
+TEST_P(Gradients, RowsAreLookedUpInAnyOrder) {
+  const std::vector<int64_t> index = {134, 0, 65, 65, 62};
+  for (const Encoding& encoding : weight_encodings()) {
+    for (const int64_t cols : {75, 640}) {
+      const QuantizedTensor q = random_weight(random, encoding, {135, cols});
+      const PackedWeight w = pack(upload(q), context);
+      const DType dtype = random.pick(kFloatingTypes);
+      const auto look_up = [&](const std::vector<int64_t>& rows) {
+        return look_up_rows(w, upload(integers_of(rows, DType::kInt64)), dtype, context).to({}, context);
+      };
+      const Tensor whole = reference_dequantize(q, dtype);
+      const Tensor rows = look_up(index);
+      for (int64_t i = 0; i < std::ssize(index); ++i)
+        EXPECT_TRUE(same(slice(rows, i, i + 1), slice(whole, index[i], index[i] + 1))) << describe(q);
+      for (const int64_t absent : {-1, 135}) {
+        if (GetParam() == DeviceType::kCpu) {
+          EXPECT_REFUSED("out of range", look_up({absent}));
+        } else {
+          EXPECT_TRUE(std::isnan(load_float(look_up({absent}).data(), dtype, cols - 1))) << describe(q);
+        }
+      }
+    }
+  }
+}
+
 TEST_P(Gradients, Smoke) {
   NYBBLE_ONLY_ON_GPUS();
   for (const Format format : {Format::kMxfp4, Format::kNf4, Format::kInt8}) {
@@ -140,11 +165,19 @@ TEST_P(Gradients, ANanScaleSpoilsOnlyItsColumns) {
   }
 }
 
+TEST_P(Gradients, RowsOfVeryDifferentSize) {
+  NYBBLE_ONLY_ON_GPUS();
+  const QuantizedTensor q = random_weight(random, {Format::kMxfp4}, {2, 8, 128});
+  for (int64_t i = 0; i < q.scales.numel(); ++i) q.scales.data<uint8_t>()[i] -= i / 4 % 3 * 30;
+  ASSERT_EQ(pack(upload(q), context).packing().view.hints.in_bfloat16, Fit::kRaisedRows);
+  verify(q, DType::kBFloat16, {3, 2}, 1);
+}
+
 TEST_P(Gradients, FollowAWeightThatWasOverwrittenUnderAGraph) {
   NYBBLE_ONLY_ON_GPUS();
   const QuantizedTensor wide = random_weight(random, {Format::kMxfp4}, {2, 8, 128}, {.low = -40});
   const PackedWeight w = pack(upload(wide), context);
-  ASSERT_TRUE(w.packing().view.hints.exceeds_float16);
+  ASSERT_GT(w.packing().view.hints.in_float16, Fit::kRaisedRows);
   const PackedWeight with_old_hints = detail::assemble(w.packing().parts, {}, w.packing().storage);
   verify(wide, DType::kFloat16, {3, 2}, 1, Layout::kContiguous, &with_old_hints);
 }

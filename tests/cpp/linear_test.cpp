@@ -122,6 +122,7 @@ TEST_P(Multiply, MoreTilesThanMultiprocessors) {
   verify(random_product({Format::kNvfp4}, DType::kBFloat16, 3, {128 * 401 + 8, 384}));
   verify(random_product({Format::kNf4}, DType::kFloat16, 16, {128 * 141, 640}));
   verify(random_product({Format::kMxfp4}, DType::kBFloat16, 530, {128 * 47, 384}));
+  verify(random_product({Format::kInt4}, DType::kBFloat16, 700, {128 * 46, 640}), Splits::kAll);
   verify(random_product({Format::kFp8}, DType::kFloat16, 40, {128 * 150, 256}));
 }
 
@@ -130,6 +131,13 @@ TEST_P(Multiply, ManyLapsOfThePipeline) {
   verify(random_product({Format::kMxfp4}, DType::kFloat16, 16, {256, 28672}), Splits::kAll);
   verify(random_product({Format::kNf4}, DType::kFloat16, 130, {256, 14336}), Splits::kAll);
   verify(random_product({Format::kFp8, {128, 128}}, DType::kBFloat16, 270, {384, 7168}), Splits::kAll);
+}
+
+// Two tiles of rows, so that a pair of blocks can share their tokens.
+TEST_P(Multiply, EveryWidthOfAWideTile) {
+  for (int64_t tokens = 79; tokens < 280; tokens += 16)
+    verify(random_product(random.pick(plain_encodings()), DType::kBFloat16, tokens + random.integer(0, 2),
+                          {256, 192}));
 }
 
 TEST_P(Multiply, QuantizedX) {

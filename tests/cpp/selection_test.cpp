@@ -45,20 +45,34 @@ TEST_P(Selection, SmokeOrdinaryProblemsGetTheTensorCores) {
     experts.offsets = integers_of({1, 4}, DType::kInt32);
     const std::string family = family_for(experts);
     EXPECT_TRUE(family == few || family == many) << family << " for " << describe(experts);
-    EXPECT_EQ(family_for(random_product(encoding, DType::kFloat32, 2, {8, 64})), "fma");
+  }
+}
+
+TEST_P(Selection, SmokeOneTokensExpertsAreNotSorted) {
+  if (fast_families().first != "skinny") GTEST_SKIP() << "only NVIDIA's GPUs have that kernel";
+  const Tensor x = upload(random_tensor(random, DType::kBFloat16, {1, 128}));
+  const Tensor experts = upload(viewed_as(integers_of({2, 0}, DType::kInt32), DType::kInt32, {1, 2}));
+  const Tensor weights = upload(filled(1, DType::kFloat32, {1, 2}));
+  for (const Encoding& encoding : plain_encodings()) {
+    const Layer up{packed(random_weight(random, encoding, {3, 256, 128}))};
+    const Layer down{packed(random_weight(random, encoding, {3, 32, 128}))};
+    std::string chosen;
+    expert_block(x, up, down, experts, weights, {}, {.overrides = {.chosen = &chosen}});
+    EXPECT_EQ(chosen, "stream") << name_of(encoding.format);
   }
 }
 
 TEST_P(Selection, SmokeAForcedKernelRunsOrSaysThatItDeclines) {
   for (const KernelInfo& kernel : info().kernels) {
-    if (kernel.is_opt_in || kernel.name == "fma") continue;
+    if (kernel.is_opt_in || kernel.name == "fma" || rounding_of(kernel.name) != Activations::kExact) continue;
     for (const Encoding& encoding : plain_encodings()) {
       EXPECT_TRUE(kernel.name.starts_with(
           family_for(random_product(encoding, DType::kBFloat16, 2, {8, 64}), kernel.name)))
           << kernel.name << ' ' << name_of(encoding.format);
     }
-    EXPECT_THROW(family_for(random_product({Format::kNvfp4}, DType::kFloat32, 2, {8, 64}), kernel.name),
-                 detail::KernelDeclined);
+    EXPECT_THROW(
+        family_for(random_product({Format::kNf4, {1, 32}}, DType::kFloat32, 2, {8, 64}), kernel.name),
+        detail::KernelDeclined);
     EXPECT_THROW(family_for(random_product({Format::kNf4}, DType::kBFloat16, 2, {8, 72}), kernel.name),
                  detail::KernelDeclined);
   }

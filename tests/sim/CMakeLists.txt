@@ -6,10 +6,11 @@ endif()
 # Warnings about kernels are left to the compilers that they are written for.
 set(kernel_options -O1 -w -fsanitize=alignment -fsanitize-undefined-trap-on-error)
 set(gpu ${PROJECT_SOURCE_DIR}/src/gpu)
-set(kernels ${nybble_portable_kernels} ${gpu}/gemm/gemm_mma.cu ${gpu}/gemm/gemm_wgmma.cu
+set(kernels ${nybble_portable_kernels} ${gpu}/gemm/gemm_mma.cu ${gpu}/gemm/gemm_wgmma.cu ${gpu}/linear/rounding.cu
   ${gpu}/training/gradient_mma.cu)
 set(tensor_core_kernels ${nybble_mma_kernels} ${nybble_wgmma_kernels})
-set_source_files_properties(faults_test.cpp ${kernels} ${tensor_core_kernels} PROPERTIES
+set(byte_kernels ${nybble_rounded_mma_kernels} ${nybble_rounded_wgmma_kernels})
+set_source_files_properties(faults_test.cpp ${kernels} ${tensor_core_kernels} ${byte_kernels} PROPERTIES
   LANGUAGE CXX COMPILE_OPTIONS "${kernel_options}")
 
 function(nybble_simulated target)
@@ -19,13 +20,14 @@ function(nybble_simulated target)
   target_link_libraries(${target} PRIVATE nybble_settings)
 endfunction()
 
-add_library(nybble_sim_machine OBJECT instructions.cpp machine.cpp memory.cpp waves.cpp)
+add_library(nybble_sim_machine OBJECT byte_instructions.cpp instructions.cpp machine.cpp memory.cpp waves.cpp)
 nybble_simulated(nybble_sim_machine)
 
 add_library(nybble_simulator OBJECT hopper.cpp ${PROJECT_SOURCE_DIR}/src/ops/info.cpp)
 nybble_simulated(nybble_simulator NYBBLE_WITH_CUDA NYBBLE_VERSION="${PROJECT_VERSION}")
 
-add_executable(nybble_sim32 faults_test.cpp runtime.cpp ${nybble_gpu_host_sources} ${kernels})
+add_executable(nybble_sim32 faults_test.cpp runtime.cpp ${nybble_gpu_host_sources} ${gpu}/linear/wgmma/plan.cpp
+  ${kernels})
 nybble_simulated(nybble_sim32)
 target_link_libraries(nybble_sim32 PRIVATE
   nybble_sim_machine nybble_simulator nybble_device_tests nybble_test_support)
@@ -33,6 +35,9 @@ target_link_libraries(nybble_sim32 PRIVATE
 target_compile_definitions(nybble_sim32 PRIVATE NYBBLE_WITH_MMA NYBBLE_WITH_HOPPER)
 foreach(decoding IN LISTS nybble_decodings)
   add_library(nybble_sim_${decoding} OBJECT ${tensor_core_kernels})
+  if(decoding IN_LIST nybble_byte_decodings)
+    target_sources(nybble_sim_${decoding} PRIVATE ${byte_kernels})
+  endif()
   nybble_simulated(nybble_sim_${decoding} NYBBLE_DECODING=k${decoding})
   target_link_libraries(nybble_sim32 PRIVATE nybble_sim_${decoding})
 endforeach()
@@ -54,6 +59,7 @@ nybble_add_simulation(sm_90 32 sm_90 13 ${sample})
 nybble_add_simulation(tcgen05 32 sm_100a 1 "Tcgen05.*")
 nybble_add_simulation(sm_80 32 sm_80 1 "Cuda/*Smoke*")
 nybble_add_simulation(sm_86 32 sm_86 1 "Cuda/*Smoke*:Cuda/Multiply.EveryFormatAndType*")
+nybble_add_simulation(sm_89 32 sm_89 1 "Cuda/Rounding.Smoke*:Cuda/Rounding.EveryPair*")
 
 include(../blackwell/simulated.cmake)
 add_subdirectory(amd)

@@ -54,12 +54,18 @@ void deliver(std::vector<uint8_t> data, const void* target, const Barrier& barri
 std::vector<uint8_t> read_box(const void* target, const CUtensorMap& map, int first_row, int col) {
   const uint32_t to = shared_address(target);
   if (to % kBoxRowBytes != 0) fault("misaligned access by a box");
-  std::vector<uint8_t> box(static_cast<size_t>(map.box_rows) * kBoxRowBytes);
-  const int64_t bytes = std::clamp<int64_t>((map.cols - col) * 2, 0, kBoxRowBytes);
-  for (int row = 0; row < map.box_rows && first_row + row < map.rows; ++row) {
-    const auto* from = &at<uint8_t>(map.matrix.data, ((first_row + row) * map.matrix.stride + col) * 2);
+  std::vector<uint8_t> box(static_cast<size_t>(map.box_rows) * map.box_bytes);
+  const int64_t size = size_of(map.matrix.dtype);
+  const int64_t bytes = std::clamp<int64_t>((map.cols - col) * size, 0, map.box_bytes);
+  for (int row = 0; bytes > 0 && row < map.box_rows && first_row + row < map.rows; ++row) {
+    const auto* from = &at<uint8_t>(map.matrix.data, ((first_row + row) * map.matrix.stride + col) * size);
     sim::check_global(from, bytes);
-    for (int i = 0; i < bytes; ++i) box[sim::swizzled(to + row * kBoxRowBytes + i) - to] = from[i];
+    for (int i = 0; i < bytes; ++i) {
+      const uint32_t plain = to + row * map.box_bytes + i;
+      // The 64-byte swizzle leaves the bit of 64 alone.
+      box[(map.box_bytes == 64 ? (sim::swizzled(plain) & ~64U) | (plain & 64) : sim::swizzled(plain)) - to] =
+          from[i];
+    }
   }
   return box;
 }
@@ -75,6 +81,7 @@ void Barrier::init(int arrivals) const {
   sim::current->block->barriers[shared_address(this)] = {arrivals, arrivals};
 }
 void Barrier::arrive() const { update(state_of(shared_address(this), cluster_rank()), 1, 0); }
+void Barrier::arrive_in(int rank) const { update(state_of(shared_address(this), rank), 1, 0); }
 void Barrier::arrive_expecting(int bytes) const {
   update(state_of(shared_address(this), cluster_rank()), 1, -bytes);
 }
@@ -95,17 +102,21 @@ void copy_box(void* to, const CUtensorMap& map, int row, int col, Barrier& done)
   deliver(read_box(to, map, row, col), to, done, cluster_rank());
 }
 
+void copy_box_to_both(void* to, const CUtensorMap& map, int row, int col, Barrier& done) {
+  for (const int rank : {0, 1}) deliver(read_box(to, map, row, col), to, done, rank);
+}
+
 void send(void* to, const float* four, Barrier& done, int rank) {
   deliver({&at<uint8_t>(four), &at<uint8_t>(four) + sizeof(Chunk)}, to, done, rank);
 }
 
-CUtensorMap swizzled_tensor_map(const Rows& matrix, int64_t rows, int64_t cols, int box_rows) {
-  if (!is_aligned(matrix.data, 16) || matrix.stride % 8 != 0 || rows < 1 || cols < 1 || box_rows < 1 ||
-      box_rows > 256) {
+CUtensorMap swizzled_tensor_map(const Rows& matrix, int64_t rows, int64_t cols, int box_rows, int box_bytes) {
+  if (!is_aligned(matrix.data, 16) || matrix.stride * size_of(matrix.dtype) % 16 != 0 || rows < 1 ||
+      cols < 1 || box_rows < 1 || box_rows > 256) {
     fail<Error>("simulator: no tensor map has {} x {} at {}, a stride of {} and {} rows in a box", rows, cols,
                 matrix.data, matrix.stride, box_rows);
   }
-  return {matrix, rows, cols, box_rows};
+  return {matrix, rows, cols, box_rows, box_bytes};
 }
 
 }  // namespace nybble::gpu

@@ -55,7 +55,8 @@ std::array<uint16_t, 16> transposed_column(uint32_t start, int col) {
   return column;
 }
 
-/// Of wgmma's right operand: rows of 128 bytes, swizzled.
+}  // namespace
+
 std::array<uint16_t, 16> swizzled_column(uint32_t start, int col) {
   std::array<uint16_t, 16> column;
   for (size_t half = 0; half < 2; ++half) {
@@ -64,8 +65,6 @@ std::array<uint16_t, 16> swizzled_column(uint32_t start, int col) {
   }
   return column;
 }
-
-}  // namespace
 
 void copy_async(void* to, const void* from) {
   if (from != nullptr) check_global(from, sizeof(Chunk));
@@ -127,10 +126,14 @@ void wait_for_wgmmas(int pending) {
   together(&mine, [](Lanes lanes) {
     for (size_t i = 0; i < of<Operands>(lanes, 0).size(); ++i) {
       const Wgmma& first = of<Operands>(lanes, 0)[i];
+      if (first.dtype == DType::kInt8 || first.dtype == DType::kFloat8E4M3) {
+        run_byte_wgmma([&](int lane) -> const Wgmma& { return of<Operands>(lanes, lane)[i]; });
+        continue;
+      }
       const LeftOperand left(first.dtype, [&](int lane) { return of<Operands>(lanes, lane)[i].a.data(); });
       for (int col = 0; col < first.tokens; ++col) {
         left.multiply((first.is_transposed ? transposed_column : swizzled_column)(first.b_address, col), col,
-                      [&](int lane) { return of<Operands>(lanes, lane)[i].sums; });
+                      [&](int lane) { return static_cast<float*>(of<Operands>(lanes, lane)[i].sums); });
       }
     }
   });

@@ -234,7 +234,7 @@ void run(const gpu::Grid& grid, int wave_size, const std::function<void()>& body
   for (auto& memory : shared) memory = allocate_guarded(grid.shared_bytes, 16);
   std::vector<int64_t> order(grid.blocks / grid.cluster);
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::shuffle(order, schedule);
+  if (!grid.is_ordered) std::ranges::shuffle(order, schedule);
   kernel = &body;
   cluster.grid = grid;
   for (const int64_t index : order) {

@@ -73,12 +73,13 @@ struct ChunkCopy {
 };
 
 struct Wgmma {
-  float* sums;
+  void* sums;
   std::array<uint32_t, 4> a;
   uint32_t b_address;
   int tokens;
   DType dtype;
   bool is_transposed;
+  bool adds = true;
 };
 
 /// Hopper's barrier in shared memory.

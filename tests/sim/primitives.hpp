@@ -18,6 +18,7 @@ void copy_async(void* to, const void* from);
 void wait_for_copies(int pending);
 gpu::Chunk load_matrices(const void* row, bool transposed);
 void mma_16x8x16(float* d, const gpu::Chunk& a, uint32_t b0, uint32_t b1, DType dtype);
+void mma_16x8x32(void* d, const gpu::Chunk& a, uint32_t b0, uint32_t b1, DType dtype);
 
 }  // namespace nybble::sim
 
@@ -76,6 +77,13 @@ T* in_global(T* pointer) {
 }
 inline void atomic_max(uint32_t* address, uint32_t value) { *address = greater(*address, value); }
 
+inline void raise_flag(uint64_t* flag, uint64_t value) { *flag = value; }
+
+/// Clusters run one after another, so a flag that is down stays down.
+inline void await_flag(const uint64_t* flag, uint64_t value) {
+  if (*flag != value) sim::fault("a flag is awaited that no earlier block has raised");
+}
+
 inline void wave_prefetch(const void* address, int bytes) {
   if (reinterpret_cast<std::uintptr_t>(address) % 16 != 0 || bytes % 16 != 0)
     sim::fault("misaligned prefetch");
@@ -84,8 +92,13 @@ inline void wave_prefetch(const void* address, int bytes) {
 
 inline void prefetch_line(const void* /*address*/) {}
 
-inline Chunk load_once(const void* address) {
+inline uint64_t cache_policy(bool /*read_once*/) { return 0; }
+inline const uint8_t* with_policy(const uint8_t* pointer, uint64_t /*policy*/) { return pointer; }
+
+inline Chunk load_weights_once(const void* address, uint64_t /*policy*/) {
+  const bool follows = std::exchange(sim::current->follows_predecessor, true);  // Weights need not wait.
   sim::check_global(address, sizeof(Chunk));
+  sim::current->follows_predecessor = follows;
   return *static_cast<const Chunk*>(address);
 }
 
@@ -111,6 +124,11 @@ inline Chunk load_transposed_matrices(const void* row) { return sim::load_matric
 template <class T>
 void mma_16x8x16(float* d, const Chunk& a, uint32_t b0, uint32_t b1) {
   sim::mma_16x8x16(d, a, b0, b1, sim::kDTypeOf<T>);
+}
+
+template <class Sum>
+void mma_16x8x32(Sum* d, const Chunk& a, uint32_t b0, uint32_t b1) {
+  sim::mma_16x8x32(d, a, b0, b1, std::is_same_v<Sum, int> ? DType::kInt8 : DType::kFloat8E4M3);
 }
 
 inline float fused_multiply_add(float a, float b, float c) { return std::fma(a, b, c); }
@@ -145,6 +163,20 @@ uint32_t widen_signed_bytes(uint32_t word) {
 }
 
 using sim::dot_bytes;
+
+inline uint32_t distance_of_bytes(uint32_t a, uint32_t b) {
+  uint32_t result = 0;
+  for (int shift = 0; shift < 32; shift += 8)
+    result |= static_cast<uint32_t>(
+                  std::abs(static_cast<int>(a >> shift & 0xFF) - static_cast<int>(b >> shift & 0xFF)))
+              << shift;
+  return result;
+}
+
+inline uint32_t look_up_bytes(uint32_t low, uint32_t high, uint32_t digits) {
+  if ((digits & 0x8888) != 0) sim::fault("a byte is looked up by a digit whose top bit is set");
+  return permute_bytes(low, high, digits);
+}
 
 inline uint32_t max_halves(uint32_t a, uint32_t b) {
   return greater(a & 0xFFFF, b & 0xFFFF) | greater(a >> 16, b >> 16) << 16;

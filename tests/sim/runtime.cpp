@@ -31,6 +31,7 @@ struct Model {
 constexpr std::array kModels = {
     Model{"sm_80", 32, 163},
     Model{"sm_86", 32, 99},
+    Model{"sm_89", 32, 99, "sm_80"},
     Model{"sm_90", 32, 227, "sm_90a"},
     Model{"sm_100", 32, 227, "sm_100a"},
     Model{"sm_120", 32, 99, "sm_120a"},

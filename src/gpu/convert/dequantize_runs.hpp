@@ -75,6 +75,8 @@ struct DequantizeRuns {
 
   NYBBLE_DEVICE void operator()() const {
     auto* table = &at<float>(shared_memory());
+    release_successor();
+    wait_for_predecessor();
     elements.fill(table, q);
     const int64_t first = (int64_t{block_index()} * kThreads * kRunsPerThread + thread_index()) * kRun;
     const int64_t numel = q.numel();
@@ -127,7 +129,10 @@ bool try_dequantize_runs(const PackedView& w, void* out, DType dtype, const Stre
     return false;
   const int64_t blocks = ceil_div(q.numel(), Runs::kThreads * Runs::kRunsPerThread * kRun);
   launch(Runs{q, {}, {out, dtype, is_aligned(out, sizeof(Chunk))}},
-         {blocks, ElementTable<F>::kBytes + Runs::kThreads * sizeof(float)}, stream);
+         {.blocks = blocks,
+          .shared_bytes = ElementTable<F>::kBytes + Runs::kThreads * sizeof(float),
+          .overlaps = true},
+         stream);
   return true;
 }
 

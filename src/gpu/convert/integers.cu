@@ -10,7 +10,6 @@ namespace nybble::gpu {
 namespace {
 
 using affine::Extremes;
-using affine::Fit;
 
 /// Where a block's fit comes from.
 enum class Fitting : uint8_t { kAbsmax, kSearch, kGiven };
@@ -39,11 +38,11 @@ struct SpanEncoder {
   affine::Encoder<F> encoder;
   Fitting fitting;
 
-  [[nodiscard]] NYBBLE_DEVICE Fit first_fit(int64_t block, Extremes extremes) const {
+  [[nodiscard]] NYBBLE_DEVICE affine::Fit first_fit(int64_t block, Extremes extremes) const {
     return fitting == Fitting::kGiven ? encoder.given(q, block, extremes) : encoder.fit(extremes);
   }
 
-  NYBBLE_DEVICE void store_fit(int64_t block, Extremes extremes, Fit fit) const {
+  NYBBLE_DEVICE void store_fit(int64_t block, Extremes extremes, affine::Fit fit) const {
     if (fitting != Fitting::kGiven)
       encoder.store(q, block, fit);
     else if (!is_finite(extremes.absmax()))
@@ -51,8 +50,8 @@ struct SpanEncoder {
   }
 
   /// Padding is zero, and so is its error. A blank `first` has no rivals.
-  [[nodiscard]] NYBBLE_DEVICE uint32_t error(const Span& span, Extremes extremes, Fit rival,
-                                             Fit first) const {
+  [[nodiscard]] NYBBLE_DEVICE uint32_t error(const Span& span, Extremes extremes, affine::Fit rival,
+                                             affine::Fit first) const {
     if (first.is_blank()) return 0;
     Span quotients = span;
     divide_all(quotients.values, rival.scale, extremes.absmax());
@@ -65,7 +64,7 @@ struct SpanEncoder {
   }
 
   template <bool kPlain = false>
-  NYBBLE_DEVICE void store_codes(Span& span, Extremes extremes, Fit fit) const {
+  NYBBLE_DEVICE void store_codes(Span& span, Extremes extremes, affine::Fit fit) const {
     if (fit.is_blank()) {
       NYBBLE_UNROLL
       for (float& x : span.values) x = 0;
@@ -106,7 +105,7 @@ struct QuantizeGroups {
     const int64_t start = span.col & -q.block_cols;
     const int64_t group =
         span.exists ? span.row * (reader.spans_per_row * kSpan >> group_shift) + (start >> group_shift) : 0;
-    Fit fit = span.exists ? spans.first_fit(group, extremes) : Fit{};
+    affine::Fit fit = span.exists ? spans.first_fit(group, extremes) : affine::Fit{};
     if constexpr (kPath == Path::kSearch) {
       const int best = affine::best_candidate(lesser(q.block_cols, q.cols - start), [&](int candidate) {
         return wave_sum(spans.error(span, extremes, spans.encoder.fit(extremes, candidate), fit), lanes);
@@ -148,7 +147,7 @@ struct QuantizeBlocks {
       if (thread_index() == 0) findings[block_index()].extremes = extremes;
       return;
     }
-    Fit fit = spans.first_fit(block, extremes);
+    affine::Fit fit = spans.first_fit(block, extremes);
     if (spans.fitting == Fitting::kSearch) {
       const QuantizedView& q = spans.q;
       const int64_t count =
@@ -173,9 +172,9 @@ struct QuantizeBlocks {
     return all;
   }
 
-  [[nodiscard]] NYBBLE_DEVICE uint64_t find_error(int64_t block, Extremes extremes, Fit first,
+  [[nodiscard]] NYBBLE_DEVICE uint64_t find_error(int64_t block, Extremes extremes, affine::Fit first,
                                                   int candidate) const {
-    const Fit rival = spans.encoder.fit(extremes, candidate);
+    const affine::Fit rival = spans.encoder.fit(extremes, candidate);
     uint64_t own = 0;
     if (pass != Pass::kCodes)
       for_own_spans(block, [&](Span& span) { own += spans.error(span, extremes, rival, first); });

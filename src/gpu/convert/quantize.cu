@@ -1,7 +1,7 @@
 // One pass over the input: a thread reads a span, agrees on its block's scale with its neighbours, and
 // writes the span's codes with one store.
 
-#include "gpu/convert/quantize_rows.hpp"
+#include "gpu/convert/quantize_rectangles.hpp"
 #include "gpu/operations.hpp"
 
 namespace nybble::gpu {
@@ -113,37 +113,6 @@ struct QuantizeFlat {
   }
 };
 
-struct QuantizeRectangles {
-  static constexpr int kThreads = kQuantizeThreads;
-  static constexpr int kBlocksPerMultiprocessor = 4;
-
-  SpanReader reader;
-  QuantizedView q;
-  const uint32_t* maxima;
-
-  NYBBLE_DEVICE void operator()() const {
-    Span span = reader.read(grid_thread_index());
-    if (span.count == 0) return;
-    const DType dtype = reader.x.dtype;
-    const int64_t index = q.scale_index<Fp8>(span.row, span.col);
-    const float scale = Fp8::scale_for(float_of(maxima[index]), dtype);
-    if (span.col % q.block_cols == 0 && span.row % q.rows % q.block_rows == 0) {
-      store_float(q.scales, q.scale_dtype, index, scale);
-    }
-    const float absmax = float_of(span.max_magnitude());
-    if (!is_finite(absmax)) {
-      NYBBLE_UNROLL
-      for (float& x : span.values) x = is_finite(x) ? x : kNan;
-    }
-    divide_all(span.values, scale, absmax);
-    SpanReader::round_all(dtype, span.values);
-    NYBBLE_UNROLL
-    for (float& x : span.values) x += 0.0F;  // as Fp8::encode
-    const SpanCodes<8> codes = is_finite(scale) ? saturate_all<E4M3>(span.values) : SpanCodes<8>{};
-    codes.store(q.codes + span.row * q.cols + span.col, span.count);
-  }
-};
-
 /// Flat blocks run on from one row to the next, so their input must too.
 Source close_gaps(Source x, const QuantizedView& q, const Stream& stream, std::shared_ptr<void>& memory) {
   const Shape shape{q.total_rows(), q.cols};
@@ -181,8 +150,7 @@ void quantize(const Source& source, const QuantizedView& target, ScaleRule rule,
              {blocks, sizeof(typename Kernel::Shared)}, stream);
     } else if constexpr (!HasIntegerCodes<F>) {
       static_assert(std::is_same_v<F, Fp8>);
-      memory = rectangle_maxima(x, q, q.block_is_matrix(), stream);
-      launch(QuantizeRectangles{reader, q, static_cast<uint32_t*>(memory.get())}, {blocks}, stream);
+      quantize_rectangles(plan, stream);
     }
   };
   visit_format(q.format, [&]<class F>(F traits) {

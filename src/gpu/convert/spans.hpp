@@ -105,6 +105,15 @@ struct SpanReader {
     return span;
   }
 
+  /// Reads two whole, aligned spans, whose `row` and `col` are set.
+  NYBBLE_DEVICE void fill(Span (&both)[2]) const {
+    load(x.values, {both[0].row * x.stride + both[0].col, both[1].row * x.stride + both[1].col},
+         {both[0].values, both[1].values});
+    if (x.up == nullptr) return;
+    apply_silu(both[0]);
+    apply_silu(both[1]);
+  }
+
  private:
   [[nodiscard]] NYBBLE_DEVICE_COLD float read_one(int64_t row, int64_t col) const { return x.at(row, col); }
 

@@ -1,9 +1,10 @@
 #pragma once
 
-// What gemm's tensor-core kernels share: everything but the main loop. T is the 16-bit type.
+// What gemm's tensor-core kernels share, and all of the one on mma.sync but its main loop. T is the 16-bit
+// type.
 //
-// Sides    The operand with more lines is the instruction's left one, so the product may be computed
-//          transposed. Only the left one may have 8 bits. It is widened in registers, each number once.
+// Sides    Either operand may be the instruction's left one, so the product may be computed transposed. Only
+//          the left one may have 8 bits. It is widened in registers, each number once.
 // Tile     kShape.left x kShape.right lines. Each of eight waves takes an eighth of the left lines, in strips
 //          of 16, and all of the right ones. Tiles of K pass through a ring of stages.
 // Needs    Each run of adjacent elements in whole, aligned chunks, and K below 2^30.
@@ -45,6 +46,43 @@ struct Widening {
     const uint32_t distance = (bytes & nan_mask) ^ nan_bits;
     return (distance - 0x01010101) & ~distance;
   }
+};
+
+/// A wave's 16 lines of the left operand. `Stage` is a GemmStage.
+template <class T, class Stage>
+class LeftStrip {
+ public:
+  /// The two steps of the slab at `k`.
+  NYBBLE_DEVICE std::array<Chunk, 2> read(const uint8_t* tile, int line, int k, const Widening& widening) {
+    if constexpr (Stage::kIsNarrow) {
+      const Chunk bytes = Stage::left_bytes(tile, line, k);
+      std::array<Chunk, 2> steps;
+      NYBBLE_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        uint32_t* row = steps[i / 2].word + i % 2;
+        row[0] = widening.pair<T, 0>(bytes.word[i]);
+        row[2] = widening.pair<T, 1>(bytes.word[i]);
+        nans_[i % 2] |= widening.nans(bytes.word[i]);
+      }
+      return steps;
+    } else {
+      return {Stage::left(tile, line, k), Stage::left(tile, line, k + 16)};
+    }
+  }
+
+  /// Makes the sums NaN of each line that held one.
+  template <int kSums>
+  NYBBLE_DEVICE void spoil(float* sums) const {
+    NYBBLE_UNROLL
+    for (int row = 0; row < 2 && Stage::kIsNarrow; ++row) {
+      if (wave_max(nans_[row] & Widening::kTopBits, 4) == 0) continue;
+      NYBBLE_UNROLL
+      for (int i = 0; i < kSums / 2; ++i) sums[i / 2 * 4 + row * 2 + i % 2] = kNan;
+    }
+  }
+
+ private:
+  uint32_t nans_[2] = {};
 };
 
 struct TensorGemm {
@@ -113,9 +151,7 @@ class GemmBlock {
   static constexpr int kGroups = kShape.right / 8;
 
   /// A wave's left operands.
-  struct Slab {
-    Chunk step[2][kStrips];
-  };
+  using Slab = std::array<std::array<Chunk, 2>, kStrips>;
 
   /// Four for each group of eight right lines, as mma_16x8x16 holds them.
   float sums[kStrips][kGroups * 4] = {};
@@ -161,26 +197,14 @@ class GemmBlock {
     const uint8_t* tile = shared_memory() + reading_;
     Slab slab;
     NYBBLE_UNROLL
-    for (int strip = 0; strip < kStrips; ++strip) {
-      if constexpr (kForms.left_is_narrow) {
-        const Chunk bytes = Left::left_bytes(tile, first_line(strip), k);
-        NYBBLE_UNROLL
-        for (int i = 0; i < 4; ++i) {
-          uint32_t* row = slab.step[i / 2][strip].word + i % 2;
-          row[0] = p_.widening.pair<T, 0>(bytes.word[i]);
-          row[2] = p_.widening.pair<T, 1>(bytes.word[i]);
-          nans_[strip][i % 2] |= p_.widening.nans(bytes.word[i]);
-        }
-      } else {
-        slab.step[0][strip] = Left::left(tile, first_line(strip), k);
-        slab.step[1][strip] = Left::left(tile, first_line(strip), k + 16);
-      }
-    }
+    for (int strip = 0; strip < kStrips; ++strip)
+      slab[strip] = strips_[strip].read(tile, first_line(strip), k, p_.widening);
     return slab;
   }
 
   NYBBLE_DEVICE void finish() {
-    if constexpr (kForms.left_is_narrow) spoil_lines();
+    NYBBLE_UNROLL
+    for (int strip = 0; strip < kStrips; ++strip) strips_[strip].template spoil<kGroups * 4>(sums[strip]);
     wait_for_copies<0>();
     write();
   }
@@ -192,15 +216,6 @@ class GemmBlock {
 
   static NYBBLE_DEVICE int first_line(int strip) {
     return (static_cast<int>(thread_index() / kWaveSize) * kStrips + strip) * 16;
-  }
-
-  NYBBLE_DEVICE void spoil_lines() {
-    NYBBLE_UNROLL
-    for (int row = 0; row < 2 * kStrips; ++row) {
-      if (wave_max(nans_[row / 2][row % 2] & Widening::kTopBits, 4) == 0) continue;
-      NYBBLE_UNROLL
-      for (int i = 0; i < 2 * kGroups; ++i) sums[row / 2][i / 2 * 4 + row % 2 * 2 + i % 2] = kNan;
-    }
   }
 
   /// Through shared memory, where the sums lie as they do in `c`, some of the right lines at a time.
@@ -239,7 +254,7 @@ class GemmBlock {
   Right right_;
   int filling_ = 0;
   int reading_ = 0;
-  uint32_t nans_[kStrips][2] = {};
+  LeftStrip<T, Left> strips_[kStrips];
 };
 
 /// Calls `visitor` with the answers as template arguments.
@@ -253,22 +268,20 @@ void visit_answers(const Visitor& visitor, bool next, Rest... rest) {
   }
 }
 
-/// Runs the one of a family of kernels that fits the operands, which have been made ready.
-template <template <class, OperandForms> class Kernel>
-void launch_fitting(const TensorGemm& p, const Stream& stream) {
+/// Calls `visitor.operator()<T, kForms>()` for operands that have been made ready.
+template <class Visitor>
+void visit_forms(const TensorGemm& p, const Visitor& visitor) {
   visit_answers(
       [&]<bool kIsHalf, bool... kForms>() {
-        using Fitting = Kernel<std::conditional_t<kIsHalf, Float16, BFloat16>, OperandForms{kForms...}>;
-        using Block = typename Fitting::Block;
-        run_gemm(p.grid, Block::shape(p.is_transposed), stream, [&](const GemmGrid& grid, int64_t blocks) {
-          launch(Fitting{{grid, p.is_transposed, p.widening}},
-                 {.blocks = blocks, .shared_bytes = Block::kSharedBytes, .overlaps = true}, stream);
-        });
+        visitor
+            .template operator()<std::conditional_t<kIsHalf, Float16, BFloat16>, OperandForms{kForms...}>();
       },
       p.right().dtype == DType::kFloat16, is_float8(p.left().dtype), p.left().k_is_adjacent,
       p.right().k_is_adjacent);
 }
 
-void gemm_wgmma(const TensorGemm& problem, const Stream& stream);
+/// Whether the copy engine can describe both operands.
+bool suits_wgmma(const TensorGemm& p);
+void gemm_wgmma(const TensorGemm& p, const Stream& stream);
 
 }  // namespace nybble::gpu

@@ -116,6 +116,9 @@ void multiply(const Gemm& problem, const Stream& stream) {
 #endif
   if (!forced.empty() && forced != "fma")
     throw detail::KernelDeclined("gemm: the tensor cores decline these operands");
+  if (problem.depth > 0)
+    stream.report_slow_path(
+        "gemm runs without tensor cores, which need one 16-bit type that holds both operands");
   run_gemm(problem, kFmaShape, stream, [&](const GemmGrid& grid, int64_t blocks) {
     launch(FmaGemm{grid}, {blocks, sizeof(FmaGemm::Shared)}, stream);
   });

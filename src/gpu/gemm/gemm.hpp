@@ -32,10 +32,15 @@ struct GemmGrid : Gemm {
   uint32_t col_tiles;
   int64_t part_depth;
 
-  [[nodiscard]] NYBBLE_DEVICE GemmTile tile(GemmShape shape) const {
-    const uint32_t column = block_index() / row_tiles;
-    const int64_t part = column / col_tiles;
-    return {int64_t{block_index() % row_tiles} * shape.rows, int64_t{column % col_tiles} * shape.cols,
+  /// A band of rows passes over all columns before the next one starts, and meanwhile stays in the cache.
+  [[nodiscard]] NYBBLE_DEVICE GemmTile tile(GemmShape shape, uint32_t item = block_index()) const {
+    constexpr uint32_t kBandTiles = 8;
+    const uint32_t part = item / (row_tiles * col_tiles);
+    item -= part * row_tiles * col_tiles;
+    const uint32_t first_row_tile = item / col_tiles / kBandTiles * kBandTiles;
+    const uint32_t height = lesser(uint32_t{kBandTiles}, row_tiles - first_row_tile);
+    item -= first_row_tile * col_tiles;
+    return {int64_t{first_row_tile + item % height} * shape.rows, int64_t{item / height} * shape.cols,
             part * part_depth, lesser((part + 1) * part_depth, depth), part};
   }
 

@@ -34,7 +34,7 @@ struct MmaGemm {
           for (int i = 0; i < 2 * Block::kStrips; ++i) {
             const int step = i / Block::kStrips;
             const int strip = i % Block::kStrips;
-            mma_16x8x16<T>(block.sums[strip] + group * 4, slab.step[step][strip], right.word[2 * step],
+            mma_16x8x16<T>(block.sums[strip] + group * 4, slab[strip][step], right.word[2 * step],
                            right.word[2 * step + 1]);
           }
         }
@@ -53,6 +53,18 @@ using FewLinesGemm = MmaGemm<T, BlockShape{128, kFewLines, kForms.left_is_narrow
 /// Bound by the tensor cores: the largest tile whose stages fit every GPU.
 template <class T, OperandForms kForms>
 using ManyLinesGemm = MmaGemm<T, BlockShape{256, 128, kForms.left_is_narrow ? 64 : 32, 3, 1}, kForms>;
+
+/// Runs the one of a family of kernels that fits the operands.
+template <template <class, OperandForms> class Kernel>
+void launch_fitting(const TensorGemm& p, const Stream& stream) {
+  visit_forms(p, [&]<class T, OperandForms kForms>() {
+    using Block = typename Kernel<T, kForms>::Block;
+    run_gemm(p.grid, Block::shape(p.is_transposed), stream, [&](const GemmGrid& grid, int64_t blocks) {
+      launch(Kernel<T, kForms>{{grid, p.is_transposed, p.widening}},
+             {.blocks = blocks, .shared_bytes = Block::kSharedBytes, .overlaps = true}, stream);
+    });
+  });
+}
 
 /// Copies an operand as a 16-bit type, with its runs padded with zeros. A thread makes one chunk.
 struct Widen {
@@ -111,8 +123,11 @@ bool gemm_mma(const Gemm& problem, const Stream& stream) {
   const auto fits = [&](const Operand& operand) { return operand.dtype == wide || is_float8(operand.dtype); };
   if (!fits(problem.a) || !fits(problem.b) || problem.depth == 0 || problem.depth >= 1 << 30) return false;
 
-  // Between equals, the 8-bit operand goes left.
-  const auto rank = [](const Operand& operand) { return std::pair(operand.lines, is_float8(operand.dtype)); };
+  // The longer operand goes left, but an 8-bit one that fills a tile goes there first, which saves a copy.
+  const auto rank = [](const Operand& operand) {
+    return std::tuple(is_float8(operand.dtype) && operand.lines >= 256, operand.lines,
+                      is_float8(operand.dtype));
+  };
   TensorGemm p{{problem}, rank(problem.b) >= rank(problem.a)};
   Operand& left = p.is_transposed ? p.grid.b : p.grid.a;
   Operand& right = p.is_transposed ? p.grid.a : p.grid.b;
@@ -130,7 +145,7 @@ bool gemm_mma(const Gemm& problem, const Stream& stream) {
   if (right.lines <= 3 * kFewLines) {
     launch_fitting<FewLinesGemm>(p, stream);
 #ifdef NYBBLE_WITH_HOPPER
-  } else if (stream.gpu().has_wgmma && stream.context().overrides.kernel != "mma") {
+  } else if (stream.gpu().has_wgmma && stream.context().overrides.kernel != "mma" && suits_wgmma(p)) {
     gemm_wgmma(p, stream);
 #endif
   } else {

@@ -29,6 +29,8 @@ template <StageLayout kLayout>
 class GemmStage {
  public:
   static constexpr int kBytes = kLayout.lines * kLayout.depth * kLayout.element_bytes;
+  static constexpr bool kIsNarrow = kLayout.element_bytes == 1;
+  static constexpr bool kRowsAreNeighbours = kIsNarrow && !kLayout.k_is_adjacent;
 
   NYBBLE_DEVICE GemmStage(const Operand& operand, int64_t first_line, int64_t first_k, int64_t end_k)
       : stride_(operand.stride * kLayout.element_bytes) {
@@ -105,7 +107,7 @@ class GemmStage {
 
   /// Which of a left operand's 16 lines is this lane's upper or lower row.
   static NYBBLE_DEVICE int line_of_row(int half) {
-    return kLayout.element_bytes == 1 && !kAlongK ? lane_index() / 4 * 2 + half : lane_index() / 4 + half * 8;
+    return kRowsAreNeighbours ? lane_index() / 4 * 2 + half : lane_index() / 4 + half * 8;
   }
 
  private:

@@ -64,6 +64,11 @@ struct Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
   }
 
+  /// At the same barrier of the cluster's block `rank`. It publishes no memory.
+  NYBBLE_DEVICE void arrive_in(int rank) {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_block(this, rank)) : "memory");
+  }
+
   NYBBLE_DEVICE void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
                  "r"(bytes)
@@ -79,16 +84,6 @@ struct Barrier {
         : "memory");
   }
 };
-
-/// An L2 policy. Data that is read once should not push out data that is not.
-NYBBLE_DEVICE uint64_t cache_policy(bool read_once) {
-  uint64_t policy;
-  if (read_once)
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  else
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
-  return policy;
-}
 
 /// Addresses and `bytes` are multiples of 16.
 NYBBLE_DEVICE void bulk_copy(void* to, const void* from, int bytes, Barrier& done, uint64_t policy) {
@@ -118,6 +113,15 @@ NYBBLE_DEVICE void copy_box(void* to, const CUtensorMap& map, int row, int col, 
       : "memory");
 }
 
+/// The same, to that place in both blocks of a cluster of two. Each one's barrier counts it.
+NYBBLE_DEVICE void copy_box_to_both(void* to, const CUtensorMap& map, int row, int col, Barrier& done) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], "
+      "[%1, {%2, %3}], [%4], %5;" ::"r"(shared_address(to)),
+      "l"(&map), "r"(col), "r"(row), "r"(shared_address(&done)), "h"(uint16_t{3})
+      : "memory");
+}
+
 /// Four floats to block `rank`, counted as 16 bytes on its barrier.
 NYBBLE_DEVICE void send(void* to, const float* four, Barrier& done, int rank) {
   asm volatile(
@@ -127,7 +131,9 @@ NYBBLE_DEVICE void send(void* to, const float* four, Barrier& done, int rank) {
       : "memory");
 }
 
-/// Rows of 16-bit numbers, in boxes of `box_rows` x 64 under the 128-byte swizzle.
-CUtensorMap swizzled_tensor_map(const Rows& matrix, int64_t rows, int64_t cols, int box_rows);
+/// Rows of 8- or 16-bit numbers, in boxes of `box_rows` x `box_bytes`, 128 or 64, under the swizzle of that
+/// width.
+CUtensorMap swizzled_tensor_map(const Rows& matrix, int64_t rows, int64_t cols, int box_rows,
+                                int box_bytes = 128);
 
 }  // namespace nybble::gpu

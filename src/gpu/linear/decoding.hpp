@@ -13,6 +13,13 @@ namespace nybble::gpu {
 enum class Decoding : uint8_t { kNvfp4, kMxfp4, kMxfp8, kFp8, kCodeBook, kInt4, kAsymmetricInt4, kInt8 };
 inline constexpr int kDecodingCount = static_cast<int>(Decoding::kInt8) + 1;
 
+/// The Decoding whose kernels multiply this one's weights by 8-bit activations, if any do.
+template <Decoding kDecoding>
+inline constexpr std::optional<Decoding> kByteDecoding =
+    kDecoding == Decoding::kMxfp8 || kDecoding == Decoding::kCodeBook ? std::nullopt
+    : kDecoding == Decoding::kAsymmetricInt4                          ? std::optional(Decoding::kInt4)
+                                                                      : std::optional(kDecoding);
+
 /// Nothing for a format that is not tiled.
 constexpr std::optional<Decoding> decoding_of(const QuantizedView& q) {
   return visit_format(q.format, [&]<class F>(F) -> std::optional<Decoding> {

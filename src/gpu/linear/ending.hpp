@@ -22,11 +22,15 @@ struct alignas(16) FourSums {
   }
 };
 
-/// A global scale as a multiplier. `index` is under 2^31.
+/// `index` is a row's, and under 2^31.
+NYBBLE_DEVICE const float* scale_at(const GlobalScales& scales, uint32_t index) {
+  return scales.data + (scales.rows_each == 0 ? 0 : index / static_cast<uint32_t>(scales.rows_each));
+}
+
+/// A global scale as a multiplier.
 NYBBLE_DEVICE float multiplier_at(const GlobalScales& scales, uint32_t index) {
   if (scales.data == nullptr) return 1;
-  const float value =
-      scales.data[scales.rows_each == 0 ? 0 : index / static_cast<uint32_t>(scales.rows_each)];
+  const float value = *scale_at(scales, index);
   return scales.divides ? divide_roughly(1, value) : value;
 }
 
@@ -41,16 +45,24 @@ struct alignas(8) RowTerms {
     if (p.writes_parts) return {1, -0.0F};
     if (!work.multiplies) return {0, work.fill};
     const float common = p.x.scale.rows_each == 0 ? multiplier_at(p.x.scale, 0) : 1;
-    return {global_of(piece, work.matrix, row) * (common * restore), bias_of(piece, work.matrix, row)};
+    const float own = global_of(piece, work.matrix, row);
+    const float bias = bias_of(piece, work.matrix, row);
+    return {own * (common * restore), is_nan(own) && is_finite(restore) ? kNan : bias};
   }
+
+  /// Whether the row's outputs are NaN for a reason that mending cannot help.
+  [[nodiscard]] NYBBLE_DEVICE bool is_lost() const { return is_nan(bias); }
 
   static NYBBLE_DEVICE int index_of(const Piece& piece, int matrix, int row) {
     const int rows = static_cast<int>(piece.w.quantized.rows);
     return matrix * rows + lesser(row, rows - 1);
   }
 
+  /// With the factor of the row's note.
   static NYBBLE_DEVICE float global_of(const Piece& piece, int matrix, int row) {
-    return multiplier_at(piece.w.quantized.global, index_of(piece, matrix, row));
+    const int index = index_of(piece, matrix, row);
+    const float noted = piece.notes != nullptr ? RowNote::factor_of(in_global(piece.notes)[index]) : 1;
+    return multiplier_at(piece.w.quantized.global, index) * noted;
   }
 
   static NYBBLE_DEVICE float bias_of(const Piece& piece, int matrix, int row) {
@@ -62,8 +74,10 @@ struct alignas(8) RowTerms {
   /// With the token's own scale, if tokens have them. `token` counts from the item's first.
   [[nodiscard]] NYBBLE_DEVICE RowTerms for_token(const Problem& p, const Work& work, int token) const {
     if (!work.multiplies || p.x.scale.rows_each == 0) return *this;
-    return {factor * multiplier_at(p.x.scale, work.first_token + token), bias};
+    return times(multiplier_at(p.x.scale, work.first_token + token));
   }
+
+  [[nodiscard]] NYBBLE_DEVICE RowTerms times(float scale) const { return {factor * scale, bias}; }
 
   [[nodiscard]] NYBBLE_DEVICE float finish(float sum) const { return fused_multiply_add(sum, factor, bias); }
 };
@@ -124,9 +138,9 @@ class PairWriter {
     zeros_ = multiply_add_pairs<T>(pair, 0, zeros_);
   }
 
-  /// All `units` from that of `token`, or none.
-  [[nodiscard]] NYBBLE_DEVICE SpoiledUnits spoiled(int token, int units) const {
-    return zeros_ == 0 ? 0 : ~0U >> (32 - units) << token / 8;
+  /// All `units` from that of `token`, or none. `halves` masks the outputs of a pair that count.
+  [[nodiscard]] NYBBLE_DEVICE SpoiledUnits spoiled(int token, int units, uint32_t halves = ~0U) const {
+    return (zeros_ & halves) == 0 ? 0 : ~0U >> (32 - units) << token / 8;
   }
 
  private:
@@ -153,26 +167,37 @@ class PairEnding {
     return p_.stores_pairs ? store_pairs<1>(token, four.sum) : store_any(token, four);
   }
 
+  /// Units of four sums, eight tokens apart, for any output.
+  template <int kUnits>
+  NYBBLE_DEVICE SpoiledUnits store_units(int token, const float* sums) const {
+    if (p_.stores_pairs) return store_pairs<kUnits>(token, sums);
+    FourSums spilled[kUnits];
+    NYBBLE_UNROLL
+    for (int unit = 0; unit < kUnits; ++unit) spilled[unit] = FourSums::of(sums + unit * 4);
+    SpoiledUnits spoiled = 0;
+    NYBBLE_NO_UNROLL
+    for (int unit = 0; unit < kUnits && token + unit * 8 < work_.tokens; ++unit)
+      spoiled |= store_any(token + unit * 8, spilled[unit]);
+    return spoiled;
+  }
+
   /// If `stores_pairs`: units of four sums, eight tokens apart, as one 4-byte store for each token.
   template <int kUnits>
   NYBBLE_DEVICE SpoiledUnits store_pairs(int token, const float* sums) const {
-    float values[kUnits * 4];
+    // A wide tile has no registers for all of its values beside all of its sums.
+    constexpr int kAtOnce = kUnits % 8 == 0 ? 8 : kUnits % 4 == 0 ? 4 : kUnits;
+    SpoiledUnits spoiled = 0;
     NYBBLE_UNROLL
-    for (int i = 0; i < kUnits * 4; ++i) values[i] = (i / 2 % 2 == 0 ? first_ : second_).finish(sums[i]);
-    if (p_.squares) [[unlikely]] {
-      NYBBLE_UNROLL
-      for (float& value : values) value *= maximum(value, 0);  // squared_relu, in two instructions
-    }
-    if (p_.residual.data != nullptr) [[unlikely]]
-      add_residual<kUnits * 2>(writer(p_.residual, token), values);
-    PairWriter<T> y = writer(piece_.ending.y, token);
-    NYBBLE_UNROLL
-    for (int i = 0; i < kUnits * 2; ++i) y.write(ahead_of(i), values[first_of(i)], values[first_of(i) + 2]);
-    return y.spoiled(token, kUnits);
+    for (int unit = 0; unit < kUnits; unit += kAtOnce)
+      spoiled |= store_some_pairs<kAtOnce>(token + unit * 8, sums + unit * 4);
+    return spoiled;
   }
 
   /// For any output. Callers pass sums through memory, so that one copy of this serves all of theirs.
   NYBBLE_DEVICE SpoiledUnits store_any(int token, const FourSums& four) const {
+    if (piece_.ending.y.dtype == DType::kFloat32 && p_.x.scale.rows_each == 0 && !p_.squares &&
+        p_.residual.data == nullptr)
+      return store_floats(token, four);
     bool are_finite = true;
     NYBBLE_NO_UNROLL
     for (int i = 0; i < 4; ++i) {
@@ -185,6 +210,48 @@ class PairEnding {
   }
 
  private:
+  template <int kUnits>
+  NYBBLE_DEVICE SpoiledUnits store_some_pairs(int token, const float* sums) const {
+    float values[kUnits * 4];
+    if (p_.x.scale.rows_each != 0 && work_.multiplies) [[unlikely]] {
+      const float* scales = in_global(p_.x.scale.data) + work_.first_token + token;
+      NYBBLE_UNROLL
+      for (int i = 0; i < kUnits * 2; ++i) {
+        const float scale = token + ahead_of(i) < work_.tokens ? scales[ahead_of(i)] : 0;
+        values[first_of(i)] = first_.times(scale).finish(sums[first_of(i)]);
+        values[first_of(i) + 2] = second_.times(scale).finish(sums[first_of(i) + 2]);
+      }
+    } else {
+      NYBBLE_UNROLL
+      for (int i = 0; i < kUnits * 4; ++i) values[i] = (i / 2 % 2 == 0 ? first_ : second_).finish(sums[i]);
+    }
+    if (p_.squares) [[unlikely]] {
+      NYBBLE_UNROLL
+      for (float& value : values) value *= maximum(value, 0);  // squared_relu, in two instructions
+    }
+    if (p_.residual.data != nullptr) [[unlikely]]
+      add_residual<kUnits * 2>(writer(p_.residual, token), values);
+    PairWriter<T> y = writer(piece_.ending.y, token);
+    NYBBLE_UNROLL
+    for (int i = 0; i < kUnits * 2; ++i) y.write(ahead_of(i), values[first_of(i)], values[first_of(i) + 2]);
+    return y.spoiled(token, kUnits, (first_.is_lost() ? 0 : 0xFFFFU) | (second_.is_lost() ? 0 : 0xFFFF0000));
+  }
+
+  NYBBLE_DEVICE SpoiledUnits store_floats(int token, const FourSums four) const {
+    const Rows& y = piece_.ending.y;
+    float* first = &at<float>(in_global(y.data), (output_row(p_, work_, token, part_) * y.stride + row_) * 4);
+    bool is_spoiled = false;
+    NYBBLE_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const RowTerms& terms = i < 2 ? first_ : second_;
+      const float value = terms.finish(four.sum[i]);
+      if (token + i % 2 >= work_.tokens || row_ + i / 2 >= piece_.w.quantized.rows) continue;
+      first[i % 2 * y.stride + i / 2] = value;
+      is_spoiled |= !is_finite(value) && !terms.is_lost();
+    }
+    return is_spoiled ? 1U << token / 8 : 0;
+  }
+
   // Of a thread's i-th pair: how many tokens it lies ahead, and where its first sum is.
   static constexpr int ahead_of(int i) { return i / 2 * 8 + i % 2; }
   static constexpr int first_of(int i) { return i / 2 * 4 + i % 2; }

@@ -33,6 +33,8 @@ struct Joint {
 
   [[nodiscard]] constexpr bool is_gated() const { return pairing != Pairing::kNone; }
   [[nodiscard]] constexpr bool is_plain() const { return count == 1 && !is_gated(); }
+  /// Joint rows from a gate to its up.
+  [[nodiscard]] constexpr int to_up(int unit) const { return pairing == Pairing::kHalves ? unit : 1; }
 
   /// `body` of a piece. A lone one is the problem's own, which spares a kernel's start some misses in its
   /// arguments.
@@ -69,9 +71,6 @@ struct Fusion {
   Routing routing;
 
   [[nodiscard]] int visits_per_output() const { return visiting == Visiting::kMixes ? routing.top_k : 1; }
-
-  /// Whether it must have `x` at hand before it multiplies.
-  [[nodiscard]] bool stages_input() const { return norm.exists() || visiting != Visiting::kNo; }
 };
 
 /// A kernel's argument.

@@ -18,6 +18,35 @@ struct RoughMath {
   }
 };
 
+/// Hints that a row's RowTerms will be read.
+NYBBLE_DEVICE void prefetch_terms(const Piece& piece, int matrix, int row) {
+  const int index = RowTerms::index_of(piece, matrix, row);
+  const Ending& ending = piece.ending;
+  prefetch_line(piece.rescaling);
+  if (piece.w.quantized.global.data != nullptr) prefetch_line(scale_at(piece.w.quantized.global, index));
+  if (ending.bias != nullptr)
+    prefetch_line(&at<uint8_t>(ending.bias, int64_t{index} * (ending.bias_dtype == DType::kFloat32 ? 4 : 2)));
+}
+
+/// All that it takes to end one output. A kernel that lasts microseconds works this out while its weights
+/// are on their way.
+struct alignas(16) Destination {
+  void* y = nullptr;  ///< Null if there is no such output.
+  int row = 0;        ///< In the tile: its own, or its gate's.
+  float residual = 0;
+
+  /// `value_of(row)` is the finished sum of a row of the tile. Returns whether the output is finite.
+  template <int kUnit, class ValueOf>
+  NYBBLE_DEVICE bool store(const Problem& p, const Joint& joint, ValueOf&& value_of) const {
+    if (y == nullptr) return true;
+    float value = value_of(row);
+    if (joint.is_gated()) value = joint.gate.apply<RoughMath>(value, value_of(row + joint.to_up(kUnit)));
+    value = (p.squares ? squared_relu(value) : value) + residual;
+    store_output({in_global(y), p.ending.y.dtype}, 0, value);
+    return is_finite(value);
+  }
+};
+
 /// The `index`-th column of `y` that a tile makes. With a gate, a tile has half as many as it has rows.
 template <int kUnit>
 class JointOutput {
@@ -25,7 +54,7 @@ class JointOutput {
   NYBBLE_DEVICE JointOutput(const Problem& p, const Joint& joint, int first_row, int index)
       : p_(p), joint_(joint), first_row_(first_row) {
     if (joint.is_gated()) {
-      to_up_ = joint.pairing == Pairing::kHalves ? kUnit : 1;
+      to_up_ = joint.to_up(kUnit);
       row_ = (index & -to_up_) + index;
       spot_ = {0, first_row / 2 + index};
       exists_ = spot_.row * 2 < joint.rows;
@@ -38,12 +67,12 @@ class JointOutput {
 
   [[nodiscard]] NYBBLE_DEVICE bool exists() const { return exists_; }
 
-  /// `value_of(row)` is the finished sum of a row of the tile. Returns whether the output is finite.
-  template <class ValueOf>
-  NYBBLE_DEVICE bool store(int64_t y_row, ValueOf&& value_of) const {
-    float value = value_of(row_);
-    if (joint_.is_gated()) value = joint_.gate.apply<RoughMath>(value, value_of(row_ + to_up_));
-    return complete(p_, y(), y_row, spot_.row, value);
+  /// It reads the residual.
+  [[nodiscard]] NYBBLE_DEVICE Destination destination(int64_t y_row) const {
+    if (!exists_) return {};
+    const int bytes = p_.ending.y.dtype == DType::kFloat32 ? 4 : 2;
+    return {&at<uint8_t>(y().data, (y_row * y().stride + spot_.row) * bytes), row_,
+            p_.residual.data != nullptr ? value_at(p_.residual, y_row, spot_.row) : -0.0F};
   }
 
   /// See mend_output.
@@ -60,9 +89,9 @@ class JointOutput {
   }
 
   /// `token` counts from the item's first.
-  template <class F>
+  template <class F, Activations kRounded = Activations::kExact>
   NYBBLE_DEVICE void mend(const Work& work, int token) const {
-    mend<F>(output_row(p_, work, token), 1, [&](int) { return Visit::of(p_, work, token); });
+    mend<F>(output_row(p_, work, token), 1, [&](int) { return Visit::of(p_, work, token, kRounded); });
   }
 
  private:

@@ -4,15 +4,14 @@
 #include <tuple>
 
 #include "core/fail.hpp"
-#include "gpu/linear/kernel.hpp"
+#include "gpu/linear/inputs.hpp"
+#include "gpu/linear/rounding.hpp"
 #include "gpu/operations.hpp"
 
 namespace nybble::gpu {
 namespace {
 
-/// Kernels count tokens in 32 bits.
-constexpr int64_t kMaxTokens = int64_t{1} << 30;
-/// Every block stages a row for each visit, and beyond this that costs more than sorting.
+/// Unsorted, each visit has blocks of its own, and beyond this those cost more than sorting.
 constexpr int64_t kMaxUnsortedVisits = 64;
 
 std::uintptr_t address_of(const Rows& rows) { return reinterpret_cast<std::uintptr_t>(rows.data); }
@@ -36,20 +35,41 @@ std::shared_ptr<void> align_activations(Problem& p, bool whole_tiles, const Stre
   return memory;
 }
 
-void launch_split_through_memory(const Kernel& kernel, const Plan& plan, const Problem& p,
-                                 const Stream& stream) {
+/// The kernel is given `partial`, which is `p` or has its terms as tokens.
+void launch_through_memory(const Choice& choice, Problem partial, const Problem& p, const Stream& stream) {
   const int64_t rows = p.w.quantized.rows;
-  const std::shared_ptr<void> parts =
-      stream.scratch(p.schedule.split * p.tokens * rows * size_of(DType::kFloat32));
-  Problem partial = p;
+  const int split = choice.kernel.splits_in_clusters ? 1 : p.schedule.split;
+  // A code book that must not be rounded goes in terms too, a launch for each.
+  const int launches = p.keeps_weights && facts_of(p.w.quantized.format).has_code_book() ? kMostTerms : 1;
+  const int64_t launch_sums = split * partial.tokens * rows;
+  const std::shared_ptr<void> memory = stream.scratch(launches * launch_sums * size_of(DType::kFloat32));
+  auto* parts = static_cast<float*>(memory.get());
   partial.x.scale = {};
-  partial.ending = {.y = {parts.get(), DType::kFloat32, rows}};
   partial.squares = false;
   partial.residual = {};
   partial.writes_parts = true;
   partial.stores_pairs = false;
-  kernel.launch(partial, plan, stream);
-  sum_splits(p, static_cast<const float*>(parts.get()), stream);
+  for (int i = 0; i < launches; ++i) {
+    partial.ending = {.y = {parts + i * launch_sums, DType::kFloat32, rows}};
+    choice.kernel.launch(partial, choice.plan, stream);
+    for (float& value : partial.nibble_values) value -= round_to(DType::kBFloat16, value);
+  }
+  sum_splits(p, parts, launches * split, stream);
+}
+
+void launch_values(const Choice& choice, Problem& p, const Stream& stream) {
+  p.weights_read_once = p.tokens <= p.schedule.tile_tokens;
+  if (p.schedule.split > 1 && !choice.kernel.splits_in_clusters)
+    return launch_through_memory(choice, p, p, stream);
+  choice.kernel.launch(p, choice.plan, stream);
+}
+
+void launch_terms(const Choice& choice, const Problem& p, const Stream& stream) {
+  Problem stacked = with_terms_as_tokens(choice.kernel, p);
+  const std::shared_ptr<void> terms = split_input(p, stacked, stream);
+  stacked.weights_read_once = stacked.tokens <= p.schedule.tile_tokens;
+  if (!folds_terms(choice.kernel, p)) return launch_through_memory(choice, stacked, p, stream);
+  choice.kernel.launch(stacked, choice.plan, stream);
 }
 
 Piece piece_of(const PackedView& w, const Ending& ending) {
@@ -68,6 +88,7 @@ class Multiply {
  public:
   Multiply(const Linear& linear, const Stream& stream) : p_(problem_of(linear)), stream_(stream) {
     fusion_.joint.rows = static_cast<int>(p_.w.quantized.rows);
+    choose_terms(p_);
     attach_fusion();
   }
 
@@ -80,8 +101,9 @@ class Multiply {
     p_.residual = fused.residual;
     fusion_ = {joined(fused), fused.norm, visiting, routing};
     for (const PackedLayer& layer : fused.layers) {
-      p_.w.hints.exceeds_bfloat16 |= layer.w.hints.exceeds_bfloat16;
-      p_.w.hints.exceeds_float16 |= layer.w.hints.exceeds_float16;
+      p_.w.hints.in_bfloat16 = std::max(p_.w.hints.in_bfloat16, layer.w.hints.in_bfloat16);
+      p_.w.hints.in_float16 = std::max(p_.w.hints.in_float16, layer.w.hints.in_float16);
+      p_.w.hints.fits_bytes &= layer.w.hints.fits_bytes;
     }
     attach_fusion();
   }
@@ -89,7 +111,9 @@ class Multiply {
   Multiply(const Multiply&) = delete;
   Multiply& operator=(const Multiply&) = delete;
 
-  static bool can_join(const FusedLinear& fused) {
+  static bool can_join(const FusedLinear& fused, Visiting visiting = Visiting::kNo) {
+    // Odd rows are computed from `x` as it is, for sorted tokens.
+    const Fit worst = fused.norm.exists() || visiting != Visiting::kNo ? Fit::kNanRows : Fit::kOddRows;
     const std::span<const PackedLayer> layers = fused.layers;
     const bool is_side_by_side = layers.size() > 1 && pairing_of(fused.gate, layers.size()) == Pairing::kNone;
     if (layers.size() > kMaxPieces || (is_side_by_side && fused.residual.data != nullptr)) return false;
@@ -97,7 +121,8 @@ class Multiply {
     if (fused.sources != nullptr && (!are_aligned(fused.x) || layers[0].w.quantized.cols % kTileCols != 0))
       return false;
     return std::ranges::all_of(layers, [&](const PackedLayer& layer) {
-      return decode_alike(layer.w, layers[0].w) && layer.w.quantized.total_rows() <= kMaxTokens / kMaxPieces;
+      return decode_alike(layer.w, layers[0].w) && layer.w.hints.fit(fused.x.dtype) <= worst &&
+             layer.w.quantized.total_rows() <= kMaxTokens / kMaxPieces;
     });
   }
 
@@ -112,28 +137,38 @@ class Multiply {
   void launch(const Choice& choice, const Backend* backend = nullptr) {
     const auto& [kernel, plan] = choice;
     if (std::string* chosen = stream_.context().overrides.chosen) *chosen = kernel.name;
+    if (kernel.takes_terms == TakesTerms::kNo) {
+      p_.terms = {};
+      p_.keeps_weights = false;
+    }
+    report_if_slow(p_, kernel, stream_);
     p_.schedule = plan.schedule;
     if (kernel.reads == Reads::kCodes) return kernel.launch(p_, plan, stream_);
 
     const std::shared_ptr<void> decoded =
         backend != nullptr ? backend->decode_input(p_.x, stream_.call()) : nullptr;
-    std::shared_ptr<void> aligned;
-    if (kernel.reads != Reads::kAnyValues) {
-      aligned = align_activations(p_, kernel.reads == Reads::kPaddedValues, stream_);
-      p_.rescaling = p_.rescaling_for(p_.x.values.dtype);
-      for (Piece& piece : std::span(fusion_.joint.pieces).subspan(1, fusion_.joint.count - 1))
-        piece.rescaling = piece.rescaling_for(p_.x.values.dtype);
-    }
-    p_.weights_read_once = p_.tokens <= p_.schedule.tile_tokens;
-    if (p_.schedule.split > 1 && !kernel.splits_in_clusters)
-      return launch_split_through_memory(kernel, plan, p_, stream_);
-    kernel.launch(p_, plan, stream_);
+    if (kernel.reads == Reads::kAnyValues) return launch_values(choice, p_, stream_);
+    p_.find_facts(p_.narrow_type());
+    for (Piece& piece : std::span(fusion_.joint.pieces).subspan(1, fusion_.joint.count - 1))
+      piece.find_facts(p_.narrow_type());
+    const bool ends_within_chunk = kernel.reads == Reads::kRounded && p_.w.quantized.cols % 8 != 0;
+    const std::shared_ptr<void> aligned =
+        p_.terms.count > 1
+            ? nullptr
+            : align_activations(p_, kernel.reads == Reads::kPaddedValues || ends_within_chunk, stream_);
+#ifdef NYBBLE_WITH_MMA
+    const std::shared_ptr<void> rounded =
+        kernel.reads == Reads::kRounded ? round_input(p_, stream_) : nullptr;
+#endif
+    p_.terms.count > 1 ? launch_terms(choice, p_, stream_) : launch_values(choice, p_, stream_);
+    if (p_.w.hints.fit(p_.narrow_type()) == Fit::kOddRows) compute_odd_rows(p_, stream_);
   }
 
  private:
   static Linear first_of(const FusedLinear& fused) {
     const PackedLayer& layer = fused.layers[0];
-    return {layer.w, fused.tokens, {fused.x}, fused.groups, {layer.bias, layer.bias_dtype, fused.y}};
+    return {layer.w,          fused.tokens, {fused.x}, fused.groups, {layer.bias, layer.bias_dtype, fused.y},
+            fused.activations};
   }
 
   static Joint joined(const FusedLinear& fused) {
@@ -160,7 +195,7 @@ class Multiply {
     p_.fusion = &fusion_;
     const Joint& joint = fusion_.joint;
     const auto is_even = [](const Piece& piece) { return piece.w.quantized.rows % 2 == 0; };
-    p_.stores_pairs = p_.ending.y.dtype == p_.x.values.dtype && p_.has_paired_rows() &&
+    p_.stores_pairs = p_.ending.y.dtype == p_.narrow_type() && p_.has_paired_rows() &&
                       std::ranges::all_of(joint.pieces, is_even) &&
                       (!joint.is_gated() || joint.rows % 4 == 0);
   }
@@ -178,7 +213,8 @@ bool Problem::has_paired_rows() const {
            rows.stride <= std::numeric_limits<int>::max();
   };
   return w.quantized.rows % 2 == 0 && has_pairs(ending.y) &&
-         (residual.data == nullptr || has_pairs(residual)) && x.scale.rows_each == 0;
+         (residual.data == nullptr || has_pairs(residual)) &&
+         (x.scale.rows_each == 0 || (x.scale.rows_each == 1 && !x.scale.divides));
 }
 
 Problem problem_of(const Linear& linear) {
@@ -187,7 +223,8 @@ Problem problem_of(const Linear& linear) {
     fail("on a GPU, `x` and `w` may have up to 2^30 rows, but they have {} and {}; multiply them in pieces",
          linear.tokens, q.total_rows());
   }
-  Problem p{piece_of(linear.w, linear.ending), {}, linear.tokens, linear.x, linear.groups};
+  Problem p{
+      piece_of(linear.w, linear.ending), {}, linear.tokens, linear.x, linear.activations, {}, linear.groups};
   visit_format(q.format, [&]<class F>(F) {
     if constexpr (F::kBits == 4) {
       static constexpr std::array kValues = nibble_values<F>();
@@ -197,7 +234,8 @@ Problem problem_of(const Linear& linear) {
   return p;
 }
 
-void linear(const Linear& problem, const Backend& backend, const Stream& stream) {
+void linear(Linear problem, const Backend& backend, const Stream& stream) {
+  const std::shared_ptr<void> elements = decode_elements(problem.x, stream);
   Multiply multiply(problem, stream);
   multiply.launch(choose(multiply.request()), &backend);
 }
@@ -219,7 +257,8 @@ bool try_unsorted(const ExpertBlock& block, const Stream& stream) {
   const FusedLinear up{
       .layers = {&block.up, 1}, .tokens = routing.tokens, .x = block.x, .gate = block.gate, .y = inner};
   const FusedLinear down{.layers = {&block.down, 1}, .tokens = routing.visits(), .x = inner, .y = block.y};
-  if (routing.visits() > kMaxUnsortedVisits || !Multiply::can_join(up) || !Multiply::can_join(down))
+  if (routing.visits() > kMaxUnsortedVisits || !Multiply::can_join(up, Visiting::kSpreads) ||
+      !Multiply::can_join(down, Visiting::kMixes))
     return false;
   Multiply first(up, stream, Visiting::kSpreads, routing);
   Multiply second(down, stream, Visiting::kMixes, routing);
@@ -231,8 +270,8 @@ bool try_unsorted(const ExpertBlock& block, const Stream& stream) {
   const double expert_cycles = first.request().memory_cycles() + second.request().memory_cycles();
   if (repeats * expert_cycles > kSortingCycles) return false;
 
-  const std::optional<Choice> first_choice = choose_fusing(first.request());
-  const std::optional<Choice> second_choice = choose_fusing(second.request());
+  const std::optional<Choice> first_choice = choose_unsorted(first.request());
+  const std::optional<Choice> second_choice = choose_unsorted(second.request());
   if (!first_choice || !second_choice) return false;
   const std::shared_ptr<void> memory = stream.scratch(routing.visits() * inner.stride * size_of(inner.dtype));
   first.write_to(memory.get());

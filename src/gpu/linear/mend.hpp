@@ -2,11 +2,13 @@
 
 // The slow, exact way to an output that came out as infinity or NaN but may be finite. That happens in two
 // cases: an activation is so large that a sum overflowed before its scales were applied, or a captured graph
-// meets a new weight that its tensor cores cannot take. One thread then computes the output alone, in double.
+// meets a new weight that its kernels are not ready for. One thread then computes the output alone, in
+// double.
 //
 // It is inlined once into each kernel, after the stores, and holds nothing that compiles to a call.
 
 #include "gpu/linear/ending.hpp"
+#include "gpu/linear/rounding.hpp"
 #include "gpu/packed/tiles.hpp"
 
 namespace nybble::gpu {
@@ -17,11 +19,22 @@ struct Visit {
   bool exists;
   int matrix;
   const void* x;
-  float x_scale = 1;  ///< If tokens have scales of their own.
-  float weight = 1;   ///< The router's.
+  float x_scale = 1;                          ///< If tokens have scales of their own.
+  float weight = 1;                           ///< The router's.
+  Activations rounded = Activations::kExact;  ///< What `x` holds.
 
   /// `token` counts from the item's first.
-  static NYBBLE_DEVICE Visit of(const Problem& p, const Work& work, int token) {
+  static NYBBLE_DEVICE Visit of(const Problem& p, const Work& work, int token,
+                                Activations rounded = Activations::kExact) {
+    if (rounded != Activations::kExact) {
+      const int row = work.first_token + token;
+      return {work.multiplies,
+              work.matrix,
+              &at<uint8_t>(p.rounded.codes.data, row * p.rounded.codes.stride),
+              p.rounded.scales[row],
+              1,
+              rounded};
+    }
     const int bytes = p.x.values.dtype == DType::kFloat32 ? 4 : 2;
     return {work.multiplies && !p.writes_parts, work.matrix, p.row_of_token(work.first_token + token, bytes),
             RowTerms{1, 0}.for_token(p, work, token).factor};
@@ -35,33 +48,83 @@ class ExactRow {
  public:
   NYBBLE_DEVICE ExactRow(const Problem& p, const Piece& piece, int row) : p_(p), piece_(piece), row_(row) {}
 
+  /// Whether it is not finite whatever the activations, or is left to `compute_odd_rows`.
+  [[nodiscard]] NYBBLE_DEVICE bool is_lost(const Visit& visit) const {
+    return !is_finite(finish(0, visit)) ||
+           (!is_misread() && is_nan(RowTerms::global_of(piece_, visit.matrix, row_)));
+  }
+
   /// Rules out the usual causes, such as NaN among the activations, at little cost.
   [[nodiscard]] NYBBLE_DEVICE bool may_have_failed(const Visit& visit) const {
     constexpr float kLeastToOverflow = 0x1p32F;
-    const bool is_misread = piece_.rescaling != nullptr && !is_finite(piece_.rescaling->restore);
-    if (!is_misread && p_.x.values.dtype == DType::kFloat16) return false;
-    uint32_t most = 0;
-    NYBBLE_NO_UNROLL
-    for (int64_t col = 0; col < p_.w.quantized.cols && most < kInfinityBits; ++col)
-      most = greater(most, magnitude_bits(activation(visit, col)));
+    if (visit.rounded != Activations::kExact) {
+      return !piece_.rescaling->serves_bytes() || p_.x.values.dtype != DType::kFloat16 ||
+             piece_.ending.y.dtype != DType::kFloat16;
+    }
+    if (!is_misread() && p_.x.values.dtype == DType::kFloat16) return false;
+    const uint32_t most = largest_activation(visit);
     return most < kInfinityBits &&
-           (is_misread || p_.x.scale.data != nullptr || most >= bits_of(kLeastToOverflow));
+           (is_misread() || p_.x.scale.data != nullptr || most >= bits_of(kLeastToOverflow));
   }
 
   [[nodiscard]] NYBBLE_DEVICE float times(const Visit& visit) const {
-    const RowTerms terms = RowTerms::of(p_, piece_, {.matrix = visit.matrix}, row_);
-    const float factor = terms.factor * visit.x_scale;
-    if (!is_finite(factor) || !is_finite(terms.bias)) return kNan;
     double sum = 0;
     NYBBLE_NO_UNROLL
     for (int64_t col = 0; col < p_.w.quantized.cols; ++col)
       sum += weight(visit.matrix, col) * activation(visit, col);
-    return static_cast<float>((sum * factor + terms.bias) * visit.weight);
+    return finish(sum, visit);
+  }
+
+  /// From the sum of each `weight` times its activation.
+  [[nodiscard]] NYBBLE_DEVICE float finish(double sum, const Visit& visit) const {
+    const double global =
+        multiplier_at(piece_.w.quantized.global, RowTerms::index_of(piece_, visit.matrix, row_));
+    const float x_scale =
+        p_.x.scale.rows_each == 0 ? multiplier_at(p_.x.scale, 0) * visit.x_scale : visit.x_scale;
+    return static_cast<float>((sum * global * x_scale + RowTerms::bias_of(piece_, visit.matrix, row_)) *
+                              visit.weight);
+  }
+
+  /// Without the global scale.
+  [[nodiscard]] NYBBLE_DEVICE double weight(int matrix, int64_t col) const {
+    const QuantizedView& q = piece_.w.quantized;
+    if constexpr (F::facts().is_tiled) {
+      if (kIsTiled || piece_.w.tiles != nullptr) return tiled_weight(matrix, static_cast<int>(col));
+    }
+    const int64_t in_all = matrix * q.rows + row_;
+    const int64_t block = q.scale_index<F>(in_all, col);
+    return (element(q.code<F>(in_all * q.code_cols<F>() + col)) - q.zero<F>(block)) * q.scale<F>(block);
   }
 
  private:
+  [[nodiscard]] NYBBLE_DEVICE bool is_misread() const {
+    return piece_.rescaling != nullptr && !is_finite(piece_.rescaling->restore);
+  }
+
+  /// As magnitude_bits. It stops at one that is not finite.
+  [[nodiscard]] NYBBLE_DEVICE uint32_t largest_activation(const Visit& visit) const {
+    const int64_t cols = p_.w.quantized.cols;
+    const bool has_chunks =
+        p_.x.values.dtype == DType::kBFloat16 && reinterpret_cast<std::uintptr_t>(visit.x) % 16 == 0;
+    uint32_t most = 0;
+    int64_t col = 0;
+    NYBBLE_NO_UNROLL
+    for (; has_chunks && col + 8 <= cols && most < kInfinityBits; col += 8) {
+      const Chunk chunk = at<Chunk>(visit.x, col * 2);
+      NYBBLE_UNROLL
+      for (const uint32_t pair : chunk.word)
+        most = greater(most, greater(pair & 0x7FFF0000, pair << 17 >> 1));
+    }
+    NYBBLE_NO_UNROLL
+    for (; col < cols && most < kInfinityBits; ++col)
+      most = greater(most, magnitude_bits(activation(visit, col)));
+    return most;
+  }
+
   [[nodiscard]] NYBBLE_DEVICE float activation(const Visit& visit, int64_t col) const {
-    return load_float(visit.x, p_.x.values.dtype, col);
+    if (visit.rounded == Activations::kExact) return load_float(visit.x, p_.x.values.dtype, col);
+    const uint8_t code = at<uint8_t>(visit.x, rounded_place(col));
+    return visit.rounded == Activations::kFp8 ? E4M3::decode(code) : static_cast<int8_t>(code);
   }
 
   [[nodiscard]] NYBBLE_DEVICE double element(uint32_t code) const {
@@ -76,30 +139,20 @@ class ExactRow {
       return F::Element::decode(code);
   }
 
-  /// Without the global scale.
-  [[nodiscard]] NYBBLE_DEVICE double weight(int matrix, int64_t col) const {
-    const QuantizedView& q = piece_.w.quantized;
-    if constexpr (F::facts().is_tiled) {
-      if (kIsTiled || piece_.w.tiles != nullptr) return tiled_weight(matrix, static_cast<int>(col));
-    }
-    const int64_t in_all = matrix * q.rows + row_;
-    const int64_t block = q.scale_index<F>(in_all, col);
-    return (element(q.code<F>(in_all * q.code_cols<F>() + col)) - q.zero<F>(block)) * q.scale<F>(block);
-  }
-
   [[nodiscard]] NYBBLE_DEVICE double tiled_weight(int matrix, int col) const {
     const PackedView& w = piece_.w;
     const TileLayout& layout = piece_.layout;
     const TileIndex tile{matrix, row_ / kPanelRows, col / kTileCols};
     const int row = row_ % kPanelRows;
     const double value = element(load_code<F>(w.tiles + tile.code_offset(layout), row, col % kTileCols));
-    const int64_t index = narrow_scale_index(w.quantized, matrix, row_, col);
+    const int64_t index = narrow_scale_index<F>(w.quantized, matrix, row_, col);
     if constexpr (F::facts().scales_sums) {
       return value * w.quantized.scale<F>(index);
     } else {
       const int step = col % kTileCols / 16;
       return (value - tile.zero<F>(w, layout, row, step)) *
-             load_tiled_scale<F>(w.quantized, w.tiles + tile.scale_offset(layout, row, step), index);
+             load_tiled_scale<F>(w, layout, w.tiles + tile.scale_offset(layout, row, step),
+                                 matrix * w.quantized.rows + row_, index);
     }
   }
 
@@ -115,6 +168,11 @@ NYBBLE_DEVICE void mend_output(const Problem& p, const Rows& y, int64_t y_row, i
                                RowOf&& row_of, int visits, VisitOf&& visit_of, Combine&& combine) {
   if (is_finite(value_at(y, y_row, col))) return;
   if (p.residual.data != nullptr && !is_finite(value_at(p.residual, y_row, col))) return;
+  NYBBLE_NO_UNROLL
+  for (int i = 0; i < visits * sides; ++i) {
+    const Visit visit = visit_of(i >> (sides - 1));
+    if (visit.exists && row_of(i & (sides - 1)).is_lost(visit)) return;
+  }
   bool may_help = false;
   NYBBLE_NO_UNROLL
   for (int i = 0; i < visits * sides && !may_help; ++i) {
@@ -136,12 +194,12 @@ NYBBLE_DEVICE void mend_output(const Problem& p, const Rows& y, int64_t y_row, i
 }
 
 /// For a kernel with one weight and no gate. `token` counts from the item's first.
-template <class F, bool kIsTiled = true>
+template <class F, bool kIsTiled = true, Activations kRounded = Activations::kExact>
 NYBBLE_DEVICE void mend(const Problem& p, const Work& work, int token, int row) {
   mend_output(
       p, p.ending.y, output_row(p, work, token), row, 1,
       [&](int) { return ExactRow<F, kIsTiled>(p, p, row); }, 1,
-      [&](int) { return Visit::of(p, work, token); }, [](float value, float) { return value; });
+      [&](int) { return Visit::of(p, work, token, kRounded); }, [](float value, float) { return value; });
 }
 
 /// Calls `body(token, side)` for each sum that a thread holds of the units, in mma order.

@@ -33,6 +33,7 @@ struct Plan {
   int64_t blocks = 0;
   int threads = 0;  ///< Of a block. 0: the kernel's kThreads.
   int stages = 0;   ///< Of a pipeline whose length is not fixed.
+  int parts = 0;    ///< Of K, among the waves of a block.
   int shared_bytes = 0;
   double cycles = 0;
 };
@@ -62,12 +63,10 @@ struct Request {
   /// A kernel that was named must not rule itself out for being slow. Others may, which keeps choosing cheap.
   [[nodiscard]] bool is_forced() const { return !overrides.kernel.empty(); }
 
-  /// Whether the weight can be decoded, exactly, to the activations' own 16-bit type.
-  [[nodiscard]] bool suits_tensor_cores() const {
-    const DType dtype = problem.x.values.dtype;
-    const PackHints& hints = problem.w.hints;
-    return problem.w.tiles != nullptr && ((dtype == DType::kBFloat16 && !hints.exceeds_bfloat16) ||
-                                          (dtype == DType::kFloat16 && !hints.exceeds_float16));
+  /// Whether the weight can be decoded, exactly, to the activations' 16-bit type.
+  [[nodiscard]] bool suits_tensor_cores(bool may_halve_tiles = false) const {
+    return problem.w.tiles != nullptr && problem.w.hints.fit(problem.narrow_type()) != Fit::kNone &&
+           (may_halve_tiles || !problem.halves_tiles());
   }
 
   [[nodiscard]] Schedule schedule(int tile_rows, int tile_tokens, int split) const {
@@ -123,10 +122,11 @@ struct Request {
   }
 
   /// Of a split that goes through memory and a second kernel. Each part is written, then read.
-  [[nodiscard]] double summing_cycles(int split) const {
-    if (split == 1) return 0;
+  [[nodiscard]] double summing_cycles(int split) const { return split == 1 ? 0 : part_cycles(split); }
+
+  [[nodiscard]] double part_cycles(int parts) const {
     return kLaunchCycles +
-           real(problem.tokens * rows * split) * 8 / (kMemoryBytesPerCycle * gpu.multiprocessors);
+           real(problem.tokens * rows * parts) * 8 / (kMemoryBytesPerCycle * gpu.multiprocessors);
   }
 
   static int64_t with_spread(double mean) { return static_cast<int64_t>(mean + 1.5 * std::sqrt(mean - 1)); }

@@ -2,6 +2,7 @@
 
 #include "gpu/linear/mend.hpp"
 #include "gpu/linear/planning.hpp"
+#include "gpu/linear/terms.hpp"
 
 namespace nybble::gpu {
 namespace {
@@ -26,21 +27,26 @@ struct SumSplits {
     wait_for_predecessor();
     if (token >= work.tokens || row >= rows) return;
     const RowTerms terms = RowTerms::of(p, p, work, row, p.rescaling != nullptr ? p.rescaling->restore : 1);
-    const float* first = parts + (work.first_token + token) * rows + row;
-    float sum = 0;
-    for (int part = 0; part < split; ++part) sum += first[part * p.tokens * rows];
+    const int64_t token_sums = p.terms.count * rows;
+    const float* first = parts + (work.first_token + token) * token_sums + row;
+    float sums[kMostTerms] = {};
+    for (int part = 0; part < split; ++part) {
+      NYBBLE_UNROLL
+      for (int term = 0; term < kMostTerms; ++term)
+        sums[term] += term < p.terms.count ? first[part * p.tokens * token_sums + term * rows] : 0;
+    }
+    const float sum = add_terms(sums[0], sums[1], sums[2]);
     if (!store_one(p, p, work, 0, token, row, sum, terms)) mend<F, false>(p, work, token, row);
   }
 };
 
 }  // namespace
 
-void sum_splits(const Problem& problem, const float* parts, const Stream& stream) {
+void sum_splits(const Problem& problem, const float* parts, int split, const Stream& stream) {
   Problem p = problem;
   p.schedule = Request{problem, stream.gpu(), stream.context().overrides}.schedule(kPanelRows, kSumTokens, 1);
   visit_format_with<&FormatFacts::multiplies>(p.w.quantized.format, [&]<class F>(F) {
-    launch(SumSplits<F>{p, parts, problem.schedule.split}, {.blocks = p.schedule.items(), .overlaps = true},
-           stream);
+    launch(SumSplits<F>{p, parts, split}, {.blocks = p.schedule.items(), .overlaps = true}, stream);
   });
 }
 

@@ -3,24 +3,24 @@
 #include <algorithm>
 
 #include "core/fail.hpp"
-#include "gpu/linear/kernel.hpp"
+#include "gpu/linear/inputs.hpp"
 #include "gpu/operations.hpp"
 
 namespace nybble::gpu {
 namespace {
 
-/// Rows have the same names for every Decoding.
 const Kernels& table(Decoding decoding) {
   static const auto tables = for_each_decoding([]<Decoding kDecoding>() {
     Kernels all;
     const auto add = [&](const Kernels& rows) { all.insert(all.end(), rows.begin(), rows.end()); };
 #ifdef NYBBLE_WITH_HOPPER
     add(wgmma_kernels<kDecoding>());
+    if constexpr (kByteDecoding<kDecoding>) add(rounded_wgmma_kernels<*kByteDecoding<kDecoding>>());
 #endif
 #ifdef NYBBLE_WITH_MMA
-    add(stream_kernels<kDecoding>());
     add(skinny_kernels<kDecoding>());
     add(mma_kernels<kDecoding>());
+    if constexpr (kByteDecoding<kDecoding>) add(rounded_mma_kernels<*kByteDecoding<kDecoding>>());
 #endif
 #ifdef NYBBLE_PLATFORM_HIP
     add(matrix_kernels(kDecoding));
@@ -37,15 +37,35 @@ const Kernels& table(Decoding decoding) {
   return tables.at(static_cast<size_t>(decoding));
 }
 
-const Kernels& table_for(const Request& request) {
-  return table(decoding_of(request.problem.w.quantized).value_or(Decoding{}));
+/// For its names. int4 is the one format that every kernel has a row for.
+const Kernels& every_row() { return table(Decoding::kInt4); }
+
+Decoding decoding_for(const Request& request) {
+  const Decoding decoding = decoding_of(request.problem.w.quantized).value_or(Decoding{});
+  // Of int4's two decoders, only the more general can leave the scales to the sums.
+  return decoding == Decoding::kInt4 && request.problem.keeps_weights ? Decoding::kAsymmetricInt4 : decoding;
 }
+
+const Kernels& table_for(const Request& request) { return table(decoding_for(request)); }
 
 bool is_candidate(const Kernel& kernel, const Request& request) {
   return kernel.name.starts_with(request.overrides.kernel) && kernel.runs_on(request.gpu);
 }
 
-std::optional<Choice> cheapest(const Request& request, bool must_fuse) {
+std::optional<Plan> plan_with(const Kernel& kernel, const Request& request) {
+  const Problem& p = request.problem;
+  if (p.terms.count == 1 || kernel.reads == Reads::kAnyValues) return kernel.plan(request);
+  if (kernel.takes_terms == TakesTerms::kNo || (p.keeps_weights && !kernel.can_keep_weights(p))) return {};
+  const Problem stacked = with_terms_as_tokens(kernel, p);
+  const Request for_terms{stacked, request.gpu, request.overrides};
+  std::optional<Plan> plan = kernel.plan(for_terms);
+  // A split through memory has paid for the second kernel already.
+  if (plan && !folds_terms(kernel, p) && (plan->schedule.split == 1 || kernel.splits_in_clusters))
+    plan->cycles += for_terms.part_cycles(1);
+  return plan;
+}
+
+std::optional<Choice> cheapest(const Request& request) {
   const Problem& p = request.problem;
   // What is not fused takes another launch, or one for each further weight.
   const double unfused_cycles = kLaunchCycles * greater(p.fusion->joint.count - 1, 1);
@@ -54,10 +74,9 @@ std::optional<Choice> cheapest(const Request& request, bool must_fuse) {
     if (!is_candidate(kernel, request)) continue;
     // The kernel that takes anything is a last resort, which is not worth pricing otherwise.
     if (kernel.reads == Reads::kAnyValues && best) continue;
-    const bool fuses = kernel.fuses(p);
-    std::optional<Plan> plan = fuses || !must_fuse ? kernel.plan(request) : std::nullopt;
+    std::optional<Plan> plan = plan_with(kernel, request);
     if (!plan) continue;
-    if (!fuses) plan->cycles += unfused_cycles;
+    if (!kernel.fuses(p)) plan->cycles += unfused_cycles;
     if (!best || plan->cycles < best->plan.cycles) best.emplace(Choice{kernel, *plan});
   }
   return best;
@@ -67,21 +86,29 @@ std::optional<Choice> cheapest(const Request& request, bool must_fuse) {
 
 std::vector<KernelInfo> linear_kernels(const Gpu& gpu) {
   std::vector<KernelInfo> kernels;
-  for (const Kernel& kernel : table({})) {
+  for (const Kernel& kernel : every_row()) {
     if (gpu.has_code && kernel.runs_on(gpu))
       kernels.push_back({kernel.name, kernel.is_opt_in ? Proof::kSimulated : gpu.proof, kernel.is_opt_in});
   }
   return kernels;
 }
 
-std::optional<Choice> choose_fusing(const Request& request) { return cheapest(request, true); }
+std::optional<Choice> choose_unsorted([[maybe_unused]] const Request& request) {
+#ifdef NYBBLE_WITH_MMA
+  static const auto kernels =
+      for_each_decoding([]<Decoding kDecoding>() { return stream_kernel<kDecoding>(); });
+  const Kernel& kernel = kernels.at(static_cast<size_t>(decoding_for(request)));
+  if (!is_candidate(kernel, request)) return {};
+  if (const std::optional<Plan> plan = kernel.plan(request)) return Choice{kernel, *plan};
+#endif
+  return {};
+}
 
 Choice choose(const Request& request) {
-  if (const std::optional<Choice> best = cheapest(request, false)) return *best;
+  if (const std::optional<Choice> best = cheapest(request)) return *best;
   const Problem& p = request.problem;
   const std::string_view forced = request.overrides.kernel;
-  if (std::ranges::none_of(table_for(request),
-                           [&](const Kernel& kernel) { return is_candidate(kernel, request); }))
+  if (std::ranges::none_of(every_row(), [&](const Kernel& kernel) { return is_candidate(kernel, request); }))
     fail("{} has no kernel named {:?}; `nybble info` lists its kernels", request.gpu.name, forced);
   if (forced.empty()) fail("the result has too many tiles for one launch; multiply in pieces");
   const QuantizedView& w = p.w.quantized;

@@ -17,6 +17,12 @@ struct Work {
   float fill = 0;
 };
 
+/// Of `total` things that are dealt as evenly as may be.
+template <class Int>
+NYBBLE_DEVICE Int start_of_part(Int total, int part, int parts) {
+  return total / parts * part + lesser<Int>(part, total % parts);
+}
+
 /// The part of K that falls to one block of a split.
 template <class Int>
 struct TileRange {
@@ -25,10 +31,7 @@ struct TileRange {
   static NYBBLE_DEVICE TileRange of(const Work& work, Int k_tiles, int part, int split) {
     if (!work.multiplies) return {0, 0};
     if (split == 1) return {0, k_tiles};
-    const Int each = k_tiles / split;
-    const Int extra = k_tiles % split;
-    const Int begin = each * part + lesser<Int>(part, extra);
-    return {begin, begin + each + (part < extra ? 1 : 0)};
+    return {start_of_part(k_tiles, part, split), start_of_part(k_tiles, part + 1, split)};
   }
 };
 

@@ -1,22 +1,9 @@
 #include "gpu/operations.hpp"
+#include "gpu/packed/survey.hpp"
 #include "gpu/packed/tiles.hpp"
 
 namespace nybble::gpu {
 namespace {
-
-/// What packing learns of the values. Each field is a maximum, and starts at zero.
-struct Survey {
-  uint32_t top_exponent;  ///< The biased float32 exponent of the largest finite scale.
-  uint32_t depth;         ///< 255 less that of the least scale that matters.
-  uint32_t irregular;     ///< Whether anything would be misread by the tensor-core kernels.
-
-  NYBBLE_DEVICE void add_scale(float scale, bool matters) {
-    if (!is_finite(scale)) return;
-    const uint32_t exponent = magnitude_bits(scale) >> 23;
-    top_exponent = greater(top_exponent, exponent);
-    if (matters) depth = greater(depth, 255 - exponent);
-  }
-};
 
 /// Whether a run at `col` is the one that moves a tiled block's scale.
 template <class F>
@@ -41,41 +28,51 @@ struct Pack {
   TileLayout layout;
   uint8_t* tiles;
   int64_t tile_count;
-  Survey* survey;
+  RowSurvey* surveys;
 
   NYBBLE_DEVICE void operator()() const {
     const RunPair run = RunPair::of(static_cast<int>(thread_index()));
-    Survey seen{};
     for (int64_t index = block_index(); index < tile_count; index += grid_blocks()) {
       const TileIndex tile = TileIndex::of(static_cast<uint32_t>(index), q);
       Chunk codes{};
+      RowSurvey seen[2] = {};
       tile.for_each_row(q, run, q.code_cols<F>(), [&](int side, int64_t row, int64_t col) {
         const int64_t scale_index = q.scale_index<F>(row, col);
-        const bool has_values = read_codes(row, col, side, codes, seen);
+        const bool has_values = read_codes(row, col, side, codes, seen[side]);
         const float scale = q.scale<F>(scale_index);
         // Encoders set the scale of a block of zeros far below the rest. That matters only if sums pass
-        // through it.
-        seen.add_scale(scale, F::facts().scales_sums || (HasMinifloatCodes<F> ? has_values : scale != 0));
-        if (HasE4M3Scales<F> && has_values && scale == 0) seen.irregular = 1;
+        // through it, which they never do through zero.
+        const bool ignores_codes = !HasMinifloatCodes<F> || F::facts().scales_sums;
+        seen[side].add_scale(scale, ignores_codes ? scale != 0 : has_values);
+        const bool cannot_be_zero = HasE4M3Scales<F> || (F::facts().scales_sums && q.block_cols < q.cols);
+        if (cannot_be_zero && has_values && scale == 0) seen[side].add(Flaw::kMisread);
         if (!starts_block<F>(layout, col)) return;
-        pack_scale(scale_index, tiles + tile.scale_offset(layout, run.row + side, run.step()), seen);
+        pack_scale(scale_index, tiles + tile.scale_offset(layout, run.row + side, run.step()), seen[side]);
         if (F::facts().may_have_zero_points && q.has_zero_points) {
           tiles[tile.zero_point_offset(layout, run.row + side, run.step())] =
               flip_zero_point<F>(q.zero_points[scale_index]);
         }
       });
       store_run<F>(tiles + tile.code_offset(layout), run, codes);
-    }
-    seen = {wave_max(seen.top_exponent), wave_max(seen.depth), wave_max(seen.irregular)};
-    if (lane_index() == 0) {
-      atomic_max(&survey->top_exponent, seen.top_exponent);
-      atomic_max(&survey->depth, seen.depth);
-      atomic_max(&survey->irregular, seen.irregular);
+      hand_in(seen[0], tile, run.row);
+      hand_in(seen[1], tile, run.row + 1);
     }
   }
 
+  /// Every lane of the wave must call it. Rows in the padding have nothing to hand in.
+  NYBBLE_DEVICE void hand_in(const RowSurvey& seen, const TileIndex& tile, int row) const {
+    constexpr int kRowLanes = kTileCols / RunPair::kCols;
+    const int64_t in_all = tile.matrix * q.rows + tile.panel * kPanelRows + row;
+    const RowSurvey most{wave_max(seen.top_exponent, kRowLanes), wave_max(seen.depth, kRowLanes),
+                         wave_max(seen.flaw, kRowLanes)};
+    if (lane_index() % kRowLanes != 0) return;
+    if (most.top_exponent != 0) atomic_max(&surveys[in_all].top_exponent, most.top_exponent);
+    if (most.depth != 0) atomic_max(&surveys[in_all].depth, most.depth);
+    if (most.flaw != 0) atomic_max(&surveys[in_all].flaw, most.flaw);
+  }
+
   /// Returns whether any is a float other than zero.
-  NYBBLE_DEVICE bool read_codes(int64_t row, int64_t col, int side, Chunk& codes, Survey& seen) const {
+  NYBBLE_DEVICE bool read_codes(int64_t row, int64_t col, int side, Chunk& codes, RowSurvey& seen) const {
     uint32_t most = 0;
     NYBBLE_UNROLL
     for (int i = 0; i < RunPair::kCols; ++i) {
@@ -84,21 +81,43 @@ struct Pack {
       most = greater(most, code & ((1U << (F::kBits - 1)) - 1));
     }
     if constexpr (HasMinifloatCodes<F>) {
-      if (most > F::Element::kMaxCode) seen.irregular = 1;
+      // What pads a row is no weight.
+      const bool has_nan = is_nan(F::Element::decode(most)) && col + RunPair::kCols <= q.cols;
+      if (most > F::Element::kMaxCode) seen.add(has_nan ? Flaw::kNan : Flaw::kMisread);
     }
     return most != 0;
   }
 
-  NYBBLE_DEVICE void pack_scale(int64_t index, uint8_t* to, Survey& seen) const {
+  NYBBLE_DEVICE void pack_scale(int64_t index, uint8_t* to, RowSurvey& seen) const {
     if constexpr (F::facts().has_byte_scales()) {
       const uint32_t code = at<uint8_t>(q.scales, index);
-      if (code >= F::Scale::kNanCode) seen.irregular = 1;  // NaN, or a negative E4M3
+      if (code >= F::Scale::kNanCode) seen.add(Flaw::kMisread);  // NaN, or a negative E4M3
       *to = static_cast<uint8_t>(HasE4M3Scales<F> ? NormalScale::from_e4m3(code) : code);
     } else if (q.nested_scales == nullptr) {
       copy_float(&at<uint8_t>(q.scales, index * layout.scale_bytes), to, layout.scale_bytes);
     } else {
       *to = at<uint8_t>(q.scales, index);
     }
+  }
+};
+
+/// Adds each row's note to its E8M0 scales. A thread takes one.
+struct RaiseRows {
+  static constexpr int kBlocks = kTileCols / Mxfp4::kBlockSize;
+  static constexpr int kThreads = kPanelRows * kBlocks;
+  static constexpr int kBlocksPerMultiprocessor = 1;
+
+  QuantizedView q;
+  TileLayout layout;
+  uint8_t* tiles;
+
+  NYBBLE_DEVICE void operator()() const {
+    const TileIndex tile = TileIndex::of(block_index(), q);
+    const int row = static_cast<int>(thread_index()) / kBlocks;
+    const int step = static_cast<int>(thread_index()) % kBlocks * (kTileSteps / kBlocks);
+    if (const int64_t in_matrix = tile.panel * kPanelRows + row; in_matrix < q.rows)
+      tiles[tile.scale_offset(layout, row, step)] +=
+          raise_of_row<Mxfp4>(tiles, layout, tile.matrix * q.rows + in_matrix);
   }
 };
 
@@ -130,6 +149,7 @@ struct Unpack {
       // Of the copies of a scale that the tiles repeat, the first goes back.
       if (F::kBlocking == Blocking::kRectangles && (col % q.block_cols != 0 || row % q.block_rows != 0))
         return;
+      if (F::kBlocking == Blocking::kFlat && (row * q.cols + col) % q.block_cols != 0) return;
       const uint8_t* scale = tiles + tile.scale_offset(layout, run.row + side, run.step());
       const int64_t index = q.scale_index<F>(row, col);
       if (F::facts().may_have_zero_points && q.has_zero_points) {
@@ -139,7 +159,8 @@ struct Unpack {
       if (layout.scale_bytes > 1)
         copy_float(scale, &at<uint8_t>(q.scales, index * layout.scale_bytes), layout.scale_bytes);
       else
-        at<uint8_t>(q.scales, index) = HasE4M3Scales<F> ? NormalScale::to_e4m3(*scale) : *scale;
+        at<uint8_t>(q.scales, index) =
+            HasE4M3Scales<F> ? NormalScale::to_e4m3(*scale) : *scale - raise_of_row<F>(tiles, layout, row);
     });
   }
 };
@@ -148,37 +169,32 @@ struct Unpack {
 
 int64_t tile_bytes(const QuantizedView& q) {
   if (!facts_of(q.format).is_tiled) return 0;
-  // The kernels change the scale of their sums only between tiles, and find it by a shift.
-  const bool whole_tiles =
-      q.block_cols >= kTileCols && std::has_single_bit(static_cast<uint64_t>(q.block_cols));
-  if (facts_of(q.format).scales_sums && q.block_cols < q.cols && !whole_tiles) return 0;
-  const int64_t start = TileLayout(q).summary_start;
-  return start == 0 ? 0 : start + int64_t{sizeof(Summary)};
+  // The kernels change the scale of their sums only between halves of tiles, and find it by a shift.
+  const bool whole_halves =
+      q.block_cols >= kTileCols / 2 && std::has_single_bit(static_cast<uint64_t>(q.block_cols));
+  if (facts_of(q.format).scales_sums && q.block_cols < q.cols && !whole_halves) return 0;
+  const TileLayout layout(q);
+  return layout.summary_start == 0 ? 0 : layout.bytes();
 }
 
 PackHints pack(const QuantizedView& q, uint8_t* tiles, const Stream& stream) {
-  const std::shared_ptr<void> memory = stream.zeroed_scratch(sizeof(Survey));
+  const TileLayout layout(q);
   const int64_t count = tile_count(q);
+  std::vector<RowSurvey> surveys(q.total_rows());
+  const int64_t bytes = q.total_rows() * int64_t{sizeof(RowSurvey)};
+  const std::shared_ptr<void> memory = stream.zeroed_scratch(bytes);
   visit_format_with<&FormatFacts::is_tiled>(q.format, [&]<class F>(F) {
-    launch(Pack<F>{q, TileLayout(q), tiles, count, static_cast<Survey*>(memory.get())},
+    launch(Pack<F>{q, layout, tiles, count, static_cast<RowSurvey*>(memory.get())},
            {blocks_to_stride(stream.gpu(), count * kTileRuns, kTileRuns)}, stream);
   });
-  Survey survey{};
-  stream.copy(&survey, memory.get(), sizeof(Survey));
+  stream.copy(surveys.data(), memory.get(), bytes);
   stream.synchronize();
 
-  // The floor keeps the factor that undoes the kernels' normalization a normal float32.
-  const int top = greater(static_cast<int>(survey.top_exponent), 32);
-  const ExponentRange scales{top - 127, greater(top - (255 - static_cast<int>(survey.depth)), 0)};
-  const auto rescaling = [&](NarrowType type) {
-    return survey.irregular != 0 ? Rescaling{}
-                                 : rescaling_for(q, scales, type, stream.gpu().code).value_or(Rescaling{});
-  };
-  const Summary summary{rescaling({.is_bf16 = true}), rescaling({.is_bf16 = false})};
-  stream.copy(tiles + TileLayout(q).summary_start, &summary, 2 * sizeof(Rescaling));  // without the padding
+  const Findings findings = findings_of(q, surveys, stream.gpu().code);
+  stream.copy(tiles + layout.summary_start, findings.bytes.data(), findings.bytes.size());
+  if (findings.raises_rows) launch(RaiseRows{q, layout, tiles}, {count}, stream);
   stream.synchronize();
-  return {.exceeds_bfloat16 = !is_finite(summary.for_bfloat16.restore),
-          .exceeds_float16 = !is_finite(summary.for_float16.restore)};
+  return findings.hints;
 }
 
 void unpack(const PackedView& w, const QuantizedView& q, const Stream& stream) {

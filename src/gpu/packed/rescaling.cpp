@@ -1,5 +1,7 @@
 #include "gpu/packed/rescaling.hpp"
 
+#include <algorithm>
+
 namespace nybble::gpu {
 namespace {
 
@@ -16,6 +18,7 @@ std::optional<Rescaling> for_exponent_scales(ExponentRange scales, NarrowType ty
   const int byte_to_exponent = multiplier + type.bias - (scales.top + 127);
   return Rescaling{.scale_bias = both_halves(byte_to_exponent) << type.mantissa_bits,
                    .scale_floor = both_halves(greater(-byte_to_exponent, 0)),
+                   .normalize = power_of_two(lesser(kTopByteExponent<Mxfp4> - scales.top, 126)),
                    .restore = power_of_two(-lift)};
 }
 
@@ -58,7 +61,9 @@ std::optional<Rescaling> rescaling_for(const QuantizedView& q, ExponentRange sca
     if constexpr (!F::facts().is_tiled)
       return {};
     else if constexpr (HasE4M3Scales<F>)
-      return Rescaling{.restore = 128};  // Their whole range fits either type.
+      // Their whole range fits either 16-bit type.
+      return Rescaling{.normalize = power_of_two(std::clamp(kTopByteExponent<F> - scales.top, 0, 16)),
+                       .restore = 128};
     else if constexpr (HasExponentScales<F>)
       return for_exponent_scales<typename F::Element>(scales, type);
     else if constexpr (F::facts().scales_sums)

@@ -35,14 +35,26 @@ struct NarrowType {
 /// little range to leave it there, so its decoder multiplies by 2 to this power.
 constexpr int integer_lift(NarrowType type) { return type.is_bf16 ? 0 : type.bias; }
 
+/// For 8-bit activations, nvfp4 and mxfp4 enter as E4M3. Their largest scale then has this exponent, or
+/// nvfp4's the one above.
+template <class F>
+inline constexpr int kTopByteExponent = HasExponentScales<F> ? 6 : 7;
+/// So many binades below that, mxfp4 is still exact.
+inline constexpr int kExactByteBinades = 14;
+
 /// For one weight and one NarrowType.
 struct alignas(16) Rescaling {
   uint32_t scale_bias = 0;   ///< A pair, added to power-of-two scales once they are shifted into place.
   uint32_t scale_floor = 0;  ///< A pair: the least such scale that has a multiplier.
-  float normalize = 1;       ///< Multiplies float scales.
-  /// The power of two that a decoded weight falls short by. It is NaN if no choice is exact: every output is
-  /// then NaN at first, and so gets mended.
+  /// Multiplies float scales, and byte scales on their way into E4M3. It is negated if a row would be lost
+  /// there.
+  float normalize = 1;
+  /// The power of two that a decoded weight falls short by. It is NaN if the launch is not ready for the
+  /// weight, which was overwritten under a graph: every output is then NaN at first, and so gets mended.
   float restore = kNan;
+
+  /// Whether a launch with 8-bit activations is ready for the weight.
+  [[nodiscard]] constexpr bool serves_bytes() const { return is_finite(restore) && normalize > 0; }
 };
 
 struct ExponentRange {
@@ -50,7 +62,8 @@ struct ExponentRange {
   int span = 0;  ///< From that down to the least scale that matters.
 };
 
-/// Nothing if the GPU's tensor cores cannot take the weight exactly in that type.
+/// Nothing if the GPU's tensor cores cannot take such scales exactly in that type. The Rescaling itself
+/// depends only on their top.
 std::optional<Rescaling> rescaling_for(const QuantizedView& q, ExponentRange scales, NarrowType type,
                                        device::Target code);
 

@@ -65,48 +65,89 @@ NYBBLE_DEVICE uint8_t flip_zero_point(uint8_t code) {
   return F::kBits == 8 ? code ^ kInt8Offset : code;
 }
 
+/// In its tile, of the chunk that holds a run.
 template <class F>
-NYBBLE_DEVICE Chunk load_run(const uint8_t* tile, RunPair run) {
-  Chunk chunk = at<Chunk>(
-      tile, chunk_offset(run.row, run.step()) + (F::kBits == 8 ? run.half() * kChunkPlaneBytes : 0));
+NYBBLE_DEVICE int offset_of_run(RunPair run) {
+  return chunk_offset(run.row, run.step()) + (F::kBits == 8 ? run.half() * kChunkPlaneBytes : 0);
+}
+
+/// From that chunk to what `code_at` takes.
+template <class F>
+NYBBLE_DEVICE Chunk plain_run(Chunk chunk, RunPair run) {
   NYBBLE_UNROLL
   for (uint32_t& word : chunk.word) word = plain_word<F>(word, run.half());
   return chunk;
+}
+
+template <class F>
+NYBBLE_DEVICE Chunk load_run(const uint8_t* tile, RunPair run) {
+  return plain_run<F>(at<Chunk>(tile, offset_of_run<F>(run)), run);
 }
 
 /// One code, by its place in the tile.
 template <class F>
 NYBBLE_DEVICE uint32_t load_code(const uint8_t* tile, int row, int col) {
   const RunPair run{row, col};
-  const uint32_t word = at<uint32_t>(tile, chunk_offset(row, run.step()) + col / 2 % 4 * 4 +
-                                               (F::kBits == 8 ? run.half() * kChunkPlaneBytes : 0));
+  const uint32_t word = at<uint32_t>(tile, offset_of_run<F>(run) + col / 2 % 4 * 4);
   return plain_word<F>(word, run.half()) >> code_shift<F>(row % 2, col) & ((1U << F::kBits) - 1);
+}
+
+/// Of element `index`. A flat block's length is a power of two, so the exponent of its float is the shift.
+NYBBLE_DEVICE int64_t flat_block_of(const QuantizedView& q, int64_t index) {
+  return index >> ((bits_of(static_cast<float>(static_cast<uint32_t>(q.block_cols))) >> 23) - 127);
 }
 
 /// QuantizedView::scale_index for a tiled weight whose scales are not swizzled. It divides in 32 bits, which
 /// a GPU does without a call.
+template <class F>
 NYBBLE_DEVICE int64_t narrow_scale_index(const QuantizedView& q, uint32_t matrix, uint32_t row,
                                          uint32_t col) {
   const auto height = static_cast<uint32_t>(q.block_rows);
   const auto width = static_cast<uint32_t>(q.block_cols);
+  if constexpr (F::kBlocking == Blocking::kFlat)
+    return flat_block_of(q, (matrix * q.rows + row) * q.cols + col);
   const uint32_t block_row = matrix * ceil_div(static_cast<uint32_t>(q.rows), height) + row / height;
   return int64_t{block_row} * ceil_div(static_cast<uint32_t>(q.cols), width) + col / width;
 }
 
-/// The value of a scale that lies in the tiles, without the global scale. `index` is its place among the
-/// stored ones, which only nested scales need.
+/// A scale, not yet decoded, so that nothing need wait for the load.
 template <class F>
-NYBBLE_DEVICE float load_tiled_scale(const QuantizedView& q, const uint8_t* scale, int64_t index) {
+NYBBLE_DEVICE uint32_t load_scale_bits(const QuantizedView& q, const void* scale) {
+  if (F::facts().has_byte_scales() || (F::facts().may_nest_scales && q.nested_scales != nullptr))
+    return at<uint8_t>(scale);
+  return q.scale_dtype == DType::kFloat32 ? at<uint32_t>(scale) : at<uint16_t>(scale);
+}
+
+/// What `pack` has added to the scale codes of a row, which counts through all matrices.
+template <class F>
+NYBBLE_DEVICE uint32_t raise_of_row(const uint8_t* tiles, const TileLayout& layout, int64_t row) {
+  return HasExponentScales<F> ? RowNote::raise_of(tiles[layout.notes_start() + row]) : 0;
+}
+
+/// The value of a packed weight's scale, without the global scale. `index` is its place among the stored
+/// ones, which only nested scales need.
+template <class F>
+NYBBLE_DEVICE float packed_scale(const QuantizedView& q, uint32_t bits, uint32_t raise = 0,
+                                 int64_t index = 0) {
   if constexpr (HasExponentScales<F>) {
-    return E8M0::decode(*scale);
+    return E8M0::decode((bits - raise) & 0xFF);
   } else if constexpr (HasE4M3Scales<F>) {
-    return E4M3::decode(NormalScale::to_e4m3(*scale));
+    return E4M3::decode(NormalScale::to_e4m3(bits));
   } else if constexpr (F::facts().scale == ScaleKind::kFloating) {
-    return load_float(scale, q.scale_dtype, 0);
+    if (q.scale_dtype == DType::kFloat16) return widen<Float16>(bits, Half::kLow);
+    return float_of(q.scale_dtype == DType::kBFloat16 ? bits << 16 : bits);
   } else {
     static_assert(F::facts().scale == ScaleKind::kFloat32);
-    return q.nested_scales == nullptr ? at<float>(scale) : q.nested_scale(*scale, index);
+    return q.nested_scales == nullptr ? float_of(bits) : q.nested_scale(bits, index);
   }
+}
+
+/// The same, of one that lies in the tiles.
+template <class F>
+NYBBLE_DEVICE float load_tiled_scale(const PackedView& w, const TileLayout& layout, const uint8_t* scale,
+                                     int64_t row, int64_t index) {
+  return packed_scale<F>(w.quantized, load_scale_bits<F>(w.quantized, scale),
+                         raise_of_row<F>(w.tiles, layout, row), index);
 }
 
 /// Every lane of a wave calls it, with neighbouring runs.
@@ -240,14 +281,15 @@ struct TileReader {
 
   /// Calls `visit(side, row, col, values)` as TileIndex::for_each_row does. Values past the last column are
   /// zero.
-  template <class Visitor>
+  template <bool kMayBeTiled = true, class Visitor>
   NYBBLE_DEVICE void read(TileIndex tile, RunPair run, const float* table, Visitor&& visit) const {
     const QuantizedView& q = w.quantized;
-    const Chunk codes = w.tiles != nullptr ? load_run<F>(w.tiles + tile.code_offset(layout), run) : Chunk{};
+    const bool is_tiled = kMayBeTiled && F::facts().is_tiled && w.tiles != nullptr;
+    const Chunk codes = is_tiled ? load_run<F>(w.tiles + tile.code_offset(layout), run) : Chunk{};
     tile.for_each_row(q, run, q.cols, [&](int side, int64_t row, int64_t col) {
       const int count = static_cast<int>(lesser<int64_t>(q.cols - col, RunPair::kCols));
       Values values;
-      if (F::facts().is_tiled && w.tiles != nullptr) {
+      if (is_tiled) {
         const float step =
             tiled_step(w.tiles + tile.scale_offset(layout, run.row + side, run.step()), row, col);
         const float zero = tile.zero<F>(w, layout, run.row + side, run.step());
@@ -274,7 +316,8 @@ struct TileReader {
       return q.step<F>(row, col);
     } else {
       const bool is_nested = F::facts().may_nest_scales && q.nested_scales != nullptr;
-      const float value = load_tiled_scale<F>(q, scale, is_nested ? q.scale_index<F>(row, col) : 0);
+      const float value =
+          load_tiled_scale<F>(w, layout, scale, row, is_nested ? q.scale_index<F>(row, col) : 0);
       return F::facts().has_global_scale ? q.global.at(row).apply(value) : value;
     }
   }

@@ -111,7 +111,8 @@ struct MmaGradient {
     const uint32_t row = panel * kPanelRows + thread_index() % kPanelRows;
     if (row >= rows) return 1;
     if constexpr (Decode::kScalesSums)
-      return q.scale<Fp8>(narrow_scale_index(q, work.matrix, row, place.k_tile * kTileCols));
+      return q.scale<Fp8>(narrow_scale_index<Fp8>(q, work.matrix, row, place.k_tile * kTileCols));
+    if (p.notes != nullptr) return RowNote::factor_of(p.notes[work.matrix * rows + row]);
     if (q.global.data == nullptr) return 1;
     const auto each = static_cast<uint32_t>(q.global.rows_each);
     return q.global.data[each == 0 ? 0 : (work.matrix * rows + row) / each];

@@ -21,8 +21,10 @@ std::string_view launch_fastest(Problem& p, const Stream& stream) {
     return "matrix";
   }
 #else
-  if (is_in_chunks && Request{p, stream.gpu(), stream.context().overrides}.suits_tensor_cores()) {
-    p.rescaling = p.rescaling_for(dy.dtype);
+  // These sums run across rows, so none can be left out.
+  if (is_in_chunks && Request{p, stream.gpu(), stream.context().overrides}.suits_tensor_cores() &&
+      p.w.hints.fit(dy.dtype) <= Fit::kRaisedRows) {
+    p.find_facts(dy.dtype);
     // A captured graph may later meet a weight that the tensor cores cannot take. So both kernels are
     // launched, and the weight's Summary tells them which is to work.
     gradient_on_tensor_cores(p, stream);
@@ -30,6 +32,10 @@ std::string_view launch_fastest(Problem& p, const Stream& stream) {
     return "mma";
   }
 #endif
+  stream.report_slow_path(
+      is_in_chunks ? "the gradient of grouped_linear runs without tensor cores, which cannot take its weight"
+                   : "the gradient of grouped_linear runs without tensor cores, which need 16-bit gradients "
+                     "in aligned rows of a multiple of 8");
   gradient_in_float32(p, stream);
   return "fma";
 }

@@ -15,6 +15,10 @@ class GpuTraining final : public Training {
     gpu::dequantize_rows(w, range, out, dtype, Stream(call));
   }
 
+  void look_up_rows(const LookUp& problem, const Call& call) const override {
+    gpu::look_up_rows(problem, Stream(call));
+  }
+
   void input_gradient(const InputGradient& problem, const Call& call) const override {
     gpu::input_gradient(problem, Stream(call));
   }

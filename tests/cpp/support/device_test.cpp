@@ -14,7 +14,7 @@ namespace nybble::test {
 namespace {
 
 constexpr int64_t kGuardBytes = 256;
-constexpr std::array kForcedSplits = {2, 3, 8};
+constexpr std::array kForcedSplits = {2, 3, -1, 8};
 
 std::string current_check;
 std::set<DeviceType> lost_devices;
@@ -207,10 +207,15 @@ void DeviceTest::check_once(const std::string& subject, const std::string& detai
 bool DeviceTest::is_sampled() { return multiplies_++ % std::stoul(setting("NYBBLE_TEST_ONE_IN", "1")) == 0; }
 
 void DeviceTest::for_each_kernel(const std::string& details, Splits splits,
-                                 const std::function<testing::AssertionResult(const Context&)>& check) {
+                                 const std::function<testing::AssertionResult(const Context&)>& check,
+                                 Activations permitted) {
   const std::string only = setting("NYBBLE_TEST_KERNELS", "");
   std::vector<std::string> names = {""};
-  for (const KernelInfo& kernel : info().kernels) names.push_back(kernel.name);
+  for (const KernelInfo& kernel : info().kernels) {
+    if (rounding_of(kernel.name) != permitted) continue;
+    names.push_back(kernel.name);
+    if (GetParam() == DeviceType::kCpu) names.push_back(kernel.name + "/narrow");
+  }
   size_t turn = turn_++;
   for (const std::string& name : names) {
     const std::string label = name.empty() ? "auto" : name;

@@ -12,6 +12,7 @@
 #include <string>
 #include <vector>
 
+#include "checks/rounded.hpp"
 #include "nybble/nybble.hpp"
 #include "support/compare.hpp"
 #include "support/data.hpp"
@@ -37,6 +38,7 @@ inline constexpr std::array kLayouts = {Layout::kContiguous, Layout::kPadded,   
                                         Layout::kReversed,   Layout::kUnaligned};
 
 using checks::describe;
+using checks::rounding_of;
 std::string_view describe(Layout layout);
 
 /// A view into a buffer whose other bytes are poison.
@@ -80,9 +82,11 @@ class DeviceTest : public testing::TestWithParam<DeviceType> {
   bool is_sampled();
 
   /// `check_once` for automatic selection and for each kernel of the device, forced. A forced kernel may
-  /// decline. selection_test.cpp says which must not.
+  /// decline. selection_test.cpp says which must not. Kernels that round activations take part
+  /// only if that is `permitted`, and then in place of the others.
   void for_each_kernel(const std::string& details, Splits splits,
-                       const std::function<testing::AssertionResult(const Context&)>& check);
+                       const std::function<testing::AssertionResult(const Context&)>& check,
+                       Activations permitted = Activations::kExact);
 
   /// Its allocator hands out poison, between guard bands that are checked on release.
   Context context;

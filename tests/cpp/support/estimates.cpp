@@ -20,6 +20,28 @@ double activation(Gate gate, double g) {
   return g / (1 + std::exp(gate == Gate::kGptOss ? -1.702 * g : -g));
 }
 
+/// Tight where the token's largest magnitude is certain: only values near a tie can then go either way.
+void round_token(Estimates& x, Activations rounded) {
+  double least_most = 0;
+  double most = 0;
+  for (const Estimate& one : x) {
+    least_most = std::max(least_most, std::abs(one.value) - one.error);
+    most = std::max(most, std::abs(one.value) + one.error);
+  }
+  for (Estimate& one : x) {
+    const auto at = [&](double value) -> double {
+      return checks::rounded_activation(static_cast<float>(value), static_cast<float>(most), rounded);
+    };
+    const double low = at(one.value - one.error);
+    const double high = at(one.value + one.error);
+    if (least_most == most)
+      one = {(low + high) / 2, (high - low) / 2};
+    else
+      one.error +=
+          rounded == Activations::kFp8 ? (std::abs(one.value) + one.error) / 16 + most * 0x1p-18 : most / 254;
+  }
+}
+
 }  // namespace
 
 void Estimate::add(const Estimate& other, double weight) {
@@ -32,18 +54,23 @@ Estimate Estimate::in(DType dtype) const {
           error + (std::abs(value) + error) * unit_of(dtype) + (dtype == DType::kFloat16 ? 0x1p-25 : 0)};
 }
 
-void HostLayer::multiply(const Estimates& x, DType dtype, int64_t matrix, Estimates& sums) const {
+void HostLayer::multiply(Estimates x, DType dtype, int64_t matrix, Estimates& sums,
+                         Activations rounded) const {
+  if (rounded != Activations::kExact) round_token(x, rounded);
   const int64_t rows = weight.shape[weight.shape.size() - 2];
   const int64_t cols = std::ssize(x);
   const double share = (static_cast<double>(cols) / 8 + 2 * std::sqrt(cols) + 16) * 0x1p-23 +
                        (facts_of(weight.format).rounds_weights() ? 2.01 * unit_of(dtype) : 0);
   for (int64_t row = matrix * rows; row < (matrix + 1) * rows; ++row) {
     Estimate sum;
+    double magnitude = 0;
     for (int64_t k = 0; k < cols; ++k) {
       const double w = values[row * cols + k];
       sum.value += x[k].value * w;
+      magnitude += std::abs(x[k].value * w);
       sum.error += (x[k].error * (1 + share) + std::abs(x[k].value) * share) * std::abs(w);
     }
+    sum.error += checks::truncation_error(sum.value, magnitude, rounded);
     if (bias) sum.add({load_float(bias->data(), bias->dtype(), row)});
     sums.push_back(sum);
   }

@@ -24,8 +24,10 @@ struct HostLayer {
   std::optional<Tensor> bias;
   std::vector<float> values = values_of(reference_dequantize(weight, DType::kFloat32));
 
-  /// Appends a row's products with one matrix. `dtype` is the row's.
-  void multiply(const Estimates& x, DType dtype, int64_t matrix, Estimates& sums) const;
+  /// Appends a row's products with one matrix. `dtype` is the row's. A weight that is to meet
+  /// `rounded` activations must be one that enters exactly.
+  void multiply(Estimates x, DType dtype, int64_t matrix, Estimates& sums,
+                Activations rounded = Activations::kExact) const;
 };
 
 Estimates row_of(const Tensor& matrix, int64_t row);

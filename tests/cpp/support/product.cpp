@@ -5,7 +5,8 @@
 namespace nybble::test {
 
 void ProductTest::verify_with(const PackedWeight& w, const Product& product, Splits splits, Layouts layouts) {
-  const Expected expected(product);
+  const Expected exact(product);
+  std::optional<Expected> rounded;
   const auto placed = [&](const std::optional<Tensor>& tensor) {
     return tensor ? std::optional(place(*tensor, layouts.x).view) : std::nullopt;
   };
@@ -15,15 +16,23 @@ void ProductTest::verify_with(const PackedWeight& w, const Product& product, Spl
   const std::string details =
       text("{}; x {}, out {}", describe(product), describe(layouts.x), describe(layouts.out));
   const auto run = [&](const auto& x) {
-    for_each_kernel(details, splits, [&](const Context& forced) {
-      out.poison();
-      if (offsets) {
-        grouped_linear(x, w, *offsets, bias, {.out = out.view}, forced);
-      } else {
-        linear(x, w, bias, {.out = out.view}, forced);
-      }
-      return expected.admits(out.read());
-    });
+    for_each_kernel(
+        details, splits,
+        [&](Context forced) {
+          std::string chosen;
+          forced.overrides.chosen = &chosen;
+          const LinearOptions options{.out = out.view, .activations = product.activations};
+          out.poison();
+          if (offsets) {
+            grouped_linear(x, w, *offsets, bias, options, forced);
+          } else {
+            linear(x, w, bias, options, forced);
+          }
+          if (rounding_of(chosen) == Activations::kExact) return exact.admits(out.read());
+          if (!rounded) rounded.emplace(product, product.activations);
+          return rounded->admits(out.read());
+        },
+        product.activations);
   };
   if (product.quantized_x) {
     run(upload(*product.quantized_x, layouts.x));

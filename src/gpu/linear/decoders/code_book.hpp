@@ -68,8 +68,8 @@ struct Decoder<Decoding::kCodeBook, T> : VariableBlocksBase<Nf4, NarrowBook> {
     for (int side = 0; side < 2; ++side) {
       const auto block = static_cast<uint64_t>(matrix * q.rows + lesser<int64_t>(row + side, q.rows - 1)) *
                          p.layout.blocks_per_row;
-      result.nested[side] = in_global(q.nested_scales) + block / NestedScales::kBlockSize;
-      result.into_group[side] = static_cast<int>(block % NestedScales::kBlockSize);
+      result.nested[side] = in_global(q.nested_scales) + (block >> group_shift());
+      result.into_group[side] = static_cast<int>(block & ((1U << group_shift()) - 1));
     }
     result.offset = *q.nested_offset;
     result.book_at = kPairTableBytes + piece.index * kBookBytes;
@@ -90,10 +90,9 @@ struct Decoder<Decoding::kCodeBook, T> : VariableBlocksBase<Nf4, NarrowBook> {
                                p.layout.blocks_per_row - 1);
       NYBBLE_UNROLL
       for (int side = 0; side < 2; ++side) {
-        const uint32_t group =
-            static_cast<uint32_t>(rows.into_group[side] + block) / NestedScales::kBlockSize;
+        const uint32_t group = static_cast<uint32_t>(rows.into_group[side] + block) >> group_shift();
         const float entry = at<float>(tables, dot_bytes(staged.word[0], 4U << (side * 8), rows.book_at));
-        value[side] = NestedScales::decode(entry, rows.nested[side][group], rows.offset);
+        value[side] = NestedScales::decode(entry, in_global(rows.nested[side])[group], rows.offset);
       }
     }
     if constexpr (!kIsBf16<T>) {
@@ -116,6 +115,14 @@ struct Decoder<Decoding::kCodeBook, T> : VariableBlocksBase<Nf4, NarrowBook> {
     fill_steps(scales, [&](int step) {
       return scale(read_step(tile + scale_offset(p, row, step), row, step), rows, k_tile, step);
     });
+  }
+
+  /// The same where each tile has one scale in each row, which takes a third of the instructions.
+  NYBBLE_DEVICE void whole_tile_scales(const uint8_t* tile, int row, const RowState& rows, int k_tile,
+                                       Scale (&scales)[kTileSteps]) const {
+    const Scale only = scale(read_step(tile + row * p.layout.scale_bytes, row, 0), rows, k_tile, 0);
+    NYBBLE_UNROLL
+    for (Scale& each : scales) each = only;
   }
 
   /// Four pairs, not yet scaled.
@@ -142,6 +149,10 @@ struct Decoder<Decoding::kCodeBook, T> : VariableBlocksBase<Nf4, NarrowBook> {
   }
 
  private:
+  /// 2 to this power of the tiles' scales share a nested one.
+  [[nodiscard]] NYBBLE_DEVICE int group_shift() const {
+    return floor_log2(NestedScales::kBlockSize) + p.layout.repeat_shift;
+  }
   [[nodiscard]] NYBBLE_DEVICE bool is_nested() const { return p.layout.scale_bytes == 1; }
 };
 

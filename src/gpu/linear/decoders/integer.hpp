@@ -24,7 +24,7 @@ struct IntegerDecoder : VariableBlocksBase<F, IntegerConstants> {
   using Base = VariableBlocksBase<F, IntegerConstants>;
   using Base::p;
 
-  static constexpr bool kHasEntries = F::kBits == 4 && kMayHaveZeroPoints;
+  static constexpr bool kHasEntries = kMayHaveZeroPoints;
 
   /// Where the rows' first scales and zero points lie in their strip of a scale tile.
   struct RowState {
@@ -106,7 +106,8 @@ struct IntegerDecoder : VariableBlocksBase<F, IntegerConstants> {
     Chunk pairs = placed(codes, word);
     NYBBLE_UNROLL
     for (int pair = 0; pair < 4; ++pair) {
-      pairs.word[pair] = multiply_add_pairs<T>(pairs.word[pair], power_pair<T>(kFullLift - pair % 2 * 4),
+      pairs.word[pair] = multiply_add_pairs<T>(pairs.word[pair],
+                                               power_pair<T>(kFullLift - (F::kBits == 4 ? pair % 2 * 4 : 0)),
                                                broadcast(offsets, static_cast<Half>(pair % 2)));
     }
     return pairs;
@@ -118,6 +119,15 @@ struct IntegerDecoder : VariableBlocksBase<F, IntegerConstants> {
     const float unlift = kIsBf16<T> ? 0x1p-127F : 1;
     value[0] = value_of(staged, Half::kLow) * this->rescaling.normalize * unlift;
     value[1] = value_of(staged, Half::kHigh) * this->rescaling.normalize * unlift;
+  }
+
+  /// A row's scale, as it is stored.
+  [[nodiscard]] NYBBLE_DEVICE float value_of(const Staged& staged, Half row) const {
+    const IntegerConstants& how = this->constants;
+    const float narrow = widen<Float16>(staged.scales[0], row);
+    const float wide =
+        float_of(permute_bytes(staged.scales[0], staged.scales[1], how.selectors[static_cast<int>(row)]));
+    return how.are_float16 != 0 ? narrow : wide;
   }
 
  private:
@@ -136,18 +146,9 @@ struct IntegerDecoder : VariableBlocksBase<F, IntegerConstants> {
   }
 
   [[nodiscard]] NYBBLE_DEVICE Staged read(const uint8_t* scales, const uint8_t* zero_points) const {
-    const bool has_zero_points =
-        kMayHaveZeroPoints && (F::kBits == 4 || this->constants.has_zero_points != 0);
+    const bool has_zero_points = kMayHaveZeroPoints && this->constants.has_zero_points != 0;
     return {{at<uint32_t>(scales), p.layout.scale_bytes == 4 ? at<uint32_t>(scales, 4) : 0},
             has_zero_points ? at<uint16_t>(zero_points) : kMiddle * 0x0101};
-  }
-
-  [[nodiscard]] NYBBLE_DEVICE float value_of(const Staged& staged, Half row) const {
-    const IntegerConstants& how = this->constants;
-    const float narrow = widen<Float16>(staged.scales[0], row);
-    const float wide =
-        float_of(permute_bytes(staged.scales[0], staged.scales[1], how.selectors[static_cast<int>(row)]));
-    return how.are_float16 != 0 ? narrow : wide;
   }
 
   /// See Int4Word.

@@ -39,7 +39,7 @@ inline constexpr bool kIsBf16 = std::is_same_v<T, BFloat16>;
 
 template <class Body>
 void with_activation_type(const Problem& p, Body&& body) {
-  if (p.x.values.dtype == DType::kBFloat16)
+  if (p.narrow_type() == DType::kBFloat16)
     body(BFloat16{});
   else
     body(Float16{});
@@ -98,7 +98,8 @@ struct DecoderBase {
   }
 };
 
-/// For formats whose blocks and scales have sizes that only the layout knows. A tile has one block or two.
+/// For formats whose blocks and scales have sizes that only the layout knows. A tile has one block or two, or
+/// for a code book four.
 template <class F, class HostConstants>
 struct VariableBlocksBase : DecoderBase<F, 0, HostConstants> {
   static NYBBLE_DEVICE int scale_tile(const Problem& p, int k_tile) { return k_tile >> p.layout.scale_shift; }
@@ -108,7 +109,7 @@ struct VariableBlocksBase : DecoderBase<F, 0, HostConstants> {
   }
 
   static NYBBLE_DEVICE int block_of(const Problem& p, int step) {
-    return step / 2 & (p.layout.blocks_per_tile - 1);
+    return step * p.layout.blocks_per_tile >> 2;
   }
 
   /// Calls `of_step` once for each block.
@@ -116,6 +117,10 @@ struct VariableBlocksBase : DecoderBase<F, 0, HostConstants> {
   NYBBLE_DEVICE void fill_steps(Scale (&scales)[kTileSteps], OfStep&& of_step) const {
     scales[0] = scales[1] = of_step(0);
     scales[2] = scales[3] = this->p.layout.blocks_per_tile == 1 ? scales[0] : of_step(2);
+    if (F::kBlocking == Blocking::kFlat && this->p.layout.blocks_per_tile == kTileSteps) [[unlikely]] {
+      scales[1] = of_step(1);
+      scales[3] = of_step(3);
+    }
   }
 };
 

@@ -9,15 +9,15 @@ namespace nybble::gpu {
 /// Four pairs worth their codes times 2^-126 in bfloat16, or 2^-14 in float16. See E2M1Word.
 template <class T>
 NYBBLE_DEVICE Chunk e2m1_pairs(uint32_t word) {
-  const auto pair = [](uint32_t bits) {
+  const auto pair = [](uint32_t bits, int shift) {
     if constexpr (kIsBf16<T>)
-      return bits & E2M1Word::kPairMask;
-    else
-      return select_bits(0x80008000, bits, bits << 3) & 0x8E008E00;
+      return bits << shift & E2M1Word::kPairMask;
+    else  // The factor 9 makes a second copy, three bits up, where float16 has its exponent.
+      return (bits & E2M1Word::kPairMask >> shift) * (9U << shift) & 0x8E008E00;
   };
-  const uint32_t rest = select_bits(E2M1Word::kNearMask, funnel_left(word, word, E2M1Word::kNear),
-                                    funnel_left(word, word, E2M1Word::kFar));
-  return {{pair(word), pair(word << 3), pair(rest), pair(rest << 3)}};
+  const uint32_t rest =
+      select_bits(E2M1Word::kNearMask, word << E2M1Word::kNear, funnel_left(word, word, E2M1Word::kFar));
+  return {{pair(word, 4), pair(rest, 4), pair(word, 0), pair(rest, 0)}};
 }
 
 /// How an 8-bit float's bits move.

@@ -18,14 +18,14 @@ struct OwnChunks {
   Chunk codes[Decode::kChunks];
   typename Decode::Staged scales;
 
-  /// `x` is the lane's step of its token in each group of eight. A code book's blocks must be whole tiles.
+  /// `x` is the lane's step of its token in each group of eight.
   template <int kGroups>
   NYBBLE_DEVICE void multiply(const Decode& decoder, typename Decode::RowState& rows, int k_tile,
                               const Chunk (&x)[kGroups][2], float (&sums)[kGroups][4]) const {
     // With so few tokens, it is cheaper to scale a tile's sums than its weights, if it has one scale for each
     // row.
     if constexpr (Decode::kHasEntries) {
-      if (Decode::kTableBytes > 0 || decoder.p.layout.blocks_per_tile == 1) [[likely]] {
+      if (decoder.p.layout.blocks_per_tile == 1) [[likely]] {
         float tile_sums[kGroups][4] = {};
         accumulate(x, tile_sums, [&](int word) { return decoder.entries(codes, word, scales); });
         float scale[2];

@@ -2,7 +2,7 @@
 // A block makes one tile, and a thread one step of two neighbouring rows.
 
 #include "gpu/linear/fp4/operands.hpp"
-#include "gpu/primitives.hpp"
+#include "gpu/packed/tiles.hpp"
 
 namespace nybble::gpu::blackwell {
 namespace {
@@ -73,6 +73,7 @@ struct Arrange {
         matrix.tiles[layout.scale_offset(panel, k_tile) +
                      scale_place(row % kPanelRows, col % kTileCols / F::kBlockSize, Tile::kStepBlocks)];
     if constexpr (HasE4M3Scales<F>) run.scale = NormalScale::to_e4m3(run.scale);
+    run.scale -= raise_of_row<F>(matrix.tiles, layout, row);
     return run;
   }
 

@@ -203,6 +203,7 @@ template <Decoding kDecoding, MatrixShape... kShapes>
 Kernels matrix_rows() {
   return {Kernel{.name = tile_name("matrix", kShapes.tokens, kShapes.rows()),
                  .reads = Reads::kPaddedValues,
+                 .takes_terms = TakesTerms::kAsTokens,
                  .runs_on = has_matrix_unit,
                  .plan = plan_matrix<kDecoding, kShapes>,
                  .launch = launch_matrix<kDecoding, kShapes>}...};

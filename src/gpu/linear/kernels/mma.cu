@@ -181,14 +181,17 @@ struct MmaLinear {
                           rows[strip], k_tile, staged.scales);
       NYBBLE_UNROLL
       for (int step = 0; step < kTileSteps; ++step) a[strip][step] = staged.operand(decoder, step);
-      if constexpr (Decode::kScalesSums) {
-        if (float ratio[2]; decoder.enter(rows[strip], k_tile, ratio))
-          scale_sums<kGroups * 4>(sums[strip], ratio);
-      }
     }
     const int token = place.lane / 16 * 8 + place.lane % 8;
     NYBBLE_UNROLL
     for (int step = 0; step < kTileSteps; ++step) {
+      if constexpr (Decode::kScalesSums) {
+        NYBBLE_UNROLL
+        for (int strip = 0; strip < kStrips && step % 2 == 0; ++strip) {
+          if (float ratio[2]; decoder.enter(rows[strip], k_tile, ratio, step / 2))
+            scale_sums<kGroups * 4>(sums[strip], ratio);
+        }
+      }
       const uint8_t* x = stage + token * kTokenBytes + ((step * 2 + place.lane / 8 % 2) ^ token % 8) * 16;
       NYBBLE_UNROLL
       for (int group = 0; group < kGroups; group += 2) {
@@ -248,7 +251,7 @@ std::optional<Plan> plan_mma(const Request& request) {
   constexpr double kBusyWaves = 8;
   constexpr int kDecodingTokens = 24;  // Decoding a tile takes as long as multiplying it by so many.
   constexpr int kTables = kTableBytes<kDecoding>;
-  if (!request.suits_tensor_cores() || (request.gpu.has_wgmma && !request.is_forced())) return {};
+  if (!request.suits_tensor_cores(true) || (request.gpu.has_wgmma && !request.is_forced())) return {};
 
   const int ring_bytes = kShape.stages * kShape.stage_bytes(request.problem.layout);
   const int most_teams = lesser(kShape.max_teams, (request.gpu.shared_per_block - kTables) / ring_bytes);
@@ -287,6 +290,7 @@ template <Decoding kDecoding, MmaShape... kShapes>
 Kernels mma_rows() {
   return {Kernel{.name = "mma_" + std::to_string(kShapes.tokens),
                  .reads = Reads::kPaddedValues,
+                 .takes_terms = TakesTerms::kAsTokens,
                  .plan = plan_mma<kDecoding, kShapes>,
                  .launch = launch_mma<kDecoding, kShapes>}...};
 }

@@ -4,8 +4,9 @@
 // Tile     kShape.rows() weight rows x kShape.tokens tokens. Every wave takes all of them, and the waves take
 //          turns along K.
 // Loads    Straight to registers, a batch of tiles ahead.
-// Joins    A tile lies in one weight, so it takes a gate only if that alternates with its up.
-// Needs    Activations padded with zeros to whole tiles, and code-book blocks of whole tiles.
+// Gates    A wave's rows lie in one weight. If a gate and its up are apart, a tile therefore has two
+//          sides, each with those rows and half of the waves.
+// Needs    Activations padded with zeros to whole tiles.
 // Keeps    Sums are float32, and waves are added in order, so reruns match bit for bit. Only weights are read
 //          before the previous kernel ends.
 
@@ -32,11 +33,14 @@ struct SkinnyShape {
 };
 
 /// What only the ending needs. It waits in shared memory, since the main loop has no register to spare.
-template <int kRows>
-struct alignas(16) ForEnding {
+template <SkinnyShape kShape>
+struct ForEnding {
   OwnWork own;
-  RowTerms terms[kRows];
+  RowTerms terms[2 * kShape.rows()];
+  Destination destinations[kShape.tokens * kShape.rows()];
 };
+
+constexpr int sides_of(const Joint& joint) { return joint.pairing == Pairing::kHalves ? 2 : 1; }
 
 template <Decoding kDecoding, class T, SkinnyShape kShape>
 struct SkinnyLinear {
@@ -71,15 +75,17 @@ struct SkinnyLinear {
 
   NYBBLE_DEVICE void operator()() const {
     Decode decoder{{p, constants, shared_memory()}};
-    const int wave = static_cast<int>(thread_index() / kWaveSize);
-    const int waves = static_cast<int>(block_threads() / kWaveSize);
+    const int waves = static_cast<int>(block_threads() / kWaveSize) >> (sides_of(joint) - 1);  // of a side
+    const int side = static_cast<int>(thread_index()) >= waves * kWaveSize ? 1 : 0;
+    const int thread = static_cast<int>(thread_index()) - side * waves * kWaveSize;
+    const int wave = thread >> floor_log2(kWaveSize);
     const int row = chunk_row();
     release_successor();
     const auto [work, part] = find_own_work(p);
     if (work.tokens == 0) return;
     const auto tiles = TileRange<int>::of(work, p.layout.k_tiles, part, p.schedule.split);
     int k_tile = tiles.begin + wave;
-    const Spot spot = joint.locate<kRows>(work.first_row);
+    const Spot spot = joint.locate<kRows>(work.first_row + side * kRows);
     const Rescaling* rescaling = nullptr;
     const TileAddress first = at_tile<Decode>(p,
                                               joint.visit(p, spot.piece,
@@ -89,30 +95,41 @@ struct SkinnyLinear {
                                                           }),
                                               k_tile);
     Sources sources = sources_of(work, first, k_tile);
-    if (wave == 0) wave_prefetch(rescaling, sizeof(Rescaling));
-    NYBBLE_UNROLL
-    for (int c = 0; c < Decode::kChunks; ++c) {
-      if (k_tile < tiles.end) wave_prefetch(first.codes + c * kChunkPlaneBytes, kStrips * kStripBytes);
-    }
-    wait_for_predecessor();
-    decoder.rescaling = *rescaling;  // First, so that it is in flight with the weights.
+    const uint64_t policy = cache_policy(p.weights_read_once);
 
     // Loads share one scoreboard, so waiting for any means waiting for all: hence two batches, not a ring.
     Stage next[kDepth];
-    const auto load_batch = [&](int first) {
+    const auto load_weights = [&](int first_tile) {
       NYBBLE_UNROLL
       for (int i = 0; i < kDepth; ++i) {
-        if (first + i * waves < tiles.end) load(next[i], decoder, sources, first + i * waves, waves);
+        if (const int tile = first_tile + i * waves; tile < tiles.end)
+          load(next[i], decoder, sources.weights, policy, tile, waves);
       }
     };
-    load_batch(k_tile);
-    decoder.prepare(joint.pieces.data(), joint.count, waves * kWaveSize);
-    auto& for_ending = at<ForEnding<kRows>>(shared_memory(), Decode::kTableBytes);
+    const auto load_x = [&](int first_tile) {
+      NYBBLE_UNROLL
+      for (int i = 0; i < kDepth; ++i) {
+        if (first_tile + i * waves < tiles.end) load(next[i], sources.x, waves);
+      }
+    };
+    const int stride = kDepth * waves;
     const Piece& piece = joint.pieces[spot.piece];
-    if (const int thread = static_cast<int>(thread_index()); thread < kRows) {
-      for_ending.terms[thread] = RowTerms::of(p, piece, work, spot.row + thread, decoder.rescaling.restore);
-      if (thread == 0) for_ending.own = {work, part};
+    decoder.rescaling = *in_global(rescaling);  // First, or it would wait behind the weights.
+    load_weights(k_tile);
+    if (thread < kRows) prefetch_terms(piece, work.matrix, spot.row + thread);
+    wait_for_predecessor();
+    load_x(k_tile);
+
+    decoder.prepare(joint.pieces.data(), joint.count, static_cast<int>(block_threads()));
+    auto& for_ending = at<ForEnding<kShape>>(shared_memory(), Decode::kTableBytes);
+    if (thread < kRows) {
+      for_ending.terms[side * kRows + thread] =
+          RowTerms::of(p, piece, work, spot.row + thread, decoder.rescaling.restore);
+      if (thread_index() == 0) for_ending.own = {work, part};
     }
+    for_each_output(work, [&](int i, int token, const JointOutput<kRows>& output) {
+      for_ending.destinations[i] = output.destination(output_row(p, work, token, part));
+    });
     typename Decode::RowState rows[kStrips];
     NYBBLE_UNROLL
     for (int s = 0; s < kStrips; ++s)
@@ -120,11 +137,12 @@ struct SkinnyLinear {
 
     Sums sums = {};
     NYBBLE_NO_UNROLL
-    for (; k_tile < tiles.end; k_tile += kDepth * waves) {
+    for (; k_tile < tiles.end; k_tile += stride) {
       Stage current[kDepth];
       NYBBLE_UNROLL
       for (int i = 0; i < kDepth; ++i) current[i] = next[i];
-      load_batch(k_tile + kDepth * waves);
+      load_weights(k_tile + stride);
+      load_x(k_tile + stride);
       NYBBLE_UNROLL
       for (int i = 0; i < kDepth; ++i) {
         if (i > 0 && k_tile + i * waves >= tiles.end) break;
@@ -136,44 +154,49 @@ struct SkinnyLinear {
 
     // Through shared memory as [wave][token][row], so that a thread finishes tokens of one row.
     auto* partial = &at<float>(&for_ending + 1);
+    float* own = partial + thread_index() / kWaveSize * kShape.tokens * kShape.stride();
     NYBBLE_UNROLL
     for (int s = 0; s < kStrips; ++s) {
       if constexpr (Decode::kScalesSums) scale_sums<kGroups * 4>(sums[s][0], rows[s].scale);
       NYBBLE_UNROLL
       for (int i = 0; i < kGroups * 4; ++i) {
         const int token = i / 4 * 8 + chunk_step() * 2 + i % 2;
-        partial[(wave * kShape.tokens + token) * kShape.stride() + s * kStripRows + row + i / 2 % 2] =
-            sums[s][i / 4][i % 4];
+        own[token * kShape.stride() + s * kStripRows + row + i / 2 % 2] = sums[s][i / 4][i % 4];
       }
     }
     sync_block();
     finish(for_ending, partial, waves);
   }
 
-  NYBBLE_DEVICE void finish(const ForEnding<kRows>& for_ending, const float* partial, int waves) const {
-    const Work work = for_ending.own.work;
-    const int shift = floor_log2(kRows) - (joint.is_gated() ? 1 : 0);
-    const JointOutput<kRows> output(p, joint, work.first_row,
-                                    static_cast<int>(thread_index()) & ((1 << shift) - 1));
-    if (!output.exists()) return;
-    const int first = static_cast<int>(thread_index()) >> shift;
-    const int step = waves * kWaveSize >> shift;
-    bool are_finite = true;
+  /// Calls `body` with the number, the token and the column of each output that this thread ends.
+  template <class Body>
+  NYBBLE_DEVICE void for_each_output(const Work& work, Body&& body) const {
+    const int shift = floor_log2(kRows) - (joint.pairing == Pairing::kNeighbours ? 1 : 0);
     NYBBLE_NO_UNROLL
-    for (int token = first; token < work.tokens; token += step) {
-      are_finite &= output.store(output_row(p, work, token, for_ending.own.part), [&](int row) {
-        const float* column = partial + token * kShape.stride() + row;
+    for (int i = static_cast<int>(thread_index()); i < work.tokens << shift;
+         i += static_cast<int>(block_threads()))
+      body(i, i >> shift, JointOutput<kRows>(p, joint, work.first_row, i & ((1 << shift) - 1)));
+  }
+
+  /// `waves` is a side's.
+  NYBBLE_DEVICE void finish(const ForEnding<kShape>& for_ending, const float* partial, int waves) const {
+    constexpr int kWaveSums = kShape.tokens * kShape.stride();
+    const Work work = for_ending.own.work;
+    bool are_finite = true;
+    for_each_output(work, [&](int i, int token, const JointOutput<kRows>& /*output*/) {
+      are_finite &= for_ending.destinations[i].template store<kRows>(p, joint, [&](uint32_t row) {
+        const float* column =
+            partial + row / kRows * waves * kWaveSums + token * kShape.stride() + row % kRows;
         float sum = 0;
         NYBBLE_UNROLL
-        for (int w = 0; w < SkinnyShape::kMaxWaves; ++w)
-          sum += w < waves ? column[w * kShape.tokens * kShape.stride()] : 0;
+        for (int w = 0; w < SkinnyShape::kMaxWaves; ++w) sum += w < waves ? column[w * kWaveSums] : 0;
         return for_ending.terms[row].for_token(p, work, token).finish(sum);
       });
-    }
+    });
     if (are_finite || p.writes_parts) return;
-    NYBBLE_NO_UNROLL
-    for (int token = first; token < work.tokens; token += step)
-      output.template mend<typename Decode::Tiled>(work, token);
+    for_each_output(work, [&](int /*i*/, int token, const JointOutput<kRows>& output) {
+      if (output.exists()) output.template mend<typename Decode::Tiled>(work, token);
+    });
   }
 
   [[nodiscard]] NYBBLE_DEVICE Sources sources_of(const Work& work, const TileAddress& first,
@@ -189,30 +212,43 @@ struct SkinnyLinear {
     return sources;
   }
 
-  /// Loads `k_tile`, and moves `from` on by `waves` tiles.
-  NYBBLE_DEVICE void load(Stage& stage, const Decode& decoder, Sources& from, int k_tile, int waves) const {
+  /// Loads the weights of `k_tile`, and moves `from` on by `waves` tiles.
+  NYBBLE_DEVICE void load(Stage& stage, const Decode& decoder, TileAddress& from, uint64_t policy, int k_tile,
+                          int waves) const {
     NYBBLE_UNROLL
     for (int s = 0; s < kStrips; ++s) {
       NYBBLE_UNROLL
       for (int c = 0; c < Decode::kChunks; ++c)
-        stage.strips[s].codes[c] = load_once(from.weights.codes + s * kStripBytes + c * kChunkPlaneBytes);
-      stage.strips[s].scales = decoder.read_step(
-          from.weights.scales + Decode::scale_offset(p, s * kStripRows, 0), chunk_row(), chunk_step());
+        stage.strips[s].codes[c] =
+            load_weights_once(from.codes + s * kStripBytes + c * kChunkPlaneBytes, policy);
+      const uint8_t* scales = from.scales + Decode::scale_offset(p, s * kStripRows, 0);
+      stage.strips[s].scales = decoder.read_step(with_policy(scales, policy), chunk_row(), chunk_step());
     }
+    from.codes += waves * kCodeTileBytes;
+    from.scales +=
+        (Decode::scale_tile(p, k_tile + waves) - Decode::scale_tile(p, k_tile)) * Decode::scale_tile_bytes(p);
+  }
+
+  /// The same for the activations.
+  NYBBLE_DEVICE void load(Stage& stage, const uint8_t* (&from)[kGroups], int waves) const {
     NYBBLE_UNROLL
     for (int g = 0; g < kGroups; ++g) {
-      stage.x[g][0] = at<Chunk>(from.x[g]);
-      stage.x[g][1] = at<Chunk>(from.x[g], sizeof(Chunk));
-      from.x[g] += waves * kTileCols * 2;
+      stage.x[g][0] = at<Chunk>(from[g]);
+      stage.x[g][1] = at<Chunk>(from[g], sizeof(Chunk));
+      from[g] += waves * kTileCols * 2;
     }
-    from.weights.codes += waves * kCodeTileBytes;
-    from.weights.scales +=
-        (Decode::scale_tile(p, k_tile + waves) - Decode::scale_tile(p, k_tile)) * Decode::scale_tile_bytes(p);
   }
 };
 
+template <SkinnyShape kShape>
 bool skinny_fuses(const Problem& p) {
-  return !p.fusion->stages_input() && p.fusion->joint.pairing != Pairing::kHalves;
+  return !p.fusion->norm.exists() && p.fusion->joint.up_row % kShape.rows() == 0;
+}
+
+/// See OwnChunks::multiply.
+template <Decoding kDecoding>
+bool skinny_keeps_weights(const Problem& p) {
+  return Decoder<kDecoding, BFloat16>::kHasEntries && p.layout.blocks_per_tile == 1;
 }
 
 template <Decoding kDecoding, SkinnyShape kShape>
@@ -227,10 +263,10 @@ std::optional<Plan> plan_skinny(const Request& request) {
   constexpr int kTables = kTableBytes<kDecoding>;
 
   const TileLayout& layout = request.problem.layout;
-  if (!request.suits_tensor_cores() || (kTables > 0 && layout.blocks_per_tile > 1)) return {};
+  if (!request.suits_tensor_cores()) return {};
   const int64_t tokens = request.group_tokens;
-  if (!request.is_forced() && (kShape.tokens == 8 ? tokens > 8 : tokens <= 8 || tokens > kMostTokens))
-    return {};
+  const bool has_too_many = tokens > kMostTokens && !request.problem.keeps_weights;
+  if (!request.is_forced() && (kShape.tokens == 8 ? tokens > 8 : tokens <= 8 || has_too_many)) return {};
 
   const double chunks = layout.code_tile_bytes / double{kChunkPlaneBytes};
   const double latency = kLoadCycles / std::ceil(kShape.depth / chunks);
@@ -239,20 +275,21 @@ std::optional<Plan> plan_skinny(const Request& request) {
   const double wave_tile =
       spills * (kShape.rows() * (kChunkCycles * chunks + kShape.tokens * kProductCycles) + kShape.tokens);
   const double memory = request.memory_cycles() * (kShape.tokens > 8 || request.experts > 0 ? kCrowding : 1);
+  const int sides = sides_of(request.problem.fusion->joint);
   const double edges = kBlockCycles + kTables / kTableBytesPerCycle +
                        (request.experts > 0 ? kFindExpertCycles * kPanelRows / kShape.rows() : 0);
   std::optional<Plan> best;
   request.for_each_split(request.problem.fusion->joint.is_plain() ? kMaxMemorySplit : 1, 32, [&](int split) {
-    const Schedule s = request.schedule(kShape.rows(), kShape.tokens, split);
+    const Schedule s = request.schedule(sides * kShape.rows(), kShape.tokens, split);
     const int64_t blocks_each = request.blocks_each(s);
     // With room for two, the GPU would double blocks up even when each could have a multiprocessor.
     for (int waves = blocks_each == 1 ? SkinnyShape::kMaxWaves : 4; waves <= SkinnyShape::kMaxWaves;
          waves *= 2) {
-      const int shared_bytes = kTables + int{sizeof(ForEnding<kShape.rows()>)} + waves * kShape.wave_bytes();
+      const int shared_bytes = kTables + int{sizeof(ForEnding<kShape>)} + waves * kShape.wave_bytes();
       const int fit = lesser(SkinnyShape::kMaxWaves / waves, request.blocks_that_fit(shared_bytes));
       if (fit == 0) continue;
       const int64_t resident = lesser<int64_t>(fit, blocks_each);
-      const double loop = real(ceil_div(request.k_tiles, split * waves)) *
+      const double loop = real(ceil_div(request.k_tiles, split * waves / sides)) *
                           std::hypot(latency, real(resident * waves) * wave_tile);
       keep_cheaper(best,
                    {.schedule = s,
@@ -278,7 +315,9 @@ template <Decoding kDecoding, SkinnyShape... kShapes>
 Kernels skinny_rows() {
   return {Kernel{.name = tile_name("skinny", kShapes.tokens, kShapes.rows()),
                  .reads = Reads::kPaddedValues,
-                 .fuses = skinny_fuses,
+                 .takes_terms = TakesTerms::kAsTokens,
+                 .fuses = skinny_fuses<kShapes>,
+                 .can_keep_weights = skinny_keeps_weights<kDecoding>,
                  .plan = plan_skinny<kDecoding, kShapes>,
                  .launch = launch_skinny<kDecoding, kShapes>}...};
 }

@@ -1,428 +1,361 @@
-// y[M, N] = x[M, K] * w[N, K]^T for up to eight tokens, on mma.sync. A block fills its rings with weights
-// before the previous kernel has ended. It is what lets a few tokens visit their experts without a sort.
+// The two multiplies of a block of experts, for so few tokens that sorting them would not pay. On mma.sync.
+// The first *spreads*: each visit multiplies its token by its expert. The second *mixes*: each token adds up
+// its visits' products under the router's weights.
 //
-// Item     A few strips of 16 weight rows, and all of K. Blocks loop over items.
-// Waves    Each streams one part of K of one strip through a ring of its own, and waits for no other until
-//          the item's sums meet. It has its own pointers too, so waves may read different weights: joined
-//          ones, a gate and its up, or the experts of one token.
+// Block    One row of `y`, a few strips of 16 weight rows, and all of K.
+// Workers  Each of these waves streams one part of K of one strip through a ring of its own, and waits for no
+//          other until the sums meet. It has its own pointers too, so workers may read a gate and its up, or
+//          the experts of one token.
 //
 //                          part 0    part 1    part 2
-//                strip 0 | wave 0  | wave 2  | wave 4  |     With experts to mix, there are
-//                strip 1 | wave 1  | wave 3  | wave 5  |     as many waves again for each.
+//                strip 0 | wave 0  | wave 2  | wave 4  |     When mixing, there are as many
+//                strip 1 | wave 1  | wave 3  | wave 5  |     waves again for each visit.
 //
-// Room     A block asks for over half of the shared memory. If two fitted together, they would double up on
-// the
-//          first multiprocessors to fall idle, and take twice as long.
-// Memory   The decoder's tables, the rings, all activations, then two items' partial sums.
+// Helpers  A few more waves fetch the activations, and prepare the ending while the workers multiply. A
+// worker
+//          may have only a dozen tiles, and that work would take it as long again.
+// Memory   The decoder's tables, the rings, the block's activations, then what the ending needs.
 // Needs    Activations padded with zeros to whole tiles, and code-book blocks of whole tiles.
-// Keeps    Sums are float32, and waves are added in order, so reruns match bit for bit. Only weights are read
-//          before the previous kernel ends. When mixing, so is the routing: the previous kernel is then the
-//          one that spread, which releases this one only once the router has ended.
+// Keeps    Sums are float32, and workers are added in order, so reruns match bit for bit. When mixing,
+// weights
+//          and the routing are read before the previous kernel ends. That kernel is the one that spread,
+//          which releases this one only once the router has ended.
 
-#include "gpu/linear/decoders/decoders.hpp"
 #include "gpu/linear/decoders/own_chunks.hpp"
-#include "gpu/linear/joint_ending.hpp"
 #include "gpu/linear/kernel.hpp"
-#include "gpu/linear/staged_input.hpp"
+#include "gpu/linear/kernels/stream_plan.hpp"
 
 namespace nybble::gpu {
 namespace {
 
-constexpr int kStreamTokens = 8;
-
-struct StreamShape {
-  int waves;        ///< At most.
-  int stage_bytes;  ///< Of codes.
-  int stages;
-
-  [[nodiscard]] constexpr int stage_tiles(const TileLayout& layout) const {
-    return stage_bytes * (kPanelRows / kStripRows) / layout.code_tile_bytes;
-  }
-};
-
-/// How a launch deals its work and its shared memory.
-struct StreamLayout {
-  int strips;  ///< Of an item.
-  int parts;   ///< Of K.
-  int visits;  ///< That are added into each output.
-  int tokens;  ///< That an item multiplies at once.
-  int groups;  ///< Rows of `y` over `tokens`. Each has items of its own.
-  InputStaging input;
-  uint32_t items;
-  int x_at = 0;
-  int sums_at = 0;
-  int shared_bytes = 0;
-
-  /// `fuses`: whether it does what the problem's Fusion asks, or is only being priced.
-  StreamLayout(const Problem& p, bool fuses, StreamShape shape, int table_bytes, int strips, int parts)
-      : strips(strips),
-        parts(parts),
-        visits(p.fusion->visits_per_output()),
-        tokens(p.fusion->visiting == Visiting::kNo ? static_cast<int>(p.tokens) : 1),
-        groups(static_cast<int>(p.fusion->visiting == Visiting::kNo      ? 1
-                                : p.fusion->visiting == Visiting::kMixes ? p.fusion->routing.tokens
-                                                                         : p.fusion->routing.visits())),
-        input(p, fuses && p.fusion->norm.exists()),
-        items(static_cast<uint32_t>(p.schedule.items())) {
-    const int stage_bytes = shape.stage_bytes + shape.stage_tiles(p.layout) * p.layout.scale_strip_bytes;
-    x_at = table_bytes + waves() * shape.stages * stage_bytes;
-    sums_at = x_at + input.bytes();
-    shared_bytes = sums_at + 2 * item_sums() * int{sizeof(float)};
-  }
-
-  [[nodiscard]] constexpr int waves() const { return strips * parts * visits; }
-  /// As [visit][part][token][row].
-  [[nodiscard]] constexpr int item_sums() const { return waves() * tokens * kStripRows; }
-};
-
-template <Decoding kDecoding, class T, StreamShape kShape>
+template <Decoding kDecoding, class T>
 struct StreamLinear {
   using Decode = Decoder<kDecoding, T>;
   static_assert(WeightDecoder<Decode>);
 
-  static constexpr int kThreads = kShape.waves * kWaveSize;
-  static constexpr int kBlocksPerMultiprocessor = 1;
+  static constexpr int kThreads = StreamLayout::kMaxWaves * kWaveSize;
+  static constexpr int kBlocksPerMultiprocessor = 2;
+  static constexpr int kStageCodeBytes = StreamLayout::kStageCodeBytes;
   static constexpr int kStripCodeBytes = Decode::kChunks * kStripBytes;
-  static constexpr int kStageTiles = kShape.stage_bytes / kStripCodeBytes;
+  static constexpr int kStageTiles = kStageCodeBytes / kStripCodeBytes;
+  static constexpr int kTileChunks = kTileCols / 8;  ///< Of a row of `x`.
 
-  /// A wave's place in every item.
-  struct Seat {
-    int strip;
-    int visit;
-    int share;  ///< Among the waves of its strip.
-    TileRange<int> tiles;
-  };
-
-  /// What a wave multiplies in one item.
+  /// What a worker multiplies.
   struct Task {
-    int group;
-    int first_row;  ///< The item's, among joint rows.
-    Spot spot;
+    int strip;  ///< In the block.
+    int share;  ///< Among the workers of its strip.
+    int visit;
     int matrix;
-    bool exists;
+    int first_row;         ///< In the matrix.
+    TileRange<int> tiles;  ///< Empty if there are no such rows, or no such expert.
   };
 
-  /// The next stage that a wave will copy. The pointers are the lane's.
-  struct Cursor {
-    uint32_t item;
-    int k_tile;  ///< From the end of the wave's part on, nothing is left.
-    TileAddress first;
-  };
-
-  /// What a wave must know of a task's weights before it can decode them.
-  struct Setting {
-    Rescaling rescaling;
-    typename Decode::RowState rows;
-    float factors[2];
+  /// A worker's ring, and the lane's chunks of the next tile to copy.
+  struct Feed {
+    int ring_at;
+    int k_tile;
+    TileAddress source;
   };
 
   Problem p;
   StreamLayout layout;
-  Visiting visiting = p.fusion->visiting;
+  bool mixes = p.fusion->visiting == Visiting::kMixes;
   Routing routing = p.fusion->routing;
   typename Decode::Constants constants = Decode::constants_for(p);
   Joint joint = joint_of(p);
 
   NYBBLE_DEVICE void operator()() const {
+    const int wave = shuffle(static_cast<int>(thread_index() / kWaveSize), 0);
+    const bool is_worker = wave < layout.workers;
+    if (!mixes) wait_for_predecessor();
+    release_successor();
     Decode decoder{{p, constants, shared_memory()}};
-    const int wave = shuffle(static_cast<int>(thread_index()) / kWaveSize, 0);
-    const Seat seat = seat_of(wave);
-    uint8_t* ring = shared_memory() + Decode::kTableBytes + wave * kShape.stages * stage_bytes();
-    if (visiting == Visiting::kSpreads) wait_for_predecessor();
-
-    Cursor ahead = seek(block_index(), seat);
-    NYBBLE_NO_UNROLL
-    for (int stage = 0; stage < kShape.stages; ++stage) copy_stage(ahead, seat, ring + stage * stage_bytes());
-    Task task = task_of(block_index(), seat);
-    Setting setting = setting_of(decoder, task, seat);
-    decoder.prepare(joint.pieces.data(), joint.count, static_cast<int>(block_threads()));
-    if (wave == 0 && layout.input.norm.exists())
-      wave_prefetch(layout.input.norm.weight.data, layout.input.chunks * int{sizeof(Chunk)});
-    auto* partials = &at<float>(shared_memory(), layout.sums_at);
-    layout.input.template stage<T>(p.x.values, shared_memory() + layout.x_at, partials);
-
-    // The other lanes' sums go nowhere, so they spare shared memory their reads.
-    const bool has_token = lane_index() / 4 < layout.tokens;
-    Chunk values[1][2] = {};
-    int stage = 0;
-    int turn = 0;
-    for (uint32_t item = block_index();; turn ^= 1) {
-      decoder.rescaling = setting.rescaling;
-      const uint8_t* x =
-          staged_row(task.group, seat.visit, has_token ? lane_index() / 4 : 0) + chunk_step() * 32;
-      float sums[1][4] = {};
+    Task task{};
+    Feed feed{};
+    typename Decode::RowState rows{};
+    if (is_worker) {
+      decoder.rescaling = *in_global(p.rescaling);
+      task = task_of(wave);
+      feed = feed_of(task, wave);
       NYBBLE_NO_UNROLL
-      for (int k_tile = seat.tiles.begin; task.exists && k_tile < seat.tiles.end; k_tile += kStageTiles) {
-        uint8_t* staged = ring + stage * stage_bytes();
-        OwnChunks<Decode, T> tiles[kStageTiles];
-        wait_for_copies<kShape.stages - 1>();
-        sync_wave();
-        read_stage(decoder, staged, k_tile, tiles);
-        sync_wave();
-        copy_stage(ahead, seat, staged);
-        stage = stage + 1 == kShape.stages ? 0 : stage + 1;
-        NYBBLE_UNROLL
-        for (int tile = 0; tile < kStageTiles; ++tile) {
-          if (tile > 0 && k_tile + tile >= seat.tiles.end) break;
-          const Chunk* chunks = &at<Chunk>(x, (k_tile + tile) * kTileCols * 2);
-          if (has_token) {
-            values[0][0] = chunks[0];
-            values[0][1] = chunks[1];
-          }
-          tiles[tile].multiply(decoder, setting.rows, k_tile + tile, values, sums);
-        }
-      }
-      if constexpr (Decode::kScalesSums) scale_sums<4>(sums[0], setting.rows.scale);
-
-      // Items take turns with the partial sums, so that one barrier for each is enough.
-      float* partial = partials + turn * layout.item_sums();
-      hand_in(task, seat, setting, sums[0], partial);
-      sync_block();
-      finish(task, partial);
-      item += grid_blocks();
-      if (item >= layout.items) return;
-      task = task_of(item, seat);
-      setting = setting_of(decoder, task, seat);
+      for (int stage = 0; stage < layout.stages; ++stage) copy_stage(feed, task, stage);
+      decoder.prepare(&p, 1, layout.workers * kWaveSize);
+      rows = decoder.rows(p, {.matrix = task.matrix, .multiplies = task.tiles.begin < task.tiles.end},
+                          task.first_row + chunk_row(), task.tiles.begin);
+    } else {
+      fetch_input();
     }
+    sync_block();
+
+    float sums[1][4] = {};
+    if (is_worker)
+      multiply(decoder, task, feed, rows, sums);
+    else
+      prepare_ending();
+    sync_block();
+    if (is_worker && chunk_step() == 0) hand_in(task, sums[0]);
+    sync_block();
+    if (const auto output = static_cast<int>(thread_index()); output < layout.outputs) finish(output);
   }
 
-  [[nodiscard]] NYBBLE_DEVICE Seat seat_of(int wave) const {
-    const int share = wave / layout.strips;
-    return {wave % layout.strips, share / layout.parts, share,
-            TileRange<int>::of({}, p.layout.k_tiles, share % layout.parts, layout.parts)};
+  // The block.
+
+  [[nodiscard]] NYBBLE_DEVICE int row_tile() const {
+    return layout.by_y_rows.quotient(static_cast<int>(block_index()));
   }
 
-  /// The expert of a group's visit. It is `routing.experts` if there is none.
-  [[nodiscard]] NYBBLE_DEVICE int matrix_of(int group, int visit) const {
-    return visiting == Visiting::kNo ? 0 : routing.expert_of(group * layout.visits + visit);
+  [[nodiscard]] NYBBLE_DEVICE int y_row() const {
+    return static_cast<int>(block_index()) - row_tile() * layout.y_rows;
   }
 
-  [[nodiscard]] NYBBLE_DEVICE float weight_of(int group, int visit) const {
-    return visiting == Visiting::kMixes ? routing.weight_of(group * layout.visits + visit) : 1;
+  /// Among joint rows.
+  [[nodiscard]] NYBBLE_DEVICE int first_row() const { return row_tile() * p.schedule.tile_rows; }
+
+  /// Where one of the block's rows lies in its matrix. It may be past the end.
+  [[nodiscard]] NYBBLE_DEVICE int matrix_row(int row) const {
+    return joint.locate<kStripRows>(first_row() + row).row;
   }
 
-  [[nodiscard]] NYBBLE_DEVICE const uint8_t* staged_row(int group, int visit, int token) const {
-    const int row =
-        visiting == Visiting::kSpreads ? group / routing.top_k : group * layout.visits + visit + token;
-    return shared_memory() + layout.x_at + row * layout.input.row_bytes();
+  [[nodiscard]] NYBBLE_DEVICE Visit visit_of(int visit) const {
+    const int index = y_row() * layout.visits + visit;
+    const int expert = routing.expert_of(index);
+    return {expert < routing.experts, expert < routing.experts ? expert : 0, staged_x(visit), 1,
+            mixes ? routing.weight_of(index) : 1};
   }
 
-  [[nodiscard]] NYBBLE_DEVICE Task task_of(uint32_t item, const Seat& seat) const {
-    const uint32_t group = layout.groups == 1 ? 0 : item / p.schedule.row_tiles;
-    Task task{static_cast<int>(group),
-              static_cast<int>(item - group * p.schedule.row_tiles) * p.schedule.tile_rows};
-    task.spot = joint.locate<kStripRows>(task.first_row + seat.strip * kStripRows);
-    task.matrix = matrix_of(task.group, seat.visit);
-    task.exists = task.spot.row < joint.pieces[task.spot.piece].w.quantized.rows &&
-                  task.matrix < p.w.quantized.matrices;
+  [[nodiscard]] NYBBLE_DEVICE Chunk* staged_x(int visit) const {
+    return &at<Chunk>(shared_memory(), layout.x_at) + visit * layout.x_chunks;
+  }
+
+  [[nodiscard]] NYBBLE_DEVICE Destination* destinations() const {
+    return &at<Destination>(shared_memory(), layout.destinations_at);
+  }
+
+  /// As [visit][row].
+  [[nodiscard]] NYBBLE_DEVICE RowTerms* terms() const {
+    return &at<RowTerms>(shared_memory(), layout.terms_at);
+  }
+
+  [[nodiscard]] NYBBLE_DEVICE float* shares_of(int row) const {
+    return &at<float>(shared_memory(), layout.sums_at) + row * layout.sums_stride();
+  }
+
+  // Helpers.
+
+  /// Deals the numbers below `count` to the helpers' threads.
+  template <class Body>
+  NYBBLE_DEVICE void share_out(int count, Body&& body) const {
+    NYBBLE_NO_UNROLL
+    for (int i = static_cast<int>(thread_index()) - layout.workers * kWaveSize; i < count;
+         i += layout.helpers * kWaveSize)
+      body(i);
+  }
+
+  /// Deals each of the block's rows in each visit: its place in `terms`, the visit, and its row of the
+  /// matrix.
+  template <class Body>
+  NYBBLE_DEVICE void share_out_rows(Body&& body) const {
+    share_out(layout.visits * p.schedule.tile_rows, [&](int i) {
+      const int visit = layout.by_strips.quotient(i / kStripRows);
+      body(i, visit_of(visit), matrix_row(i - visit * p.schedule.tile_rows));
+    });
+  }
+
+  NYBBLE_DEVICE void fetch_input() const {
+    share_out_rows([&](int /*place*/, const Visit& visit, int row) { prefetch_terms(p, visit.matrix, row); });
+    const int first = mixes ? y_row() * layout.visits : y_row() / routing.top_k;
+    wait_for_predecessor();
+    NYBBLE_NO_UNROLL
+    for (int visit = 0; visit < layout.visits; ++visit) {
+      const auto* from = &at<Chunk>(p.x.values.data, (first + visit) * p.x.values.stride * 2);
+      share_out(layout.x_chunks, [&](int i) { copy_async(staged_x(visit) + i, from + i); });
+    }
+    commit_copies();
+    wait_for_copies<0>();
+  }
+
+  NYBBLE_DEVICE void prepare_ending() const {
+    share_out(layout.outputs, [&](int i) { destinations()[i] = output_of(i).destination(y_row()); });
+    share_out_rows([&](int place, const Visit& visit, int row) {
+      RowTerms own{0, 0};
+      if (visit.exists) {
+        own = {RowTerms::global_of(p, visit.matrix, row) * visit.weight * in_global(p.rescaling)->restore,
+               RowTerms::bias_of(p, visit.matrix, row) * visit.weight};
+      }
+      terms()[place] = own;
+    });
+  }
+
+  // Workers.
+
+  [[nodiscard]] NYBBLE_DEVICE Task task_of(int wave) const {
+    Task task{.share = layout.by_strips.quotient(wave)};
+    task.strip = wave - task.share * layout.strips;
+    task.visit = layout.by_parts.quotient(task.share);
+    task.first_row = matrix_row(task.strip * kStripRows);
+    const Visit visit = visit_of(task.visit);
+    task.matrix = visit.matrix;
+    if (visit.exists && task.first_row < p.w.quantized.rows) {
+      const int part = task.share - task.visit * layout.parts;
+      const auto start_of = [&](int i) {
+        return layout.by_parts.quotient(i * layout.k_stages) * kStageTiles;
+      };
+      task.tiles = {start_of(part), lesser(start_of(part + 1), p.layout.k_tiles)};
+    }
     return task;
-  }
-
-  [[nodiscard]] NYBBLE_DEVICE Setting setting_of(const Decode& decoder, const Task& task,
-                                                 const Seat& seat) const {
-    if (!task.exists) return {};
-    const Piece& piece = joint.pieces[task.spot.piece];
-    const int row = task.spot.row + chunk_row();
-    const float weight = weight_of(task.group, seat.visit);
-    return {*piece.rescaling,
-            decoder.rows(piece, {.matrix = task.matrix}, row, seat.tiles.begin),
-            {RowTerms::global_of(piece, task.matrix, row) * weight,
-             RowTerms::global_of(piece, task.matrix, row + 1) * weight}};
   }
 
   [[nodiscard]] NYBBLE_DEVICE int scale_strip_bytes() const {
     return Decode::scale_tile_bytes(p) / (kPanelRows / kStripRows);
   }
 
-  /// To the start of the wave's first task from `item` on. If there is none, all of its weights are on their
-  /// way, and the next kernel's may follow.
-  [[nodiscard]] NYBBLE_DEVICE Cursor seek(uint32_t item, const Seat& seat) const {
-    NYBBLE_NO_UNROLL
-    for (; item < layout.items; item += grid_blocks()) {
-      const Task task = task_of(item, seat);
-      if (!task.exists) continue;
-      const TileAddress strip = joint.pieces[task.spot.piece].strip_at(task.matrix, task.spot.row);
-      // A stage's scales are a run from each of a few scale tiles, and each lane copies a chunk of those.
-      const int at_byte = lane_index() * int{sizeof(Chunk)};
-      const int run = Decode::kScalesSums ? 0 : at_byte / scale_strip_bytes();
-      return {item,
-              seat.tiles.begin,
-              {strip.codes + at_byte,
-               strip.scales + at_byte + run * (Decode::scale_tile_bytes(p) - scale_strip_bytes())}};
-    }
-    release_successor();
-    return {item, seat.tiles.end};
+  [[nodiscard]] NYBBLE_DEVICE int stage_bytes() const {
+    return kStageCodeBytes + kStageTiles * scale_strip_bytes();
+  }
+
+  /// How many scale tiles lie from that of tile `first` to that of the one `tiles` later.
+  [[nodiscard]] NYBBLE_DEVICE int runs(int first, int tiles) const {
+    return Decode::scale_tile(p, first + tiles) - Decode::scale_tile(p, first);
+  }
+
+  /// A stage's scales are a run from each of a few scale tiles, and each lane copies one chunk of all those.
+  [[nodiscard]] NYBBLE_DEVICE Feed feed_of(const Task& task, int wave) const {
+    const TileAddress first = at_tile<Decode>(p, p.strip_at(task.matrix, task.first_row), task.tiles.begin);
+    const int at_byte = lane_index() * int{sizeof(Chunk)};
+    const int run = Decode::kScalesSums ? 0 : at_byte / scale_strip_bytes();
+    return {Decode::kTableBytes + wave * layout.stages * stage_bytes(),
+            task.tiles.begin,
+            {first.codes + at_byte,
+             first.scales + (at_byte + run * (Decode::scale_tile_bytes(p) - scale_strip_bytes()))}};
   }
 
   /// Closes a group of copies, even if nothing is left to copy.
-  NYBBLE_DEVICE void copy_stage(Cursor& from, const Seat& seat, uint8_t* stage) const {
-    const int count = lesser(kStageTiles, seat.tiles.end - from.k_tile);
+  NYBBLE_DEVICE void copy_stage(Feed& feed, const Task& task, int stage) const {
     const int at_byte = lane_index() * int{sizeof(Chunk)};
-    const TileAddress tile = at_tile<Decode>(p, from.first, from.k_tile);
-    NYBBLE_UNROLL
-    for (int i = 0; i < kStageTiles * Decode::kChunks; ++i) {
-      if (i / Decode::kChunks < count)
-        copy_weights_async(stage + i * kStripBytes + at_byte, tile.codes + i * kChunkPlaneBytes);
-    }
-    const int runs = Decode::scale_tile(p, from.k_tile + count - 1) - Decode::scale_tile(p, from.k_tile) + 1;
-    if (count > 0 && at_byte < runs * scale_strip_bytes())
-      copy_weights_async(stage + kShape.stage_bytes + at_byte, tile.scales);
-    commit_copies();
-    from.k_tile += count;
-    if (count > 0 && from.k_tile == seat.tiles.end) [[unlikely]]
-      from = seek(from.item + grid_blocks(), seat);
-  }
-
-  [[nodiscard]] NYBBLE_DEVICE int stage_bytes() const {
-    return kShape.stage_bytes + kStageTiles * scale_strip_bytes();
-  }
-
-  /// Tiles past the end of the wave's part hold anything.
-  NYBBLE_DEVICE void read_stage(const Decode& decoder, const uint8_t* stage, int k_tile,
-                                OwnChunks<Decode, T> (&tiles)[kStageTiles]) const {
-    NYBBLE_UNROLL
-    for (int tile = 0; tile < kStageTiles; ++tile) {
+    uint8_t* to = shared_memory() + feed.ring_at + stage * stage_bytes() + at_byte;
+    if (const int tiles = lesser(task.tiles.end - feed.k_tile, kStageTiles); tiles > 0) {
       NYBBLE_UNROLL
-      for (int c = 0; c < Decode::kChunks; ++c) {
-        tiles[tile].codes[c] = at<Chunk>(
-            stage, tile * kStripCodeBytes + c * kStripBytes + chunk_offset(chunk_row(), chunk_step()));
+      for (int i = 0; i < kStageTiles * Decode::kChunks; ++i) {
+        if (i / Decode::kChunks < tiles)
+          copy_weights_async(to + i * kStripBytes, feed.source.codes + i * kChunkPlaneBytes);
       }
-      const int run = Decode::scale_tile(p, k_tile + tile) - Decode::scale_tile(p, k_tile);
-      tiles[tile].scales = decoder.read_step(stage + kShape.stage_bytes + run * scale_strip_bytes() +
-                                                 Decode::scale_offset(p, chunk_row(), chunk_step()),
-                                             chunk_row(), chunk_step());
+      if (at_byte < (runs(feed.k_tile, tiles - 1) + 1) * scale_strip_bytes())
+        copy_weights_async(to + kStageCodeBytes, feed.source.scales);
     }
+    commit_copies();
+    feed.source.codes += kStageTiles * Decode::kChunks * kChunkPlaneBytes;
+    feed.source.scales += runs(feed.k_tile, kStageTiles) * Decode::scale_tile_bytes(p);
+    feed.k_tile += kStageTiles;
   }
 
-  /// Each wave applies its own weight's scales, and the first of each weight adds the bias. What is left is
-  /// to add the waves up.
-  NYBBLE_DEVICE void hand_in(const Task& task, const Seat& seat, const Setting& setting, const float* sums,
-                             float* partial) const {
-    const Piece& piece = joint.pieces[task.spot.piece];
-    const bool adds_bias = task.exists && seat.tiles.begin == 0 && piece.ending.bias != nullptr;
+  NYBBLE_DEVICE void wait_for_oldest_stage() const {
+    static_assert(StreamLayout::kLeastStages == 2 && StreamLayout::kMostStages == 4);
+    wait_for_copies<3>();
+    if (layout.stages < 4) wait_for_copies<2>();
+    if (layout.stages < 3) wait_for_copies<1>();
+    sync_wave();
+  }
+
+  /// Of a stage that begins at tile `first`.
+  [[nodiscard]] NYBBLE_DEVICE OwnChunks<Decode, T> read_tile(const Decode& decoder, const uint8_t* stage,
+                                                             int first, int tile) const {
+    OwnChunks<Decode, T> chunks;
+    NYBBLE_UNROLL
+    for (int c = 0; c < Decode::kChunks; ++c) {
+      chunks.codes[c] = at<Chunk>(
+          stage, tile * kStripCodeBytes + c * kStripBytes + chunk_offset(chunk_row(), chunk_step()));
+    }
+    chunks.scales = decoder.read_step(stage + kStageCodeBytes + runs(first, tile) * scale_strip_bytes() +
+                                          Decode::scale_offset(p, chunk_row(), chunk_step()),
+                                      chunk_row(), chunk_step());
+    return chunks;
+  }
+
+  NYBBLE_DEVICE void multiply(const Decode& decoder, const Task& task, Feed& feed,
+                              typename Decode::RowState& rows, float (&sums)[1][4]) const {
+    // The other lanes would hold mma's other seven tokens, so they spare shared memory their reads.
+    const bool has_token = lane_index() < kTileSteps;
+    const Chunk* x = staged_x(task.visit) + task.tiles.begin * kTileChunks + chunk_step() * 2;
+    Chunk values[1][2] = {};
+    int stage = 0;
+    NYBBLE_NO_UNROLL
+    for (int first = task.tiles.begin; first < task.tiles.end; first += kStageTiles) {
+      const uint8_t* staged = shared_memory() + feed.ring_at + stage * stage_bytes();
+      const auto multiply_tile = [&](int tile) {
+        if (has_token) {
+          values[0][0] = x[tile * kTileChunks];
+          values[0][1] = x[tile * kTileChunks + 1];
+        }
+        read_tile(decoder, staged, first, tile).multiply(decoder, rows, first + tile, values, sums);
+      };
+      wait_for_oldest_stage();
+      if (first + kStageTiles > task.tiles.end) [[unlikely]] {
+        NYBBLE_NO_UNROLL
+        for (int tile = 0; first + tile < task.tiles.end; ++tile) multiply_tile(tile);
+        break;
+      }
+      NYBBLE_UNROLL
+      for (int tile = 0; tile < kStageTiles; ++tile) multiply_tile(tile);
+      sync_wave();
+      copy_stage(feed, task, stage);
+      stage = stage + 1 == layout.stages ? 0 : stage + 1;
+      x += kStageTiles * kTileChunks;
+    }
+    if constexpr (Decode::kScalesSums) scale_sums<4>(sums[0], rows.scale);
+  }
+
+  /// Each worker applies its own expert's scales, and the first of each expert adds the bias. What is left is
+  /// to add the workers up.
+  NYBBLE_DEVICE void hand_in(const Task& task, const float* sums) const {
     NYBBLE_UNROLL
     for (int side = 0; side < 2; ++side) {
-      const int row = chunk_row() + side;
-      RowTerms terms{task.exists ? setting.factors[side] * setting.rescaling.restore : 0, 0};
-      if (adds_bias)
-        terms.bias =
-            RowTerms::bias_of(piece, task.matrix, task.spot.row + row) * weight_of(task.group, seat.visit);
-      NYBBLE_UNROLL
-      for (int i = 0; i < 2; ++i) {
-        if (const int token = chunk_step() * 2 + i; token < layout.tokens)
-          partial[((seat.share * layout.tokens + token) * layout.strips + seat.strip) * kStripRows + row] =
-              terms.finish(sums[side * 2 + i]);
-      }
+      const int row = task.strip * kStripRows + chunk_row() + side;
+      RowTerms own = terms()[task.visit * p.schedule.tile_rows + row];
+      if (task.share != task.visit * layout.parts) own.bias = 0;
+      shares_of(row)[task.share] = own.finish(sums[side * 2]);
     }
   }
 
-  NYBBLE_DEVICE void finish(const Task& task, const float* partial) const {
-    const int rows = p.schedule.tile_rows;
-    const int outputs = joint.is_gated() ? rows / 2 : rows;
-    NYBBLE_NO_UNROLL
-    for (int i = static_cast<int>(thread_index()); i < outputs * layout.tokens;
-         i += layout.waves() * kWaveSize) {
-      const int token = layout.tokens == 1 ? 0 : i / outputs;
-      const JointOutput<kStripRows> output(p, joint, task.first_row, i - token * outputs);
-      if (!output.exists()) continue;
-      const bool is_finite = output.store(task.group + token, [&](int row) {
-        float sum = 0;
-        NYBBLE_UNROLL
-        for (int share = 0; share < kShape.waves; ++share)
-          sum += share < layout.parts * layout.visits ? partial[(share * layout.tokens + token) * rows + row]
-                                                      : 0;
-        return sum;
-      });
-      if (is_finite) [[likely]]
-        continue;
-      output.template mend<typename Decode::Tiled>(task.group + token, layout.visits, [&](int visit) {
-        const int matrix = matrix_of(task.group, visit);
-        return Visit{matrix < p.w.quantized.matrices, matrix, staged_row(task.group, visit, token), 1,
-                     weight_of(task.group, visit)};
-      });
-    }
+  // The ending.
+
+  [[nodiscard]] NYBBLE_DEVICE JointOutput<kStripRows> output_of(int output) const {
+    return {p, joint, first_row(), output};
+  }
+
+  NYBBLE_DEVICE void finish(int output) const {
+    const bool is_finite = destinations()[output].template store<kStripRows>(p, joint, [&](int row) {
+      float sum = 0;
+      NYBBLE_UNROLL
+      for (int share = 0; share < StreamLayout::kMaxWorkers; ++share)
+        sum += share < layout.shares ? shares_of(row)[share] : 0;
+      return sum;
+    });
+    if (is_finite) [[likely]]
+      return;
+    output_of(output).template mend<typename Decode::Tiled>(y_row(), layout.visits,
+                                                            [&](int visit) { return visit_of(visit); });
   }
 };
 
-bool stream_fuses(const Problem& p) {
-  return p.fusion->joint.up_row % kStripRows == 0 &&
-         (!p.fusion->norm.exists() || InputStaging::takes_norm(p));
-}
-
-template <Decoding kDecoding, StreamShape kShape>
-std::optional<Plan> plan_stream(const Request& request) {
-  constexpr double kChunkCycles = 28;  // of a multiprocessor, to decode and multiply a chunk for each lane...
-  constexpr double kLoneCycles = 150;  // ...and of a wave that has it to itself
-  constexpr double kItemCycles = 500;
-  constexpr double kInputBytesPerCycle = 40;
-  constexpr int kTables = kTableBytes<kDecoding>;
-
-  const Problem& p = request.problem;
-  const Gpu& gpu = request.gpu;
-  const bool visits = p.fusion->visiting != Visiting::kNo;
-  // For one matrix, the skinny kernels are quicker.
-  if (!visits && !request.is_forced()) return {};
-  if (!request.suits_tensor_cores() || p.groups.exist() || p.x.scale.data != nullptr ||
-      (kTables > 0 && p.layout.blocks_per_tile > 1) || (!visits && p.tokens > kStreamTokens) ||
-      (p.tokens + 1) * request.k_tiles * kTileCols * 2 > 2 * gpu.shared_per_block ||
-      kShape.stage_tiles(p.layout) * p.layout.scale_strip_bytes > kMinWaveSize * int{sizeof(Chunk)})
-    return {};
-
-  const double chunks = p.layout.code_tile_bytes / double{kChunkPlaneBytes};
-  const int side_by_side = p.fusion->joint.pairing == Pairing::kHalves ? 2 : 1;
-  const int mixed = p.fusion->visits_per_output();
-  // Some GPUs have no room for all of the rings beside the tables.
-  const int waves = gpu.shared_per_block < 128 << 10 ? kShape.waves / 2 : kShape.waves;
-  std::optional<Plan> best;
-  request.for_each_split(waves / (side_by_side * mixed), 1, [&](int parts) {
-    const int strips = waves / (parts * mixed * side_by_side) * side_by_side;
-    if (strips == 0) return;
-    const StreamLayout layout(p, stream_fuses(p), kShape, kTables, strips, parts);
-    if (layout.shared_bytes > gpu.shared_per_block) return;
-    const int64_t row_tiles = ceil_div(request.rows, strips * kStripRows);
-    const int64_t items = row_tiles * layout.groups;
-    const int64_t rounds = ceil_div(items, gpu.multiprocessors);
-    const double item = real(ceil_div(request.k_tiles, parts)) * chunks *
-                            greater(kLoneCycles, layout.waves() * kChunkCycles) +
-                        kItemCycles;
-    keep_cheaper(best,
-                 {.schedule = {.tile_rows = strips * kStripRows,
-                               .tile_tokens = kStreamTokens,
-                               .row_tiles = static_cast<uint32_t>(row_tiles),
-                               .token_tiles = static_cast<uint32_t>(layout.groups)},
-                  .blocks = ceil_div(items, rounds),
-                  .threads = layout.waves() * kMinWaveSize,
-                  .shared_bytes = greater(layout.shared_bytes, gpu.shared_per_multiprocessor / 2),
-                  .cycles = overlapped(real(rounds) * item, request.memory_cycles() * layout.groups * mixed) +
-                            layout.input.bytes() / kInputBytesPerCycle + 2 * kBlockCycles});
-  });
-  return best;
-}
-
-template <Decoding kDecoding, StreamShape kShape>
+template <Decoding kDecoding>
 void launch_stream(const Problem& p, const Plan& plan, const Stream& stream) {
-  const int strips = plan.schedule.tile_rows / kStripRows;
-  const int mixed = p.fusion->visits_per_output();
-  const StreamLayout layout(p, true, kShape, kTableBytes<kDecoding>, strips,
-                            plan.threads / kMinWaveSize / strips / mixed);
+  const StreamLayout layout(p, kTableBytes<kDecoding>, plan.schedule.tile_rows / kStripRows, plan.parts,
+                            plan.stages);
   const Grid grid{
       .blocks = plan.blocks, .shared_bytes = plan.shared_bytes, .threads = plan.threads, .overlaps = true};
-  with_activation_type(
-      p, [&]<class T>(T) { launch(StreamLinear<kDecoding, T, kShape>{p, layout}, grid, stream); });
+  with_activation_type(p, [&]<class T>(T) { launch(StreamLinear<kDecoding, T>{p, layout}, grid, stream); });
 }
 
 }  // namespace
 
 template <Decoding kDecoding>
-Kernels stream_kernels() {
-  constexpr StreamShape kShape{.waves = 16, .stage_bytes = 1024, .stages = 4};
-  return {Kernel{.name = "stream",
-                 .reads = Reads::kPaddedValues,
-                 .fuses = stream_fuses,
-                 .plan = plan_stream<kDecoding, kShape>,
-                 .launch = launch_stream<kDecoding, kShape>}};
+Kernel stream_kernel() {
+  return {.name = "stream",
+          .reads = Reads::kPaddedValues,
+          .plan = plan_stream<kDecoding>,
+          .launch = launch_stream<kDecoding>};
 }
 
-template Kernels stream_kernels<Decoding::NYBBLE_DECODING>();
+template Kernel stream_kernel<Decoding::NYBBLE_DECODING>();
 
 }  // namespace nybble::gpu

@@ -96,6 +96,20 @@ NYBBLE_DEVICE T* in_global(T* pointer) {
 
 NYBBLE_DEVICE void atomic_max(uint32_t* address, uint32_t value) { atomicMax(address, value); }
 
+/// Makes this thread's earlier writes, and those that it has synchronized with, visible to whoever awaits
+/// the flag.
+NYBBLE_DEVICE void raise_flag(uint64_t* flag, uint64_t value) {
+  asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(flag), "l"(value) : "memory");
+}
+
+NYBBLE_DEVICE void await_flag(const uint64_t* flag, uint64_t value) {
+  asm volatile(
+      "{.reg .pred p; .reg .u64 seen; again: ld.acquire.gpu.global.u64 seen, [%0]; setp.ne.u64 p, seen, %1; "
+      "@p bra again;}" ::"l"(flag),
+      "l"(value)
+      : "memory");
+}
+
 /// Hints that a range aligned to 16 bytes will be read. Every lane calls it with the same arguments.
 NYBBLE_DEVICE void wave_prefetch([[maybe_unused]] const void* address, [[maybe_unused]] int bytes) {
 #if __CUDA_ARCH__ >= 900
@@ -111,12 +125,28 @@ NYBBLE_DEVICE void prefetch_line(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-/// From global memory, without taking room in L1.
-NYBBLE_DEVICE Chunk load_once(const void* address) {
+/// An L2 policy. Data that is read once should not push out data that is not.
+NYBBLE_DEVICE uint64_t cache_policy(bool read_once) {
+  uint64_t policy;
+  if (read_once)
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  else
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
+/// A pointer to global memory whose plain loads follow a policy.
+NYBBLE_DEVICE const uint8_t* with_policy(const uint8_t* pointer, uint64_t policy) {
+  return static_cast<const uint8_t*>(__nv_associate_access_property(pointer, policy));
+}
+
+/// From global memory, without taking room in L1. The simulator lets it run before the previous kernel has
+/// ended.
+NYBBLE_DEVICE Chunk load_weights_once(const void* address, uint64_t policy) {
   Chunk c;
-  asm volatile("ld.global.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+  asm volatile("ld.global.L1::no_allocate.L2::cache_hint.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
                : "=r"(c.word[0]), "=r"(c.word[1]), "=r"(c.word[2]), "=r"(c.word[3])
-               : "l"(address));
+               : "l"(address), "l"(policy));
   return c;
 }
 
@@ -224,6 +254,16 @@ NYBBLE_DEVICE uint32_t widen_signed_bytes(uint32_t word) {
 /// `sum` plus the products of the unsigned bytes of `a` and `b`.
 NYBBLE_DEVICE uint32_t dot_bytes(uint32_t a, uint32_t b, uint32_t sum) { return __dp4a(a, b, sum); }
 
+/// Of unsigned bytes: the magnitudes of their differences.
+NYBBLE_DEVICE uint32_t distance_of_bytes(uint32_t a, uint32_t b) { return __vabsdiffu4(a, b); }
+
+/// permute_bytes() as a table of eight bytes. The top bit of each of the four digits must be clear, which
+/// spares the instruction that clears it.
+NYBBLE_DEVICE uint32_t look_up_bytes(uint32_t low, uint32_t high, uint32_t digits) {
+  asm("prmt.b32 %0, %1, %2, %0;" : "+r"(digits) : "r"(low), "r"(high));
+  return digits;
+}
+
 /// Of unsigned 16-bit halves.
 NYBBLE_DEVICE uint32_t max_halves(uint32_t a, uint32_t b) { return __vmaxu2(a, b); }
 
@@ -322,6 +362,27 @@ NYBBLE_DEVICE void mma_16x8x16(float* d, const Chunk& a, uint32_t b0, uint32_t b
   } else {
     NYBBLE_MMA("f16");
   }
+#undef NYBBLE_MMA
+}
+
+/// The same for 32 bytes of K: every word holds four columns, from 4t on, and the later words lie 16 columns
+/// further. Bytes are E4M3 here, which needs sm_89, and int8 in the next.
+NYBBLE_DEVICE void mma_16x8x32([[maybe_unused]] float* d, [[maybe_unused]] const Chunk& a,
+                               [[maybe_unused]] uint32_t b0, [[maybe_unused]] uint32_t b1) {
+#define NYBBLE_MMA(types, c)                                             \
+  asm("mma.sync.aligned.m16n8k32.row.col." types                         \
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : c(d[0]), c(d[1]), c(d[2]), c(d[3])                               \
+      : "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3]), "r"(b0), "r"(b1))
+#if __CUDA_ARCH__ >= 890
+  NYBBLE_MMA("f32.e4m3.e4m3.f32", "+f");
+#else
+  __trap();
+#endif
+}
+
+NYBBLE_DEVICE void mma_16x8x32(int* d, const Chunk& a, uint32_t b0, uint32_t b1) {
+  NYBBLE_MMA("s32.s8.s8.s32", "+r");
 #undef NYBBLE_MMA
 }
 

@@ -9,6 +9,7 @@ struct CUtensorMap {
   std::int64_t rows;
   std::int64_t cols;
   int box_rows;
+  int box_bytes;
 };
 
 namespace nybble::gpu {
@@ -34,16 +35,18 @@ struct Barrier {
   void init(int arrivals) const;
   static void publish() {}
   void arrive() const;
+  void arrive_in(int rank) const;
   void arrive_expecting(int bytes) const;
   void wait(uint32_t parity) const;
 };
 
-inline uint64_t cache_policy(bool /*read_once*/) { return 0; }
 inline void prefetch_tensor_map(const CUtensorMap& /*map*/) {}
 void bulk_copy(void* to, const void* from, int bytes, Barrier& done, uint64_t policy);
 void copy_box(void* to, const CUtensorMap& map, int row, int col, Barrier& done);
+void copy_box_to_both(void* to, const CUtensorMap& map, int row, int col, Barrier& done);
 void send(void* to, const float* four, Barrier& done, int rank);
 
-CUtensorMap swizzled_tensor_map(const Rows& matrix, int64_t rows, int64_t cols, int box_rows);
+CUtensorMap swizzled_tensor_map(const Rows& matrix, int64_t rows, int64_t cols, int box_rows,
+                                int box_bytes = 128);
 
 }  // namespace nybble::gpu

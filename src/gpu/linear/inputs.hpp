@@ -1,0 +1,26 @@
+#pragma once
+
+// From activations that are not 16-bit numbers to some that are, without rounding.
+
+#include "gpu/linear/kernel.hpp"
+
+namespace nybble::gpu {
+
+/// If `x` is quantized with one scale for each token, its elements alone fit bfloat16. This decodes those,
+/// and leaves the scales to the ending. It returns scratch that the caller keeps, as does `split_input`.
+std::shared_ptr<void> decode_elements(Input& x, const Stream& stream);
+
+/// Sets the count of terms (see terms.hpp) and `keeps_weights`, if those bring the problem to the tensor
+/// cores.
+void choose_terms(Problem& p);
+
+/// Whether the kernel adds the sums of the problem's terms itself.
+bool folds_terms(const Kernel& kernel, const Problem& p);
+
+/// The problem as that kernel sees it, with a token for each term. The terms have no memory yet.
+Problem with_terms_as_tokens(const Kernel& kernel, const Problem& p);
+
+/// Fills the terms of `stacked`, which that function has made of `p`.
+std::shared_ptr<void> split_input(const Problem& p, Problem& stacked, const Stream& stream);
+
+}  // namespace nybble::gpu

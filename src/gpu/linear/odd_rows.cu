@@ -1,0 +1,115 @@
+// After a multiply on tensor cores: the outputs of the few rows that those cannot take exactly, which they
+// have left as NaN. A block takes one output of a few tokens at a time, and shares K among its threads.
+
+#include "gpu/linear/mend.hpp"
+#include "gpu/linear/planning.hpp"
+
+namespace nybble::gpu {
+namespace {
+
+constexpr int kOddTokens = 4;
+
+template <class F>
+struct OddRows {
+  static constexpr int kThreads = 512;
+  static constexpr int kBlocksPerMultiprocessor = 1;
+
+  using WaveSums = double[kThreads / kMinWaveSize][kOddTokens];
+
+  Problem p;
+  Piece pieces[2];  ///< The weight whose rows are listed or, if there is a gate, the gate's and the up's.
+  Pairing pairing;
+  int up_row;
+  GateFormula gate;
+  const int32_t* list;  ///< See tile_layout.hpp.
+
+  NYBBLE_DEVICE void operator()() const {
+    release_successor();
+    const int count = lesser(list[0], pieces[0].layout.most_odd_rows());
+    wait_for_predecessor();
+    const auto [work, part] = find_own_work(p);
+    if (work.tokens == 0 || !work.multiplies) return;
+    const auto rows = static_cast<uint32_t>(pieces[0].w.quantized.rows);
+    NYBBLE_NO_UNROLL
+    for (int i = part; i < count; i += p.schedule.split) {
+      const uint32_t row = list[1 + i] - work.matrix * rows;
+      if (row < rows) compute(work, static_cast<int>(row));
+    }
+  }
+
+  NYBBLE_DEVICE void compute(const Work& work, int row) const {
+    const bool alternates = pairing == Pairing::kNeighbours;
+    const int col = alternates ? row / 2 : row < up_row ? row : row - up_row;
+    const int sides = pairing == Pairing::kNone ? 1 : 2;
+    float value = 0;
+    NYBBLE_NO_UNROLL
+    for (int side = 0; side < sides; ++side) {
+      const int own_row = alternates ? 2 * col + side : col + side * up_row;
+      const float own = value_of(work, ExactRow<F>(p, pieces[side], own_row));
+      value = side == 0 ? own : gate.apply(value, own);
+    }
+    if (const int token = static_cast<int>(thread_index()); token < work.tokens)
+      complete(p, pieces[0].ending.y, output_row(p, work, token), col, value);
+  }
+
+  /// Every thread calls it, and thread t gets token t's.
+  [[nodiscard]] NYBBLE_DEVICE float value_of(const Work& work, const ExactRow<F>& row) const {
+    const int bytes = p.x.values.dtype == DType::kFloat32 ? 4 : 2;
+    double sums[kOddTokens] = {};
+    NYBBLE_NO_UNROLL
+    for (int64_t col = thread_index(); col < p.w.quantized.cols; col += kThreads) {
+      float x[kOddTokens];
+      NYBBLE_UNROLL
+      for (int t = 0; t < kOddTokens; ++t)
+        x[t] = t < work.tokens
+                   ? load_float(p.row_of_token(work.first_token + t, bytes), p.x.values.dtype, col)
+                   : 0;
+      const double weight = row.weight(work.matrix, col);
+      NYBBLE_UNROLL
+      for (int t = 0; t < kOddTokens; ++t) sums[t] += weight * x[t];
+    }
+    auto& by_wave = at<WaveSums>(shared_memory());
+    sync_block();
+    NYBBLE_UNROLL
+    for (int t = 0; t < kOddTokens; ++t) {
+      const double sum = wave_sum(sums[t]);
+      if (lane_index() == 0) by_wave[thread_index() / kWaveSize][t] = sum;
+    }
+    sync_block();
+    const int token = static_cast<int>(thread_index());
+    if (token >= work.tokens) return 0;
+    double sum = 0;
+    for (int wave = 0; wave < kThreads / kWaveSize; ++wave) sum += by_wave[wave][token];
+    return row.finish(sum, Visit::of(p, work, token));
+  }
+};
+
+}  // namespace
+
+void compute_odd_rows(const Problem& problem, const Stream& stream) {
+  const Joint joint = joint_of(problem);
+  const Gpu& gpu = stream.gpu();
+  Problem p = problem;
+  p.schedule = Request{problem, gpu, stream.context().overrides}.schedule(kPanelRows, kOddTokens, 1);
+  p.schedule.row_tiles = p.schedule.band = 1;
+  p.schedule.split = static_cast<int>(ceil_div(gpu.multiprocessors, p.schedule.items()));
+  for (const Piece& piece : std::span(joint.pieces).first(joint.count)) {
+    if (piece.w.hints.fit(problem.narrow_type()) != Fit::kOddRows) continue;
+    const Piece& first = joint.is_gated() ? joint.pieces[0] : piece;
+    const auto* list = reinterpret_cast<const int32_t*>(piece.notes + piece.layout.noted_rows);
+    visit_format_with<&FormatFacts::is_tiled>(p.w.quantized.format, [&]<class F>(F) {
+      // ExactRow needs only a format that is tiled alike.
+      using Alike =
+          std::conditional_t<HasCodeBook<F>, Nf4, std::conditional_t<std::is_same_v<F, Mxfp8E5M2>, Mxfp8, F>>;
+      launch(
+          OddRows<Alike>{
+              p, {first, joint.pieces.at(joint.count - 1)}, joint.pairing, joint.up_row, joint.gate, list},
+          {.blocks = p.schedule.items() * p.schedule.split,
+           .shared_bytes = sizeof(typename OddRows<Alike>::WaveSums),
+           .overlaps = true},
+          stream);
+    });
+  }
+}
+
+}  // namespace nybble::gpu
