@@ -37,6 +37,7 @@ add_library(nybble_checkpoint OBJECT
   files/safetensors.cpp
   files/side_files.cpp
   files/staging.cpp
+  inputs.cpp
   leftovers.cpp
   model.cpp
   readers.cpp

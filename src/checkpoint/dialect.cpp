@@ -7,6 +7,12 @@
 
 namespace nybble::checkpoint {
 
+Activations Layer::input_type() const {
+  if (inputs.are_unlike_weights) return inputs.type;
+  if (!quantizes_inputs() || code_bits(weight.format) != 8) return Activations::kExact;
+  return has_integer_codes(weight.format) ? Activations::kInt8 : Activations::kFp8;
+}
+
 void Layer::release() const {
   release_pages(weight);
   release_pages(scale_values());

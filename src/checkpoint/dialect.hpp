@@ -38,9 +38,7 @@ struct Layer {
   /// The calibrated scale of its activations. It divides if the weight's global scale does.
   std::optional<Tensor> input_scale;
   std::optional<Tensor> input_zero_point;  ///< Beside that, for asymmetric integers.
-  bool dynamic_inputs = false;             ///< Whether its activations are quantized without calibration.
-  bool asymmetric_inputs = false;          ///< Whether they have zero points.
-  bool other_inputs = false;         ///< Whether they are in a format that no new config pairs with its own.
+  Inputs inputs;
   const Dialect* dialect = nullptr;  ///< The one that it was read from.
   /// Set if the files hold a part in another layout than nybble's. That part of `weight` then has no memory,
   /// and this computes the whole weight, so that a command need hold only one layer at a time.
@@ -52,6 +50,14 @@ struct Layer {
 
   /// Every value that a block scale has, without repacking. It may be nested or swizzled as the weight says.
   [[nodiscard]] const Tensor& scale_values() const { return stored_scales ? *stored_scales : weight.scales; }
+
+  [[nodiscard]] bool quantizes_inputs() const { return input_scale || inputs.are_dynamic; }
+
+  /// What engines round its activations to, if that has 8 bits.
+  [[nodiscard]] Activations input_type() const;
+
+  /// A stored scale settles what the config leaves open.
+  [[nodiscard]] bool has_certain_inputs() const { return input_scale || !inputs.are_uncertain; }
 
   /// Releases the pages of everything that `faults_in_values` reads.
   void release() const;

@@ -18,9 +18,8 @@ void take_input_scale(Parts& parts, Layer& layer) {
   const Tensor* scale = parts.find(name);
   if (takes_input_scale(layer.weight.format) && scale != nullptr && is_floating(scale->dtype()))
     layer.input_scale = parts.take(name);
-  const Scheme& scheme = parts.scheme_of(layer.name, layer.weight.format);
-  layer.other_inputs = scheme.other_inputs;
-  layer.asymmetric_inputs = scheme.asymmetric_inputs;
+  // Unless the dialect itself implies them.
+  if (!layer.inputs.are_dynamic) layer.inputs = parts.scheme_of(layer.name, layer.weight.format).inputs;
   const std::string zero_point = input_zero_point_name(layer);
   if (layer.input_scale && has_integer_codes(layer.weight.format) && parts.find(zero_point) != nullptr)
     layer.input_zero_point = parts.take(zero_point);

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "checkpoint/dialects/common.hpp"
+#include "checkpoint/dialects/compressed_integers.hpp"
 #include "checkpoint/dialects/patterns.hpp"
 #include "models/loaded_names.hpp"
 
@@ -15,6 +15,8 @@ bool has_only_row_parts(const QuantizedTensor& q) {
          blocking_of(q.format) != Blocking::kFlat;
 }
 
+bool is_of_expert(const Layer& layer) { return !experts_holding(module_of(layer.name)).empty(); }
+
 bool is_embedding(const Layer& layer, const Architecture& architecture) {
   return table_of(layer.name, layer.weight.shape, architecture) == Table::kInputs;
 }
@@ -23,7 +25,7 @@ bool is_embedding(const Layer& layer, const Architecture& architecture) {
 std::string_view trouble_with_expert(const Layer& layer, const Dialect& dialect) {
   const QuantizedTensor& q = layer.weight;
   if (has_integer_codes(q.format)) {
-    const bool is_plain = !q.zero_points && !layer.input_scale && !layer.dynamic_inputs;
+    const bool is_plain = !q.zero_points && !layer.quantizes_inputs();
     return is_plain ? "" : "misreads experts with zero points or quantized activations";
   }
   if (&dialect == &kBitsandbytes || q.global_scale) return "misreads experts in this format and dialect";
@@ -76,9 +78,15 @@ std::string_view trouble_in_vllm(const Layer& layer, const Dialect& dialect,
     return "reads a quantized embedding only in symmetric integers, with a head of its own";
   if (q.group_index) return "no longer reads act-order";
   if (q.zero_points && dialect.method == kGptq.method) return "reads GPTQ only without zero points";
-  const bool has_inputs = layer.input_scale || layer.dynamic_inputs;
-  if (has_integer_codes(q.format) && q.block_size.rows != 1 && !has_inputs)
+  if (has_integer_codes(q.format) && q.block_size.rows != 1 && !layer.quantizes_inputs())
     return "reads integers only in groups or rows";
+  if (has_integer_codes(q.format) && layer.quantizes_inputs() && is_of_expert(layer)) {
+    if (layer.input_type() == Activations::kFp8 && (q.shape[0] % 256 != 0 || q.shape[1] % 256 != 0))
+      return "reads int4 experts with fp8 activations only if their sides are multiples of 256";
+    if (layer.input_type() == Activations::kInt8 &&
+        (q.format != Format::kInt8 || !compressed_tensors::has_byte_codes(layer) || q.block_size.rows != 1))
+      return "reads experts with int8 activations only in symmetric int8 rows";
+  }
   // It transposes whatever is called `weight` there, codes included.
   if (is_transposed(layer.name, architecture, {}) && dialect.store(layer).contains(layer.name))
     return "misreads these Conv1D layers";
@@ -88,10 +96,18 @@ std::string_view trouble_in_vllm(const Layer& layer, const Dialect& dialect,
 std::string_view trouble_in_sglang(const Layer& layer, const Dialect& dialect,
                                    const Architecture& /*unused*/) {
   const QuantizedTensor& q = layer.weight;
-  if (&dialect != &kCompressedTensors || layer.input_scale || layer.dynamic_inputs) return {};
+  if (&dialect != &kCompressedTensors) return {};
+  if (layer.quantizes_inputs() && has_integer_codes(q.format)) {
+    const bool is_w8a8 = q.format == Format::kInt8 && compressed_tensors::has_byte_codes(layer);
+    if (!is_of_expert(layer))
+      return is_w8a8 ? "" : "reads dense integer layers with 8-bit activations only in symmetric int8 rows";
+    const bool is_w4a8 = q.format == Format::kInt4 && q.block_size.cols == 128 && !q.zero_points;
+    return is_w4a8 ? "" : "reads integer experts with 8-bit activations only in symmetric int4 groups of 128";
+  }
+  if (q.format == Format::kMxfp8 && is_of_expert(layer)) return "does not read mxfp8 experts";
+  if (layer.quantizes_inputs()) return {};
   if (q.format == Format::kMxfp8) return "does not read mxfp8 weights with 16-bit activations";
-  const bool is_expert = !experts_holding(module_of(layer.name)).empty();
-  if (q.format == Format::kFp8 && fp8_blocks(q) == Fp8Blocks::kRectangle && !is_expert)
+  if (q.format == Format::kFp8 && fp8_blocks(q) == Fp8Blocks::kRectangle && !is_of_expert(layer))
     return "reads fp8 rectangles only in the deepseek dialect";
   return {};
 }
@@ -111,6 +127,15 @@ std::map<std::string, std::string> engine_notes(const std::vector<Layer>& layers
   };
   check("vLLM", trouble_in_vllm, "; serve this with `--quantization nybble`");
   check("SGLang", trouble_in_sglang, "");
+  // It looks for their layout at the top of the config, which then says "mixed-precision".
+  const auto is_w4a8_expert = [](const Layer& layer) {
+    return layer.weight.format == Format::kInt4 && layer.quantizes_inputs() && is_of_expert(layer);
+  };
+  const auto has_other_layout = [](const Layer& layer) {
+    return !has_integer_codes(layer.weight.format) || compressed_tensors::has_byte_codes(layer);
+  };
+  if (std::ranges::any_of(layers, is_w4a8_expert) && std::ranges::any_of(layers, has_other_layout))
+    notes.emplace("SGLang", "SGLang does not read int4 experts with 8-bit activations beside other formats");
   return notes;
 }
 

@@ -1,6 +1,7 @@
 #include "checkpoint/schemes.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "checkpoint/dialects/quark_config.hpp"
 #include "checkpoint/files/json.hpp"
@@ -21,16 +22,36 @@ void allow_block(Scheme& scheme, const Json& value) {
     allow_block(scheme, (*sizes)[0], (*sizes)[1]);
 }
 
-void add_integer_settings(Scheme& scheme, const Json& weights, const Json& inputs) {
+void add_integer_settings(Scheme& scheme, const Json& weights) {
   scheme.is_stated = true;
   scheme.has_unsigned_codes = member(weights, "signed") == false;
   scheme.may_have_zero_points = scheme.needs_zero_points = member(weights, "symmetric") == false;
   const Json& order = member(weights, "actorder");
   scheme.needs_group_index = order == "group" || order == "dynamic" || order == true;
-  scheme.asymmetric_inputs = member(inputs, "symmetric") == false;
-  const bool is_w8a8 =
-      member(weights, "num_bits") == 8 && member(inputs, "num_bits") == 8 && member(inputs, "type") == "int";
-  scheme.other_inputs = inputs.is_object() && !is_w8a8;
+}
+
+Inputs inputs_of(const Json& weights, const Json& inputs) {
+  if (!inputs.is_object()) return {};
+  const bool are_integers = member(inputs, "type") == "int";
+  const bool have_8_bits = member(inputs, "num_bits") == 8;
+  Inputs result{.are_dynamic = member(inputs, "dynamic") == true,
+                .are_asymmetric = member(inputs, "symmetric") == false,
+                .are_unlike_weights = are_integers != (member(weights, "type") == "int") ||
+                                      have_8_bits != (member(weights, "num_bits") == 8)};
+  if (have_8_bits) result.type = are_integers ? Activations::kInt8 : Activations::kFp8;
+  const auto group = sizes_of(Json::array({member(inputs, "group_size")}));
+  if (group && std::in_range<int32_t>(group->front()))
+    result.group_size = static_cast<int32_t>(group->front());
+  return result;
+}
+
+void merge(Inputs& all, const Inputs& more) {
+  all.are_uncertain |= all.type != more.type || all.are_dynamic != more.are_dynamic;
+  all.are_dynamic |= more.are_dynamic;
+  all.are_asymmetric |= more.are_asymmetric;
+  all.are_unlike_weights |= more.are_unlike_weights;
+  if (all.are_uncertain) all.type = Activations::kExact;
+  if (all.group_size != more.group_size) all.group_size = 0;
 }
 
 }  // namespace
@@ -71,10 +92,8 @@ void Schemes::add(Codes codes, const std::string& module, const Scheme& group) {
   Scheme& all = schemes_.try_emplace({codes, module}, group).first->second;
   all.blocks.insert(group.blocks.begin(), group.blocks.end());
   all.leaves_blocks_open |= group.leaves_blocks_open;
-  all.dynamic_inputs |= group.dynamic_inputs;
+  merge(all.inputs, group.inputs);
   all.calibrated_inputs &= group.calibrated_inputs;
-  all.asymmetric_inputs |= group.asymmetric_inputs;
-  all.other_inputs |= group.other_inputs;
   all.may_have_zero_points |= group.may_have_zero_points;
   all.needs_zero_points &= group.needs_zero_points;
   all.needs_group_index &= group.needs_group_index;
@@ -86,12 +105,10 @@ void Schemes::add_group(const Json& group) {
   const Json& inputs = member(group, "input_activations");
   if (member(weights, "num_bits") != 4 && member(weights, "num_bits") != 8) return;
   const int bits = member(weights, "num_bits").get<int>();
-  const bool dynamic = member(inputs, "dynamic") == true;
-  Scheme scheme{.dynamic_inputs = dynamic,
-                .calibrated_inputs = inputs.is_object() && !dynamic,
-                .other_inputs = bits == 4 && member(inputs, "num_bits") == 8};
+  Scheme scheme{.inputs = inputs_of(weights, inputs)};
+  scheme.calibrated_inputs = inputs.is_object() && !scheme.inputs.are_dynamic;
   const bool is_integer = member(weights, "type") == "int";
-  if (is_integer) add_integer_settings(scheme, weights, inputs);
+  if (is_integer) add_integer_settings(scheme, weights);
   if (member(weights, "strategy") == "tensor") {
     allow_block(scheme, BlockSize::kWhole, BlockSize::kWhole);
   } else if (member(weights, "strategy") == "channel") {
@@ -109,7 +126,8 @@ void Schemes::add_group(const Json& group) {
 void Schemes::add_algorithm(const std::string& module, const Json& fields) {
   const std::string algorithm = string_of(member(fields, "quant_algo"));
   if (algorithm.find("FP4") == std::string::npos) return;
-  Scheme scheme{.other_inputs = algorithm.starts_with("W4A8")};
+  Scheme scheme;
+  if (algorithm.starts_with("W4A8")) scheme.inputs = {.are_unlike_weights = true, .type = Activations::kFp8};
   allow_block(scheme, Json::array({1, member(fields, "group_size")}));
   add(Codes::kFloat4, module, scheme);
 }

@@ -9,9 +9,20 @@
 #include <string>
 
 #include "checkpoint/dialects/qweight_config.hpp"
-#include "nybble/quantized.hpp"
+#include "nybble/ops.hpp"
 
 namespace nybble::checkpoint {
+
+/// How engines are to quantize a layer's activations.
+struct Inputs {
+  bool are_dynamic = false;                ///< Whether they are quantized without calibration.
+  bool are_asymmetric = false;             ///< Whether they have zero points.
+  bool are_unlike_weights = false;         ///< Whether they have another format than the weights, as in W4A8.
+  Activations type = Activations::kExact;  ///< That format, if it has 8 bits and is certain.
+  int32_t group_size = 0;                  ///< How many share a dynamic scale. 0: a token's.
+  /// Whether the config's groups that may apply disagree. Each flag above is then set if any group sets it.
+  bool are_uncertain = false;
+};
 
 /// What the config's groups that may apply to a layer say, taken together.
 struct Scheme {
@@ -19,10 +30,8 @@ struct Scheme {
 
   Blocks blocks;                   ///< The rows and columns of each block size that they name.
   bool leaves_blocks_open = true;  ///< Whether there is no group, or one that names no block size.
-  bool dynamic_inputs = false;     ///< Whether any quantizes activations without calibration.
+  Inputs inputs;
   bool calibrated_inputs = false;  ///< Whether all of them need a stored scale for activations.
-  bool asymmetric_inputs = false;  ///< Whether any gives activations zero points.
-  bool other_inputs = false;  ///< Whether any gives activations another format than weights, as W4A8 does.
 
   // For integers.
   bool is_stated = false;             ///< Whether there is a group at all.

@@ -5,6 +5,7 @@
 
 #include "checkpoint/dialects/integers.hpp"
 #include "checkpoint/health.hpp"
+#include "checkpoint/inputs.hpp"
 #include "checkpoint/leftovers.hpp"
 #include "checkpoint/readers.hpp"
 #include "ops/parts.hpp"
@@ -42,6 +43,51 @@ const Dialect& dialect_for(const std::vector<Layer>& layers, const Architecture&
   return needs_gptq ? kGptq : usual;
 }
 
+/// Gives `layer` the activations that it was loaded with. Returns whether it had any.
+bool restore_inputs(Layer& layer, const ByName<Layer>& loaded) {
+  const auto found = loaded.find(layer.name);
+  if (found == loaded.end()) return false;
+  const Layer& old = found->second;
+  if (old.weight.format != layer.weight.format ||
+      old.weight.global_scale_divides != layer.weight.global_scale_divides)
+    return false;
+  layer.inputs = old.inputs;
+  layer.input_scale = old.input_scale;
+  layer.input_zero_point = old.input_zero_point;
+  return true;
+}
+
+/// `layers_to_store` for a whole model, with each layer's activations. What is lost goes into `notes`.
+std::vector<Layer> with_inputs(std::vector<Layer> whole_layers, const ModelInputs& inputs,
+                               const Dialect& dialect, const Architecture& architecture,
+                               std::vector<std::string>& notes) {
+  InputsRequest request(inputs.requested, dialect, architecture);
+  std::vector<Layer> layers;
+  size_t restored = 0;
+  bool has_new_layer = false;
+  bool drops_inputs = false;
+  for (Layer& whole : whole_layers) {
+    // The checkpoint may have held a stack whole, or each of its experts apart.
+    const bool was_whole = restore_inputs(whole, inputs.loaded);
+    restored += was_whole ? 1 : 0;
+    for (Layer& layer : layers_to_store(whole, dialect, architecture)) {
+      if (!was_whole && restore_inputs(layer, inputs.loaded)) {
+        ++restored;
+      } else if (!was_whole) {
+        has_new_layer = true;
+        request.apply(layer);
+      }
+      drops_inputs |= drop_unsayable_inputs(layer, dialect);
+      layers.push_back(std::move(layer));
+    }
+  }
+  if (drops_inputs) notes.emplace_back(kDroppedInputsNote);
+  if (has_new_layer && restored < inputs.loaded.size())
+    notes.emplace_back("layers whose name or format has changed are saved with unquantized activations");
+  if (!request.refusal().empty()) notes.push_back(request.refusal());
+  return layers;
+}
+
 }  // namespace
 
 void check_holds(const Dialect& dialect, const std::string& name, const Shape& shape,
@@ -61,9 +107,7 @@ std::vector<Layer> layers_to_store(const Layer& given, const Dialect& dialect,
       layers.push_back({.name = slice.name,
                         .weight = rows_of(layer.weight, range_of(slice)),
                         .dtype = layer.dtype,
-                        .dynamic_inputs = layer.dynamic_inputs,
-                        .asymmetric_inputs = layer.asymmetric_inputs,
-                        .other_inputs = layer.other_inputs});
+                        .inputs = layer.inputs});
     }
   }
   if (layers.empty()) layers.push_back(layer);
@@ -115,7 +159,8 @@ Json cache_settings(const Json& old_config, const Dialect& dialect) {
   return settings;
 }
 
-StoredModel store_model(const Checkpoint& model, std::string_view config, std::string_view dialect) {
+StoredModel store_model(const Checkpoint& model, std::string_view config, std::string_view dialect,
+                        const ModelInputs& inputs) {
   const Json fields = parse_python_object(config, "config.json");
   const Architecture architecture(fields);
   Tensors dense;
@@ -141,11 +186,9 @@ StoredModel store_model(const Checkpoint& model, std::string_view config, std::s
       whole_layers, [](const Layer& layer) { return layer.weight.zero_points.has_value(); });
   const Dialect& chosen = (dialect.empty() ? dialect_for(whole_layers, architecture) : parse_dialect(dialect))
                               .version_for(has_zero_points);
-  std::vector<Layer> layers;
-  for (const Layer& layer : whole_layers) {
-    std::ranges::move(layers_to_store(layer, chosen, architecture), std::back_inserter(layers));
-  }
   StoredModel stored;
+  const std::vector<Layer> layers =
+      with_inputs(std::move(whole_layers), inputs, chosen, architecture, stored.notes);
   for (const Layer& layer : layers) {
     if (layer.input_scale) dense.erase(input_scale_name(layer));
     for (const Fault& fault : faults_in_values({.name = layer.name, .weight = canonical(layer.weight)})) {
@@ -157,7 +200,7 @@ StoredModel store_model(const Checkpoint& model, std::string_view config, std::s
       }
     }
   }
-  stored.notes = reader_notes(layers, dense, chosen, architecture);
+  std::ranges::move(reader_notes(layers, dense, chosen, architecture), std::back_inserter(stored.notes));
   stored.quantization_config = dump(quantization_config(chosen, layers, dense, architecture));
   stored.tensors.merge(dense);
   return stored;

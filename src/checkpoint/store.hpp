@@ -30,8 +30,17 @@ struct StoredModel {
   std::vector<std::string> notes;   ///< For the user: see `reader_notes`.
 };
 
+/// What a model in memory has to say of its activations.
+struct ModelInputs {
+  /// The layers of the checkpoint that it came from. Of their weights only the format counts, and whether
+  /// the global scale divides.
+  ByName<Layer> loaded;
+  Activations requested = Activations::kExact;  ///< For the layers that are not among those.
+};
+
 /// The inverse of `load`, for CPU tensors with at least one quantized layer. `config` is the text of the
 /// model's config.json. An empty `dialect` means the usual one for the format.
-StoredModel store_model(const Checkpoint& model, std::string_view config, std::string_view dialect = {});
+StoredModel store_model(const Checkpoint& model, std::string_view config, std::string_view dialect = {},
+                        const ModelInputs& inputs = {});
 
 }  // namespace nybble::checkpoint

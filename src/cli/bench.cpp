@@ -68,7 +68,10 @@ Subject read_subject(const std::filesystem::path& path) {
 class Trial {
  public:
   Trial(const Benchmark& benchmark, const Context& context)
-      : batches_(benchmark.batches), device_(benchmark.device.device), context_(context) {}
+      : batches_(benchmark.batches),
+        rounding_(benchmark.activations),
+        device_(benchmark.device.device),
+        context_(context) {}
 
   void add_dense(const Tensor& weight, Format format) {
     const Tensor values = weight.to(device_, context_);
@@ -98,6 +101,7 @@ class Trial {
     const auto weights = static_cast<double>(weights_);
     const bool was_dense = quantize_seconds_ > 0;
     Json result = {{"format", name_of(layers_.front().format)},
+                   {"activations", rounding_ == Activations::kExact ? Json() : Json(name_of(rounding_))},
                    {"weights", weights_},
                    {"bytes", bytes_},
                    {"relative_error", was_dense ? Json(deviation_.relative()) : Json()},
@@ -113,6 +117,7 @@ class Trial {
 
  private:
   std::vector<int64_t> batches_;
+  Activations rounding_;
   Device device_;
   const Context& context_;
   std::vector<QuantizedTensor> layers_;
@@ -134,15 +139,16 @@ class Trial {
     constexpr int64_t kSamples = 8;
     const int64_t rows = q.shape[0];
     const Tensor& x = activations(batch, q.shape[1]);
-    const Tensor y =
-        linear(x.to(device_, context_), w, {}, {.out_dtype = DType::kFloat32}, context_).to({}, context_);
+    const Tensor y = linear(x.to(device_, context_), w, {},
+                            {.out_dtype = DType::kFloat32, .activations = rounding_}, context_)
+                         .to({}, context_);
     const int64_t step = checkpoint::row_step(q);
     for (int64_t sample = 0; sample < kSamples; ++sample) {
       const int64_t token = (batch - 1) * sample / (kSamples - 1);
       const int64_t row = (rows - 1) * sample / (kSamples - 1);
       const Tensor decoded =
           dequantize(checkpoint::rows_of(q, {0, row - row % step, row % step + 1}), DType::kFloat32);
-      const Expected expected(x, token, decoded, row % step, q.format);
+      const Expected expected(x, token, decoded, row % step, q.format, rounding_);
       const float found = y.data<float>()[token * rows + row];
       if (!expected.allows(found)) {
         fail<Error>("{} of shape {} at batch {}: output [{}, {}] is {}, not {}", name_of(q.format), q.shape,
@@ -157,9 +163,9 @@ class Trial {
     std::vector<const std::pair<Tensor, LinearOptions>*> of_layer;
     for (const PackedWeight& w : packed_) {
       if (!operands.contains(w.shape())) {
-        operands[w.shape()] = {
-            activations(batch, w.shape()[1]).to(device_, context_),
-            {.out = Tensor::empty(kActivations, {batch, w.shape()[0]}, device_, context_)}};
+        operands[w.shape()] = {activations(batch, w.shape()[1]).to(device_, context_),
+                               {.out = Tensor::empty(kActivations, {batch, w.shape()[0]}, device_, context_),
+                                .activations = rounding_}};
       }
       of_layer.push_back(&operands[w.shape()]);
     }

@@ -2,7 +2,7 @@
 
 #include "cli/terminal.hpp"
 #include "nybble/info.hpp"
-#include "nybble/quantized.hpp"
+#include "nybble/ops.hpp"
 
 namespace nybble::cli {
 
@@ -10,6 +10,7 @@ struct Benchmark {
   std::filesystem::path model;  ///< Empty: one built-in layer.
   std::vector<Format> formats;  ///< For weights that are not quantized yet.
   std::vector<int64_t> batches;
+  Activations activations = Activations::kExact;
   DeviceInfo device;
 };
 

@@ -5,7 +5,7 @@
 #include <cmath>
 
 #include "core/math.hpp"
-#include "nybble/quantized.hpp"
+#include "nybble/ops.hpp"
 
 namespace nybble::cli {
 
@@ -19,8 +19,10 @@ struct Expected {
   double value = 0;
   double tolerance = 0;
 
-  /// `weight` is `format` decoded to float32. Both are contiguous matrices on the CPU.
-  Expected(const Tensor& x, int64_t token, const Tensor& weight, int64_t row, Format format);
+  /// `weight` is `format` decoded to float32. Both are contiguous matrices on the CPU. If `activations`
+  /// permits rounding, `x` must be from `gaussian`.
+  Expected(const Tensor& x, int64_t token, const Tensor& weight, int64_t row, Format format,
+           Activations activations = Activations::kExact);
 
   [[nodiscard]] bool allows(float found) const { return std::abs(found - value) <= tolerance; }
 };

@@ -51,6 +51,12 @@ struct Command {
     subcommand.add_option("--device", device, "cpu, cuda, hip:1 and so on [the best one present]");
   }
 
+  static CLI::Option* add_activations(CLI::App& subcommand, Activations& type, const std::string& help) {
+    const auto take = [&type](const std::string& name) { type = parse_activations(name); };
+    return subcommand.add_option_function<std::string>("--activations", take, help)
+        ->check(CLI::IsMember({"fp8", "int8"}));
+  }
+
   /// Each of these options needs `text`, unless that is null.
   void add_model_run(CLI::App& subcommand, CLI::Option* text = nullptr) {
     for (CLI::Option* option :
@@ -179,6 +185,8 @@ void add_quantize(Command& command) {
   app.add_flag("--activation-scales", given->recipe.activation_scales,
                "nvfp4: also record the scales with which engines round activations to 4 bits")
       ->needs(given->calibrate);
+  Command::add_activations(app, given->recipe.activations,
+                           "Have engines round activations to this type, token by token [exact]");
   command.add_model_run(app, given->calibrate);
   command.add_device(app);
   command.add_source_and_destination(app);
@@ -259,6 +267,7 @@ void add_bench(Command& command) {
     std::vector<std::string> layouts;
     std::vector<std::string> formats = {"nvfp4", "mxfp4", "nf4", "fp8"};
     std::vector<int64_t> batches = {1, 16};
+    Activations activations = Activations::kExact;
     std::array<int64_t, 3> gemm{};
     std::vector<std::string> a = {"float16"};
     std::vector<std::string> b = {"float8_e4m3fn"};
@@ -273,8 +282,10 @@ void add_bench(Command& command) {
                                      parse_operand_types(given->b), given->layouts, given->splits, device},
                        command.context);
         }
-        Benchmark benchmark{
-            .model = local_model(command.source), .batches = given->batches, .device = device};
+        Benchmark benchmark{.model = local_model(command.source),
+                            .batches = given->batches,
+                            .activations = given->activations,
+                            .device = device};
         for (const std::string& format : given->formats) benchmark.formats.push_back(parse_format(format));
         return bench(benchmark, command.context);
       });
@@ -286,9 +297,11 @@ void add_bench(Command& command) {
       app.add_option("--model", command.source, "A model whose weights to use [one built-in layer]");
   CLI::Option* format = add_list("--format", given->formats, "Formats to try [nvfp4,mxfp4,nf4,fp8]");
   CLI::Option* batch = add_list("--batch", given->batches, "Rows of activations [1,16]")->check(size);
+  CLI::Option* activations =
+      Command::add_activations(app, given->activations, "Permit rounding them to this type [exact]");
   CLI::Option* gemm =
       app.add_option("--gemm", given->gemm, "Time gemm instead, on MxNxK such as 16x4096x4096");
-  gemm->delimiter('x')->check(size)->excludes(model, format, batch);
+  gemm->delimiter('x')->check(size)->excludes(model, format, batch, activations);
   add_list("--a-type", given->a, "Types of a [float16]")->needs(gemm);
   add_list("--b-type", given->b, "Types of b [float8_e4m3fn]")->needs(gemm);
   add_list("--layout", given->layouts, "The axes of a and b, the adjacent one last [all]")

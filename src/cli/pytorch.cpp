@@ -1,5 +1,7 @@
 #include "cli/pytorch.hpp"
 
+#include <algorithm>
+
 #include "cli/hub.hpp"
 #include "cli/info.hpp"
 #include "formats/block_formats.hpp"
@@ -44,15 +46,18 @@ Json options_json(const QuantizeOptions& options) {
 }  // namespace
 
 void calibrate_with_pytorch(checkpoint::Recipe& recipe, const ModelRun& run) {
-  if (code_bits(recipe.format) != 4)
+  std::vector formats{recipe.format};
+  for (const models::FormatRule& rule : recipe.rules) formats.push_back(rule.format);
+  if (std::ranges::none_of(formats, [](Format each) { return code_bits(each) == 4; }))
     fail("--calibrate is for formats of 4 bits; {} loses little, so leave it out", name_of(recipe.format));
-  if (recipe.activation_scales && !facts_of(recipe.format).has_global_scale)
+  if (recipe.activation_scales &&
+      std::ranges::none_of(formats, [](Format each) { return facts_of(each).has_global_scale; }))
     fail("--activation-scales is for nvfp4, and {} has no use for them; leave it out",
          name_of(recipe.format));
   recipe.calibrate = [script = find_script("--calibrate", run), run,
                       &recipe](const checkpoint::CalibrationOrder& order) {
-    Json formats = Json::object();
-    for (const auto& [format, options] : order.options) formats[name_of(format)] = options_json(options);
+    Json encodings = Json::object();
+    for (const auto& [format, options] : order.options) encodings[name_of(format)] = options_json(options);
     // A large mixture of experts has more layers than an argument can name, so the result's file brings them.
     Json layers = Json::object();
     for (const auto& [name, format] : order.layers) layers[name] = name_of(format);
@@ -61,7 +66,7 @@ void calibrate_with_pytorch(checkpoint::Recipe& recipe, const ModelRun& run) {
         {{"command", "calibrate"},
          {"model", order.source.native()},
          {"file", order.result.native()},
-         {"options", formats},
+         {"options", encodings},
          {"scale_dtype", name_of(order.scale_dtype)},
          {"activation_scales", recipe.activation_scales}});
   };

@@ -38,16 +38,19 @@ Json report_json(const Report& report) {
   Totals all;
   for (const Report::Quantized& layer : report.quantized) {
     all.add(layer.name, layer.shape, layer.bytes, layer.deviation);
-    json["layers"].push_back({{"name", layer.name},
-                              {"format", name_of(layer.format)},
-                              {"dialect", layer.dialect},
-                              {"shape", layer.shape},
-                              {"block_size", {layer.block_size.rows, layer.block_size.cols}},
-                              {"double_quant", layer.double_quant},
-                              {"symmetric", !layer.has_zero_points},
-                              {"act_order", layer.has_act_order},
-                              {"bytes", layer.bytes},
-                              {"relative_error", error_json(layer.deviation)}});
+    json["layers"].push_back(
+        {{"name", layer.name},
+         {"format", name_of(layer.format)},
+         {"dialect", layer.dialect},
+         {"shape", layer.shape},
+         {"block_size", {layer.block_size.rows, layer.block_size.cols}},
+         {"double_quant", layer.double_quant},
+         {"symmetric", !layer.has_zero_points},
+         {"act_order", layer.has_act_order},
+         {"activations",
+          layer.activations == Activations::kExact ? Json() : Json(name_of(layer.activations))},
+         {"bytes", layer.bytes},
+         {"relative_error", error_json(layer.deviation)}});
   }
   for (const Report::Dense& tensor : report.dense) {
     json["unquantized"].push_back({{"name", tensor.name},

@@ -24,6 +24,7 @@ struct Report {
     bool double_quant;
     bool has_zero_points;
     bool has_act_order;
+    Activations activations;
     int64_t bytes;
     std::optional<Deviation> deviation;
   };

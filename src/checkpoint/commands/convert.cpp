@@ -5,6 +5,7 @@
 #include "checkpoint/commands/delivery.hpp"
 #include "checkpoint/files/pipeline.hpp"
 #include "checkpoint/health.hpp"
+#include "checkpoint/inputs.hpp"
 #include "checkpoint/store.hpp"
 #include "core/shape.hpp"
 #include "ops/parts.hpp"
@@ -135,23 +136,6 @@ bool keeps_config(const Model& model, const Dialect& dialect) {
          });
 }
 
-/// A new config can only say that activations have the weights' format, and GPTQ's and AWQ's not even that.
-/// Returns whether any layer's activations are unquantized as a result.
-bool drop_other_inputs(Model& model, const Dialect& dialect) {
-  bool any = false;
-  for (auto& [name, layer] : model.layers) {
-    const bool is_integer = has_integer_codes(layer.weight.format);
-    const bool is_quantized = layer.input_scale || (is_integer && layer.dynamic_inputs);
-    const bool can_be_said = !layer.other_inputs && (!is_integer || &dialect == &kCompressedTensors);
-    if (!is_quantized || can_be_said) continue;
-    layer.input_scale.reset();
-    layer.input_zero_point.reset();
-    layer.dynamic_inputs = false;
-    any = true;
-  }
-  return any;
-}
-
 /// float16 is for devices that lack bfloat16, so none of that may remain.
 void plan_float16_copy(Output& output, const Model& model, const std::string& name) {
   constexpr int64_t kPiece = int64_t{1} << 20;
@@ -185,11 +169,9 @@ void plan_dialect(Output& output, Model& model, const Dialect& target) {
     output.keep_quantization_config();
     return plan_translation(output, model, dialect);
   }
-  if (drop_other_inputs(model, dialect)) {
-    output.report().notes.emplace_back(
-        "the scales for 8-bit activations are left out: beside these weights, the new config leaves "
-        "activations unquantized");
-  }
+  bool drops_inputs = false;
+  for (auto& entry : model.layers) drops_inputs |= drop_unsayable_inputs(entry.second, dialect);
+  if (drops_inputs) output.report().notes.emplace_back(kDroppedInputsNote);
   plan_translation(output, model, dialect);
   const Json& old_config = model.files.quantization;
   const bool keeps_cache = !cache_settings(old_config, dialect).empty();

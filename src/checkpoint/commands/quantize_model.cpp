@@ -5,6 +5,7 @@
 #include "checkpoint/commands/calibrated.hpp"
 #include "checkpoint/commands/delivery.hpp"
 #include "checkpoint/health.hpp"
+#include "checkpoint/inputs.hpp"
 #include "checkpoint/store.hpp"
 #include "core/shape.hpp"
 #include "models/choice.hpp"
@@ -37,7 +38,8 @@ class Quantizer {
         dialect_((recipe.dialect != nullptr ? *recipe.dialect
                                             : usual_dialect(recipe.format, model.architecture.model_type))
                      .version_for(!recipe.options.symmetric)),
-        tables_(tables_to_pack(model, recipe)) {
+        tables_(tables_to_pack(model, recipe)),
+        inputs_(recipe.activations, dialect_, model.architecture) {
     add_encoding(recipe.format);
     for (const models::FormatRule& rule : recipe.rules) add_encoding(rule.format);
     for (const auto& [name, format] : tables_.formats) {
@@ -63,6 +65,9 @@ class Quantizer {
       fail_in(model_.files.path, "it has no layer to quantize; what it has is left for these reasons: {}",
               fmt::join(reasons, "; "));
     }
+    if (inputs_.refusal().empty()) return;
+    if (!inputs_.is_granted_anywhere()) fail("--activations applies to no layer; {}", inputs_.refusal());
+    output.report().notes.push_back(text("some layers keep exact activations; {}", inputs_.refusal()));
   }
 
  private:
@@ -78,6 +83,7 @@ class Quantizer {
   const Context& context_;
   const Dialect& dialect_;
   Tables tables_;
+  InputsRequest inputs_;
   std::map<Format, Encoding> encodings_;
   Output* output_ = nullptr;
   ByName<Group> groups_;
@@ -188,6 +194,7 @@ class Quantizer {
       Layer layer{
           .name = source.layer, .weight = outline_of(source.values, encoding), .dtype = values.dtype()};
       if (calibrates && has_activation_scale(format)) layer.input_scale = float_tensor({1}, {});
+      inputs_.apply(layer);
       output_->plan_layer(layer, dialect_,
                           [this, member, &group] { return quantized(group.members[member], group); });
     }
@@ -243,6 +250,7 @@ class Quantizer {
     Layer layer = found ? *std::move(found) : rounded_to_nearest(source, group);
     layer.name = source.layer;
     layer.dtype = source.values.dtype();
+    inputs_.apply(layer);
     if (dialect_.has_float16_scales && count_non_finite(layer.weight.scales) > 0)
       model_.raise({source.tensor, "has values too large for scales in float16; use compressed-tensors"});
     output_->report().add(layer, dialect_, deviation_in_chunks(source.values, layer.weight, context_));

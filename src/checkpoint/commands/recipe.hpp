@@ -31,6 +31,7 @@ struct Recipe {
   Device device;
   std::function<void(const CalibrationOrder&)> calibrate;  ///< If set, it rounds the 4-bit layers.
   bool activation_scales = false;                          ///< Whether it records those for nvfp4 layers.
+  Activations activations = Activations::kExact;  ///< What the config tells engines to round them to.
 };
 
 /// `source` itself, or the folders of the chosen components.

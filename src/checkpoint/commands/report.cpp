@@ -7,7 +7,9 @@ namespace nybble::checkpoint {
 void Report::add(const Layer& layer, const Dialect& dialect, std::optional<Deviation> deviation) {
   const QuantizedTensor& q = layer.weight;
   quantized.push_back({layer.name, dialect.name, q.format, q.shape, q.block_size, q.nested_scales.has_value(),
-                       q.zero_points.has_value(), q.group_index.has_value(), nbytes(q), deviation});
+                       q.zero_points.has_value(), q.group_index.has_value(),
+                       layer.has_certain_inputs() ? layer.input_type() : Activations::kExact, nbytes(q),
+                       deviation});
 }
 
 void Report::add(Report part, const std::string& component) {

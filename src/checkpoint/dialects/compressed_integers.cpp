@@ -92,13 +92,19 @@ Tensor unpacked_zero_points(const Tensor& stored, const QuantizedTensor& q) {
 
 bool has_one_scale(const QuantizedTensor& q) { return q.block_size.rows == BlockSize::kWhole; }
 
-/// Engines want int8 weights as bytes if they multiply them by int8 activations, and packed otherwise.
-bool has_int8_inputs(const Layer& layer) {
-  return layer.weight.format == Format::kInt8 && !layer.other_inputs &&
-         (layer.input_scale || layer.dynamic_inputs);
+/// A group may not be longer than the row.
+bool has_groups(const QuantizedTensor& q) {
+  return q.block_size.cols != BlockSize::kWhole && q.block_size.cols <= q.shape.back();
 }
 
 }  // namespace
+
+bool has_byte_codes(const Layer& layer) {
+  const QuantizedTensor& q = layer.weight;
+  const bool is_w8a8 = q.format == Format::kInt8 && !has_groups(q) && !q.zero_points;
+  return layer.input_type() == Activations::kInt8 &&
+         (is_w8a8 || layer.input_scale || layer.inputs.are_asymmetric);
+}
 
 bool has_integers(const Parts& parts, const std::string& parameter) {
   if (const Tensor* words = parts.find(parameter + "_packed"))
@@ -158,7 +164,7 @@ std::string integer_objection(const QuantizedTensor& weight) {
 
 Tensors store_integers(const Layer& layer) {
   const QuantizedTensor q = canonical(layer.weight);
-  const bool is_packed = !has_int8_inputs(layer);
+  const bool is_packed = !has_byte_codes(layer);
   const auto shaped = [&](const Tensor& part) {
     return has_one_scale(q) ? elements_of(part, 0, {part.numel()}) : part;
   };
@@ -168,11 +174,14 @@ Tensors store_integers(const Layer& layer) {
     std::ranges::copy(q.shape, shape.data<int64_t>());
     tensors[layer.name + "_shape"] = shape;
     tensors[layer.name + "_packed"] = words_from_codes(q.codes, q.format);
+  } else if (q.format == Format::kInt4) {
+    const Tensor fields = fields_of(words_from_codes(q.codes, q.format), q.format, q.shape.back());
+    tensors[layer.name] = plus(fields, -middle_field(q.format), DType::kInt8);
   } else {
     tensors[layer.name] = q.codes;
-    store_input_scale(layer, kCompressedTensors, {1}, tensors);
-    if (layer.input_zero_point) tensors[input_zero_point_name(layer)] = *layer.input_zero_point;
   }
+  store_input_scale(layer, kCompressedTensors, {1}, tensors);
+  if (layer.input_zero_point) tensors[input_zero_point_name(layer)] = *layer.input_zero_point;
   if (q.zero_points) {
     const Tensor fields = fields_from_zero_points(*q.zero_points, q.format);
     tensors[layer.name + "_zero_point"] = is_packed && !has_one_scale(q)
@@ -184,26 +193,35 @@ Tensors store_integers(const Layer& layer) {
 
 Json integer_scheme(const Layer& layer) {
   const QuantizedTensor& q = layer.weight;
-  // A group may not be longer than the row.
-  const bool has_groups = q.block_size.cols != BlockSize::kWhole && q.block_size.cols <= q.shape.back();
   Json weights = {{"type", "int"},
                   {"num_bits", code_bits(q.format)},
                   {"symmetric", !q.zero_points},
                   {"dynamic", false},
                   {"strategy", has_one_scale(q) ? "tensor"
-                               : has_groups     ? "group"
+                               : has_groups(q)  ? "group"
                                                 : "channel"}};
-  if (has_groups) weights["group_size"] = q.block_size.cols;
-  if (!has_int8_inputs(layer))
-    return {{"format", "pack-quantized"}, {"weights", weights}, {"input_activations", nullptr}};
+  if (has_groups(q)) weights["group_size"] = q.block_size.cols;
+  return {{"format", has_byte_codes(layer) ? "int-quantized" : "pack-quantized"},
+          {"weights", weights},
+          {"input_activations", input_scheme(layer)}};
+}
+
+Json input_scheme(const Layer& layer) {
+  if (layer.input_type() == Activations::kExact) return {};
   const bool has_zero_point =
-      layer.input_scale ? layer.input_zero_point.has_value() : layer.asymmetric_inputs;
-  const Json inputs = {{"type", "int"},
-                       {"num_bits", 8},
-                       {"symmetric", !has_zero_point},
-                       {"dynamic", !layer.input_scale},
-                       {"strategy", layer.input_scale ? "tensor" : "token"}};
-  return {{"format", "int-quantized"}, {"weights", weights}, {"input_activations", inputs}};
+      layer.input_scale ? layer.input_zero_point.has_value() : layer.inputs.are_asymmetric;
+  const int32_t group = layer.input_scale ? 0 : layer.inputs.group_size;
+  Json inputs = {{"type", layer.input_type() == Activations::kInt8 ? "int" : "float"},
+                 {"num_bits", 8},
+                 {"symmetric", !has_zero_point},
+                 {"dynamic", !layer.input_scale},
+                 {"strategy", layer.input_scale ? "tensor"
+                              : group > 0       ? "group"
+                                                : "token"}};
+  if (group > 0) inputs["group_size"] = group;
+  if (layer.weight.format == Format::kMxfp4 && group == layer.weight.block_size.cols)
+    inputs["scale_dtype"] = "torch.uint8";  // They are mxfp8.
+  return inputs;
 }
 
 }  // namespace nybble::checkpoint::compressed_tensors

@@ -24,4 +24,10 @@ Tensors store_integers(const Layer& layer);
 /// A config group, without its targets.
 Json integer_scheme(const Layer& layer);
 
+/// Whether engines want the codes as bytes, and not packed, for the activations that the layer declares.
+bool has_byte_codes(const Layer& layer);
+
+/// A config group's `input_activations`, if they have 8 bits. Otherwise null.
+Json input_scheme(const Layer& layer);
+
 }  // namespace nybble::checkpoint::compressed_tensors

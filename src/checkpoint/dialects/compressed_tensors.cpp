@@ -58,7 +58,6 @@ std::optional<Layer> read(Parts& parts, const std::string& name, const Tensor& c
              (parts.find(name + "_scale") != nullptr || !parts.method().empty())) {
     layer = read_e4m3(parts, name, name + "_scale");
   }
-  if (layer) layer->dynamic_inputs = parts.scheme_of(layer->name, layer->weight.format).dynamic_inputs;
   return layer;
 }
 
@@ -109,6 +108,7 @@ Json scheme_of(const Layer& layer) {
         facts_of(q.format).scale == ScaleKind::kE8M0 ? "torch.uint8" : "torch.float8_e4m3fn";
     inputs = weights;
     inputs["dynamic"] = facts_of(q.format).scale == ScaleKind::kE8M0 ? Json(true) : Json("local");
+    if (layer.inputs.are_unlike_weights) inputs = input_scheme(layer);
   } else {
     const Fp8Blocks blocks = fp8_blocks(q);
     weights["strategy"] = blocks == Fp8Blocks::kTensor ? "tensor"
@@ -121,7 +121,7 @@ Json scheme_of(const Layer& layer) {
     if (inputs["strategy"] == "group") inputs["group_size"] = q.block_size.cols;
   }
   const bool quantizes_inputs = layer.input_scale || is_fp8_expert(layer) ||
-                                (layer.dynamic_inputs && !facts_of(q.format).has_global_scale);
+                                (layer.inputs.are_dynamic && !facts_of(q.format).has_global_scale);
   return {
       {"format", format}, {"weights", weights}, {"input_activations", quantizes_inputs ? inputs : Json()}};
 }
@@ -197,7 +197,7 @@ std::vector<std::string> ignored(const Contents& contents) {
 /// models that touch `.weight` while they are built.
 bool is_best_decoded_on_loading(const Contents& contents) {
   return std::ranges::none_of(contents.layers, [&](const Layer& layer) {
-    return layer.weight.format == Format::kFp8 || layer.input_scale || layer.dynamic_inputs ||
+    return layer.weight.format == Format::kFp8 || layer.quantizes_inputs() ||
            models::loaded_paths(module_of(layer.name), contents.architecture).size() > 1;
   });
 }

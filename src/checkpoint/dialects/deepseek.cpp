@@ -44,7 +44,7 @@ std::optional<Layer> read(Parts& parts, const std::string& name, const Tensor& c
     scales = name + "_scale_inv";
   if (scales.empty() || (!is_fp8 && is_floating(parts.find(scales)->dtype()))) return {};
   Layer layer = is_fp8 ? read_e4m3(parts, name, scales) : read_mxfp4(parts, name, scales);
-  layer.dynamic_inputs = is_fp8;
+  layer.inputs.are_dynamic = is_fp8;
   return layer;
 }
 

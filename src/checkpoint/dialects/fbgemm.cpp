@@ -21,7 +21,7 @@ std::optional<Layer> read(Parts& parts, const std::string& name, const Tensor& c
   // It caps the scales of quantized activations, and the config repeats it.
   if (const std::string cap = module_of(name) + ".input_scale_ub"; parts.find(cap) != nullptr)
     parts.take(cap);
-  Layer layer{.name = name, .weight = q, .dynamic_inputs = true};
+  Layer layer{.name = name, .weight = q, .inputs = {.are_dynamic = true}};
   if (!is_stack) {
     layer.weight.codes = codes;
     return layer;

@@ -33,7 +33,7 @@ std::optional<Layer> read(Parts& parts, const std::string& name, const Tensor& c
   }
   if (!declared || !holds_codes(name, codes, DType::kFloat8E4M3)) return {};
   Layer layer = read_e4m3(parts, name, name + "_scale");
-  layer.dynamic_inputs = fp8_blocks(layer.weight) == Fp8Blocks::kRow;
+  layer.inputs.are_dynamic = fp8_blocks(layer.weight) == Fp8Blocks::kRow;
   return layer;
 }
 

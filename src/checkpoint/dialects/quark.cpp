@@ -72,7 +72,6 @@ std::optional<Layer> read(Parts& parts, const std::string& name, const Tensor& c
   if (holds_codes(name, codes, DType::kUInt8)) layer = read_fp4(parts, name);
   if (holds_codes(name, codes, DType::kInt8)) layer = compressed_tensors::read_integers(parts, name);
   if (holds_codes(name, codes, DType::kInt32) && codes.shape().size() == 2) layer = read_int4(parts, name);
-  if (layer) layer->dynamic_inputs = parts.scheme_of(name, layer->weight.format).dynamic_inputs;
   return layer;
 }
 
