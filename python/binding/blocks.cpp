@@ -3,8 +3,6 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string_view.h>
 
-#include "nybble/ops.hpp"
-
 namespace nybble::python {
 namespace {
 
@@ -14,10 +12,13 @@ Layer to_layer(nb::handle weight, nb::handle bias) {
 
 /// `out` is the caller's to make: it knows the result's shape already, for tracing.
 void fused_linear(nb::handle x, nb::handle weights, nb::handle biases, std::optional<std::string_view> gate,
-                  nb::handle residual, nb::handle norm, float epsilon, nb::handle out) {
+                  nb::handle residual, nb::handle norm, float epsilon, nb::handle activations,
+                  nb::handle out) {
   std::vector<Layer> layers;
   for (size_t i = 0; i < nb::len(weights); ++i) layers.push_back(to_layer(weights[i], biases[i]));
-  LinearOptions options{.out = to_tensor("out", out), .residual = to_optional_tensor("residual", residual)};
+  LinearOptions options{.out = to_tensor("out", out),
+                        .residual = to_optional_tensor("residual", residual),
+                        .activations = to_activations(activations)};
   if (!norm.is_none()) options.norm = {to_tensor("norm", norm), epsilon};
   if (gate) options.gate = parse_gate(*gate);
   const Tensor values = to_tensor("x", x);
@@ -26,22 +27,27 @@ void fused_linear(nb::handle x, nb::handle weights, nb::handle biases, std::opti
 }
 
 void run_experts(nb::handle x, nb::handle weights, nb::handle biases, std::string_view gate,
-                 nb::handle chosen, nb::handle shares, nb::handle out) {
+                 nb::handle chosen, nb::handle shares, nb::handle activations, nb::handle out) {
   const Layer up = to_layer(weights[0], biases[0]);
   const Layer down = to_layer(weights[1], biases[1]);
   const Tensor values = to_tensor("x", x);
   const Tensor indexes = to_tensor("chosen", chosen);
   const Tensor factors = to_tensor("weights", shares);
-  const ExpertBlockOptions options{.gate = parse_gate(gate), .out = to_tensor("out", out)};
+  const ExpertBlockOptions options{
+      .gate = parse_gate(gate), .out = to_tensor("out", out), .activations = to_activations(activations)};
   run_on(up.weight.device(),
          [&](const Context& context) { expert_block(values, up, down, indexes, factors, options, context); });
 }
 
 }  // namespace
 
+Activations to_activations(nb::handle name) {
+  return name.is_none() ? Activations::kExact : parse_activations(nb::cast<std::string_view>(name));
+}
+
 void define_blocks(nb::module_& module) {
-  define<8>(module, "fused_linear", fused_linear);
-  define<7>(module, "expert_block", run_experts);
+  define<9>(module, "fused_linear", fused_linear);
+  define<8>(module, "expert_block", run_experts);
 }
 
 }  // namespace nybble::python

@@ -6,6 +6,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "blocks.hpp"
 #include "checkpoint/dialects/common.hpp"
 #include "checkpoint/files/file.hpp"
 #include "checkpoint/files/json.hpp"
@@ -22,21 +23,54 @@
 namespace nybble::python {
 namespace {
 
+/// What its checkpoint says of the layer's activations, as plain values that a pickle can hold. None if they
+/// are not quantized, or not for certain.
+nb::object from_inputs(const checkpoint::Layer& layer) {
+  const checkpoint::Inputs& inputs = layer.inputs;
+  const Activations type = layer.input_type();
+  if (!layer.has_certain_inputs() || (!layer.quantizes_inputs() && type == Activations::kExact))
+    return nb::none();
+  nb::dict fields;
+  fields["format"] = name_of(layer.weight.format);
+  fields["global_scale_divides"] = layer.weight.global_scale_divides;
+  fields["type"] = type == Activations::kExact ? nb::none() : nb::cast(name_of(type));
+  fields["dynamic"] = inputs.are_dynamic;
+  fields["asymmetric"] = inputs.are_asymmetric;
+  fields["unlike_weights"] = inputs.are_unlike_weights;
+  fields["group_size"] = inputs.group_size;
+  return fields;
+}
+
+/// The inverse, where `fields` also has the tensors "scale" and "zero_point", or None for each.
+checkpoint::Layer to_inputs(nb::handle fields) {
+  return {.weight = {.format = parse_format(nb::cast<std::string_view>(fields["format"])),
+                     .global_scale_divides = nb::cast<bool>(fields["global_scale_divides"])},
+          .input_scale = to_optional_tensor("input_scale", fields["scale"]),
+          .input_zero_point = to_optional_tensor("input_zero_point", fields["zero_point"]),
+          .inputs = {.are_dynamic = nb::cast<bool>(fields["dynamic"]),
+                     .are_asymmetric = nb::cast<bool>(fields["asymmetric"]),
+                     .are_unlike_weights = nb::cast<bool>(fields["unlike_weights"]),
+                     .type = to_activations(fields["type"]),
+                     .group_size = nb::cast<int32_t>(fields["group_size"])}};
+}
+
 /// Each value is a tensor, or the fields of a QuantizedTensor. If a layer must be repacked, it is the fields
 /// of its outline, and a function that returns its real ones.
 nb::dict values_of(const checkpoint::Loaded& loaded) {
   nb::dict values;
   for (const auto& [name, tensor] : loaded.dense) values[nb::cast(name)] = from_tensor(tensor);
   for (const auto& [name, layer] : loaded.layers) {
+    const nb::dict fields = from_quantized(layer.weight, layer.repack != nullptr);
+    fields["_inputs"] = from_inputs(layer);
     if (!layer.repack) {
-      values[nb::cast(name)] = from_quantized(layer.weight);
+      values[nb::cast(name)] = fields;
       continue;
     }
     // Not `loaded`: releasing pages would undo what the user has written to the tensors beside them.
     const auto read = [repack = layer.repack] {
       return from_quantized(run_on({}, [&](const Context&) { return repack(); }));
     };
-    values[nb::cast(name)] = nb::make_tuple(from_quantized(layer.weight, true), nb::cpp_function(read));
+    values[nb::cast(name)] = nb::make_tuple(fields, nb::cpp_function(read));
   }
   return values;
 }
@@ -67,7 +101,7 @@ nb::object while_unchanged(const std::vector<std::filesystem::path>& files, cons
 
 /// The tensors that stand for the `quantized` layers, the quantization config, and notes for the user.
 nb::tuple store_layers(const nb::dict& quantized, const nb::dict& dense, std::string_view config,
-                       std::string_view dialect) {
+                       std::string_view dialect, const nb::dict& loaded_inputs, nb::handle activations) {
   Checkpoint model;
   for (const auto& [key, q] : quantized) {
     const auto name = nb::cast<std::string>(key);
@@ -77,7 +111,10 @@ nb::tuple store_layers(const nb::dict& quantized, const nb::dict& dense, std::st
     const auto name = nb::cast<std::string>(key);
     model[name] = to_outline(name, tensor);
   }
-  const checkpoint::StoredModel stored = checkpoint::store_model(model, config, dialect);
+  checkpoint::ModelInputs inputs{.requested = to_activations(activations)};
+  for (const auto& [key, fields] : loaded_inputs)
+    inputs.loaded[nb::cast<std::string>(key)] = to_inputs(fields);
+  const checkpoint::StoredModel stored = checkpoint::store_model(model, config, dialect, inputs);
   nb::dict tensors;
   for (const auto& [name, tensor] : stored.tensors) {
     if (!dense.contains(name)) tensors[nb::cast(name)] = from_tensor(tensor);
@@ -179,7 +216,7 @@ void define_checkpoints(nb::module_& module) {
         {.quantization = checkpoint::parse_python_object(quantization, "quantization_config")});
   });
   module.def("while_unchanged", while_unchanged);
-  module.def("store", store_layers);
+  define<6>(module, "store", store_layers);
   module.def("check_values", [](const std::string& name, nb::handle q) {
     const Context context;
     const QuantizedTensor weight = dense_parts({"load", {}, context}, name, to_quantized(name, q));

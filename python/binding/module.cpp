@@ -104,10 +104,11 @@ nb::tuple pack_tensor(nb::handle q) {
                         nb::bytes(&packing.view.hints, sizeof(PackHints)));
 }
 
-template <class Activations>
-nb::object multiply(const Activations& x, const Shape& x_shape, DType default_dtype, const PackedWeight& w,
-                    nb::handle offsets, nb::handle bias, nb::handle out, nb::handle out_dtype) {
-  LinearOptions options;
+template <class Input>
+nb::object multiply(const Input& x, const Shape& x_shape, DType default_dtype, const PackedWeight& w,
+                    nb::handle offsets, nb::handle bias, nb::handle out, nb::handle out_dtype,
+                    Activations activations = Activations::kExact) {
+  LinearOptions options{.activations = activations};
   if (!out_dtype.is_none()) options.out_dtype = to_dtype("out_dtype", out_dtype);
   const DType dtype = options.out_dtype.value_or(default_dtype);
   nb::object result = nb::borrow(out);
@@ -176,11 +177,12 @@ void define_operations(nb::module_& module) {
   define<3>(module, "dequantize_packed", [](const PackedWeight& w, nb::handle dtype, nb::handle out) {
     return dequantize_weight(w, w.device(), dtype, out);
   });
-  define<6>(module, "linear",
+  define<7>(module, "linear",
             [](nb::handle x, const PackedWeight& w, nb::handle offsets, nb::handle bias, nb::handle out,
-               nb::handle out_dtype) {
+               nb::handle out_dtype, nb::handle activations) {
               const Tensor values = to_tensor("x", x);
-              return multiply(values, values.shape(), values.dtype(), w, offsets, bias, out, out_dtype);
+              return multiply(values, values.shape(), values.dtype(), w, offsets, bias, out, out_dtype,
+                              to_activations(activations));
             });
   define<6>(module, "linear_quantized",
             [](nb::handle x, const PackedWeight& w, nb::handle offsets, nb::handle bias, nb::handle out,

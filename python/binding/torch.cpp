@@ -24,6 +24,7 @@ struct Torch {
   nb::object cpu = module.attr("device")("cpu");
   nb::object meta = module.attr("device")("meta");
   nb::list gpus;
+  nb::set logged;  ///< The causes of slow paths, each of which is said once.
   DeviceType gpu_type = module.attr("version").attr("hip").is_none() ? DeviceType::kCuda : DeviceType::kHip;
   std::array<nb::object, kDTypeCount> dtypes;
 
@@ -99,6 +100,14 @@ std::shared_ptr<void> allocate(Device device, size_t size) {
   nb::object bytes = empty(DType::kUInt8, {static_cast<int64_t>(size)}, device);
   void* data = data_of(bytes);
   return {data, TorchMemory{bytes.release()}};
+}
+
+void log_slow_path(std::string_view cause) {
+  const nb::gil_scoped_acquire acquire;
+  const nb::str message(cause.data(), cause.size());
+  if (torch->logged.contains(message)) return;
+  torch->logged.add(message);
+  nb::module_::import_("logging").attr("getLogger")("nybble").attr("warning")("%s", message);
 }
 
 /// A tensor over the same memory, which it keeps alive.
@@ -181,7 +190,8 @@ nb::object empty(DType dtype, const Shape& shape, Device device) {
 
 Context torch_context(Device device) {
   Context context{.allocator = allocate,
-                  .overrides = {overrides.kernel, overrides.split_k, overrides.serial_launches}};
+                  .overrides = {overrides.kernel, overrides.split_k, overrides.serial_launches},
+                  .on_slow_path = log_slow_path};
   if (device.type == DeviceType::kCpu) {
     context.threads = nb::cast<int>(torch->get_num_threads());
   } else {

@@ -154,6 +154,12 @@ void define_training(nb::module_& module) {
                  return dequantize_rows(w, {matrix, begin, end}, type, context);
                }));
              });
+  module.def("look_up_rows", [](const PackedWeight& w, nb::handle index, nb::handle dtype) {
+    const Tensor rows = to_tensor("index", index);
+    const DType type = to_dtype("dtype", dtype);
+    return from_tensor(
+        run_on(w.device(), [&](const Context& context) { return look_up_rows(w, rows, type, context); }));
+  });
   module.def("grouped_input_gradient", [](nb::handle gradient, const PackedWeight& w, nb::handle offsets) {
     const Tensor values = to_tensor("gradient", gradient);
     const Tensor ends = to_tensor("offsets", offsets);

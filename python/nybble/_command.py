@@ -1,8 +1,8 @@
 """The parts of the `nybble` command that run a model. src/cli/pytorch.cpp makes the requests."""
 
-import collections
 import contextlib
 import dataclasses
+import functools
 import importlib.util
 import json
 import sys
@@ -74,10 +74,18 @@ def _evaluate(request: Request) -> dict[str, Any]:
     if not request.text:
         seed = request.seed ^ 1 << 31  # So that this is not the text that calibration saw.
         windows = text.write_windows(_writer(request, request.original, original), tokenizer, *size, seed)
-    result = evaluation.compare(model, original, windows) | {"device": str(request.device)}
+    result: dict[str, Any] = {"device": str(request.device)}
     if request.layers:
-        result["layers"] = evaluation.costliest_layers(model, original, windows)[: request.layers]
-    return result
+        stored = functools.partial(_stored_names, original)
+        result["layers"] = evaluation.costliest_layers(model, original, windows, request.layers, stored)
+    return result | evaluation.compare(model, original, windows)
+
+
+def _stored_names(model: Any, names: list[str]) -> list[str]:
+    """The tensors that loading made into these parameters."""
+    from .integrations.transformers._conversions import as_stored
+
+    return list(as_stored(model, {name: model.get_parameter(name).to("meta") for name in names}))
 
 
 def _name_in_files(name: str, model: Any, layers: dict[str, str]) -> str:
@@ -87,15 +95,16 @@ def _name_in_files(name: str, model: Any, layers: dict[str, str]) -> str:
 
 
 def _groups(request: Request, model: Any, slots: dict[str, Slot], layers: dict[str, str]) -> list[Group]:
-    """The model's parameters for the files' `layers`. Those that loading renames get their usual format."""
-    found = {name: _name_in_files(name, model, layers) for name in slots}
-    renamed = collections.Counter(layers[name] for name in layers.keys() - found.values())
-    usual = max(renamed, key=lambda format: (renamed[format], format), default=None)
+    """The model's parameters for the files' `layers`."""
+
+    def formats_of(group: Group) -> set[str | None]:
+        return {layers.get(_name_in_files(name, model, layers)) for name in _stored_names(model, group.names)}
+
     groups = []
     for format, options in request.options.items():
         recipe = Recipe(format, [], {}, None, None, options | {"block_size": tuple(options["block_size"])})
         every = choose_groups(model, slots, {}, hosts.describe(model), recipe)
-        groups += [group for group in every if layers.get(found[group.names[0]], usual) == format]
+        groups += [group for group in every if format in formats_of(group)]
     return groups
 
 
@@ -143,7 +152,6 @@ def _calibrate(request: Request) -> dict[str, Any]:
 
 
 def answer(question: str) -> str:
-
     if not all(map(importlib.util.find_spec, ("transformers", "accelerate"))):
         return json.dumps({"error": 'running a model needs transformers: pip install "nybble[models]"'})
     import transformers

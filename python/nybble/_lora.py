@@ -159,7 +159,7 @@ class _Loss:
         if isinstance(old, Embedding):
             return Embedding.from_weight(q, dtype=old.weight.dtype)
         kind = Linear if isinstance(old, Linear) else GroupedLinear
-        layer = kind.from_weight(q, old.bias, dtype=old.weight.dtype)
+        layer = kind.from_weight(q, old.bias, dtype=old.weight.dtype, activations=old.activation_format)
         take_over(old, layer)
         return layer
 

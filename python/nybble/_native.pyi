@@ -39,6 +39,7 @@ MOMENT_BLOCK: int
 ROW_MULTIPLE: int
 
 def dequantize_rows(w: PackedWeight, matrix: int, begin: int, end: int, dtype: torch.dtype, /) -> Tensor: ...
+def look_up_rows(w: PackedWeight, index: Tensor, dtype: torch.dtype, /) -> Tensor: ...
 def grouped_input_gradient(gradient: Tensor, w: PackedWeight, offsets: Tensor, /) -> Tensor: ...
 def calibrate(
     x: Tensor, like: QuantizedTensor, importance: Tensor, order: Tensor, feedback: Tensor, /
@@ -90,6 +91,7 @@ def linear(
     bias: Tensor | None,
     out: Tensor | None,
     out_dtype: torch.dtype | None,
+    activations: str | None,
     /,
 ) -> Tensor: ...
 def fused_linear(
@@ -100,6 +102,7 @@ def fused_linear(
     residual: Tensor | None,
     norm: Tensor | None,
     epsilon: float,
+    activations: str | None,
     out: Tensor,
     /,
 ) -> None: ...
@@ -110,6 +113,7 @@ def expert_block(
     gate: str,
     chosen: Tensor,
     shares: Tensor,
+    activations: str | None,
     out: Tensor,
     /,
 ) -> None: ...
@@ -139,7 +143,13 @@ def load_mapped(path: str | PathLike[str], /) -> tuple[dict[str, Any], Callable[
 def unsupported_scheme(quantization_config: str, /) -> str: ...
 def while_unchanged(files: Sequence[str | PathLike[str]], work: Callable[[], _Result], /) -> _Result: ...
 def store(
-    quantized: dict[str, QuantizedTensor], dense: dict[str, Tensor], config: str, dialect: str, /
+    quantized: dict[str, QuantizedTensor],
+    dense: dict[str, Tensor],
+    config: str,
+    dialect: str,
+    loaded_inputs: dict[str, Any],
+    activations: str | None,
+    /,
 ) -> tuple[dict[str, Tensor], str, list[str]]: ...
 def check_values(name: str, q: QuantizedTensor, /) -> None: ...
 def matches(pattern: str, name: str, /) -> bool: ...

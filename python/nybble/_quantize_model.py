@@ -1,19 +1,23 @@
 """Quantizes a model in memory, and tells the libraries that it came from."""
 
+import copy
 import logging
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 import torch
 
 from ._accuracy.calibration import Calibration, calibrate_groups
-from ._core.tensors import check_type
+from ._core.formats import FORMATS
+from ._core.tensors import Device, QuantizedTensor, check_type
 from ._models import hosts
+from ._models.activations import permit_rounding
 from ._models.choice import choose_groups
 from ._models.footprint import footprint
 from ._models.quantize import install, install_shared, largest_magnitudes, quantize_group
-from ._models.recipe import Recipe
-from ._models.slots import find_slots, slot_of
+from ._models.recipe import Group, Recipe
+from ._models.slots import Slot, find_slots, slot_of
 from ._models.tables import find_tables
 from .integrations._hosts import register_hosts
 from .integrations._optional import prepare_for_adapters
@@ -43,6 +47,29 @@ def pack_like_state_dict(model: torch.nn.Module, state: dict[str, Any], prefix: 
 pack_like_state_dict.__module__ = "nybble"  # Pickles name the function where it will stay.
 
 
+def _writer(model: Any, device: Device | None) -> Any:
+    """A model to write text. For one in the CPU's memory that is an 8-bit copy, as in the command."""
+    if not all(each.is_cpu for each in model.parameters()):
+        return model
+    lent = {id(each): torch.nn.Parameter(each.detach(), False) for each in model.parameters()}
+    twin = quantize_model(copy.deepcopy(model, lent), "int8")
+    place = torch.device("cpu" if device is None else device)
+    return torch.nn.Module.to(twin, place, torch.float32 if place.type == "cpu" else None)
+
+
+def _calibrated(
+    model: Any, slots: dict[str, Slot], groups: list[Group], settings: Calibration
+) -> dict[str, QuantizedTensor]:
+    results = calibrate_groups(model, slots, groups, settings, lambda: _writer(model, settings.device))
+    wanted = [name for group in groups if FORMATS[group.format].code_bits == 4 for name in group.names]
+    if missed := [name for name in wanted if name not in results]:
+        warnings.warn(
+            f"the text did not reach {len(missed)} layers, such as {missed[0]}, so they are rounded as usual",
+            stacklevel=3,
+        )
+    return {name: each.weight for name, each in results.items()}
+
+
 def quantize_model(
     model: Model,
     format: str,
@@ -52,6 +79,7 @@ def quantize_model(
     embeddings: str | None = None,
     head: str | None = None,
     calibrate: bool | Calibration = False,
+    activations: str | None = None,
     **options: Any,
 ) -> Model:
     """Packs the weights of a model's linear layers and experts, in place, and returns the model.
@@ -69,6 +97,7 @@ def quantize_model(
         head: Likewise for the output head.
         calibrate: Whether to round 4-bit layers with knowledge of their inputs, which is slower and more
             accurate. With True the model writes text to run on. A `Calibration` can name a file instead.
+        activations: "fp8" or "int8" permits the layers, but for the head, to round them; see `linear`.
         options: Passed to `quantize`, for the weights in `format`. The default `scale_rule` is the format's
             most accurate one.
     """
@@ -80,7 +109,7 @@ def quantize_model(
     if calibrate and "scale_rule" in options:
         raise ValueError("quantize_model: calibration chooses the scales; leave out `scale_rule`")
     patterns = [skip] if isinstance(skip, str) else list(skip)
-    recipe = Recipe(format, patterns, dict(formats or {}), embeddings, head, options)
+    recipe = Recipe(format, patterns, dict(formats or {}), embeddings, head, options, activations)
     register_hosts()
     facts = hosts.describe(model)
     slots, tables = find_slots(model, facts), find_tables(model, facts)
@@ -99,18 +128,22 @@ def quantize_model(
                 f"quantize_model: {name} is offloaded; load the model with a NybbleConfig instead"
             )
         largest_magnitudes(name, model.get_parameter(name))  # Refuses NaN before anything has changed.
-    calibrated = {}
+    calibrated: dict[str, QuantizedTensor] = {}
     if calibrate:
         layers = [group for group in groups if group.names[0] not in tables]
-        calibrated = calibrate_groups(model, slots, layers, Calibration() if calibrate is True else calibrate)
+        calibrated = _calibrated(model, slots, layers, Calibration() if calibrate is True else calibrate)
     packed: set[str] = set()
     for group in groups:
         if packed.isdisjoint(group.names):  # A table is packed under all of its names at once.
             dense = {name: slots[name].orient(model.get_parameter(name)) for name in group.names}
-            for name, weight in quantize_group(dense, group.format, group.options).items():
+            weights = {name: calibrated.pop(name) for name in group.names if name in calibrated}
+            if len(weights) < len(dense):
+                weights = quantize_group(dense, group.format, group.options) | weights
+            for name, weight in weights.items():
                 sharers = tables.get(name, {name: slots[name]})
-                install_shared(model, sharers, calibrated.pop(name).weight if name in calibrated else weight)
+                install_shared(model, sharers, weight)
                 packed.update(sharers)
+    permit_rounding(model, packed - tables.keys(), activations)
     model.register_load_state_dict_pre_hook(pack_like_state_dict)
     prepare_for_adapters()
     hosts.announce(model, recipe)

@@ -106,7 +106,12 @@ class ColumnParallelLinear(_ParallelLinear):
         self.gather_output = gather_output
 
     def forward(self, input: Tensor) -> Tensor:
-        y = linear(self._exchange(input, _keep, all_reduce_sum), self.weight, self.bias)
+        y = linear(
+            self._exchange(input, _keep, all_reduce_sum),
+            self.weight,
+            self.bias,
+            activations=self.activation_format,
+        )
         return self._exchange(y, _gather, _split) if self.gather_output else y
 
 
@@ -136,5 +141,6 @@ class RowParallelLinear(_ParallelLinear):
 
     def forward(self, input: Tensor) -> Tensor:
         x = autocast(self._exchange(input, _split, _gather) if self.split_input else input)
-        y = self._exchange(linear(x, self.weight, out_dtype=torch.float32), all_reduce_sum, _keep)
+        sums = linear(x, self.weight, activations=self.activation_format, out_dtype=torch.float32)
+        y = self._exchange(sums, all_reduce_sum, _keep)
         return (y if self.bias is None else y + self.bias).to(x.dtype)

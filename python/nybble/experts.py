@@ -11,6 +11,7 @@ from torch.nn.functional import grouped_mm, pad
 
 from ._core.blocks import expert_block, wants_gradient
 from ._core.gates import GPT_OSS_ALPHA, GPT_OSS_LIMIT, author_of, gate_of
+from ._core.multiply import common_activations
 from ._core.ops import grouped_linear
 from ._core.routing import visit_experts
 from ._core.torch_internals import may_run_again_with_gradients
@@ -60,11 +61,13 @@ def run_routed(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_w
             gate=gate,
             up_bias=up_bias,
             down_bias=down_bias,
+            activations=common_activations([getattr(experts, up), experts.down_proj]),
             out_dtype=hidden_states.dtype,
         )
 
     def project(name: str, x: Tensor, offsets: Tensor, bias: Tensor | None) -> Tensor:
-        y = grouped_linear(x, getattr(experts, name).weight, offsets, bias)
+        stack = getattr(experts, name)
+        y = grouped_linear(x, stack.weight, offsets, bias, activations=stack.activation_format)
         return _adapted(experts, name, x, offsets, y)
 
     def run(x: Tensor, offsets: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Modules over packed weights."""
 
+import contextvars
 import copy
 import functools
 import json
@@ -12,6 +13,7 @@ from torch import Tensor
 from . import _native
 from ._core.captured import fit_to_graphs
 from ._core.formats import PARTS
+from ._core.multiply import check_activations
 from ._core.ops import dequantize, grouped_linear, linear, quantize
 from ._core.requantize import quantize_like
 from ._core.scales import groups_in_order
@@ -31,9 +33,13 @@ from ._core.tensors import (
     settings_of,
     unpack,
 )
+from ._core.tied import TiedWeight
 from ._core.torch_internals import after_load_hooks
 
-__all__ = ["Embedding", "GroupedLinear", "Linear", "StoredWeight"]
+__all__ = ["Embedding", "GroupedLinear", "Linear", "StoredWeight", "TiedWeight"]
+
+# Whether a state dict is wanted only for the names and shapes of packed weights, so that none is copied.
+_lists_only = contextvars.ContextVar("lists_only", default=False)
 
 
 class _PackedModule(torch.nn.Module):
@@ -41,11 +47,13 @@ class _PackedModule(torch.nn.Module):
 
     The weight is neither a parameter nor a buffer. Tools cast, broadcast, shard and move those byte by byte,
     and packed bytes mean nothing without their layout or on another kind of device. It is a
-    PackedWeight, except in an embedding or an offloaded layer, which hold a StoredWeight.
+    PackedWeight, except in an offloaded layer or an embedding without a tied head: those hold a StoredWeight.
     """
 
     weight: Any
     bias: Any
+    # Not called `activations`, a name under which users' hooks commonly keep a layer's output.
+    activation_format: str | None = None
 
     def _hold(
         self, weight: PackedWeight | StoredWeight, bias: Tensor | None, dtype: torch.dtype | None
@@ -59,20 +67,22 @@ class _PackedModule(torch.nn.Module):
         self.register_parameter("bias", bias)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "weight" and isinstance(value, PackedWeight):
+        if name == "activation_format":
+            check_activations(type(self).__name__, value)
+        if name == "weight" and isinstance(value, PackedWeight) and not isinstance(value, TiedWeight):
             value = hold(self, value)
         super().__setattr__(name, value)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if isinstance(self.weight, PackedWeight):
-            self.weight = hold(self, self.weight)
+            self.weight = self.weight  # Takes hold of it.
 
     def __copy__(self) -> Self:
         """Even a shallow copy has its own weight and bias, so that loading one leaves the other alone."""
         other = object.__new__(type(self))
         other.__setstate__(self.__getstate__() | {"_parameters": copy.deepcopy(self._parameters)})
-        if isinstance(self.weight, StoredWeight):
+        if isinstance(self.weight, StoredWeight | TiedWeight):
             other.weight = copy.deepcopy(self.weight)
         return other
 
@@ -88,7 +98,8 @@ class _PackedModule(torch.nn.Module):
                 self.bias.copy_(bias)
 
     def extra_repr(self) -> str:
-        return f"shape={list(self.weight.shape)}, format={self.weight.format}, bias={self.bias is not None}"
+        text = f"shape={list(self.weight.shape)}, format={self.weight.format}, bias={self.bias is not None}"
+        return f"{text}, activations={self.activation_format}" if self.activation_format else text
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         if not isinstance(self.weight, Tensor):
@@ -106,7 +117,14 @@ class _PackedModule(torch.nn.Module):
         return self
 
     def _move_weight(self, device: torch.device) -> None:
-        self.weight = packed_on(self.weight, device)
+        self._replace_packed(packed_on(self.weight, device))
+
+    def _replace_packed(self, weight: PackedWeight) -> None:
+        if not isinstance(self.weight, TiedWeight):
+            del self.weight  # It may be a dense Parameter, which torch lets nothing else replace.
+            self.weight = weight
+        elif weight is not self.weight:
+            self.weight.become(weight)
 
     def _outline(self) -> QuantizedTensor:
         """The weight's settings, and the shapes and types of its parts."""
@@ -117,7 +135,8 @@ class _PackedModule(torch.nn.Module):
             destination[f"{prefix}weight"] = self.weight
             super()._save_to_state_dict(destination, prefix, keep_vars)
             return
-        q = unpack(self.weight)
+        is_listed = _lists_only.get() and isinstance(self.weight, PackedWeight)
+        q = self._outline() if is_listed else unpack(self.weight)
         # The parts are copies. On a GPU they would double the model's memory.
         for name, part in parts_of(q if q.codes.is_meta else q.to("cpu")).items():
             destination[f"{prefix}weight.{name}"] = part
@@ -183,8 +202,7 @@ class _PackedModule(torch.nn.Module):
         weight.dtype = self.weight.dtype
         if in_place and isinstance(self.weight, PackedWeight):
             weight = overwrite(self.weight, weight)
-        del self.weight  # It may be a dense Parameter, which torch lets nothing else replace.
-        self.weight = weight
+        self._replace_packed(weight)
 
 
 def _pop_weight(name: str, state: dict[str, Any]) -> QuantizedTensor | None:
@@ -225,10 +243,12 @@ class _Layer(_PackedModule):
         has_bias: bool,
         device: Device | None,
         dtype: torch.dtype | None,
+        activations: str | None,
         **options: Any,
     ) -> None:
         dense, bias = _initial_values(shape, has_bias, device, dtype)
         self._hold(pack(quantize(dense, **options)), bias, dense.dtype)
+        self.activation_format = activations
 
     @classmethod
     def from_weight(
@@ -237,6 +257,7 @@ class _Layer(_PackedModule):
         bias: Tensor | None = None,
         *,
         dtype: torch.dtype | None = None,
+        activations: str | None = None,
     ) -> Self:
         """A layer on the device of `weight`. `dtype` is the type of the layer that it replaces.
 
@@ -255,7 +276,9 @@ class _Layer(_PackedModule):
             raise ValueError(
                 f"{cls.__name__}: `weight` has shape {list(packed.shape)}; give it {cls._AXES} axes"
             )
-        return cls._holding(packed, bias, dtype)
+        layer = cls._holding(packed, bias, dtype)
+        layer.activation_format = activations
+        return layer
 
     @classmethod
     def _holding(
@@ -273,6 +296,7 @@ class Linear(_Layer, torch.nn.Linear):
 
     Attributes:
         weight: A PackedWeight, [out_features, in_features].
+        activation_format: What it passes to the multiply as `activations`.
     """
 
     _AXES = 2
@@ -286,12 +310,13 @@ class Linear(_Layer, torch.nn.Linear):
         dtype: torch.dtype | None = None,
         *,
         format: str = "nvfp4",
+        activations: str | None = None,
         **options: Any,
     ) -> None:
-        self._draw((out_features, in_features), bias, device, dtype, format=format, **options)
+        self._draw((out_features, in_features), bias, device, dtype, activations, format=format, **options)
 
     def forward(self, input: Tensor) -> Tensor:
-        return linear(input, self.weight, self.bias)
+        return linear(input, self.weight, self.bias, activations=self.activation_format)
 
 
 class GroupedLinear(_Layer):
@@ -299,6 +324,7 @@ class GroupedLinear(_Layer):
 
     Attributes:
         weight: A PackedWeight, [num_experts, out_features, in_features].
+        activation_format: What it passes to the multiply as `activations`.
     """
 
     _AXES = 3
@@ -313,9 +339,18 @@ class GroupedLinear(_Layer):
         dtype: torch.dtype | None = None,
         *,
         format: str = "nvfp4",
+        activations: str | None = None,
         **options: Any,
     ) -> None:
-        self._draw((num_experts, out_features, in_features), bias, device, dtype, format=format, **options)
+        self._draw(
+            (num_experts, out_features, in_features),
+            bias,
+            device,
+            dtype,
+            activations,
+            format=format,
+            **options,
+        )
 
     @property
     def num_experts(self) -> int:
@@ -323,14 +358,14 @@ class GroupedLinear(_Layer):
 
     def forward(self, input: Tensor, offsets: Tensor) -> Tensor:
         """The rows of `input` are sorted by expert, and `offsets` holds their cumulative ends."""
-        return grouped_linear(input, self.weight, offsets, self.bias)
+        return grouped_linear(input, self.weight, offsets, self.bias, activations=self.activation_format)
 
 
 class Embedding(_PackedModule, torch.nn.Embedding):
     """`torch.nn.Embedding` with a frozen, quantized table. It decodes only the rows that it is asked for.
 
     Attributes:
-        weight: A StoredWeight, [num_embeddings, embedding_dim].
+        weight: [num_embeddings, embedding_dim]. A StoredWeight, or the TiedWeight that a head holds too.
     """
 
     dense_class: ClassVar[type] = torch.nn.Embedding
@@ -368,12 +403,15 @@ class Embedding(_PackedModule, torch.nn.Embedding):
         dense = torch.randn(tuple(self.weight.shape), device=self.weight.device, dtype=self.weight.dtype)
         if self.padding_idx is not None:
             dense[self.padding_idx] = 0
-        self.weight.overwrite(quantize_like(dense, self._outline()))
+        self._replace_weight(pack(quantize_like(dense, self._outline())))
 
     def forward(self, input: Tensor) -> Tensor:
-        # If the table is offloaded, only these rows travel.
-        rows = rows_of(self.weight, input.flatten().to(self.weight.device)).to(input.device)
-        return dequantize(rows, self.weight.dtype).view(*input.shape, self.embedding_dim)
+        index = input.flatten().to(self.weight.device)
+        if isinstance(self.weight, TiedWeight):
+            rows = self.weight.look_up(index).to(input.device)
+        else:  # If the table is offloaded, only these rows' codes travel.
+            rows = dequantize(rows_of(self.weight, index).to(input.device), self.weight.dtype)
+        return rows.view(*input.shape, self.embedding_dim)
 
     def _move_weight(self, device: torch.device) -> None:
         self.weight.become(self.weight.to(device))

@@ -162,8 +162,8 @@ def with_lora(model, size=0.05, **options):
     return model
 
 
-def gradients(model):
+def gradients(model, device=None):
     torch.manual_seed(3)
-    ids = token_ids(next(model.parameters()).device)
+    ids = token_ids(device or next(model.parameters()).device)
     model.train()(ids, labels=ids).loss.backward()
     return {name: p.grad for name, p in model.named_parameters() if p.requires_grad}

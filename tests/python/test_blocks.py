@@ -51,7 +51,7 @@ def test_each_family_is_joined(family):
     model = tiny_packed(family)
     assert operations(model).count("nybble::expert_block") == 2 * (family in ("qwen2_moe", "gpt_oss"))
     calls = [args for call, args, *_ in operations(model).calls if call.name() == "nybble::fused_linear"]
-    norms, residuals = (sum(args[index] is not None for args in calls) for index in (-2, -3))
+    norms, residuals = (sum(args[index] is not None for args in calls) for index in (-3, -4))
     assert (multiplies(model) / 2, norms / 2, residuals / 2) == PARTLY_JOINED.get(family, (4, 2, 2))
 
 

@@ -1,11 +1,15 @@
 """Calibration, in Python and by the command."""
 
 import copy
+import itertools
 import json
 import math
 import shutil
 import signal
 import subprocess
+import sys
+import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -29,7 +33,7 @@ from command_support import (
 )
 from nybble._accuracy.statistics import statistics_of
 from nybble._models.footprint import packed_weights
-from support import TINY, assert_same_weight, quantized_copy, tiny_experts, tiny_llama
+from support import TINY, assert_same_weight, logits, quantized_copy, tiny_experts, tiny_llama
 
 transformers = pytest.importorskip("transformers")
 
@@ -79,6 +83,20 @@ def test_each_expert_is_rounded_for_its_own_inputs(device, family):
     assert error(calibrate=nybble.Calibration(ids(0))) < 0.5 * error()
 
 
+def test_positions_past_the_windows_are_calibrated_too():
+    sizes = {"vocab_size": 256, "n_embd": 64, "n_layer": 1, "n_head": 2, "n_positions": 256}
+    original = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes)).eval()
+    original.transformer.wpe.weight.data = torch.randn(4, 64).repeat_interleave(64, 0) / 4
+    text = ids(9).view(4, 256)
+
+    @torch.no_grad()
+    def errors(**options):
+        difference = quantized_copy(original, "nf4", **options)(text).logits - original(text).logits
+        return difference.square().view(4, 4, -1).sum((0, 2))
+
+    assert (errors(calibrate=nybble.Calibration(ids(0))) < 0.5 * errors()).all()
+
+
 @pytest.mark.parametrize("tokens", [0, 1, 4, 32])
 def test_few_tokens_do_little_harm(tokens):
     weight = torch.randn(64, 256)
@@ -115,12 +133,35 @@ def test_results_repeat_and_the_rest_of_the_model_is_untouched(device):
         torch.testing.assert_close(value, original.get_parameter(name), rtol=0, atol=0)
 
 
+def test_the_writer_is_freed_before_calibration_starts(device):
+    model, writers, alive = tiny_experts("mixtral"), [], []
+    model.config.max_position_embeddings = 8
+
+    def watch(block, _):
+        if block is model.model.layers[0]:
+            alive.extend(each() is not None for each in writers)
+        else:
+            writers.append(weakref.ref(block.mlp.experts))
+
+    model.model.layers[0].register_forward_pre_hook(watch)
+    nybble.quantize_model(model, "nf4", calibrate=nybble.Calibration(tokens=512, device=device))
+    assert set(alive) == {False}
+
+
 def test_a_model_that_cannot_write_asks_for_a_file(tmp_path):
     model = transformers.BertModel(transformers.BertConfig(**TINY)).eval()
     with pytest.raises(ValueError, match="cannot write text of its own; give a file"):
         nybble.quantize_model(model, "nf4", calibrate=True)
     settings = nybble.Calibration(write_text(tmp_path / "text"), tokenizer=tokenizer())
     assert nybble.footprint(nybble.quantize_model(model, "nf4", calibrate=settings)).packed
+
+
+def test_layers_that_the_text_misses_are_named():
+    model = tiny_llama(num_hidden_layers=1)
+    model.model.idle = torch.nn.Linear(128, 128)
+    with pytest.warns(UserWarning, match="did not reach 1 layers, such as model.idle.weight"):
+        nybble.quantize_model(model, "nf4", calibrate=nybble.Calibration(ids(0)))
+    assert model.model.idle.weight.format == "nf4"
 
 
 def test_a_refusal_leaves_the_model_as_it_was():
@@ -132,12 +173,15 @@ def test_a_refusal_leaves_the_model_as_it_was():
         ("fp8", {"calibrate": True}, "4 bits"),
         ("nf4", {"calibrate": True, "scale_rule": "absmax"}, "scale_rule"),
         ("nf4", {"calibrate": nybble.Calibration("text.txt")}, "tokenizer"),
+        ("nf4", {"calibrate": nybble.Calibration(ids(0) - 1)}, "holds token -1"),
     ]:
         with pytest.raises(ValueError, match=words):
             nybble.quantize_model(model, format, **options)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     with pytest.raises(TypeError, match="pass True, or a Calibration"):
         nybble.quantize_model(model, "nf4", calibrate="text.txt")
+    with pytest.raises(TypeError, match="the path of a file"):
+        nybble.Calibration(["A passage."])
     with pytest.raises(ValueError, match="load it dense"):
         nybble.NybbleConfig("nf4", calibrate=True)
 
@@ -178,6 +222,34 @@ def test_the_command_calibrates_experts_that_loading_renames(tmp_path):
     with pytest.warns(UserWarning, match="activations"):
         model = nybble.from_pretrained(tmp_path / "out")
     assert output_error(model, original) < output_error(nybble.from_pretrained(tmp_path / "plain"), original)
+
+
+def test_renamed_layers_are_calibrated_in_their_own_formats(tmp_path):
+    source, file = save(tiny_experts("mixtral"), tmp_path / "source"), tmp_path / "file"
+    layers = {
+        f"model.layers.{block}.block_sparse_moe.experts.{expert}.w{number}.weight": format
+        for (block, format), expert, number in itertools.product(enumerate(["nf4", "int4"]), range(4), "123")
+    }
+    file.write_text(json.dumps(layers))
+    options = {format: {"block_size": [1, 64]} for format in layers.values()}
+    request = {"options": options, "scale_dtype": "float32", "activation_scales": False}
+    ask(command="calibrate", model=source, file=file, text=write_text(tmp_path / "text"), **request)
+    assert {name.rpartition(".")[0] for name in load_file(file)} == layers.keys()
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "int4"])
+def test_compressed_tensors_reads_a_calibrated_model(tmp_path, format):
+    pytest.importorskip("compressed_tensors")
+    model = quantized_copy(
+        with_structure(tiny_llama()).bfloat16(), format, calibrate=nybble.Calibration(ids(0))
+    )
+    model.save_pretrained(tmp_path / "out")
+    run("convert", tmp_path / "out", tmp_path / "decoded", "--to", "bfloat16")
+    theirs, ours = (
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path / name) for name in ("out", "decoded")
+    )
+    assert (len(quantized_layers(tmp_path / "out")), packed_weights(theirs)) == (14, {})
+    assert torch.equal(logits(theirs), logits(ours))
 
 
 def test_layers_are_found_without_the_prefix_of_their_model(tmp_path):
@@ -233,6 +305,14 @@ def test_stopping_the_command_stops_its_script_and_leaves_nothing(tmp_path):
     assert {path.name for path in tmp_path.iterdir()} == {"nybble", "nybble-torch", "source"}
 
 
+def test_the_script_ends_when_the_command_is_killed():
+    script = Path(__file__).parents[2] / "python/nybble-torch"
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, script, "not a request"], **pipes) as process:
+        process.stdout.close()
+        assert b"Traceback" not in process.stderr.read()
+
+
 def test_layers_that_calibration_misses_are_rounded_as_usual_and_named(tmp_path):
     alone, script = shutil.copy(command(), tmp_path), tmp_path / "nybble-torch"
     save_file({}, tmp_path / "nothing")
@@ -246,3 +326,5 @@ def test_layers_that_calibration_misses_are_rounded_as_usual_and_named(tmp_path)
     assert "did not reach 7 layers" in run(*calibrating, executable=alone).stdout
     quantize(source, tmp_path / "plain", "nvfp4")
     assert contents(tmp_path / "out") == contents(tmp_path / "plain")
+    mixed = [*calibrating[:3], "--force", "--format", "fp8", "--format-for", "mlp=nvfp4", "--calibrate"]
+    assert "did not reach 3 layers" in run(*mixed, executable=alone).stdout

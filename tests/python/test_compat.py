@@ -178,6 +178,25 @@ def test_a_layers_weight_shows_its_options(nested):
     assert {name: getattr(layer.to("cpu").weight, name) for name in options} == options
 
 
+def test_a_layers_weight_is_a_params4bit_throughout(device):
+    layer, x = ours.Linear4bit(128, 8, bias=False, quant_type="nf4"), torch.randn(3, 128, device=device)
+    assert (type(layer.half().weight), layer.weight.quant_state) == (ours.Params4bit, None)
+    moved_alone = copy.deepcopy(layer)
+    moved_alone.weight.to(device)
+    weight = layer.to(device).weight
+    assert torch.equal(moved_alone(x), layer(x))
+    assert isinstance(weight, ours.Params4bit)
+    assert isinstance(weight, nybble.PackedWeight)
+    assert not isinstance(nybble.pack(nybble.unpack(weight)), ours.Params4bit)
+    assert weight.numel() * weight.element_size() == 8 * 64
+
+    codes, state = ours.quantize_4bit(torch.randn(8, 128, device=device), blocksize=128)
+    layer.weight.data, layer.weight.quant_state = codes, state
+    assert_is_product(layer(x), x, ours.dequantize_4bit(codes, state))
+    with pytest.raises(RuntimeError, match="codes"):
+        layer.weight.data = torch.randn(8, 128, device=device)
+
+
 def test_linear4bit_loads_a_known_layer(vectors):
     known = pytest.importorskip("safetensors.torch").load_file(vectors / "bnb_linear4bit_nf4.safetensors")
     layer = ours.Linear4bit(*reversed(known["input"].shape))

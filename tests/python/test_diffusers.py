@@ -1,14 +1,18 @@
 """diffusers' models and pipelines, against their dequantized twins."""
 
 import copy
+import functools
 import pickle
+import re
 
 import pytest
 import torch
 
 import nybble
-from command_support import quantize
+from command_support import quantize, report
 from support import assert_near, dense_twin
+from test_enable import peak_of
+from test_foreign_dialects import comfy_int8, comfy_mxfp8, comfy_nvfp4
 
 diffusers = pytest.importorskip("diffusers")
 accelerate = pytest.importorskip("accelerate")
@@ -151,8 +155,37 @@ def test_a_single_file_is_quantized_as_it_loads(tmp_path):
     original.save_pretrained(tmp_path)
     file, config = tmp_path / diffusers.utils.SAFETENSORS_WEIGHTS_NAME, nybble.NybbleConfig("fp8")
     model = type(original).from_single_file(str(file), config=str(tmp_path), quantization_config=config)
+    with file.open("r+b") as stream:
+        stream.write(bytes(file.stat().st_size))
     assert torch.equal(denoise(model), denoise(nybble.quantize_model(original, "fp8")))
     model.save_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("is_single", [False, True])
+@pytest.mark.first
+def test_loading_takes_no_more_memory_than_the_model_and_a_block(is_single, tmp_path):
+    def load(name):
+        kind, folder = diffusers.WanTransformer3DModel, tmp_path / name
+        options = {"quantization_config": nybble.NybbleConfig("fp8"), "torch_dtype": torch.bfloat16}
+        if not is_single:
+            return kind.from_pretrained(folder, **options)
+        file = folder / diffusers.utils.SAFETENSORS_WEIGHTS_NAME
+        return kind.from_single_file(str(file), config=str(folder), **options)
+
+    wan().save_pretrained(tmp_path / "small")
+    load("small").save_pretrained(tmp_path / "small")
+    load("small")  # By now, whatever loading needs has been imported.
+    with torch.device("meta"):
+        sizes = {"num_attention_heads": 24, "ffn_dim": 2048, "num_layers": 3}
+        model = diffusers.WanTransformer3DModel(**WAN | sizes).bfloat16()
+    for parameter in model.to_empty(device="cpu").requires_grad_(False).parameters():
+        parameter.fill_(1)
+    model.save_pretrained(tmp_path / "dense")
+    block = nybble.footprint(model.blocks[0]).nbytes
+    for name in ("dense", "packed"):
+        model, peak = peak_of(functools.partial(load, name))
+        assert peak < nybble.footprint(model).nbytes + block
+        model.save_pretrained(tmp_path / "packed")
 
 
 @pytest.mark.parametrize(("format", "dialect"), [("fp8", None), ("nf4", None), ("int4", "gptq")])
@@ -163,9 +196,73 @@ def test_codes_that_no_config_declares_are_not_taken_for_values(format, dialect,
     with pytest.raises(ValueError, match="NybbleConfig"):
         type(model).from_pretrained(tmp_path)
     file = str(tmp_path / diffusers.utils.SAFETENSORS_WEIGHTS_NAME)
-    for config in (None, nybble.NybbleConfig()):
-        with pytest.raises(ValueError, match="already quantized"):
-            type(model).from_single_file(file, config=str(tmp_path), quantization_config=config)
+    load = functools.partial(type(model).from_single_file, file, config=str(tmp_path))
+    with pytest.raises(ValueError, match="already quantized"):
+        load()
+    if dialect == "gptq":
+        with pytest.raises(RuntimeError, match="config"):
+            load(quantization_config=nybble.NybbleConfig())
+    else:
+        assert torch.equal(denoise(load(quantization_config=nybble.NybbleConfig())), denoise(model))
+
+
+def flux2():
+    sizes = {name: FLUX[name] for name in FLUX if name != "pooled_projection_dim"}
+    return diffusers.Flux2Transformer2DModel(**sizes | {"axes_dims_rope": (8, 8, 8, 8)}).eval()
+
+
+def in_comfyuis_names(model):
+    """Some of them. diffusers cuts up Flux's qkv, and swaps the halves of its last modulation."""
+    state = model.state_dict()
+    if isinstance(model, diffusers.WanTransformer3DModel):
+        return {f"model.diffusion_model.{name.replace('norm2', 'norm3')}": x for name, x in state.items()}
+    state = {re.sub(r"(stream_modulation\w*)\.linear", r"\1.lin", name): x for name, x in state.items()}
+    pieces = [state.pop(f"transformer_blocks.0.attn.to_{name}.weight") for name in "qkv"]
+    state["double_blocks.0.img_attn.qkv.weight"] = torch.cat(pieces)
+    state["final_layer.adaLN_modulation.1.weight"] = state.pop("norm_out.linear.weight")
+    return state
+
+
+def scaled_fp8(n, k):
+    q = torch.randn(n, k).to(torch.float8_e4m3fn)
+    return {"weight": q, "scale_weight": torch.tensor(1 / 16)}, q.float() / 16, None
+
+
+@pytest.mark.parametrize(
+    ("build", "layout"), [(flux2, comfy_nvfp4), (flux2, scaled_fp8), (wan, comfy_mxfp8), (wan, comfy_int8)]
+)
+def test_comfyuis_single_files_run_packed(enabled, device, build, layout, tmp_path, monkeypatch):
+    original = build()
+    original.save_config(tmp_path)
+    dense = in_comfyuis_names(original)
+    stored, layers = dict(dense), [name for name, x in dense.items() if x.ndim == 2 and x.shape[1] >= 64]
+    for name in layers:
+        parts, dense[name], _ = layout(*dense[name].shape)
+        stored |= {name.removesuffix("weight") + part: x for part, x in parts.items()}
+
+    def load(state, **options):
+        safetensors.save_file(state, file := tmp_path / "single.safetensors")
+        with monkeypatch.context() as patch:
+            patch.delattr(nybble._native, "unpack")  # That would be a second copy of the model.
+            model = type(original).from_single_file(str(file), config=str(tmp_path), device=device, **options)
+        file.unlink()
+        return model
+
+    model, twin = load(stored, torch_dtype=torch.bfloat16), load(dense, torch_dtype=torch.bfloat16)
+    assert len(packed_names(model)) == len(layers) + 2 * (build is flux2)
+    skipping = load(stored, torch_dtype=torch.bfloat16, quantization_config=nybble.NybbleConfig(skip="attn*"))
+    assert 0 < len(packed_names(skipping)) < len(layers)
+    for each in (model, skipping):
+        torch.testing.assert_close(each.dequantize().state_dict(), twin.state_dict(), rtol=0, atol=0)
+
+
+def test_a_single_file_of_plain_8_bit_floats_is_quantized_as_it_loads(tmp_path):
+    original = flux().to(torch.float8_e4m3fn)
+    original.save_pretrained(tmp_path)
+    file, config = tmp_path / diffusers.utils.SAFETENSORS_WEIGHTS_NAME, nybble.NybbleConfig("fp8")
+    options = {"config": str(tmp_path), "quantization_config": config, "torch_dtype": torch.bfloat16}
+    model = type(original).from_single_file(str(file), **options)
+    assert torch.equal(denoise(model), denoise(nybble.quantize_model(original.bfloat16(), "fp8")))
 
 
 def test_older_names_of_attention_are_quantized_as_they_load(tmp_path):
@@ -314,3 +411,23 @@ def test_a_device_map_offloads_to_the_disk(enabled, device, tmp_path):
     )
     assert isinstance(loaded.blocks[0].attn1.to_q.weight, nybble.nn.StoredWeight)
     assert torch.equal(denoise(loaded, device), denoise(model.to(device), device))
+
+
+def test_8_bit_activations_are_permitted_while_loading_and_recorded_on_saving(tmp_path):
+    flux().save_pretrained(tmp_path / "dense")
+    config, kind = nybble.NybbleConfig("fp8", activations="fp8"), diffusers.FluxTransformer2DModel
+    for source, copy_of_it in (("dense", "packed"), ("packed", "again")):
+        model = kind.from_pretrained(tmp_path / source, quantization_config=config)
+        layers = [layer for layer in model.modules() if isinstance(layer, nybble.nn.Linear)]
+        assert {layer.activation_format for layer in layers} == {"fp8"}
+        model.save_pretrained(tmp_path / copy_of_it)
+        assert {layer["activations"] for layer in report("inspect", tmp_path / copy_of_it)["layers"]} == {
+            "fp8"
+        }
+
+
+def test_a_permission_that_came_with_loading_a_quantized_model_is_not_recorded(tmp_path):
+    nybble.quantize_model(flux(), "fp8").save_pretrained(tmp_path / "exact")
+    config, kind = nybble.NybbleConfig(activations="fp8"), diffusers.FluxTransformer2DModel
+    kind.from_pretrained(tmp_path / "exact", quantization_config=config).save_pretrained(tmp_path / "again")
+    assert not any(layer["activations"] for layer in report("inspect", tmp_path / "again")["layers"])

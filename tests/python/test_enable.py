@@ -76,7 +76,7 @@ def test_a_config_that_asks_for_other_weights_is_refused(folder, arguments):
     [
         (tiny_llama, "layers.1.*.k_proj", 3),
         (tiny_llama, "lm_head", 1),
-        (lambda: tiny_llama(tie_word_embeddings=True), "lm_head", 2),
+        (lambda: tiny_llama(tie_word_embeddings=True), "lm_head", 1),
         (lambda: tiny_experts("mixtral"), "layers.0.*.down_proj", 2),
         (lambda: tiny_experts("gpt_oss"), "layers.0.*.experts", 2),
     ],
@@ -175,8 +175,9 @@ def test_a_model_opens_from_the_hubs_cache(enabled, model, folder, tmp_path):
     assert_is_packed(loaded, model)
 
 
-def test_an_adapter_brings_its_packed_model(enabled, folder, tmp_path):
+def test_an_adapter_brings_its_packed_model(enabled, folder, tmp_path, monkeypatch):
     peft = pytest.importorskip("peft")
+    monkeypatch.delattr(nybble._native, "unpack")  # Neither saving nor loading it may copy the model.
     tuned = with_lora(AutoModel.from_pretrained(folder))
     tuned.save_pretrained(tmp_path / "adapter")
     for loader in (peft.AutoPeftModelForCausalLM, AutoModel, transformers.LlamaForCausalLM):
@@ -213,31 +214,73 @@ def resident_bytes(field):
     return int(re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())[1]) << 10
 
 
-@pytest.mark.parametrize("route", ["packed", "repacked", "quantizing"])
-def test_loading_takes_no_more_memory_than_the_checkpoint_and_a_layer(route, folder, tmp_path):
-    layers = 12
-    sizes = {"hidden_size": 512, "intermediate_size": 2048, "vocab_size": 2048}
-    with torch.device("meta"):
-        model = tiny_llama(num_hidden_layers=layers, **sizes).bfloat16()
-    model.to_empty(device="cpu").requires_grad_(False)
-    for parameter in model.parameters():
-        parameter.fill_(1)
-    dense_layer = nybble.footprint(model.model.layers[0]).nbytes
-    model.save_pretrained(tmp_path / "quantizing")
-    nybble.quantize_model(model, "int8")
-    model.save_pretrained(tmp_path / "packed", dialect="gptq" if route == "repacked" else None)
-    size = (tmp_path / "packed/model.safetensors").stat().st_size
-    del model
-    nybble.from_pretrained(folder)  # Imports whatever loading needs.
-
-    gc.collect()
+def peak_of(load):
+    """Its result, and the most bytes that it added to the resident memory."""
     ctypes.CDLL(None).malloc_trim(0)
     try:
         Path("/proc/self/clear_refs").write_text("5")
     except OSError:
         pytest.skip("this kernel cannot reset a process's peak memory")
     before = resident_bytes("VmRSS")
-    source = tmp_path / ("quantizing" if route == "quantizing" else "packed")
-    loaded = AutoModel.from_pretrained(source, quantization_config=nybble.NybbleConfig("int8"))
-    assert resident_bytes("VmHWM") - before < size + dense_layer
-    assert len(nybble.footprint(loaded).packed) == 7 * layers
+    gc.freeze()  # Collecting earlier tests' garbage would hide some of the growth.
+    try:
+        return load(), resident_bytes("VmHWM") - before
+    finally:
+        gc.unfreeze()
+
+
+WIDE = {"hidden_size": 512, "intermediate_size": 2048, "num_attention_heads": 4, "num_key_value_heads": 4}
+TIED = {"num_hidden_layers": 6, "vocab_size": 1 << 15, "tie_word_embeddings": True}
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes", "options", "dialect"),
+    [
+        ("llama", TIED, {}, "gptq"),
+        ("llama", TIED, {"embeddings": "fp8"}, None),
+        ("mixtral", {"num_hidden_layers": 2, "vocab_size": 256}, {}, None),
+    ],
+)
+@pytest.mark.first
+def test_loading_takes_no_more_memory_than_the_model_and_a_layer(family, sizes, options, dialect, tmp_path):
+    def load(name, **recipe):
+        return AutoModel.from_pretrained(
+            tmp_path / name, quantization_config=nybble.NybbleConfig("int8", **recipe)
+        )
+
+    small = tiny_experts(family) if family == "mixtral" else tiny_llama()
+    small.save_pretrained(tmp_path / "small")
+    load("small").save_pretrained(tmp_path / "small", dialect=dialect)
+    load("small")  # By now, whatever loading needs has been imported.
+    with torch.device("meta"):
+        model = AutoModel.from_config(transformers.AutoConfig.for_model(family, **WIDE, **sizes)).bfloat16()
+    model.to_empty(device="cpu").requires_grad_(False).tie_weights()
+    for parameter in model.parameters():
+        parameter.fill_(1)
+    model.save_pretrained(tmp_path / "dense")
+    layer = nybble.footprint(model.model.layers[0]).nbytes
+    table = model.lm_head.weight.nbytes if options else 0  # It is a layer too, once it is to be quantized.
+
+    model, peak = peak_of(lambda: load("dense", **options))
+    assert peak < nybble.footprint(model).nbytes + max(layer, table)
+    model.save_pretrained(tmp_path / "packed", dialect=dialect)
+    loaded, peak = peak_of(lambda: load("packed"))
+    assert peak < (tmp_path / "packed/model.safetensors").stat().st_size + max(layer // 2, 8 << 20)
+    assert nybble.footprint(loaded) == nybble.footprint(model)
+
+
+@pytest.mark.first
+def test_comparing_a_head_with_its_embeddings_keeps_neither_in_memory(tmp_path):
+    for name, rows in (("small", 256), ("large", 1 << 15)):
+        sizes = {"d_model": 512, "d_ff": 128, "d_kv": 64, "num_heads": 2, "num_layers": 1}
+        with torch.device("meta"):
+            model = transformers.T5ForConditionalGeneration(transformers.T5Config(vocab_size=rows, **sizes))
+        model.bfloat16().to_empty(device="cpu").tie_weights()
+        for parameter in model.requires_grad_(False).parameters():
+            parameter.fill_(1)
+        model.lm_head.weight = torch.nn.Parameter(-model.shared.weight)
+        nybble.quantize_model(model, "int8", embeddings="int8", head="int8").save_pretrained(tmp_path / name)
+    nybble.from_pretrained(tmp_path / "small")
+    loaded, peak = peak_of(lambda: nybble.from_pretrained(tmp_path / "large"))
+    assert loaded.lm_head.weight is not loaded.shared.weight
+    assert peak < nybble.footprint(loaded).nbytes + loaded.shared.weight.nbytes + (8 << 20)

@@ -8,10 +8,12 @@ import torch
 import nybble
 from accuracy_support import ask, save, save_llama, tokenizer, with_structure, write_text
 from command_support import assert_refused, command, quantize, quantized_layers, run
+from nybble import _native
 from nybble._accuracy import evaluation, text
 from support import quantized_copy, tiny_experts, tiny_llama
 
 transformers = pytest.importorskip("transformers")
+tiny = pytest.importorskip("sweep.tiny")
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +64,7 @@ def test_a_model_equals_itself_on_its_own_text(files, device):
     [
         ("llama", "layers.1.mlp.down_proj", "layers.1.mlp.down_proj"),
         ("llama", "layers.0.self_attn.v_proj", "layers.0.self_attn.[qkv]*proj"),
-        ("qwen3_moe", "layers.0.mlp.experts.down_proj", "layers.0.*.experts"),
+        ("qwen3_moe", "layers.0.mlp.experts.down_proj", "layers.0.mlp.experts"),
     ],
 )
 def test_the_layer_that_is_to_blame_comes_first(device, family, loud, pattern):
@@ -70,7 +72,7 @@ def test_the_layer_that_is_to_blame_comes_first(device, family, loud, pattern):
     model = quantized_copy(original, "int8", device, formats={pattern: "mxfp4"})
     assert model.model.get_submodule(loud).weight.format == "mxfp4"
     windows = torch.randint(256, (4, 64))
-    layers = evaluation.costliest_layers(model, original, windows)
+    layers = evaluation.costliest_layers(model, original, windows, 99)
     total = evaluation.compare(model, original, windows)["kl"]
     assert layers[0]["pattern"] == pattern
     assert sum(layer["bytes"] for layer in layers) == sum(nybble.footprint(model).packed.values())
@@ -87,6 +89,34 @@ def test_the_command_prints_patterns_that_quantize_takes(files, tmp_path):
         files / "original", tmp_path / "out", "nvfp4", *(f"--format-for={each}=fp8" for each in patterns)
     )
     assert sum(q.format == "fp8" for q in quantized_layers(tmp_path / "out").values()) >= 3
+
+
+@pytest.mark.parametrize("family", ["mixtral", "granitemoe", "deepseek_v3"])
+def test_each_pattern_names_its_own_layers_in_the_files(files, tmp_path, family):
+    """Loading renames the experts of the first two, and engines fuse only some of the third's attention."""
+    source = save(tiny.build(family)[0], tmp_path / "source")
+    quantize(source, tmp_path / "model", "nvfp4")
+    (tmp_path / "text").write_text("w3 w4 w5 " * 200)
+    request = {"model": tmp_path / "model", "original": source, "text": tmp_path / "text"}
+    patterns = [layer["pattern"] for layer in evaluate(files, layers=99, **request)["layers"]]
+    for name in quantized_layers(tmp_path / "model"):
+        assert sum(_native.matches(pattern, name) for pattern in patterns) == 1
+    quantize(source, tmp_path / "out", "nvfp4", *(f"--format-for={each}=fp8" for each in patterns[::2]))
+
+
+def test_layers_are_weighed_in_float16(cuda):
+    original = with_structure(tiny_llama()).half()
+    model, windows = quantized_copy(original, "int4", cuda), torch.randint(256, (2, 512))
+    parts = sum(layer["kl"] for layer in evaluation.costliest_layers(model, original, windows, 99))
+    assert parts == pytest.approx(evaluation.compare(model, original, windows)["kl"], rel=0.1)
+
+
+def test_gradients_that_are_not_numbers_are_refused():
+    original = tiny_llama()
+    model = quantized_copy(original)
+    model.model.norm.register_full_backward_hook(lambda _, inputs, __: (inputs[0] * torch.nan,))
+    with pytest.raises(ValueError, match="cannot be weighed"):
+        evaluation.costliest_layers(model, original, torch.randint(256, (2, 8)), 1)
 
 
 def test_what_cannot_be_compared_is_refused(files, tmp_path):

@@ -119,6 +119,12 @@ def test_out_autocast_and_no_tokens():
         ({"norm": torch.ones(64)}, r"pass \(weight, epsilon\)"),
         ({"norm": (None, 0.1)}, "`norm` holds None"),
         ({"norm": (torch.ones(64), None)}, "`norm` holds None"),
+        ({"norm": (torch.ones(64), -0.1)}, "a finite one of 0 or more"),
+        ({"norm": (torch.ones(64), float("nan"))}, "a finite one of 0 or more"),
+        ({"norm": (torch.ones(64), 1e300)}, "a finite one of 0 or more"),
+        ({"norm": (torch.ones(64, dtype=torch.int32), 0.1)}, "`norm` is .*int32; use float32"),
+        ({"residual": torch.ones(2, 32, dtype=torch.int32)}, "`residual` is .*int32; use float32"),
+        ({"gate": "silu", "out_dtype": torch.int32}, "is .*int32; use float32"),
         ({"residual": 1.0}, "`residual` is a float"),
         ({"bias": torch.ones(32)}, "an entry for each"),
     ],
@@ -141,6 +147,14 @@ def test_bad_choices_are_named(chosen, words, trains):
     x, up, down = torch.ones(3, 64, requires_grad=trains), packed("cpu", 2, 64, 64), packed("cpu", 2, 8, 32)
     with pytest.raises((ValueError, TypeError), match=words):
         nybble.expert_block(x, up, down, chosen, torch.ones(3, 2))
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_integer_weights_of_a_router_are_refused(trains):
+    x, up, down = torch.ones(3, 64, requires_grad=trains), packed("cpu", 2, 64, 64), packed("cpu", 2, 8, 32)
+    chosen = torch.zeros(3, 2, dtype=torch.int32)
+    with pytest.raises(ValueError, match=r"`weights` is .*int32; use float32"):
+        nybble.expert_block(x, up, down, chosen, chosen)
 
 
 def test_copying_a_weight_waits_for_the_stream(cuda):

@@ -60,9 +60,10 @@ def operator_calls(device):
             *library.flatten(q),
         ),
         "dequantize_packed": (ops.dequantize_packed, torch.float32, *one),
+        "look_up_rows": (ops.look_up_rows, torch.float32, *one, offsets.long()),
         "unpack": (ops.unpack, *many),
-        "linear": (ops.linear, *one, None, floats(64), torch.float32, floats(2, 3, 128)),
-        "grouped_linear": (ops.linear, *many, offsets, floats(2, 64), torch.float32, floats(5, 128)),
+        "linear": (ops.linear, *one, None, floats(64), torch.float32, floats(2, 3, 128), None),
+        "grouped_linear": (ops.linear, *many, offsets, floats(2, 64), torch.float32, floats(5, 128), "fp8"),
         "linear_quantized": (
             ops.linear_quantized,
             *one,

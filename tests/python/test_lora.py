@@ -167,6 +167,42 @@ def test_a_merge_that_fails_leaves_the_layer_packed(merge):
     assert len(nybble.footprint(model).packed) == 14
 
 
+@pytest.mark.parametrize("method", ["ia3", "loha", "mixed"])
+def test_other_methods_merge_through_nybble(method):
+    targets = {"target_modules": ["q_proj"]}
+    config = {
+        "ia3": peft.IA3Config(**targets, feedforward_modules=[], init_ia3_weights=False),
+        "loha": peft.LoHaConfig(**targets, init_weights=False),
+        "mixed": peft.LoraConfig(**targets, init_lora_weights=False),
+    }[method]
+    model = peft.get_peft_model(quantized_copy(tiny_llama()), config, mixed=method == "mixed")
+    expected = logits(model)
+    assert_near(logits(nybble.merge_lora(model)), expected, 1e-4)
+
+
+def test_an_adapter_that_is_added_during_a_merge_runs_afterwards():
+    def output(base):
+        (model := with_lora(base)).merge_adapter()
+        config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False, use_dora=True)
+        model.add_adapter("second", config)
+        model.unmerge_adapter()
+        model.set_adapter("second")
+        return logits(model)
+
+    packed = quantized_copy(original := tiny_llama())
+    twin = dense_twin(original, packed)
+    assert_near(output(packed), output(twin))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_bfloat16_adapters_do_not_round_their_layers_output(dtype):
+    base = quantized_copy(tiny_llama().to(dtype))
+    wanted, model = logits(base), with_lora(base, size=0)
+    for each in model.parameters():
+        each.data = each.data.bfloat16() if each.requires_grad else each.data
+    assert_near(logits(model), wanted, 2 * torch.finfo(dtype).eps + 2e-5)
+
+
 def test_dora_saves_no_dense_weight():
     model = with_lora(quantized_copy(tiny_llama()), use_dora=True, lora_dropout=0.1)
     block, saved = model.get_submodule("model.model.layers.0.mlp").train(), []

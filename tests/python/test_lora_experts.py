@@ -80,6 +80,7 @@ def test_adapters_pass_between_packed_and_dense_models(family, options, tmp_path
     bases = twins(family)
     model, twin = (with_lora(copy.deepcopy(each), **options) for each in bases)
     assert_same_gradients(model, twin)
+    assert model.get_nb_trainable_parameters() == twin.get_nb_trainable_parameters()
     for trained, other in ((model, bases[1]), (twin, bases[0])):
         trained.save_pretrained(tmp_path)
         assert_near(logits(peft.PeftModel.from_pretrained(other, tmp_path)), logits(trained.eval()))

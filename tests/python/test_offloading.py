@@ -8,6 +8,7 @@ from nybble._models.offload import offload
 from support import (
     assert_near,
     assert_same_weight,
+    gradients,
     quantized_copy,
     tiny_experts,
     tiny_llama,
@@ -79,8 +80,48 @@ def test_tied_tables_can_be_on_the_disk(device, embeddings, tmp_path):
     torch.testing.assert_close(logits_on(device, model), logits_on(device, whole))
 
 
+ADAPTERS = {
+    "biases": {
+        "target_modules": ["q_proj", "lm_head"],
+        "bias": "lora_only",
+        "modules_to_save": ["input_layernorm"],
+    },
+    "experts": {"target_modules": ["q_proj"], "target_parameters": ["gate_up_proj"], "use_rslora": True},
+}
+
+
+@pytest.mark.parametrize("family", MODELS)
 @pytest.mark.parametrize("place", ["cpu", "disk"])
-def test_an_adapter_reaches_the_offloaded_layers(device, place, tmp_path):
+def test_pefts_classes_adapt_and_train_the_offloaded_layers(enabled, device, family, place, tmp_path):
+    peft = pytest.importorskip("peft")
+    if device == place:
+        pytest.skip("without a GPU, nothing is offloaded to the CPU")
+    quantized_copy(MODELS[family]()).save_pretrained(tmp_path / "model")
+    options = {"device_map": spread(device, place, place), "offload_folder": tmp_path / "offload"}
+
+    def base(**changes):
+        return nybble.from_pretrained(tmp_path / "model", **options | changes)
+
+    tuned, fresh = (with_lora(each, **ADAPTERS[family]) for each in (base(device_map=device), base()))
+    expected, found = gradients(tuned, device), gradients(fresh, device)
+    assert_near(*(torch.cat([x[name].flatten() for name in x if "lora_" in name]) for x in (found, expected)))
+
+    for name, value in tuned.named_parameters():
+        if value.requires_grad and "lora_" not in name:
+            value.data += torch.randn_like(value) / 8
+    tuned.eval().save_pretrained(adapter := str(tmp_path / "adapter"))
+    fresh.load_adapter(adapter, "default")
+    for model in (
+        fresh.eval(),
+        peft.AutoPeftModel.from_pretrained(adapter, **options),
+        peft.PeftModel.from_pretrained(base(), adapter, low_cpu_mem_usage=family == "experts"),
+    ):
+        assert_near(logits_on(device, model), logits_on(device, tuned))
+        assert is_offloaded(model.get_base_model().model.layers[1])
+
+
+@pytest.mark.parametrize("place", ["cpu", "disk"])
+def test_transformers_loads_an_adapter_into_the_offloaded_layers(device, place, tmp_path):
     quantized_copy(tiny_llama()).save_pretrained(tmp_path / "model")
     tuned = with_lora(nybble.from_pretrained(tmp_path / "model", device_map=device))
     tuned.save_pretrained(tmp_path / "adapter")
@@ -122,15 +163,6 @@ def pair(tmp_path):
     whole.save_pretrained(tmp_path / "model")
     options = {"device_map": spread("cpu", "disk"), "offload_folder": tmp_path / "offload"}
     return whole, nybble.from_pretrained(tmp_path / "model", **options)
-
-
-def test_gradients_pass_through_an_offloaded_layer(pair):
-    gradients = []
-    for model in pair:
-        model = with_lora(model, target_modules=["q_proj"], layers_to_transform=[0])
-        model(token_ids(), labels=token_ids()).loss.backward()
-        gradients.append([value.grad for value in model.parameters() if value.requires_grad])
-    torch.testing.assert_close(*gradients)
 
 
 def test_an_adapter_is_not_merged_into_an_offloaded_layer(pair):

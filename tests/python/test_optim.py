@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from nybble.optim import Adam8bit, AdamW8bit, Lion8bit
-from support import tiny_llama, token_ids
+from support import FLOATS, tiny_llama, token_ids
 
 
 class Lion(torch.optim.Optimizer):
     def __init__(self, params, lr, weight_decay):
-        super().__init__(params, {"lr": lr, "weight_decay": weight_decay})
+        super().__init__(params, {"lr": lr, "betas": (0.9, 0.99), "weight_decay": weight_decay})
 
     @torch.no_grad()
     def step(self):
@@ -133,6 +133,13 @@ def test_a_wild_gradient_spoils_only_its_own_element(kind, bad, device):
 
 
 @every_kind
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_a_mask_of_minus_infinity_stays_as_it_is(kind, dtype, device):
+    mask = torch.full((9,), -torch.inf, dtype=dtype, device=device, requires_grad=True)
+    assert train(kind([mask]), 2, gradient=lambda noise, _: 0 * noise).isneginf().all()
+
+
+@every_kind
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_state_dict_resumes_exactly(kind, dtype, device):
     whole = kind(parameters((3, 500), 7, device=device, dtype=dtype), lr=0.01, weight_decay=0.1, seed=5)
@@ -165,7 +172,8 @@ def test_a_state_dict_that_does_not_fit_changes_nothing():
         r"has shape \[301\]": torch.optim.AdamW(parameters(301)),
         r"have \[2\] parameters": AdamW8bit(parameters(300, 300)),
         "amsgrad": torch.optim.AdamW(parameters(300), amsgrad=True),
-        "load it into Adam8bit": Adam8bit(parameters(300), weight_decay=0.1),
+        "use Adam8bit": Adam8bit(parameters(300), weight_decay=0.1),
+        "another kind of optimizer": torch.optim.SGD(parameters(300)),
     }.items():
         train(other, 1)
         saved = other.state_dict()
@@ -174,6 +182,19 @@ def test_a_state_dict_that_does_not_fit_changes_nothing():
         with pytest.raises(ValueError, match=message):
             ours.load_state_dict(saved)
     torch.testing.assert_close(saved_and_read(ours)["state"], before["state"], rtol=0, atol=0)
+
+
+def test_lion_refuses_another_optimizer_with_one_moment():
+    train(other := pytest.importorskip("bitsandbytes").optim.RMSprop8bit(parameters(300)), 1)
+    with pytest.raises(ValueError, match="another kind of optimizer"):
+        Lion8bit(parameters(300)).load_state_dict(other.state_dict())
+
+
+@pytest.mark.parametrize("saved_lr", [0.5, torch.tensor(0.5)])
+def test_a_learning_rate_in_a_tensor_stays_there_on_resuming(saved_lr, device):
+    optimizer = AdamW8bit(parameters(3, device=device), lr=torch.tensor(1.0, device=device))
+    optimizer.load_state_dict(saved_and_read(AdamW8bit(parameters(3), lr=saved_lr)))
+    torch.testing.assert_close(optimizer.param_groups[0]["lr"], torch.tensor(0.5, device=device))
 
 
 def test_any_strides_give_the_same_step(device):
@@ -229,6 +250,8 @@ def test_errors():
     for options in ({"lr": -1}, {"betas": (0.9, 1)}, {"eps": float("nan")}, {"weight_decay": -1}):
         with pytest.raises(ValueError, match=next(iter(options))):
             AdamW8bit(parameters(1), **options)
+    with pytest.raises(ValueError, match="use AdamW8bit"):
+        Adam8bit([{"params": parameters(1), "weight_decay": 0.1, "decoupled_weight_decay": True}])
     with pytest.raises(ValueError, match="is float64"):
         train(AdamW8bit(parameters(1, dtype=torch.float64)), 1)
     (table := torch.nn.Embedding(3, 3, sparse=True))(torch.tensor(1)).sum().backward()

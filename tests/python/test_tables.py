@@ -8,6 +8,7 @@ import torch
 
 import nybble
 from command_support import quantize
+from nybble._models.offload import offload
 from support import (
     RECIPES,
     TINY,
@@ -37,10 +38,12 @@ LAYOUTS = RECIPES | {
 @pytest.mark.parametrize("recipe", LAYOUTS.values(), ids=LAYOUTS)
 def test_an_embedding_gives_the_rows_of_its_decoded_table(device, recipe):
     q = random_weight(200, 128, **recipe)
-    layer = nybble.nn.Embedding.from_weight(q, dtype=torch.float32).to(device)
+    layer, tied = (nybble.nn.Embedding.from_weight(q) for _ in range(2))
+    tied.weight = nybble.nn.TiedWeight.of(q)
     table = nybble.dequantize(q, torch.float32)
     for ids in (torch.tensor([[199, 0, 128], [127, 0, 5]]), torch.tensor(7).int(), torch.zeros(2, 0).long()):
-        assert torch.equal(layer(ids.to(device)).cpu(), table[ids])
+        for each in (layer, tied):
+            assert torch.equal(each.to(device, torch.float32)(ids.to(device)).cpu(), table[ids])
 
 
 def test_an_embedding_is_a_module_like_any_other():
@@ -60,8 +63,11 @@ def test_an_embedding_is_a_module_like_any_other():
         nybble.nn.Embedding(10, 72, format="nf4")
 
 
-def test_a_graph_holds_an_embedding_and_follows_its_loads(cuda):
-    layer, other = (nybble.nn.Embedding(100, 64, device=cuda) for _ in range(2))
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_a_graph_holds_an_embedding_and_follows_its_loads(cuda, is_tied):
+    layer, other = (nybble.nn.Embedding(100, 64, device=cuda, dtype=torch.bfloat16) for _ in range(2))
+    if is_tied:
+        layer.weight = nybble.nn.TiedWeight.of(layer.weight)
     ids, graph = torch.arange(5, device=cuda), torch.cuda.CUDAGraph()
     layer(ids)
     with torch.cuda.graph(graph):
@@ -90,6 +96,32 @@ def formats_of(model):
     return {path: model.get_submodule(path).weight.format for path in nybble.footprint(model).packed}
 
 
+def is_held_once(model):
+    return model.get_input_embeddings().weight is model.get_output_embeddings().weight
+
+
+def test_a_tied_table_stays_one_weight(device):
+    model, source = (quantized_copy(MODELS["tied"](), embeddings=format) for format in ("int8", "nvfp4"))
+    before, twin, head = logits(model), copy.deepcopy(model), copy.copy(model.lm_head)
+    emptied = copy.deepcopy(model).to("meta").to_empty(device=device)
+    emptied.model.rotary_emb = source.to(device).model.rotary_emb
+    for each, assign in ((model.to(device), False), (emptied, False), (emptied, True)):
+        each.load_state_dict(source.state_dict(), assign=assign)
+        assert is_held_once(each.to(device))
+        assert torch.equal(logits(each), logits(source))
+    assert is_held_once(twin)
+    assert_same_weight(head.weight, twin.lm_head.weight)
+    assert torch.equal(logits(twin), before)
+
+    layer, ids = twin.model.embed_tokens, token_ids()
+    assert torch.equal(torch.compile(layer, fullgraph=True, backend="aot_eager")(ids), layer(ids))
+    with pytest.raises(ValueError, match="token 256 is out of range"):
+        layer(torch.tensor([256]))
+    offload(twin)
+    assert is_held_once(twin)
+    assert_near(logits(twin), before)
+
+
 @pytest.mark.parametrize("family", MODELS)
 def test_tables_are_packed_on_every_route(device, family, tmp_path):
     original, recipe = MODELS[family](), {"format": "nvfp4", "embeddings": "fp8", "head": "fp8"}
@@ -110,6 +142,7 @@ def test_tables_are_packed_on_every_route(device, family, tmp_path):
     ):
         other.tie_weights()
         assert formats_of(other) == formats_of(model)
+        assert is_held_once(other) == (family != "untied")
         assert torch.equal(logits(other), logits(model))
         for options in ({}, {"exclude_embeddings": True}):
             assert other.num_parameters(**options) == original.num_parameters(**options)
@@ -127,6 +160,54 @@ def test_an_encoder_and_a_decoder_share_one_table(tmp_path):
         assert_near(each(**inputs).logits, expected)
         each.dequantize()
         assert each.shared.weight is each.encoder.embed_tokens.weight is each.lm_head.weight
+
+
+@pytest.mark.parametrize("tables", [["embeddings"], ["head"], ["embeddings", "head"]], ids="+".join)
+def test_a_head_that_only_the_models_code_ties_stays_apart(tables, tmp_path):
+    """As Flan-T5's does."""
+    config = transformers.T5Config(vocab_size=320, d_model=64, d_ff=64, d_kv=32, num_heads=2, num_layers=1)
+    original = transformers.T5ForConditionalGeneration(config).eval()
+    original.lm_head.weight = torch.nn.Parameter(original.shared.weight.detach().clone())
+    original.lm_head.weight.data[300:].neg_()
+    original.save_pretrained(tmp_path / "dense")
+    quantize(tmp_path / "dense", tmp_path / "packed", "int8", *(f"--{table}=int8" for table in tables))
+    recipe = nybble.NybbleConfig("int8", **dict.fromkeys(tables, "int8"))
+    inputs = {"input_ids": token_ids() + 64, "decoder_input_ids": token_ids() + 64}
+    for folder, given in (("packed", None), ("dense", recipe)):
+        model = nybble.from_pretrained(tmp_path / folder, quantization_config=given)
+        assert formats_of(model).keys() & {"shared", "lm_head"} == {
+            "lm_head" if table == "head" else "shared" for table in tables
+        }
+        assert model.shared.weight is model.encoder.embed_tokens.weight is model.decoder.embed_tokens.weight
+        assert model.num_parameters() == original.num_parameters()
+        expected = dense_twin(original, model)(**inputs).logits
+        assert_near(model(**inputs).logits, expected)
+        model.resize_token_embeddings(330, mean_resizing=False)
+        assert_near(model(**inputs).logits[..., :320], expected)
+
+
+@pytest.mark.parametrize("tables", [["embeddings"], ["head"], ["embeddings", "head"]], ids="+".join)
+def test_a_head_that_was_untied_by_hand_keeps_its_values(tables, tmp_path):
+    original = MODELS["tied"]()
+    original.lm_head.weight = torch.nn.Parameter(-original.lm_head.weight.detach())
+    model = quantized_copy(original, "int8", **dict.fromkeys(tables, "int8"))
+    assert len(formats_of(model)) == 14 + len(tables)
+    assert_near(logits(model), logits(original), 0.05)
+    model.save_pretrained(tmp_path)
+    assert torch.equal(logits(nybble.from_pretrained(tmp_path)), logits(model))
+
+
+def test_a_tied_table_that_the_files_repeat_is_held_once(tmp_path):
+    original = MODELS["tied"]()
+    original.save_pretrained(tmp_path)
+    state = {name: value.clone() for name, value in original.state_dict().items()}
+    safetensors.save_file(state, tmp_path / "model.safetensors")
+    model, info = nybble.from_pretrained(
+        tmp_path, quantization_config=nybble.NybbleConfig(head="int8"), output_loading_info=True
+    )
+    assert is_held_once(model)
+    assert not any(info.values())
+    assert torch.equal(logits(model), logits(quantized_copy(original, head="int8")))
 
 
 @pytest.mark.parametrize("family", ["tied", "untied", "transposed"])
@@ -176,6 +257,15 @@ def test_packed_embeddings_can_be_adapted(option):
         gradients.append({n: x.grad for n, x in each.named_parameters() if x.requires_grad and "embed" in n})
     assert gradients[0]
     torch.testing.assert_close(*gradients)
+
+
+def test_peft_is_not_left_to_untie_a_packed_table():
+    with pytest.raises(ValueError, match="skip="):
+        with_lora(
+            quantized_copy(MODELS["tied"](), head="int8"),
+            modules_to_save=["embed_tokens"],
+            ensure_weight_tying=True,
+        )
 
 
 @pytest.mark.parametrize("table", ["embed_tokens", "lm_head"])

@@ -72,6 +72,23 @@ def test_windows_come_from_all_of_a_long_file(tmp_path):
     assert windows[[0, -1], 1:].mode().values.tolist() == [2, 3]
 
 
+def test_what_gives_no_tokens_does_not_thin_out_the_rest(tmp_path):
+    attached = [{"role": "user", "content": "w1", "image": "x" * 1_000_000}]
+    assert windows_of(tmp_path / "a.jsonl", CHATS + "\n" + json.dumps({"messages": attached})).numel() == 1024
+
+
+def test_half_of_a_character_reads_as_an_unknown_one(tmp_path):
+    broken, marked = (json.dumps({"text": f"w1 {each} {PLAIN}"}) for each in ("\ud83d", "\ufffd"))
+    assert torch.equal(windows_of(tmp_path / "a.jsonl", broken), windows_of(tmp_path / "b.jsonl", marked))
+
+
+def test_a_token_that_the_model_lacks_is_refused(tmp_path):
+    larger = tokenizer()
+    larger.add_tokens("<image>")
+    with pytest.raises(ValueError, match="holds token 256, but the model has only 256"):
+        windows_of(tmp_path / "a.txt", f"<image> {PLAIN}", reader=larger)
+
+
 @pytest.mark.parametrize(
     "content", ["x" * 10_000, "ab\n" * 5000 + "c", "\n" * 9000 + "x" * 4097 + "\n"], ids=len
 )
@@ -85,10 +102,16 @@ def test_a_model_writes_by_its_own_probabilities_and_the_seed_alone():
     model.lm_head = torch.nn.Linear(128, 256).requires_grad_(False)
     model.lm_head.weight.zero_()
     model.lm_head.bias.fill_(-100)[[7, 9]] = torch.tensor([0.75, 0.25]).log()
-    model.generation_config.update(do_sample=True, top_k=1, repetition_penalty=2.0)
+    model.generation_config.update(do_sample=True, top_k=1, repetition_penalty=2.0, no_repeat_ngram_size=2)
+    model.generation_config.update(num_return_sequences=2, return_dict_in_generate=True, stop_strings=["w6"])
     state = torch.get_rng_state()
     first, again, other = (text.write_windows(model, tokenizer(), 2048, 16, seed) for seed in (1, 1, 2))
     assert torch.equal(torch.get_rng_state(), state)
     assert torch.equal(first, again)
     assert not torch.equal(first, other)
     assert first[:, 2:].eq(7).float().mean() == pytest.approx(0.75, abs=0.04)
+    assert model.generation_config.top_k == 1
+
+    model.lm_head.bias[0] = torch.inf
+    with pytest.raises(ValueError, match="predicts NaN"):
+        text.write_windows(model, tokenizer(), 2048, 16, 0)

@@ -28,6 +28,7 @@ SIZES = {
 }
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
 FAMILIES = {
+    "llama": SIZES | {"mlp_bias": True},  # vLLM runs transformers' code for it.
     "qwen3": SIZES,
     "qwen3_narrow": SIZES | {"intermediate_size": 96},
     "qwen3_moe": SIZES | EXPERTS | {"norm_topk_prob": True},

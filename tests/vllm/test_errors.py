@@ -108,9 +108,8 @@ def test_the_names_taken_from_vllm_are_listed():
             if isinstance(node, ast.Attribute) and node.attr[0] == "_" and not node.attr.endswith("__"):
                 private.add(node.attr)
     assert importers == {"__init__.py", "_config.py", "_internals.py"}
-    assert private - {"_layout", "_storage", "_viewed"} <= set(
-        _internals.LOADER_MEMBERS
-    )  # Those are nybble's.
+    nybbles_own = {"_inputs", "_layout", "_outline", "_storage", "_viewed"}
+    assert private - nybbles_own <= set(_internals.LOADER_MEMBERS)
     _internals.check_members()
 
 

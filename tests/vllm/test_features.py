@@ -50,12 +50,16 @@ def fused_gates(model):
     return {layer.mlp.gate_up_proj.quant_method.gate for layer in model.model.layers}
 
 
-def gates_of_first_rank(llm):
-    return llm.apply_model(fused_gates)[0]
+def answer_and_gates(llm):
+    return engine.answer(llm), llm.apply_model(fused_gates)[0]
 
 
-def test_the_gate_runs_inside_its_multiply(quantized):
-    assert engine.run(quantized("qwen3", "nvfp4"), gates_of_first_rank) == {"silu"}
+@pytest.mark.parametrize("family", ["qwen3", "llama"])
+def test_the_gate_runs_inside_its_multiply(quantized, family):
+    folder = quantized(family, "nvfp4")
+    got, gates = engine.run(folder, answer_and_gates)
+    assert gates == {"silu"}
+    engine.assert_matches(got, checkpoints.decoded_model(folder))
 
 
 def reload_from(folder, llm):

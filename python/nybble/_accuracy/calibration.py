@@ -7,6 +7,8 @@ rounded there and then, and nothing of it need be kept. The model runs its own c
 import contextlib
 import dataclasses
 import functools
+import gc
+import inspect
 import os
 import weakref
 from collections.abc import Callable, Iterator
@@ -17,7 +19,7 @@ from torch import Tensor
 
 from .._core.formats import FORMATS
 from .._core.slicing import select, stack
-from .._core.tensors import Device, QuantizedTensor
+from .._core.tensors import Device, QuantizedTensor, check_type
 from .._models.quantize import quantize_group
 from .._models.recipe import Group
 from .._models.slots import Slot
@@ -53,6 +55,8 @@ class Calibration:
         if self.tokens is not None and self.tokens < text.LEAST_TOKENS:
             raise ValueError(f"Calibration: `tokens` is {self.tokens}; give at least {text.LEAST_TOKENS}")
         given = self.text
+        kinds: Any = str | os.PathLike | Tensor | None
+        check_type("Calibration", "text", given, kinds, "give the path of a file, or a tensor of token ids")
         if isinstance(given, Tensor) and (given.ndim != 2 or given.is_floating_point() or not given.numel()):
             raise ValueError(
                 f"Calibration: `text` is {given.dtype} of shape {list(given.shape)}; "
@@ -175,7 +179,9 @@ def _tokenizer_of(model: Any, settings: Calibration) -> Any:
 
 def _windows(model: Any, settings: Calibration, widest: int, writer: Callable[[], Any]) -> Tensor:
     if isinstance(settings.text, Tensor):
-        return settings.text[: max((settings.tokens or settings.text.numel()) // settings.text.shape[1], 1)]
+        ids = settings.text[: max((settings.tokens or settings.text.numel()) // settings.text.shape[1], 1)]
+        text.check_tokens("Calibration: `text`", ids := ids.long(), model)
+        return ids
     tokens = settings.tokens or min(max(8 * widest, 16384), 65536)
     tokenizer = _tokenizer_of(model, settings)
     if settings.text is not None:
@@ -184,7 +190,34 @@ def _windows(model: Any, settings: Calibration, widest: int, writer: Callable[[]
         return text.read_windows(settings.text, model, tokenizer, tokens, WINDOW)
     if not text.can_write(model):
         raise ValueError(f"{type(model).__name__} cannot write text of its own; give a file to calibrate on")
-    return text.write_windows(writer(), tokenizer, tokens, WINDOW, settings.seed)
+    written = text.write_windows(writer(), tokenizer, tokens, WINDOW, settings.seed)
+    gc.collect()  # A model refers to itself, so the writer would keep the memory that is needed next.
+    return written
+
+
+def spread_positions(model: Any, windows: Tensor) -> dict[str, Tensor]:
+    """For a model with a table of positions, such as GPT-2, arguments that spread the windows over all of it.
+
+    Rounding would otherwise push its errors onto the later positions, which seem never to occur. Each window
+    keeps the first position, as models treat that token apart.
+    """
+    longest = getattr(model.config, "max_position_embeddings", None) or 0
+    tables = [
+        each
+        for each in model.modules()
+        if isinstance(each, torch.nn.Embedding)
+        and longest <= each.num_embeddings <= longest + 2  # OPT's has two spare rows.
+        and each is not model.get_input_embeddings()
+    ]
+    if not tables or "position_ids" not in inspect.signature(model.forward).parameters:
+        return {}
+    count, length = windows.shape
+    first = (tables[0].padding_idx or -1) + 1  # RoBERTa counts from past its padding.
+    shifts = torch.linspace(0, max(longest - first - length, 0), min(-(-longest // length), count)).long()
+    positions = torch.arange(first, first + length).repeat(count, 1)
+    positions[:, 1:] += shifts[torch.arange(count) % len(shifts), None]
+    # Without a mask, transformers takes a jump for the start of another text.
+    return {"position_ids": positions.to(windows.device), "attention_mask": torch.ones_like(windows)}
 
 
 @torch.no_grad()
@@ -193,11 +226,11 @@ def calibrate_groups(
     slots: dict[str, Slot],
     groups: list[Group],
     settings: Calibration,
-    writer: Callable[[], Any] | None = None,
+    writer: Callable[[], Any],
 ) -> dict[str, Calibrated]:
     """Those of the groups' 4-bit layers that text reaches. The model is left as it was.
 
-    `writer` returns a model to write the text, if that is not to be `model` itself.
+    `writer` returns a model to write the text, if none is given.
     """
     groups = _four_bit_groups(groups, slots)
     if getattr(model, "main_input_name", None) != "input_ids":
@@ -211,7 +244,7 @@ def calibrate_groups(
             undo.callback(setattr, module, "training", module.training)
         model.eval()
         widest = max(slots[name].shape[-1] for name in names)
-        windows = _windows(model, settings, widest, writer or (lambda: model)).to(device)
+        windows = _windows(model, settings, widest, writer).to(device)
 
         weights = sum(torch.Size(slots[name].shape).numel() for name in names)
         run = _Pass(model, slots, groups, undo.enter_context(text.progress_bar("calibrating", weights)))
@@ -223,7 +256,8 @@ def calibrate_groups(
             undo.enter_context(owner.register_forward_pre_hook(hook, with_kwargs=True))
         if (head := model.get_output_embeddings()) is not None:  # Its output would be the largest tensor.
             undo.enter_context(head.register_forward_pre_hook(_finish))
-        inputs = {"decoder_input_ids": windows} if model.config.is_encoder_decoder else {}
+        has_decoder = model.config.is_encoder_decoder
+        inputs = {"decoder_input_ids": windows} if has_decoder else spread_positions(model, windows)
         with contextlib.suppress(_Finished):
             model(input_ids=windows, use_cache=False, **inputs)
     return run.results

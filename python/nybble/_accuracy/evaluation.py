@@ -2,8 +2,13 @@
 
 import collections
 import contextlib
+import dataclasses
+import difflib
 import functools
+import math
+import posixpath
 import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -96,51 +101,72 @@ def _costs(model: Any, original: Any, windows: Tensor, paths: list[str]) -> list
             with torch.no_grad(), staging.block_by_block(original, model.device):
                 wanted = _logits(original, window).float().log_softmax(-1)
             divergence = _divergence(wanted, _logits(model, window).float().log_softmax(-1))
-            slopes += torch.autograd.grad(divergence, growth)[0]
+            # The gradients of a mean over tokens would be too small for float16.
+            slopes += torch.autograd.grad(divergence * window.numel(), growth)[0]
             bar.update()
-    return (slopes / (2 * len(windows))).tolist()
+    if not slopes.isfinite().all():
+        raise ValueError("the model's gradients hold NaN or infinity, so its layers cannot be weighed")
+    return (slopes / (2 * windows.numel())).tolist()
+
+
+@dataclasses.dataclass
+class _Layers:
+    """Those that engines run together, and which must therefore have one format."""
+
+    modules: set[str] = dataclasses.field(default_factory=set)
+    parameters: list[str] = dataclasses.field(default_factory=list)
+    bytes: int = 0
 
 
 def _pattern(members: list[str], everyone: list[str]) -> str:
-    """One that matches modules which engines run together, and no others if that can be done.
+    """A short one that matches the modules `members`, and no others of `everyone` if that can be done."""
+    parent = posixpath.commonpath([member.replace(".", "/") for member in members]).replace("/", ".")
+    leaves = [member.removeprefix(f"{parent}.") for member in members]
+    shared = functools.reduce(_longest_shared, (leaf[1:] for leaf in leaves)).lstrip("_")
+    rest = "" if all(leaf.endswith(shared) for leaf in leaves) else "*"
+    by_initials = f"{parent}.[{''.join(dict.fromkeys(leaf[0] for leaf in leaves))}]*{shared}{rest}"
+    for full in (parent, by_initials):
+        # What comes before a model's blocks differs among its checkpoints.
+        for pattern in (re.sub(r"^.*?(?=\b\w+\.\d+\.)", "", full, count=1), full):
+            if {path for path in everyone if _native.matches(pattern, path)} == set(members):
+                return pattern
+    return parent
 
-    Loading renames what comes before a model's blocks, and the module that holds its experts, so the pattern
-    does without those.
+
+def _longest_shared(first: str, second: str) -> str:
+    start, _, size = difflib.SequenceMatcher(None, first, second).find_longest_match()
+    return first[start : start + size]
+
+
+def costliest_layers(
+    model: Any, original: Any, windows: Tensor, count: int, stored: Callable[[list[str]], list[str]] = list
+) -> list[dict[str, Any]]:
+    """The worst packed layers of `model`, as patterns for `quantize`, with their `kl` and `bytes`.
+
+    `stored` gives the names that some of the original's parameters have in its files.
     """
-    parent = members[0].rpartition(".")[0]
-    leaves = [member.rpartition(".")[2] for member in members]
-    ending = "proj" if all(leaf.endswith("proj") for leaf in leaves) else ""
-    full = f"{parent}.[{''.join(leaf[0] for leaf in leaves)}]*{ending}" if members[1:] else members[0]
-    short = re.sub(r"^.*?(?=\b\w+\.\d+\.)", "", re.sub(r"\.\D\w*\.experts$", ".*.experts", full), count=1)
-    for pattern in (short, full):
-        if [path for path in everyone if _native.matches(pattern, path)] == members:
-            return pattern
-    return parent if members[1:] else full
-
-
-def costliest_layers(model: Any, original: Any, windows: Tensor) -> list[dict[str, Any]]:
-    """The packed layers of `model` as patterns for `quantize`, with their `kl` and `bytes`. Worst first."""
     weights = packed_weights(model)
     if not weights or packed_weights(original):
         raise ValueError("layers can be weighed only in a quantized model, against an original that is not")
     candidates = [(f"{path}.weight", tuple(weight.shape), "") for path, weight in weights.items()]
     verdicts = _native.choose_layers(candidates, model.config.to_json_string(use_diff=False), [])
-    sizes, groups = collections.Counter[str](), collections.defaultdict[str, list[str]](list)
-    for (path, weight), (_, group) in zip(weights.items(), verdicts, strict=True):
+    groups = collections.defaultdict[str, _Layers](_Layers)
+    for (path, weight), (_, fused) in zip(weights.items(), verdicts, strict=True):
         is_stack = len(weight.shape) == 3  # The module of experts runs its stacks without calling them.
         module = path.rpartition(".")[0] if is_stack else path
-        if module not in sizes:
-            groups[module if is_stack or not group else group].append(module)
-        sizes[module] += weight.nbytes
+        group = groups[module if is_stack or not fused else fused]
+        group.modules.add(module)
+        group.parameters.append(path if is_stack else f"{path}.weight")
+        group.bytes += weight.nbytes
 
-    paths = list(sizes)
+    paths = sorted(module for group in groups.values() for module in group.modules)
     costs = dict(zip(paths, _costs(model, original, windows, paths), strict=True))
-    layers: list[dict[str, Any]] = [
-        {
-            "pattern": _pattern(members, paths),
-            "kl": sum(costs[member] for member in members),
-            "bytes": sum(sizes[member] for member in members),
-        }
-        for members in groups.values()
+    kl = {key: math.fsum(map(costs.__getitem__, group.modules)) for key, group in groups.items()}
+    names = {
+        key: [n.removesuffix(".weight") for n in stored(each.parameters)] for key, each in groups.items()
+    }
+    everyone = [name for members in names.values() for name in members]
+    return [
+        {"pattern": _pattern(names[key], everyone), "kl": kl[key], "bytes": groups[key].bytes}
+        for key in sorted(groups, key=lambda key: -kl[key])[:count]
     ]
-    return sorted(layers, key=lambda layer: -layer["kl"])

@@ -1,9 +1,11 @@
 """Windows of tokens to run a model on: from a file, or written by the model itself."""
 
 import codecs
+import contextlib
 import json
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -100,7 +102,29 @@ def _tokens_of(passage: Passage, tokenizer: Any, path: Path) -> list[int]:
             passage = tokenizer.apply_chat_template(passage, tokenize=False)
         except Exception as error:  # A template may raise anything.
             raise ValueError(f"{path}: the model's chat template refuses its messages: {error}") from None
-    return tokenizer(passage, add_special_tokens=False, verbose=False).input_ids
+    whole = re.sub("[\ud800-\udfff]", "\ufffd", str(passage))  # JSON can spell half of a character.
+    return tokenizer(whole, add_special_tokens=False, verbose=False).input_ids
+
+
+def _sample(path: Path, tokenizer: Any, tokens: int) -> list[int]:
+    """The tokens of evenly spaced passages: at least so many, if the file has them."""
+    passages = read_passages(path)
+    step = sum(len(str(passage)) for passage in passages) // (_SPARE_CHARACTERS * tokens)
+    while True:
+        found = [token for each in passages[:: max(step, 1)] for token in _tokens_of(each, tokenizer, path)]
+        if len(found) >= tokens or step <= 1:
+            return found
+        step //= 2
+
+
+def check_tokens(source: object, ids: Tensor, model: Any) -> None:
+    """On a GPU, looking up a token that is not there would end the process."""
+    known = model.config.get_text_config().vocab_size
+    if (unknown := ids[(ids < 0) | (ids >= known)]).numel():
+        raise ValueError(
+            f"{source} holds token {int(unknown[0])}, but the model has only {known}; "
+            "use the model's own tokenizer, and text without tokens that were added to it"
+        )
 
 
 def _opening(tokenizer: Any) -> Tensor:
@@ -124,22 +148,32 @@ def read_windows(
 ) -> Tensor:
     """[windows, length], spread evenly over the file. If it has fewer `tokens`, all of them."""
     file = Path(path)
-    passages = read_passages(file)
-    characters = sum(len(str(passage)) for passage in passages)
-    chosen = passages[:: max(characters // (_SPARE_CHARACTERS * tokens), 1)]
-    found = torch.tensor([token for each in chosen for token in _tokens_of(each, tokenizer, file)])
+    found = torch.tensor(_sample(file, tokenizer, tokens))
     if len(found) < LEAST_TOKENS:
         raise ValueError(f"{file} is too short: it has {len(found)} tokens; give at least {LEAST_TOKENS}")
     count, length = _shape(model, min(tokens, len(found)), length)
     opening = _opening(tokenizer)
     starts = torch.arange(count) * len(found) // count
-    return torch.cat(
-        [opening.expand(count, -1), found[starts[:, None] + torch.arange(length - len(opening))]], 1
-    )
+    taken = found[starts[:, None] + torch.arange(length - len(opening))]
+    check_tokens(file, taken, model)
+    return torch.cat([opening.expand(count, -1), taken], 1)
 
 
 def can_write(model: Any) -> bool:
     return model.can_generate() and not model.config.is_encoder_decoder
+
+
+@contextlib.contextmanager
+def _without_own_settings(model: Any) -> Iterator[None]:
+    """`generate` would take whatever it is not told from the model's files: penalties, beams, time limits."""
+    from transformers import GenerationConfig
+
+    own = model.generation_config
+    model.generation_config = GenerationConfig(eos_token_id=own.eos_token_id, pad_token_id=0, use_cache=True)
+    try:
+        yield
+    finally:
+        model.generation_config = own
 
 
 def write_windows(model: Any, tokenizer: Any, tokens: int, length: int, seed: int) -> Tensor:
@@ -155,12 +189,14 @@ def write_windows(model: Any, tokenizer: Any, tokens: int, length: int, seed: in
     def sample(_: Tensor, scores: Tensor) -> Tensor:
         """Leaves `generate` no choice, and so neither uses nor changes torch's own random state."""
         bar.update(len(scores))
-        chosen = torch.multinomial(scores.softmax(-1), 1, generator=generator)
+        chances = scores.softmax(-1)
+        if chances.isnan().any():
+            raise ValueError("the model predicts NaN or infinity; if it is float16, use bfloat16")
+        chosen = torch.multinomial(chances, 1, generator=generator)
         return torch.full_like(scores, -torch.inf).scatter_(1, chosen, 0)
 
-    settings = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "logits_processor": [sample]}
-    settings |= {"min_new_tokens": steps, "max_new_tokens": steps, "pad_token_id": 0, "use_cache": True}
-    with progress_bar("writing text", count * steps) as bar:
+    settings = {"logits_processor": [sample], "min_new_tokens": steps, "max_new_tokens": steps}
+    with _without_own_settings(model), progress_bar("writing text", count * steps) as bar:
         batches = prompts.split(_TOKENS_WRITTEN_AT_ONCE // length)
         written = [model.generate(each, attention_mask=torch.ones_like(each), **settings) for each in batches]
     return torch.cat(written).cpu()

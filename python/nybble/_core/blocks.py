@@ -15,7 +15,7 @@ from .. import _native
 from .calls import autocast, deliver, is_direct, result_dtype, written
 from .captured import note_use
 from .gates import apply_gate, count_outputs
-from .multiply import multiply, packed_for
+from .multiply import check_activations, multiply, packed_for
 from .routing import mix_experts
 from .tensors import PackedWeight, check_type, read_layout
 from .torch_internals import is_any_autocast_enabled
@@ -60,9 +60,12 @@ def _linear_operator(
     residual: Tensor | None,
     norm: Tensor | None,
     epsilon: float,
+    activations: str | None,
 ) -> Tensor:
     out = _new_result(x, outputs, dtype)
-    _native.fused_linear(x, _assemble(storages, layouts), biases, gate, residual, norm, epsilon, out)
+    _native.fused_linear(
+        x, _assemble(storages, layouts), biases, gate, residual, norm, epsilon, activations, out
+    )
     return out
 
 
@@ -77,9 +80,10 @@ def _experts_operator(
     gate: str,
     chosen: Tensor,
     weights: Tensor,
+    activations: str | None,
 ) -> Tensor:
     out = _new_result(x, outputs, dtype)
-    _native.expert_block(x, _assemble(storages, layouts), biases, gate, chosen, weights, out)
+    _native.expert_block(x, _assemble(storages, layouts), biases, gate, chosen, weights, activations, out)
     return out
 
 
@@ -110,13 +114,17 @@ def _checked_input(
     return x, list(packed.values()), result_dtype(out_dtype, out, x.dtype)
 
 
-def _check_shape(
-    argument: str, tensor: Tensor | None, shape: Sequence[int], operation: str = "linear"
-) -> None:
-    """What C++ checks, and PyTorch's own operations would broadcast."""
+def _check_floating(operation: str, argument: str, dtype: torch.dtype) -> None:
+    if dtype not in (torch.float32, torch.float16, torch.bfloat16):
+        raise ValueError(f"{operation}: `{argument}` is {dtype}; use float32, float16 or bfloat16")
+
+
+def _check_operand(operation: str, argument: str, tensor: Tensor | None, shape: Sequence[int]) -> None:
+    """What C++ checks, and PyTorch's own operations would broadcast or convert."""
     if tensor is None:
         return
     check_type(operation, argument, tensor, Tensor, "pass a tensor")
+    _check_floating(operation, argument, tensor.dtype)
     if tensor.shape != tuple(shape):
         raise ValueError(
             f"{operation}: `{argument}` has shape {list(tensor.shape)}; give it shape {list(shape)}"
@@ -132,6 +140,7 @@ def fused_linear(
     residual: Tensor | None,
     out: Tensor | None,
     out_dtype: torch.dtype | None,
+    activations: str | None,
 ) -> Tensor:
     """See `linear`."""
     biases = (None,) * len(weights) if biases is None else biases
@@ -153,20 +162,29 @@ def fused_linear(
     tensors = (x, residual, scales, *biases)
     if is_direct(*tensors, out):
         result = _new_result(x, outputs, dtype) if out is None else out
-        _native.fused_linear(x, _natives(weights), biases, gate, residual, scales, epsilon, result)
+        _native.fused_linear(
+            x, _natives(weights), biases, gate, residual, scales, epsilon, activations, result
+        )
         return written(result, out)
-    _check_shape("norm", scales, x.shape[-1:])
-    _check_shape("residual", residual, (*x.shape[:-1], outputs))
+    _check_floating("linear", "x", x.dtype)
+    _check_operand("linear", "norm", scales, x.shape[-1:])
+    _check_operand("linear", "residual", residual, (*x.shape[:-1], outputs))
+    _check_floating("linear", "out_dtype" if out is None else "out", dtype)
+    if not 0 <= epsilon <= torch.finfo(torch.float32).max:
+        raise ValueError(f"linear: `norm` has an epsilon of {epsilon}; give it a finite one of 0 or more")
     if not wants_gradient(*tensors):
         result = _linear_operator(
-            x, outputs, dtype, *_flatten(weights), biases, gate, residual, scales, epsilon
+            x, outputs, dtype, *_flatten(weights), biases, gate, residual, scales, epsilon, activations
         )
         return deliver("linear", result, out)
     if scales is not None:
         wide = x.float()
         x = (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + epsilon) * scales).to(x.dtype)
     sums_dtype = dtype if gate is None and residual is None else torch.float32
-    sums = [multiply("linear", x, w, None, b, None, sums_dtype) for w, b in zip(weights, biases, strict=True)]
+    sums = [
+        multiply("linear", x, w, None, b, None, sums_dtype, activations)
+        for w, b in zip(weights, biases, strict=True)
+    ]
     result = apply_gate(gate, *sums)
     return deliver("linear", (result if residual is None else result + residual).to(dtype), out)
 
@@ -181,6 +199,7 @@ def expert_block(
     gate: str = "silu",
     up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
+    activations: str | None = None,
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
@@ -193,14 +212,16 @@ def expert_block(
         down: [E, out, inner]. The results of both may be rounded to the type of `x`.
         chosen: [M, top_k], int32 or int64. An index that names no expert, such as -1, adds nothing.
         weights: [M, top_k], floating.
+        activations: As in `linear`, for both multiplies.
     """
     name = "expert_block"
     x, (up, down), dtype = _checked_input(name, x, {"up": up, "down": down}, out, out_dtype)
     check_type(name, "gate", gate, str, 'pass a name, such as "silu"')
+    check_activations(name, activations)
     biases = (up_bias, down_bias)
     if is_direct(x, chosen, weights, *biases, out):
         result = _new_result(x, down.shape[-2], dtype) if out is None else out
-        _native.expert_block(x, _natives((up, down)), biases, gate, chosen, weights, result)
+        _native.expert_block(x, _natives((up, down)), biases, gate, chosen, weights, activations, result)
         return written(result, out)
     count_outputs(name, [up.shape[-2]], gate)
     check_type(name, "chosen", chosen, Tensor, "pass a tensor")
@@ -211,15 +232,17 @@ def expert_block(
             f"{name}: `x` has shape {list(x.shape)} and `chosen` has {list(chosen.shape)}; "
             "pass [tokens, in] and [tokens, top_k]"
         )
-    _check_shape("weights", weights, chosen.shape, name)
+    _check_floating(name, "x", x.dtype)
+    _check_operand(name, "weights", weights, chosen.shape)
+    _check_floating(name, "out_dtype" if out is None else "out", dtype)
     if not wants_gradient(x, weights, *biases):
         result = _experts_operator(
-            x, down.shape[-2], dtype, *_flatten((up, down)), biases, gate, chosen, weights
+            x, down.shape[-2], dtype, *_flatten((up, down)), biases, gate, chosen, weights, activations
         )
         return deliver(name, result, out)
 
     def run(rows: Tensor, offsets: Tensor) -> Tensor:
-        inner = apply_gate(gate, multiply(name, rows, up, offsets, up_bias, None, None))
-        return multiply(name, inner, down, offsets, down_bias, None, None)
+        inner = apply_gate(gate, multiply(name, rows, up, offsets, up_bias, None, None, activations))
+        return multiply(name, inner, down, offsets, down_bias, None, None, activations)
 
     return deliver(name, mix_experts(x, chosen, weights, up.shape[0], run).to(dtype), out)

@@ -1,6 +1,7 @@
 """Reads checkpoints."""
 
 import collections
+import ctypes
 import os
 import warnings
 from collections.abc import Callable
@@ -12,6 +13,9 @@ from torch import Tensor
 from .. import _native
 from .formats import PARTS
 from .tensors import QuantizedTensor
+
+_PIECE_BYTES = 4 << 20
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: 0)  # Only glibc has it, or needs it.
 
 
 class DeferredTensor(QuantizedTensor):
@@ -50,7 +54,7 @@ class DeferredTensor(QuantizedTensor):
 def read(q: QuantizedTensor) -> QuantizedTensor:
     """`q` with its parts at hand. A deferred one stays so, and the result alone holds their memory."""
     repack = vars(q).get("_repack")
-    return q if repack is None else QuantizedTensor(**repack())
+    return q if repack is None else QuantizedTensor(**repack(), _inputs=q._inputs)
 
 
 def load(path: str | os.PathLike[str], *, mmap: bool = False) -> dict[str, Tensor | QuantizedTensor]:
@@ -72,6 +76,25 @@ def load_mapped(path: str | os.PathLike[str]) -> tuple[dict[str, Any], Callable[
     return _with_layers(values, True), release
 
 
+def copy_mapped(mapped: Tensor, release: Callable[[], None]) -> Tensor:
+    """A piece at a time, or a small model's embeddings would be in memory twice."""
+    if not mapped.is_contiguous():
+        return mapped.clone()
+    copy, length = torch.empty_like(mapped), _PIECE_BYTES // mapped.itemsize
+    for target, piece in zip(copy.view(-1).split(length), mapped.view(-1).split(length), strict=True):
+        target.copy_(piece)
+        release()
+    return copy
+
+
+def trim_heap() -> None:
+    """glibc keeps the pages of a layer's temporaries, in holes that the next weight is just too large for.
+
+    They would add up to a third of the model.
+    """
+    _malloc_trim(0)
+
+
 def _with_layers(values: dict[str, Any], mmap: bool) -> dict[str, Any]:
     for name, value in values.items():  # In place, so that each stored layer is freed as it is repacked.
         if isinstance(value, dict):
@@ -87,13 +110,24 @@ def main_format(checkpoint: dict[str, Any]) -> str | None:
     return formats.most_common(1)[0][0] if formats else None
 
 
-def without_input_scales(checkpoint: dict[str, Any], source: str) -> dict[str, Any]:
-    """For a model, which has no place for them."""
+def inputs_of(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """What a model must remember, so that saving it declares the same activations, with the same scales."""
+    inputs = {}
+    for name, q in checkpoint.items():
+        if isinstance(q, QuantizedTensor) and q._inputs is not None:
+            parts = map(checkpoint.get, _native.input_names(name, q.global_scale_divides))
+            scale, zero_point = (None if part is None else part.clone() for part in parts)
+            inputs[name] = q._inputs | {"scale": scale, "zero_point": zero_point}
+    return inputs
+
+
+def without_input_scales(checkpoint: dict[str, Any], source: str, activations: str | None) -> dict[str, Any]:
+    """For a model, which has no place for them. `activations` is what it permits."""
     layers = {name: value for name, value in checkpoint.items() if isinstance(value, QuantizedTensor)}
     input_scales = checkpoint.keys() & {
         part for name, q in layers.items() for part in _native.input_names(name, q.global_scale_divides)
     }
-    if input_scales:
+    if input_scales and activations is None:
         warnings.warn(
             f"{source} was calibrated to quantize activations too; nybble leaves them in the model's type",
             stacklevel=2,

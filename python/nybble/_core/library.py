@@ -137,6 +137,16 @@ def _(dtype: torch.dtype, storage: Tensor, layout: str) -> Tensor:
     return storage.new_empty(_weight_shape(layout), dtype=dtype)
 
 
+@custom_op("nybble::look_up_rows", mutates_args=())
+def look_up_rows(dtype: torch.dtype, storage: Tensor, layout: str, index: Tensor) -> Tensor:
+    return _native.look_up_rows(_assemble(storage, layout), index, dtype)
+
+
+@look_up_rows.register_fake
+def _(dtype: torch.dtype, storage: Tensor, layout: str, index: Tensor) -> Tensor:
+    return storage.new_empty((index.shape[0], _weight_shape(layout)[-1]), dtype=dtype)
+
+
 @custom_op("nybble::unpack", mutates_args=())
 def unpack(storage: Tensor, layout: str) -> list[Tensor]:
     """The parts that the weight has, in the order of PARTS."""
@@ -151,14 +161,22 @@ def _(storage: Tensor, layout: str) -> list[Tensor]:
 
 @custom_op("nybble::linear", mutates_args=())
 def linear(
-    storage: Tensor, layout: str, offsets: Tensor | None, bias: Tensor | None, dtype: torch.dtype, x: Tensor
+    storage: Tensor,
+    layout: str,
+    offsets: Tensor | None,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    x: Tensor,
+    activations: str | None,
 ) -> Tensor:
     """With `offsets`, this is grouped_linear."""
-    return _native.linear(x, _assemble(storage, layout), offsets, bias, None, dtype)
+    return _native.linear(x, _assemble(storage, layout), offsets, bias, None, dtype, activations)
 
 
 @linear.register_fake
-def _(storage: Tensor, layout: str, offsets: Any, bias: Any, dtype: torch.dtype, x: Tensor) -> Tensor:
+def _(
+    storage: Tensor, layout: str, offsets: Any, bias: Any, dtype: torch.dtype, x: Tensor, *_: Any
+) -> Tensor:
     return x.new_empty((*x.shape[:-1], _weight_shape(layout)[-2]), dtype=dtype)
 
 
@@ -223,7 +241,7 @@ def _save_for_second(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def _second_backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     """The backward pass is linear too, and its own is the forward pass."""
     storage, *offsets = ctx.saved_tensors
-    result = linear(storage, ctx.layout, offsets[0] if offsets else None, None, grad.dtype, grad)
+    result = linear(storage, ctx.layout, offsets[0] if offsets else None, None, grad.dtype, grad, None)
     return None, None, result, *(None for _ in offsets)
 
 
@@ -238,16 +256,16 @@ def _recorded_gradient(storage: Tensor, layout: str, offsets: Tensor | None, gra
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    storage, ctx.layout, offsets, _, _, x = inputs
+    storage, ctx.layout, offsets, _, _, x, _ = inputs
     ctx.save_for_backward(storage, offsets)
     ctx.x_dtype = x.dtype
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     storage, offsets = ctx.saved_tensors
-    _, _, _, needs_bias, _, needs_x = ctx.needs_input_grad
+    _, _, _, needs_bias, _, needs_x, _ = ctx.needs_input_grad
     grad_x = _recorded_gradient(storage, ctx.layout, offsets, grad.to(ctx.x_dtype)) if needs_x else None
-    return None, None, None, bias_gradient(offsets, grad) if needs_bias else None, None, grad_x
+    return None, None, None, bias_gradient(offsets, grad) if needs_bias else None, None, grad_x, None
 
 
 linear.register_autograd(_backward, setup_context=_save)
@@ -258,22 +276,28 @@ class EagerLinear(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, w: PackedWeight, offsets: Tensor | None, bias: Tensor | None, dtype: torch.dtype, x: Tensor
+        ctx: Any,
+        w: PackedWeight,
+        offsets: Tensor | None,
+        bias: Tensor | None,
+        dtype: torch.dtype,
+        x: Tensor,
+        activations: str | None,
     ) -> Tensor:
         ctx.w, ctx.writes, ctx.x_dtype = w, w._writes, x.dtype
         ctx.save_for_backward(offsets)
         note_use(w._storage)
-        return _native.linear(x, w._native, offsets, bias, None, dtype)
+        return _native.linear(x, w._native, offsets, bias, None, dtype, activations)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
         if ctx.w._writes != ctx.writes:
             raise RuntimeError("linear: the weight was overwritten between the forward and backward passes")
         (offsets,) = ctx.saved_tensors
-        _, _, needs_bias, _, needs_x = ctx.needs_input_grad
+        _, _, needs_bias, _, needs_x, _ = ctx.needs_input_grad
         w, grad_x = ctx.w, None
         if needs_x and torch.is_grad_enabled():  # For a second derivative.
             grad_x = _recorded_gradient(w._storage, w._layout, offsets, grad.to(ctx.x_dtype))
         elif needs_x:
             grad_x = input_gradient(w._native, w.shape, offsets, grad.to(ctx.x_dtype))
-        return None, None, bias_gradient(offsets, grad) if needs_bias else None, None, grad_x
+        return None, None, bias_gradient(offsets, grad) if needs_bias else None, None, grad_x, None

@@ -45,7 +45,9 @@ class LowRankUpdate(torch.autograd.Function):
         rows, wide = x.flatten(0, -2), grad.flatten(0, -2).to(b.dtype)
         if torch.is_grad_enabled():  # A second derivative must see where it came from.
             inner = linear(rows.to(a.dtype), a)
-        grad_inner = wide @ b * ctx.scale
-        grad_x = (grad_inner @ a).to(x.dtype).view(x.shape) if needs_x else None
-        grad_a = grad_inner.T @ rows.to(a.dtype) if needs_a else None
-        return grad, grad_x, grad_a, wide.T @ (inner * ctx.scale) if needs_b else None, None
+        # With beta=0 the first argument only gives the shape, and the scale needs no launch of its own.
+        grad_inner = torch.addmm(inner, wide, b, beta=0, alpha=ctx.scale)
+        grad_x = torch.mm(grad_inner, a).to(x.dtype).view(x.shape) if needs_x else None
+        grad_a = torch.mm(grad_inner.T, rows.to(a.dtype)) if needs_a else None
+        grad_b = torch.addmm(b, wide.T, inner, beta=0, alpha=ctx.scale) if needs_b else None
+        return grad, grad_x, grad_a, grad_b, None

@@ -11,7 +11,7 @@ from .blocks import Norm, fused_linear
 from .calls import deliver, is_direct, refuse_tangents, result_dtype, written
 from .captured import note_use
 from .formats import FORMATS, PARTS
-from .multiply import multiply
+from .multiply import check_activations, multiply
 from .stored import StoredWeight
 from .tensors import (
     TORCH_FUNCTIONS,
@@ -201,6 +201,7 @@ def linear(
     norm: Norm | None = None,
     gate: str | None = None,
     residual: Tensor | None = None,
+    activations: str | None = None,
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
@@ -216,14 +217,18 @@ def linear(
             "gpt_oss": that model's clamped form, whose halves alternate if `w` is one weight. "relu2": each
             sum's squared ReLU.
         residual: Shaped as the result, and added last.
+        activations: "fp8" or "int8" permits rounding a 16-bit `x` to that type, under a scale for each token,
+            where that is faster. With few tokens, or no such kernel for the device and format, it stays
+            exact. Gradients are those of the exact multiply.
         out: Written and returned.
         out_dtype: By default that of `out`, else of `x`, else bfloat16.
     """
+    check_activations("linear", activations)
     if isinstance(w, (tuple, list)):
-        return fused_linear(x, w, bias, norm, gate, residual, out, out_dtype)
+        return fused_linear(x, w, bias, norm, gate, residual, out, out_dtype, activations)
     if norm is None and gate is None and residual is None:
-        return multiply("linear", x, w, None, bias, out, out_dtype)  # type: ignore[arg-type]
-    return fused_linear(x, (w,), (bias,), norm, gate, residual, out, out_dtype)
+        return multiply("linear", x, w, None, bias, out, out_dtype, activations)  # type: ignore[arg-type]
+    return fused_linear(x, (w,), (bias,), norm, gate, residual, out, out_dtype, activations)
 
 
 def _functional_linear(input: Tensor, weight: PackedWeight, bias: Tensor | None = None) -> Tensor:
@@ -240,6 +245,7 @@ def grouped_linear(
     offsets: Tensor,
     bias: Tensor | None = None,
     *,
+    activations: str | None = None,
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
@@ -249,7 +255,8 @@ def grouped_linear(
     end give zeros. Offsets that decrease or leave [0, M] fill the result with NaN.
     """
     check_type("grouped_linear", "offsets", offsets, Tensor, "pass a tensor on the weight's device")
-    return multiply("grouped_linear", x, w, offsets, bias, out, out_dtype)
+    check_activations("grouped_linear", activations)
+    return multiply("grouped_linear", x, w, offsets, bias, out, out_dtype, activations)
 
 
 def gemm(

@@ -68,6 +68,8 @@ class QuantizedTensor:
 
     # Set if it was made from a tensor that autograd tracks, whose gradient a multiply would silently lose.
     _cuts_gradient: bool = False
+    # Set by `load` if the checkpoint quantizes this layer's activations. Its "type" names their 8-bit type.
+    _inputs: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
         self.shape = torch.Size(self.shape)
@@ -169,8 +171,8 @@ def read_layout(text: str) -> Layout:
 class PackedWeight:
     """A quantized matrix [N, K], or a stack [E, N, K], in the order that one device's kernels read.
 
-    `pack` makes one. At most one layer holds it, and only that layer overwrites it, on loading or resetting.
-    A copy has memory of its own. Pickling stores the interchange form.
+    `pack` makes one. At most one layer holds it, unless it is tied, and only that layer overwrites it, on
+    loading or resetting. A copy has memory of its own. Pickling stores the interchange form.
 
     Attributes:
         format: Such as "nvfp4".

@@ -13,7 +13,7 @@ def packed_weights(model: torch.nn.Module, remove_duplicate: bool = True) -> dic
     """By the path of the module that holds each. A module that is used twice has two paths."""
     modules = model.named_modules(remove_duplicate=remove_duplicate)
     weights = {path: module.weight for path, module in modules if isinstance(module, _PackedModule)}
-    first = {id(weight): path for path, weight in reversed(weights.items())}  # Embeddings may share one.
+    first = {id(weight): path for path, weight in reversed(weights.items())}  # A table may be shared.
     return {path: w for path, w in weights.items() if not remove_duplicate or first[id(w)] == path}
 
 

@@ -1,6 +1,5 @@
 """Packs a model's weights one at a time, as a library's loader reads them."""
 
-import ctypes
 import os
 import warnings
 from collections.abc import Collection
@@ -9,24 +8,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._core.checkpoints import trim_heap
 from .._core.ops import dequantize
 from .._core.stored import StoredWeight, as_table, store
 from .._core.tensors import QuantizedTensor, unpack
+from .._core.tied import TiedWeight
+from .activations import permit_rounding
 from .choice import choose_groups, reached_by_skip
 from .hosts import Facts
+from .offload import running_device
 from .outlines import Outlines
 from .quantize import check_experts, install, quantize_group
 from .recipe import Group, Recipe
 from .slots import find_slots
-from .tables import find_tables
+from .tables import find_tables, is_tied_to_head
 
 LEAVE_DENSE = (
     "quantize with `--skip` on these layers, or decode the model with `nybble convert --to bfloat16`"
 )
-
-# glibc keeps the pages of each layer's temporaries, in holes that the next packed weight is just too large
-# for. They would add up to a third of the model. Other C libraries have no such function.
-_trim_heap = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: 0)
 
 
 class Intake:
@@ -66,7 +65,7 @@ class Intake:
 
     def _is_offloaded(self, name: str) -> bool:
         """Whatever a device map puts on the CPU runs on its GPU, if it has one."""
-        has_gpu = any(str(place) not in ("cpu", "disk") for place in self.device_map.values())
+        has_gpu = running_device(self.device_map) != "cpu"
         return str(self.place_of(name)) == "disk" or (str(self.place_of(name)) == "cpu" and has_gpu)
 
     def _moved(self, name: str, value: Any) -> Any:
@@ -80,22 +79,27 @@ class Intake:
             self._quantize(self.group_of[name])
 
     def _quantize(self, group: Group) -> None:
+        trim_heap()  # Of whatever the dense weights were put together from.
         dense = {name: self._waiting.pop(name) for name in group.names if name in self._waiting}
         for name, weight in quantize_group(dense, group.format, group.options).items() if dense else ():
             self.take_quantized(name, weight)
 
     def take_quantized(self, name: str, weight: QuantizedTensor) -> None:
         """`name` is one of `slots`. The layer copies `weight`."""
+        trim_heap()
         weight = self._moved(name, weight)
         if self._is_offloaded(name):
             folder = self.offload_folder if self.place_of(name) == "disk" else None
             weight = store(as_table(weight) if name in self.tables else weight, folder)
-        self._install(name, weight)
+        table = self.tables.get(name, {})
+        is_in_one_place = len({str(self.place_of(each)) for each in table}) == 1
+        is_shared = is_tied_to_head(table) and is_in_one_place and not self._is_offloaded(name)
+        self._install(name, TiedWeight.of(weight) if is_shared else weight)
 
-    def _install(self, name: str, weight: QuantizedTensor) -> None:
+    def _install(self, name: str, weight: QuantizedTensor | TiedWeight) -> None:
         self.installed[name] = install(self.model, name, self.slots[name], weight)
         self._outlines.show(self.installed[name][-1])
-        _trim_heap(0)
+        trim_heap()
 
     def decoded(self, name: str, weight: QuantizedTensor) -> Tensor:
         """As the parameter `name` holds it."""
@@ -114,8 +118,11 @@ class Intake:
         """After the checkpoint's last tensor. A table's `missing` names take the weight that they share."""
         for group in self.groups:  # Those of which the checkpoint lacked a member.
             self._quantize(group)
+        ties = getattr(self.model, "all_tied_weights_keys", {})
         for name in sorted(self.tables.keys() & missing):
             sources = [each for each in self.tables[name] if each in self.installed]
+            if name in ties and ties[name] not in missing:  # Another name that the checkpoint has may differ.
+                sources = [each for each in sources if each == ties[name] or each in missing]
             if sources:
                 self._tie(name, sources)
         check_experts(self.model, self.installed)
@@ -124,14 +131,12 @@ class Intake:
         weights = {source: self._outlines.weight_of(self.installed[source][-1]) for source in sources}
         runs_stored = self._is_offloaded(name) or self.slots[name].looks_up_rows
         for source, weight in weights.items():
-            if (
-                runs_stored
-                and isinstance(weight, StoredWeight)
-                and self.place_of(source) == self.place_of(name)
-            ):
+            can_share = isinstance(weight, TiedWeight) or (runs_stored and isinstance(weight, StoredWeight))
+            if can_share and self.place_of(source) == self.place_of(name):
                 self._install(name, weight)
                 return
         self.take_quantized(name, unpack(weights[sources[0]]))
 
-    def finish(self) -> None:
+    def finish(self, activations: str | None) -> None:
         self._outlines.restore()
+        permit_rounding(self.model, self.installed.keys() - self.tables.keys(), activations)

@@ -11,12 +11,13 @@ from .. import _native
 from .._core.formats import FORMATS
 from .._core.ops import quantize
 from .._core.stored import StoredWeight, as_table, store
-from .._core.tensors import QuantizedTensor, pack, unpack
+from .._core.tensors import QuantizedTensor, pack
+from .._core.tied import TiedWeight
 from .._core.torch_internals import carry_hooks
 from ..nn import Embedding, GroupedLinear, Linear
 from . import experts
 from .slots import Slot
-from .tables import pack_embedding
+from .tables import is_tied_to_head, pack_embedding
 
 
 def largest_magnitudes(name: str, weight: Tensor) -> list[float]:
@@ -67,16 +68,18 @@ def take_over(old: Any, new: Any) -> None:
         add_hook_to_module(new, hook)
 
 
-def install(model: torch.nn.Module, name: str, slot: Slot, weight: QuantizedTensor) -> list[torch.nn.Module]:
+def install(
+    model: torch.nn.Module, name: str, slot: Slot, weight: QuantizedTensor | TiedWeight
+) -> list[torch.nn.Module]:
     """Replaces the parameter `name`. Returns the modules that now hold the weight, the innermost last.
 
-    A StoredWeight is held as it is, and any other is copied.
+    A StoredWeight or a TiedWeight is held as it is, and any other is copied.
     """
     if tuple(weight.shape) != slot.shape:
         raise ValueError(f"{name} has shape {list(weight.shape)}, but the model needs {list(slot.shape)}")
     path, _, key = name.rpartition(".")
     old: Any = model.get_submodule(path)
-    if isinstance(weight, StoredWeight):
+    if isinstance(weight, StoredWeight | TiedWeight):
         held: Any = weight
     else:
         held = store(as_table(weight)) if slot.looks_up_rows else pack(weight)
@@ -96,11 +99,14 @@ def install(model: torch.nn.Module, name: str, slot: Slot, weight: QuantizedTens
 
 
 def install_shared(model: torch.nn.Module, slots: dict[str, Slot], weight: QuantizedTensor) -> None:
-    """Under each of a weight's names. Embeddings share one copy, and a head has its own, which is packed."""
-    table = store(as_table(weight)) if any(slot.looks_up_rows for slot in slots.values()) else None
+    """Under each of a weight's names. Those of a table share one copy."""
+    held: QuantizedTensor | TiedWeight = weight
+    if is_tied_to_head(slots):
+        held = TiedWeight.of(weight)
+    elif any(slot.looks_up_rows for slot in slots.values()):
+        held = store(as_table(weight))
     for name, slot in slots.items():
-        plain = weight if table is None else unpack(table)
-        install(model, name, slot, table if slot.looks_up_rows and table is not None else plain)
+        install(model, name, slot, held)
 
 
 def check_experts(model: torch.nn.Module, packed: Iterable[str]) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from .._core.multiply import check_activations
 from .._core.ops import quantize
 
 
@@ -19,9 +20,11 @@ class Recipe:
     embeddings: str | None
     head: str | None
     options: dict[str, Any]
+    activations: str | None = None
 
     def __post_init__(self) -> None:
         """Checks the formats and the options before anything is loaded or changed."""
+        check_activations("quantize_model", self.activations)
         if "calibrate" in self.options:
             raise ValueError(
                 "a model cannot be calibrated as it loads; load it dense, then call quantize_model"

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from .._core.stored import StoredWeight
+from .._core.tied import TiedWeight
 from ..nn import embedding_class
 from .hosts import Facts
 from .slots import Slot, read_by_code, slot_of
@@ -18,10 +19,11 @@ def find_tables(model: torch.nn.Module, facts: Facts | None) -> dict[str, dict[s
     for name, value in model.named_parameters(remove_duplicate=False):
         names_of[id(value)].add(name)
     sharing = {name: names for names in names_of.values() for name in names}
-    # While a model is loading, tied weights are still apart.
+    # While a model is loading, tied weights are still apart. Any that are apart later have been untied.
     for target, source in getattr(model, "all_tied_weights_keys", {}).items():
-        names = sharing.get(target, set()) | sharing.get(source, set())
-        sharing |= dict.fromkeys(names, names)
+        if target in sharing and model.get_parameter(target).is_meta:
+            names = sharing[target] | sharing.get(source, set())
+            sharing |= dict.fromkeys(names, names)
     tables: dict[str, dict[str, Slot]] = {}
     read = read_by_code(model)
     for known in (facts.embedding, facts.head) if facts else ():
@@ -31,6 +33,11 @@ def find_tables(model: torch.nn.Module, facts: Facts | None) -> dict[str, dict[s
     return tables
 
 
+def is_tied_to_head(table: dict[str, Slot]) -> bool:
+    """Whether it is both looked up and multiplied by."""
+    return {slot.looks_up_rows for slot in table.values()} == {True, False}
+
+
 def _change_class(module: Any, kind: type) -> None:
     """In place, so that it keeps its hooks, its buffers and every place that it has in the model."""
     module.__class__ = kind
@@ -38,7 +45,7 @@ def _change_class(module: Any, kind: type) -> None:
         module._old_forward = types.MethodType(module.__class__.forward, module)
 
 
-def pack_embedding(module: Any, weight: StoredWeight) -> None:
+def pack_embedding(module: Any, weight: StoredWeight | TiedWeight) -> None:
     del module.weight
     _change_class(module, embedding_class(module.__class__))
     module.bias = None

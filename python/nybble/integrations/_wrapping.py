@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .._models.footprint import footprint
+from ..nn import _lists_only
 
 
 def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
@@ -14,6 +15,18 @@ def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     original = getattr(member, "__func__", member)
     wrapped = functools.wraps(original)(lambda *args, **kwargs: wrapper(original, *args, **kwargs))
     setattr(owner, name, wrapped if member is original else type(member)(wrapped))
+
+
+def without_copying(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Wraps code that takes a whole model's state dict, but needs nothing of its packed weights but names.
+
+    Their parts are then on the meta device. Otherwise they would be a copy of the model, in the CPU's memory.
+    """
+    token = _lists_only.set(True)
+    try:
+        return original(*args, **kwargs)
+    finally:
+        _lists_only.reset(token)
 
 
 def get_memory_footprint(original: Callable[..., int], model: Any, *args: Any, **kwargs: Any) -> int:

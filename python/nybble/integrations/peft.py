@@ -22,7 +22,8 @@ from .._models.dequantize import dequantize_layers
 from .._models.experts import STACKS, transposed_by_name
 from .._models.footprint import packed_weights
 from ..nn import Embedding, GroupedLinear, Linear
-from ._wrapping import wrap
+from ._offloaded import add_or_load, within_reach
+from ._wrapping import without_copying, wrap
 
 __all__ = ["DoraLayer", "LoraA", "LoraEmbedding", "LoraLinear", "ParamWrapper", "install"]
 
@@ -69,21 +70,22 @@ class LoraLinear(_MergesDensely, peft.tuners.lora.Linear):  # type: ignore[misc]
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         # Under autocast nothing is widened, and a compiler joins the steps itself.
         is_cheap = torch.compiler.is_compiling() or torch.is_autocast_enabled(x.device.type)
-        name = None if is_cheap or args or kwargs or x.ndim < 2 else self._lone_plain_adapter()
+        name = None if is_cheap or args or kwargs or x.ndim < 2 else self._lone_plain_adapter(x.dtype)
         if name is None:
             return super().forward(x, *args, **kwargs)
         y, a, b = self.base_layer(x), self.lora_A[name].weight, self.lora_B[name].weight
         return LowRankUpdate.apply(y, self.lora_dropout[name](x), a, b, self.scaling[name])
 
-    def _lone_plain_adapter(self) -> str | None:
-        """The only active one, if calling its two matrices would do nothing but multiply by them."""
+    def _lone_plain_adapter(self, dtype: torch.dtype) -> str | None:
+        """The only active one, if its two matrices would only multiply, in a type that holds `dtype`."""
         names = [name for name in self.active_adapters if name in self.lora_A]
         if len(names) != 1 or self.disable_adapters or self.merged or self.lora_variant:
             return None
         first, second = self.lora_A[names[0]], self.lora_B[names[0]]
         is_plain = type(first) is LoraA and type(second) is torch.nn.Linear and second.bias is None
         is_watched = any(hooks_around(each) or not is_only_forward(each) for each in (first, second))
-        return names[0] if is_plain and not is_watched else None
+        is_wide = is_plain and second.weight.dtype in (dtype, torch.float32)
+        return names[0] if is_wide and not is_watched else None
 
     def _cast_input_dtype(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         # A variant does arithmetic of its own on the input, and hot swapping replaces the matrices.
@@ -104,8 +106,8 @@ class DoraLayer(peft.tuners.lora.dora.DoraLinearLayer):  # type: ignore[misc]
     ) -> Tensor:
         weight, bias = base_layer.weight, base_layer.bias
         if base_result is None:  # Dropout has changed `x`.
-            base_result = linear(x.to(weight.dtype), weight, bias)
-        dense = dense_layer(dequantize(weight, x.dtype), bias)
+            base_result = linear(x.to(weight.dtype), weight, bias, activations=base_layer.activation_format)
+        dense = dense_layer(dequantize(weight, x.dtype).to(x.device), bias)
         return super().forward(x, base_layer=dense, base_result=base_result, **rest)
 
 
@@ -235,6 +237,15 @@ def _check_copies(config: Any, stacks: _Stacks) -> None:
             )
 
 
+def _check_ties(config: Any, model: torch.nn.Module) -> None:
+    """peft sees only ties between parameters, and would train two copies apart."""
+    if config.ensure_weight_tying and any(getattr(each, "_packed_ties", None) for each in model.modules()):
+        raise ValueError(
+            "`ensure_weight_tying` needs dense embeddings; load the model with "
+            'quantization_config=nybble.NybbleConfig(skip="lm_head")'
+        )
+
+
 def _thaw_copies(model: torch.nn.Module, adapter_name: str, trains: bool) -> None:
     """`modules_to_save` asks for copies that train in full, so their packed layers become dense ones."""
     wrappers = [each for each in model.modules() if isinstance(each, peft.utils.ModulesToSaveWrapper)]
@@ -264,7 +275,7 @@ def _inject(
             stacks[path] = model.get_submodule(owner), name
         elif isinstance(module, Linear):
             layers[path.removesuffix(".base_layer")] = module
-    if not packed_weights(model):
+    if not packed_weights(model) and not any(isinstance(each, _MergesDensely) for each in model.modules()):
         inject_adapter(tuner, model, adapter_name, *args, **kwargs)
         return
     if Version(peft.__version__).release < _OLDEST_PEFT:
@@ -273,9 +284,11 @@ def _inject(
     config = tuner.peft_config[adapter_name]
     _check_layers(config, list(layers))
     _check_copies(config, stacks)
-    with _looking_dense(list(layers.values()), stacks):
-        inject_adapter(tuner, model, adapter_name, *args, **kwargs)
-    _thaw_copies(model, adapter_name, trains=not config.inference_mode)
+    _check_ties(config, model)
+    with within_reach(model):
+        with _looking_dense(list(layers.values()), stacks):
+            inject_adapter(tuner, model, adapter_name, *args, **kwargs)
+        _thaw_copies(model, adapter_name, trains=not config.inference_mode)
     _adopt(model)
 
 
@@ -287,6 +300,20 @@ def _unload(unload: Callable[..., Any], tuner: Any, *args: Any, **kwargs: Any) -
     return plain
 
 
+def _adapter_state(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """peft picks an adapter out of the whole model's state. Of packed weights it keeps only tables."""
+    state = without_copying(original, *args, **kwargs)
+    has_table = any(name.endswith(".weight.codes") for name in state)
+    return original(*args, **kwargs) if has_table else state
+
+
+def _count_parameters(original: Callable[..., tuple[int, int]], model: Any) -> tuple[int, int]:
+    """Those that train, and all. peft has counted a `Linear4bit` that is still dense."""
+    trainable, total = original(model)
+    packed = [weight for weight in packed_weights(model).values() if not isinstance(weight, Tensor)]
+    return trainable, total + sum(weight.shape.numel() for weight in packed)
+
+
 def install() -> None:
     """Makes peft's LoRA aware of packed layers. Calling it again changes nothing."""
     # `wrap` copies attributes, so the mark is still seen if another library wraps this wrapper.
@@ -294,4 +321,11 @@ def install() -> None:
         wrap(peft.LoraModel, "inject_adapter", _inject)
         wrap(peft.LoraModel, "merge_and_unload", _unload)
         wrap(peft.LoraModel, "unload", _unload)
+        for kind in (peft.PeftModel, peft.PeftMixedModel):
+            wrap(kind, "from_pretrained", add_or_load)
+            wrap(kind, "get_nb_trainable_parameters", _count_parameters)
+        wrap(peft.PeftModel, "load_adapter", add_or_load)
+        wrap(peft.PeftModel, "load_adapter", without_copying)
+        for module in (peft, peft.utils, peft.peft_model):
+            wrap(module, "get_peft_model_state_dict", _adapter_state)
         vars(peft.LoraModel.inject_adapter)["_knows_packed_layers"] = True

@@ -36,6 +36,12 @@ class _Optimizer8bit(torch.optim.Optimizer):
         for name in ("amsgrad", "maximize"):
             if group.get(name):
                 raise ValueError(f"`{name}` is set, which {type(self).__name__} lacks; use torch.optim")
+        is_decoupled = group["decoupled_weight_decay"]
+        if group["weight_decay"] and is_decoupled != self.defaults["decoupled_weight_decay"]:
+            remedy = "AdamW8bit" if is_decoupled else "Adam8bit"
+            raise ValueError(
+                f"the weight decay is not of the kind that {type(self).__name__} has; use {remedy}"
+            )
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates every parameter that has a gradient, on the current stream. It never waits for a GPU."""
@@ -109,14 +115,20 @@ class _Optimizer8bit(torch.optim.Optimizer):
             raise ValueError(
                 f"the state dict's groups have {theirs} parameters, but the optimizer's have {ours}"
             )
-        groups = [own | group for own, group in zip(self.param_groups, saved["param_groups"], strict=True)]
         always_decoupled = any(map(is_bitsandbytes, saved["state"].values()))
-        for group in groups:
+        groups = []
+        for own, given in zip(self.param_groups, saved["param_groups"], strict=True):
+            # bitsandbytes' RMSprop differs from its Lion only in having an `eps`.
+            if "betas" not in given or (given.get("eps") and "eps" not in self.defaults):
+                raise ValueError(
+                    f"the state dict is of another kind of optimizer than {type(self).__name__}; "
+                    "load it into its own kind"
+                )
+            group = own | given | ({"decoupled_weight_decay": True} if always_decoupled else {})
             self._check_options(group)
-            was_decoupled = always_decoupled or group["decoupled_weight_decay"]
-            if group["weight_decay"] and was_decoupled != self.defaults["decoupled_weight_decay"]:
-                remedy = "AdamW8bit" if was_decoupled else "Adam8bit"
-                raise ValueError(f"the state dict's weight decay is of the other kind; load it into {remedy}")
+            if isinstance(own["lr"], Tensor):  # Only there does a scheduler reach a captured step.
+                group["lr"] = torch.full_like(own["lr"], float(group["lr"]))
+            groups.append(group | {"decoupled_weight_decay": self.defaults["decoupled_weight_decay"]})
         return groups
 
 

@@ -15,6 +15,14 @@ from ...nn import _PackedModule
 from ._functional import QuantState, check_quant_type, from_4bit, quantize_4bit, to_4bit
 
 _PUBLIC_MODULE = "nybble.compat.bitsandbytes"  # Pickles name each class where it will stay.
+_OPTIONS = ("blocksize", "compress_statistics", "quant_type", "quant_storage")
+# The members of a tensor that a packed weight answers for its codes.
+_TENSOR_READERS = ("clone", "element_size", "equal", "is_cpu", "is_cuda", "is_meta", "numel", "t")
+
+
+def _entries(name: str, codes: Tensor, state: QuantState) -> dict[str, Tensor]:
+    """Of a state dict."""
+    return {name: codes} | {f"{name}.{key}": value for key, value in state.as_dict(packed=True).items()}
 
 
 class _ShowsState:
@@ -31,7 +39,14 @@ class _ShowsState:
         raise AttributeError(f"a {type(self).__name__} has no {name!r}")
 
 
-class Params4bit(_ShowsState, torch.nn.Parameter):
+class _CountsPacked(type(torch.nn.Parameter)):  # type: ignore[misc]
+    """Programs find the layers that are quantized by the type of their weights."""
+
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return (cls is Params4bit and isinstance(instance, Packed4bit)) or super().__instancecheck__(instance)
+
+
+class Params4bit(_ShowsState, torch.nn.Parameter, metaclass=_CountsPacked):
     """Dense values until it is moved to a device, and then their codes, which `quant_state` decodes."""
 
     __module__ = _PUBLIC_MODULE
@@ -78,6 +93,7 @@ class Params4bit(_ShowsState, torch.nn.Parameter):
         requires_grad: bool = False,
         device: Device = "cuda",
         module: Any = None,
+        **kwargs: Any,
     ) -> Self:
         """From a state dict's `weight`, and its entries that start with `weight.`."""
         state = QuantState.from_dict(quantized_stats, device)
@@ -128,7 +144,10 @@ class Params4bit(_ShowsState, torch.nn.Parameter):
 
 
 class Packed4bit(_ShowsState, PackedWeight):
-    """The weight of a `Linear4bit`. Its `data` and `quant_state` are bitsandbytes', copied at each look."""
+    """The `Params4bit` of a `Linear4bit`, once that has packed it.
+
+    Its `data` and `quant_state` are bitsandbytes', copied at each look. Assigning to either loads the layer.
+    """
 
     __module__ = _PUBLIC_MODULE
 
@@ -154,23 +173,38 @@ class Packed4bit(_ShowsState, PackedWeight):
     def _stored(self) -> tuple[Tensor, QuantState]:
         return from_4bit(unpack(self), self.dtype, self.quant_storage)
 
-    @property
-    def data(self) -> Tensor:  # type: ignore[override]
+    @property  # type: ignore[override]
+    def data(self) -> Tensor:
         return self._stored()[0]
+
+    @data.setter
+    def data(self, codes: Tensor) -> None:
+        self._load(codes, self.quant_state)
 
     @property
     def quant_state(self) -> QuantState:
         return self._stored()[1]
 
-    def t(self) -> Tensor:
-        return self.data.t()
+    @quant_state.setter
+    def quant_state(self, state: QuantState | None) -> None:
+        if state is not None:  # bitsandbytes too puts back a state that a layer's weight has lost.
+            self._load(self.data, state)
+
+    def _load(self, codes: Tensor, state: QuantState) -> None:
+        layer: Any = holder_of(self)
+        if layer is None or layer.weight is not self:
+            raise AttributeError("this weight is no longer a layer's; give the layer a new Params4bit")
+        layer.load_state_dict(_entries("weight", codes, state), strict=False)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.data, name) if name in _TENSOR_READERS else super().__getattr__(name)
 
     @classmethod
     def __torch_function__(
         cls, function: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        if function is torch.equal:
-            return torch.equal(*(each.data for each in args))
+        if function.__name__ in _TENSOR_READERS:
+            return function(*(each.data if isinstance(each, cls) else each for each in args), **kwargs or {})
         return super().__torch_function__(function, types, args, kwargs)
 
 
@@ -198,19 +232,20 @@ class Linear4bit(_PackedModule, torch.nn.Linear):
     ) -> None:
         check_quant_type(quant_type)
         torch.nn.Linear.__init__(self, input_features, output_features, bias, device)
-        self.weight.requires_grad_(False)
         self.compute_dtype = compute_dtype
         self.compress_statistics = compress_statistics
         self.quant_type = quant_type
         self.quant_storage = quant_storage
+        self._hold_dense(self.weight)
+
+    def _hold_dense(self, values: Tensor) -> None:
+        self.weight = Params4bit(values, **{option: getattr(self, option) for option in _OPTIONS})
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "weight" and isinstance(value, Params4bit):
-            for option in ("blocksize", "compress_statistics", "quant_type", "quant_storage"):
+        if name == "weight" and isinstance(value, Params4bit) and isinstance(value, Tensor):
+            for option in _OPTIONS:
                 setattr(self, option, getattr(value, option))
-            if (state := value.quant_state) is None:
-                value = torch.nn.Parameter(value.data, requires_grad=False)
-            else:
+            if (state := value.quant_state) is not None:
                 value = pack(to_4bit(value.data, state))
                 value.dtype = state.dtype
                 del self.weight  # It may be a dense Parameter, which torch lets nothing else replace.
@@ -237,6 +272,9 @@ class Linear4bit(_PackedModule, torch.nn.Linear):
         return torch.nn.Linear.extra_repr(self)
 
     def _is_dense(self) -> bool:
+        """Codes are packed first. A Params4bit comes to hold them if it is moved alone, as by accelerate."""
+        if isinstance(self.weight, Tensor) and getattr(self.weight, "quant_state", None) is not None:
+            self.weight = self.weight
         return isinstance(self.weight, Tensor)
 
     def _quantize(self, dense: Tensor) -> QuantizedTensor:
@@ -248,17 +286,19 @@ class Linear4bit(_PackedModule, torch.nn.Linear):
         if not self._is_dense():
             return super()._apply(fn, recurse)
         dtype, device = self.weight.dtype, self.weight.device
+        self.weight = torch.nn.Parameter(self.weight.data, requires_grad=False)  # So that `fn` only moves it.
         torch.nn.Linear._apply(self, fn, recurse)
         only_cast = self.weight.dtype != dtype and self.weight.device == device
         if not only_cast and not self.weight.is_meta:
             self._replace_weight(pack(self._quantize(self.weight)))
+        else:
+            self._hold_dense(self.weight)
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         if not self._is_dense():
             codes, state = from_4bit(unpack(self.weight), self.weight.dtype, self.quant_storage)
-            destination[f"{prefix}weight"] = codes
-            destination.update({f"{prefix}weight.{k}": v for k, v in state.as_dict(packed=True).items()})
+            destination.update(_entries(f"{prefix}weight", codes, state))
         torch.nn.Linear._save_to_state_dict(self, destination, prefix, keep_vars)
 
     def _read_weight(

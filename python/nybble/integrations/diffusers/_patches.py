@@ -1,6 +1,5 @@
 """The functions of diffusers that nybble wraps, since no hook reaches them."""
 
-import contextvars
 import functools
 import inspect
 from collections.abc import Callable
@@ -9,7 +8,7 @@ from typing import Any
 import torch
 from diffusers import DiffusionPipeline, ModelMixin
 from diffusers.hooks import group_offloading
-from diffusers.loaders import FluxLoraLoaderMixin, single_file_model
+from diffusers.loaders import FluxLoraLoaderMixin, PeftAdapterMixin, single_file_model, single_file_utils
 from diffusers.quantizers import auto
 
 from ..._models import hosts
@@ -18,15 +17,13 @@ from ..._models.offload import offload
 from ..._models.outlines import showing_outlines
 from ..._models.recipe import Recipe
 from .._hosts import is_enabled
-from .._wrapping import get_memory_footprint, wrap
+from .._wrapping import get_memory_footprint, without_copying, wrap
 from ..transformers._config import METHOD, AsStoredConfig, NybbleConfig, config_of, is_readable
+from . import _single_file
 from ._files import first_mark
 from ._internals import FLUX_LORA_MEMBERS
 from ._quantizer import Quantizer, describe
 from ._saving import save_pretrained
-
-# During `from_single_file`: whether another library was asked to read the file.
-_has_other_quantizer = contextvars.ContextVar("has_other_quantizer", default=True)
 
 
 class _Diffusers:
@@ -70,25 +67,6 @@ def _load_pretrained_model(original: Callable[..., Any], *args: Any, **kwargs: A
     return quantizer.run(load, settings["resolved_model_file"], settings)
 
 
-def _from_single_file(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    context = contextvars.copy_context()
-    context.run(
-        _has_other_quantizer.set, not isinstance(kwargs.get("quantization_config"), NybbleConfig | None)
-    )
-    return context.run(original, *args, **kwargs)
-
-
-def _check_single_file(
-    original: Callable[..., bool], expected: dict[str, Any], found: dict[str, Any]
-) -> bool:
-    if not _has_other_quantizer.get() and (mark := first_mark(found.keys() - expected.keys())):
-        raise ValueError(
-            f"from_single_file: the file is already quantized, as {mark} shows; decode it first with "
-            "`nybble convert --to bfloat16`"
-        )
-    return original(expected, found)
-
-
 def _num_parameters(
     original: Callable[..., int], model: Any, only_trainable: bool = False, *args: Any, **kwargs: Any
 ) -> int:
@@ -129,8 +107,11 @@ def install() -> None:
     wrap(auto.DiffusersAutoQuantizer, "merge_quantization_configs", _merge_configs)
     wrap(ModelMixin, "_load_pretrained_model", _load_pretrained_model)
     wrap(ModelMixin, "save_pretrained", save_pretrained)
-    wrap(single_file_model.FromOriginalModelMixin, "from_single_file", _from_single_file)
-    wrap(single_file_model, "_should_convert_state_dict_to_diffusers", _check_single_file)
+    wrap(single_file_model.FromOriginalModelMixin, "from_single_file", _single_file.from_single_file)
+    wrap(single_file_model, "dispatch_model", without_copying)
+    wrap(PeftAdapterMixin, "load_lora_adapter", without_copying)
+    wrap(single_file_utils, "load_state_dict", _single_file.note_file)
+    wrap(single_file_model, "_should_convert_state_dict_to_diffusers", _single_file.refuse_codes)
     wrap(ModelMixin, "num_parameters", _num_parameters)
     wrap(ModelMixin, "get_memory_footprint", get_memory_footprint)
     wrap(DiffusionPipeline, "enable_sequential_cpu_offload", _offload_sequentially)

@@ -1,5 +1,6 @@
 """nybble as one of diffusers' quantization methods."""
 
+import contextvars
 import dataclasses
 import logging
 from collections.abc import Callable
@@ -20,8 +21,12 @@ from ..._models.hosts import Facts
 from ..._models.intake import LEAVE_DENSE, Intake
 from .._optional import prepare_for_adapters
 from ..transformers._config import AsStoredConfig, as_stored_config
+from ..transformers._conversions import StandIn
 from ..transformers._files import detach_from_files
 from ._files import has_codes, read_dense, read_quantized
+
+# During `from_single_file`: takes the pages of the mapped file out of memory.
+release_file = contextvars.ContextVar[Callable[[], None]]("release_file", default=lambda: None)
 
 
 def describe(model: torch.nn.Module) -> Facts | None:
@@ -48,10 +53,14 @@ class Quantizer(DiffusersQuantizer):  # type: ignore[misc]
     is_compileable = True
     is_serializable = True
     use_keep_in_fp32_modules = True
+    quantization_config: Any
+    loaded_inputs: dict[str, Any] | None = None  # What the model's checkpoint said of activations.
 
     def __init__(self, quantization_config: Any, **kwargs: Any) -> None:
         super().__init__(quantization_config, **kwargs)
         self._stored_names: set[str] = set()  # Of the checkpoint's quantized weights.
+        self._layers: dict[str, StandIn] = {}  # Those of a single file, until the dense tensors are in place.
+        self._dtype = torch.float32
         self.to_save: dict[str, Tensor] = {}
         prepare_for_adapters()
 
@@ -66,14 +75,44 @@ class Quantizer(DiffusersQuantizer):  # type: ignore[misc]
             if isinstance(self.quantization_config, AsStoredConfig):
                 raise ValueError(f"{checkpoint_files[0]} has no layer that its config.json says is quantized")
             return loaded_keys
-        as_stored_config(self.quantization_config, format, checkpoint_files[0])
+        self.quantization_config = as_stored_config(self.quantization_config, format, checkpoint_files[0])
         self._stored_names = {name for name, value in tensors.items() if isinstance(value, QuantizedTensor)}
-        return list(checkpoints.without_input_scales(tensors, checkpoint_files[0]))
+        self.loaded_inputs = checkpoints.inputs_of(tensors)
+        activations = self.quantization_config.activations
+        return list(checkpoints.without_input_scales(tensors, checkpoint_files[0], activations))
+
+    def update_torch_dtype(self, torch_dtype: torch.dtype | None) -> torch.dtype | None:
+        self._dtype = torch_dtype or torch.float32
+        return torch_dtype
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
         forget_quantization_config(model)
-        config = self.quantization_config
-        self._intake = Intake(model, describe(model), config.skip if self._stored_names else config.recipe())
+        config, facts = self.quantization_config, describe(model)
+        is_stored = isinstance(config, AsStoredConfig)
+        self._intake = Intake(model, facts, config.skip if is_stored else config.recipe())
+        if facts is not None and "state_dict" in kwargs:
+            self._prepare_single_file(kwargs["state_dict"], facts)
+
+    def _prepare_single_file(self, state: dict[str, Any], facts: Facts) -> None:
+        """Leaves only what diffusers can load. It builds the model in float32, and casts no 8-bit float."""
+        intake = self._intake
+        for name in state.keys() & intake.expected.keys():
+            dtype = torch.float32 if name in facts.dense else self._dtype
+            if name in intake.slots:
+                intake.slots[name] = dataclasses.replace(intake.slots[name], dtype=dtype)
+            if isinstance(state[name], StandIn) and intake.keeps_packed(name):
+                self._layers[name] = state.pop(name)
+            elif isinstance(state[name], StandIn):
+                state[name] = intake.decoded(name, state[name][...].weight)
+            elif state[name].dtype == torch.float8_e4m3fn and name not in intake.group_of:
+                state[name] = state[name].to(dtype)
+
+    def _take_layers(self, model: Any) -> None:
+        device = next((each.device for each in model.parameters() if not each.is_meta), "cpu")
+        while self._layers:
+            name, layer = self._layers.popitem()
+            self._intake.take_quantized(name, layer[...].weight.to(device))
+            release_file.get()()
 
     def _packed_names(self) -> set[str]:
         return self._intake.group_of.keys() | set(filter(self._intake.keeps_packed, self._stored_names))
@@ -99,7 +138,7 @@ class Quantizer(DiffusersQuantizer):  # type: ignore[misc]
                 if name not in packed
             }
             result = load(dense)
-            del dense
+            dense.clear()  # diffusers' arguments still hold the dict.
             detach_from_files(intake.model)
             for name in sorted(packed & tensors.keys()):
                 if release is None:
@@ -117,15 +156,24 @@ class Quantizer(DiffusersQuantizer):  # type: ignore[misc]
         return name in self._intake.group_of
 
     def create_quantized_param(
-        self, model: Any, value: Tensor, name: str, device: Any, *args: Any, **kwargs: Any
+        self,
+        model: Any,
+        value: Tensor,
+        name: str,
+        device: Any,
+        state: dict[str, Any],
+        *args: Any,
+        **kwargs: Any,
     ) -> None:
-        """For `from_single_file`, which builds the model in float32 and casts each tensor."""
-        self._intake.slots[name] = dataclasses.replace(self._intake.slots[name], dtype=value.dtype)
-        self._intake.take_dense(name, value.to(device))
+        """For `from_single_file`."""
+        state[name] = None  # It has memory of its own if diffusers cut it from a larger weight.
+        self._intake.take_dense(name, value.to(device, self._intake.slots[name].dtype))
+        release_file.get()()
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
+        self._take_layers(model)
         self._intake.complete(missing=())
-        self._intake.finish()
+        self._intake.finish(self.quantization_config.activations)
         del self._intake
         # The mark would forbid `to(dtype)`, which `from_pipe` and `save_lora_adapter` call.
         model.is_quantized = False

@@ -15,7 +15,12 @@ from ..._models.outlines import showing_outlines
 from ...nn import _pop_weight
 from ..transformers._config import AsStoredConfig
 from ..transformers._files import weight_file_names
-from ..transformers._saving import removing_stale_layout, with_offloaded, without_wrappers
+from ..transformers._saving import (
+    activations_to_save,
+    removing_stale_layout,
+    with_offloaded,
+    without_wrappers,
+)
 from ._quantizer import Quantizer, forget_quantization_config
 
 
@@ -26,7 +31,9 @@ def _stored_tensors(model: Any, names: list[str], dialect: str | None) -> tuple[
     state = without_wrappers(model, with_offloaded(model, state) | packed)
     dense = {name: value for name, value in state.items() if isinstance(value, torch.Tensor)}
     quantized = {name: value for name, value in state.items() if name not in dense}
-    tensors, config, notes = _native.store(quantized, dense, model.to_json_string(), dialect or "")
+    tensors, config, notes = _native.store(
+        quantized, dense, model.to_json_string(), dialect or "", *activations_to_save(model)
+    )
     for note in notes:
         warnings.warn(note, stacklevel=4)
     return dense | tensors, json.loads(config)

@@ -30,7 +30,8 @@ class NybbleConfig(QuantizationConfigMixin):  # type: ignore[misc]
     """As `quantization_config`, makes `from_pretrained` return a model with packed weights.
 
     A checkpoint that is quantized stays in its format, but for the layers in `skip`, which are decoded. Any
-    other is quantized as it is read, by default to nvfp4. The arguments are those of `quantize_model`.
+    other is quantized as it is read, by default to nvfp4. The arguments are those of `quantize_model`,
+    and `activations` applies to either kind of checkpoint.
     """
 
     __module__ = "nybble"
@@ -43,6 +44,7 @@ class NybbleConfig(QuantizationConfigMixin):  # type: ignore[misc]
         formats: Mapping[str, str] | Iterable[tuple[str, str]] | None = None,
         embeddings: str | None = None,
         head: str | None = None,
+        activations: str | None = None,
         **options: Any,
     ) -> None:
         options.pop("quant_method", None)
@@ -52,17 +54,21 @@ class NybbleConfig(QuantizationConfigMixin):  # type: ignore[misc]
         self.formats = list(dict(formats or {}).items())  # Their order counts, and JSON would sort a dict.
         self.embeddings = embeddings
         self.head = head
+        self.activations = activations
         self.options = options.pop("options", {}) | options  # `from_dict` passes what `to_dict` gave.
         self.recipe()  # Checks the arguments before anything is loaded.
         register_hosts()  # A loader will look for the quantizer by this config's `quant_method`.
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update({"formats": [], "embeddings": None, "head": None} | state, quant_method=METHOD)
+        defaults: dict[str, Any] = {"formats": [], "embeddings": None, "head": None, "activations": None}
+        self.__dict__.update(defaults | state, quant_method=METHOD)
         register_hosts()
 
     def recipe(self) -> Recipe:
         format = self.format or "nvfp4"
-        return Recipe(format, self.skip, dict(self.formats), self.embeddings, self.head, self.options)
+        return Recipe(
+            format, self.skip, dict(self.formats), self.embeddings, self.head, self.options, self.activations
+        )
 
 
 class AsStoredConfig(NybbleConfig):
@@ -84,9 +90,11 @@ def as_stored_config(given: Any, format: str, source: str) -> AsStoredConfig:
     if given is not None and (asks_more or not is_ours):
         raise ValueError(
             f"from_pretrained: {source} is already {format}, and stays as it is; "
-            "give `quantization_config` as NybbleConfig(), with no argument but `skip`"
+            "give `quantization_config` as NybbleConfig(), with no argument but `skip` and `activations`"
         )
-    return AsStoredConfig(format, skip=given.skip if is_ours else ())
+    if given is None:
+        return AsStoredConfig(format)
+    return AsStoredConfig(format, skip=given.skip, activations=given.activations)
 
 
 def config_of(recipe: Recipe) -> NybbleConfig:

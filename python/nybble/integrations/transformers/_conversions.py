@@ -1,7 +1,8 @@
 """Carries quantized weights through transformers' weight conversions.
 
 transformers renames, stacks, joins and splits a checkpoint's tensors to make a model's parameters, and undoes
-that to save. Given a StandIn, the same code does it to a quantized weight, losslessly.
+that to save. diffusers does likewise to a single file. Given a StandIn, the same code does it to a quantized
+weight, losslessly.
 """
 
 import dataclasses
@@ -32,6 +33,7 @@ class StandIn:
     """As much of a tensor's interface as the conversions use."""
 
     weight: QuantizedTensor
+    release: Callable[[], None] | None = None  # Takes the pages of its mapped file out of memory.
     is_taken: bool = False  # Whether transformers found a place for it.
 
     @property
@@ -44,16 +46,31 @@ class StandIn:
     def is_floating_point(self) -> bool:
         return True
 
-    def __getitem__(self, everything: types.EllipsisType) -> "StandIn":
-        """transformers asks this when the weight's turn comes, and lets the result go afterwards."""
+    def __getitem__(self, rows: slice | int | types.EllipsisType) -> "StandIn":
+        """transformers asks for `...` when the weight's turn comes, and lets the result go afterwards.
+
+        It asks for 0 where it takes whatever is no tensor for a list of one.
+        """
+        if rows not in (..., 0):
+            if not isinstance(rows, slice) or rows.step is not None:
+                raise ValueError("this model indexes a weight, which cannot be done to a quantized one")
+            return self._copied(slicing.slice(self.weight, 0, *rows.indices(self.shape[0])[:2]))
         self.is_taken = True
-        return StandIn(checkpoints.read(self.weight))
+        checkpoints.trim_heap()  # Of the weights that were read before.
+        weight = checkpoints.read(self.weight)
+        return StandIn(weight, self.release) if weight is self.weight else self._copied(weight)
+
+    def _copied(self, weight: QuantizedTensor) -> "StandIn":
+        """For a result that has memory of its own."""
+        if self.release is not None:
+            self.release()
+        return StandIn(weight)
 
     def contiguous(self) -> "StandIn":
         return self
 
     def to(self, device: Device | None = None, dtype: torch.dtype | None = None) -> "StandIn":
-        return self if device is None else StandIn(self.weight.to(device))
+        return self if device is None else StandIn(self.weight.to(device), self.release)
 
     def squeeze(self, dim: int = 0) -> "StandIn":
         """Of a stack of one matrix."""
@@ -69,23 +86,22 @@ class StandIn:
 
     view = reshape
 
-    def _split(self, sizes: Sequence[int], dim: int) -> list["StandIn"]:
+    def split(self, sizes: Sequence[int], dim: int = 0) -> list["StandIn"]:
         if sum(sizes) != self.size(dim):
             raise ValueError(f"cannot cut {self.weight} into pieces of {list(sizes)} along axis {dim}")
         edges = itertools.pairwise(itertools.accumulate(sizes, initial=0))
-        return [StandIn(slicing.slice(self.weight, dim, begin, end)) for begin, end in edges]
+        return [self._copied(slicing.slice(self.weight, dim, begin, end)) for begin, end in edges]
+
+    def chunk(self, chunks: int, dim: int = 0) -> list["StandIn"]:
+        return self.split([self.size(dim) // chunks] * chunks, dim)
 
     @classmethod
     def __torch_function__(
         cls, function: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        dim = (kwargs or {}).get("dim", 0)
-        if function is torch.chunk:
-            whole, count = args
-            return whole._split([whole.size(dim) // count] * count, dim)
-        if function is torch.split:
-            whole, sizes = args
-            return whole._split(sizes, dim)
+        if function in (torch.chunk, torch.split):
+            return getattr(args[0], function.__name__)(*args[1:], **kwargs or {})
+        dim = args[1] if len(args) > 1 else (kwargs or {}).get("dim", 0)
         if function is not torch.cat and (function is not torch.stack or dim != 0):
             raise ValueError(f"this model needs {function.__name__} of a weight, which a quantized one lacks")
         if not all(isinstance(piece, StandIn) for piece in args[0]):
@@ -95,7 +111,9 @@ class StandIn:
         pieces = [piece.weight for piece in args[0]]
         if {piece.format for piece in pieces} == {"int4", "int8"}:
             pieces = [_as_int8(piece) if piece.format == "int4" else piece for piece in pieces]
-        return StandIn(slicing.stack(pieces) if function is torch.stack else slicing.concatenate(pieces, dim))
+        checkpoints.trim_heap()  # Of an earlier step's pieces.
+        joined = slicing.stack(pieces) if function is torch.stack else slicing.concatenate(pieces, dim)
+        return args[0][0]._copied(joined)
 
 
 @dataclasses.dataclass

@@ -6,7 +6,7 @@ import dataclasses
 import json
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ import safetensors
 import torch
 
 from ... import _native
+from ..._core.checkpoints import copy_mapped, trim_heap
 from ...nn import _pop_weight
 
 _CONFIGS = ("config.json", "generation_config.json", "adapter_config.json")
@@ -57,31 +58,38 @@ def _open_unmapped(path: str | Path) -> Any:
     return safetensors.safe_open(path, "pt", backend="pread")
 
 
-def _unread(file: Any, name: str) -> Any:
-    """safetensors cannot index a tensor that has no elements, so such a one is read at once."""
-    piece = file.get_slice(name)
-    return piece if all(piece.get_shape()) else file.get_tensor(name)
+class _Unread:
+    """A slice of safetensors'. Asked for everything, that needs twice the memory, or fails if empty."""
+
+    def __init__(self, file: Any, name: str) -> None:
+        self._file, self._name, self._slice = file, name, file.get_slice(name)
+        self.get_dtype, self.get_shape = self._slice.get_dtype, self._slice.get_shape
+        self.shape = self.get_shape()
+
+    def __getitem__(self, index: Any) -> torch.Tensor:
+        trim_heap()  # Of the tensors that were read before.
+        return self._file.get_tensor(self._name) if index is ... else self._slice[index]
 
 
 def unmapped_tensors(paths: list[str] | None) -> dict[str, Any] | None:
     """Each is read when transformers indexes it. None unless the files are safetensors."""
     if not paths or not all(str(path).endswith(".safetensors") for path in paths):
         return None
-    return {name: _unread(file, name) for file in map(_open_unmapped, paths) for name in file.keys()}  # noqa: SIM118
+    return {name: _Unread(file, name) for file in map(_open_unmapped, paths) for name in file.keys()}  # noqa: SIM118
 
 
 def holds_codes(name: str, unmapped: Any) -> bool:
-    if isinstance(unmapped, torch.Tensor):  # It is empty.
+    if not all(unmapped.get_shape()):
         return False
     is_bytes = "weight" in name and unmapped.get_dtype().startswith(("U8", "I8", "F8"))
     return is_bytes or name.endswith((".qweight", ".weight_packed"))
 
 
-def detach_from_files(model: torch.nn.Module) -> None:
+def detach_from_files(model: torch.nn.Module, release: Callable[[], None] = lambda: None) -> None:
     """A tensor that needed no cast and no move may still be a view of its file, and would change with it."""
     for tensor in (*model.parameters(), *model.buffers()):
         if type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.device.type == "cpu":
-            tensor.data = tensor.data.clone()
+            tensor.data = copy_mapped(tensor.data, release)
 
 
 def is_qweight_config(path: Path) -> bool:

@@ -7,36 +7,41 @@ import dataclasses
 import functools
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ... import _native
+from ..._core.checkpoints import copy_mapped
 from ..._models.intake import LEAVE_DENSE, Intake
 from ..._models.recipe import Recipe
 from . import _ties
 from ._conversions import StandIn, expert_stackers
 from ._host import describe
 from ._internals import core_model_loading
+from ._stacking import stacking_in_place
 
 
 @dataclasses.dataclass
 class Opened:
-    """A checkpoint that nybble has read, and the functions that take its mapped pages out of memory."""
+    """A checkpoint that nybble has read. If it is mapped, `release` takes its pages out of memory."""
 
     tensors: dict[str, Any]
-    releases: Sequence[Callable[[], None]] = ()
+    release: Callable[[], None] | None = None
+    inputs: dict[str, Any] = dataclasses.field(default_factory=dict)  # From `inputs_of`.
 
 
 class Loader(core_model_loading.ConversionOps):  # type: ignore[misc]
     """The last conversion of every tensor of one model.
 
     `source` is a quantized checkpoint, or the recipe by which to quantize one. `skip` is for the former.
+    `stored` has the checkpoint's tensors in either case.
     """
 
-    def __init__(self, model: Any, source: Opened | Recipe, skip: list[str]) -> None:
+    def __init__(self, model: Any, stored: dict[str, Any], source: Opened | Recipe, skip: list[str]) -> None:
+        self.copies = _ties.follow_checkpoint(model, stored)
         self.opened = source if isinstance(source, Opened) else Opened({})
         self.recipe = source if isinstance(source, Recipe) else None
         self.model = model
@@ -79,7 +84,10 @@ class Loader(core_model_loading.ConversionOps):  # type: ignore[misc]
                 raise ValueError("`device_map` puts part of the model on the disk; give an `offload_folder`")
             # Or transformers would run those tensors from the checkpoint, where some of them are codes.
             files = None if state else files
-        result = load(model, state, files, dataclasses.replace(settings, dtype_plan=self._types(settings)))
+        state = state and {name: value for name, value in state.items() if name not in self.copies}
+        settings = dataclasses.replace(settings, dtype_plan=self._types(settings))
+        with stacking_in_place((settings.weight_mapping or []) if self.recipe else []):
+            result = load(model, state, files, settings)
         info, on_disk = result
         # transformers would raise an error of its own that names no cause.
         for name, trace in info.conversion_errors.items():
@@ -143,9 +151,9 @@ class Loader(core_model_loading.ConversionOps):  # type: ignore[misc]
                 dense |= take(name, value)
             except ValueError as error:
                 self.errors.append(str(error))
-        if self.opened.releases:  # A tensor that needed no cast and no move is still a view of its file.
-            dense = {name: value.clone() if value.is_cpu else value for name, value in dense.items()}
-        for release in self.opened.releases:
+        if release := self.opened.release:
+            # A tensor that needed no cast and no move is still a view of its file.
+            dense = {name: copy_mapped(x, release) if x.is_cpu else x for name, x in dense.items()}
             release()
         return dense
 
@@ -173,9 +181,9 @@ class Loader(core_model_loading.ConversionOps):  # type: ignore[misc]
             self.intake.take_quantized(name, value.weight)
         return {}
 
-    def finish(self) -> None:
+    def finish(self, activations: str | None) -> None:
         """transformers has skipped the modules that `run` marked, even if the checkpoint lacks a bias."""
-        self.intake.finish()
+        self.intake.finish(activations)
         for modules in self.intake.installed.values():
             for bias in modules[0].parameters(recurse=False):
                 if not getattr(bias, "_is_hf_initialized", False):

@@ -15,10 +15,11 @@ import transformers
 from torch import Tensor
 
 from ... import _native
-from ..._core.checkpoints import load, load_mapped, main_format, without_input_scales
+from ..._core.checkpoints import inputs_of, load, load_mapped, main_format, without_input_scales
+from ..._core.multiply import check_activations
 from ..._core.tensors import QuantizedTensor
 from .._hosts import register_hosts
-from ._config import as_stored_config
+from ._config import NybbleConfig, as_stored_config
 from ._conversions import StandIn
 from ._files import Source, declared_quantization, read_json, read_state_dict, usual_layout, weight_files
 from ._internals import get_model_conversion_mapping
@@ -107,6 +108,23 @@ def _prepare_packed(
         kwargs["dtype"] = next((each for each in types if each.is_floating_point), torch.bfloat16)
 
 
+def _permit_rounding(source: str, activations: str | None, kwargs: dict[str, Any]) -> None:
+    if activations is None:
+        return
+    config = kwargs.get("quantization_config")
+    if not isinstance(config, NybbleConfig):
+        raise ValueError(
+            f"from_pretrained: {source} is not quantized; `activations` needs a NybbleConfig to quantize it"
+        )
+    if config.activations not in (None, activations):
+        raise ValueError(
+            f"from_pretrained: `activations` is {activations!r}, but that of `quantization_config` is "
+            f"{config.activations!r}; give only one of them"
+        )
+    kwargs["quantization_config"] = config = copy.copy(config)
+    config.activations = activations
+
+
 def _find_weights(source: Source, folder: Path, kwargs: dict[str, Any]) -> Path | None:
     """None for a dense model in a kind of file that only transformers reads."""
     asks_for_another_kind = {
@@ -131,7 +149,12 @@ def _read_tensors(source: Source, folder: Path, config: Any, mmap: bool) -> Open
     if not mmap:
         return Opened({name: value for path in paths for name, value in load(path).items()})
     parts, releases = zip(*map(load_mapped, paths), strict=True)
-    return Opened({name: value for part in parts for name, value in part.items()}, releases)
+
+    def release() -> None:
+        for each in releases:
+            each()
+
+    return Opened({name: value for part in parts for name, value in part.items()}, release)
 
 
 def _load(
@@ -143,6 +166,8 @@ def _load(
     model_args: Any,
     kwargs: dict[str, Any],
 ) -> Any:
+    activations = kwargs.pop("activations", None)
+    check_activations("from_pretrained", activations)
     with usual_layout(folder, weights) as usual:
         where, hub = source.name, source.hub | {"subfolder": source.subfolder}
         hub.pop("tqdm_class", None)
@@ -166,9 +191,12 @@ def _load(
         if format := main_format(checkpoint.tensors):
             _prepare_packed(source.name, checkpoint.tensors, format, config, kwargs)
             kwargs["quantization_config"].declared = declared_quantization(folder) or {}
+        _permit_rounding(source.name, activations, kwargs)
+        activations = getattr(kwargs.get("quantization_config"), "activations", None)
+        checkpoint.inputs = inputs_of(checkpoint.tensors)
         checkpoint.tensors = {
-            name: StandIn(value) if isinstance(value, QuantizedTensor) else value
-            for name, value in without_input_scales(checkpoint.tensors, source.name).items()
+            name: StandIn(value, checkpoint.release) if isinstance(value, QuantizedTensor) else value
+            for name, value in without_input_scales(checkpoint.tensors, source.name, activations).items()
         }
         token = opened.set(checkpoint)
         try:
@@ -241,6 +269,7 @@ def from_pretrained(
         model_class: Such as `AutoModelForSequenceClassification`. By default the class that the configs name.
         kwargs: As for transformers' `from_pretrained`: `device_map`, `dtype`, `revision` and so on. For a
             checkpoint that is not quantized, `quantization_config=NybbleConfig(...)` quantizes it.
+            `activations="fp8"` or `"int8"` permits the layers to round theirs; see `linear`.
     """
     register_hosts()
     return open_model(os.fspath(name_or_folder), model_class, None, model_args, kwargs)

@@ -10,17 +10,18 @@ from typing import Any
 
 import torch
 from transformers import GenerationMixin, PreTrainedModel
-from transformers.integrations import is_deepspeed_zero3_enabled
+from transformers.integrations import PeftAdapterMixin, is_deepspeed_zero3_enabled
 from transformers.quantizers import AutoQuantizationConfig, register_quantization_config, register_quantizer
 
 from ... import _native
 from ..._models import hosts
 from ..._models.dequantize import dequantize_layers
 from ..._models.footprint import packed_weights
+from ..._models.offload import running_device
 from ..._models.recipe import Recipe
 from ...nn import Embedding
-from .._wrapping import get_memory_footprint, wrap
-from . import _generation, _host, _routing, _saving, _ties
+from .._wrapping import get_memory_footprint, without_copying, wrap
+from . import _generation, _host, _routing, _saving, _ties, _trl
 from ._blocks import join_blocks
 from ._config import METHOD, AsStoredConfig, NybbleConfig, config_of
 from ._files import detach_from_files, unmapped_tensors, weight_file_names
@@ -39,8 +40,8 @@ class _Transformers:
 
 def _on_running_devices(device_map: dict[str, Any]) -> dict[str, Any]:
     """For an adapter. No hook would fetch its tensors, and transformers would not read those for the disk."""
-    gpus = [place for place in device_map.values() if str(place) not in ("cpu", "disk")]
-    return {name: place if place in gpus else (*gpus, "cpu")[0] for name, place in device_map.items()}
+    device = running_device(device_map)
+    return {name: device if str(place) in ("cpu", "disk") else place for name, place in device_map.items()}
 
 
 def _load_adapter(load: Callable[..., Any], model: Any, state: Any, files: Any, settings: Any) -> Any:
@@ -120,14 +121,14 @@ def _num_parameters(
     original: Callable[..., int], model: Any, only_trainable: bool = False, exclude_embeddings: bool = False
 ) -> int:
     """A tied table counts once, as an embedding."""
-    weights = {} if only_trainable else packed_weights(model)
+    weights = {} if only_trainable else packed_weights(model, remove_duplicate=False)
     tied = {*_ties.packed_ties(model), *_ties.packed_ties(model).values()}
-    count = original(model, only_trainable, exclude_embeddings)
+    counted = {}
     for path, weight in weights.items():
         is_table = isinstance(model.get_submodule(path), Embedding)
         if not (exclude_embeddings if is_table else f"{path}.weight" in tied):
-            count += weight.shape.numel()
-    return count
+            counted[id(weight)] = weight.shape.numel()
+    return original(model, only_trainable, exclude_embeddings) + sum(counted.values())
 
 
 def _resize_tables(
@@ -163,11 +164,13 @@ def install() -> None:
     """
     register_quantization_config(METHOD)(NybbleConfig)
     register_quantizer(METHOD)(Quantizer)
+    _trl.install()
     hosts.register(_Transformers())
     wrap(PreTrainedModel, "from_pretrained", _routing.from_pretrained)
     wrap(AutoQuantizationConfig, "from_dict", _routing.config_from_dict)
     wrap(PreTrainedModel, "_load_pretrained_model", _load_pretrained_model)
     wrap(PreTrainedModel, "save_pretrained", _save_pretrained)
+    wrap(PeftAdapterMixin, "load_adapter", without_copying)
     wrap(PreTrainedModel, "num_parameters", _num_parameters)
     wrap(PreTrainedModel, "get_memory_footprint", get_memory_footprint)
     wrap(PreTrainedModel, "resize_token_embeddings", _resize_tables)

@@ -11,7 +11,7 @@ from transformers.quantizers import HfQuantizer
 from ..._models.dequantize import dequantize_layers
 from ..._models.footprint import footprint, packed_weights
 from .._optional import prepare_for_adapters
-from . import _saving, _ties
+from . import _saving, _ties, _trl
 from ._blocks import join_blocks
 from ._config import METHOD, AsStoredConfig, NybbleConfig
 from ._files import holds_codes, unmapped_tensors
@@ -24,9 +24,9 @@ state_to_save: contextvars.ContextVar[dict[str, Any] | None] = contextvars.Conte
 dialect_to_save: contextvars.ContextVar[str | None] = contextvars.ContextVar("dialect", default=None)
 
 
-def _refuse_quantized_files(files: list[str] | None) -> None:
+def _refuse_codes(unmapped: dict[str, Any]) -> None:
     """transformers takes a dialect that it does not know for unquantized, and would cast its codes."""
-    for name, tensor in (unmapped_tensors(files) or {}).items():
+    for name, tensor in unmapped.items():
         if holds_codes(name, tensor):
             raise ValueError(f"{name} is already quantized; open this model with nybble.from_pretrained")
 
@@ -46,6 +46,7 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
 
     is_trainable = True
     is_compileable = True
+    loaded_inputs: dict[str, Any] | None = None  # What the model's checkpoint said of activations.
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -66,9 +67,13 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
         source = opened.get() if isinstance(config, AsStoredConfig) else config.recipe()
         if source is None:
             raise ValueError("this `quantization_config` is of a quantized checkpoint; pass a NybbleConfig")
-        if not isinstance(source, Opened):
-            _refuse_quantized_files(kwargs.get("checkpoint_files"))
-        self._loader = Loader(model, source, config.skip)
+        if isinstance(source, Opened):
+            stored = source.tensors
+        else:
+            stored = unmapped_tensors(kwargs.get("checkpoint_files")) or {}
+            _refuse_codes(stored)
+        self._loader = Loader(model, stored, source, [*config.skip, *_trl.weights_it_reads(model)])
+        self.loaded_inputs = self._loader.opened.inputs
 
     def update_weight_conversions(self, weight_conversions: list[Any], *_: Any, **__: Any) -> list[Any]:
         if hasattr(self, "_loader") and isinstance(self.quantization_config, AsStoredConfig):
@@ -86,7 +91,7 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
         return self._loader
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
-        self._loader.finish()
+        self._loader.finish(self.quantization_config.activations)
         del self._loader
         _keep_types_in_peft(model)
         join_blocks(model)

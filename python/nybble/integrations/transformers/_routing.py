@@ -17,6 +17,7 @@ from ._config import AsStoredConfig, NybbleConfig, is_readable
 from ._files import QWEIGHT_CONFIGS, Source, declared_quantization, has_codes
 from ._loading import HUB_OPTIONS, open_model
 from ._quantizer import opened
+from ._trl import is_trls_default
 
 
 def _find_configs(source: Source) -> Path | None:
@@ -44,6 +45,7 @@ def _restates(given: Any, declared: dict[str, Any]) -> bool:
 
 def _is_for_nybble(name: str, kwargs: dict[str, Any]) -> bool:
     given = kwargs.get("quantization_config")
+    given = None if is_trls_default(given) else given
     is_asked = isinstance(given, NybbleConfig)
     if not (is_asked or is_enabled()) or kwargs.get("gguf_file"):
         return False

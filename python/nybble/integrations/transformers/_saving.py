@@ -12,9 +12,11 @@ from torch import Tensor
 
 from ... import _native
 from ..._core.torch_internals import COMPILED_STEP
+from ..._models.activations import permissions_of
 from ..._models.footprint import packed_weights
 from ...nn import _pop_weight
 from . import _ties
+from ._config import AsStoredConfig
 from ._conversions import as_stored
 from ._files import QWEIGHT_CONFIGS, is_qweight_config
 from ._internals import load_offloaded_parameter, remove_tied_weights_from_state_dict
@@ -55,6 +57,23 @@ def check_destination(model: Any, folder: str | os.PathLike[str]) -> None:
         )
 
 
+def activations_to_save(model: Any, head: Any = None) -> tuple[dict[str, Any], str | None]:
+    """The last arguments of `_native.store`. A model that came quantized says what its checkpoint said."""
+    loaded = model.hf_quantizer.loaded_inputs or {}
+    if isinstance(model.hf_quantizer.quantization_config, AsStoredConfig):
+        return loaded, None
+    permissions = permissions_of(model, head)
+    if len(permissions) > 1:  # Engines refuse a config in which layers that they fuse differ.
+        examples = " and ".join(f"{path} has {each!r}" for each, path in permissions.items())
+        warnings.warn(
+            f"8-bit activations are not recorded, as the layers differ in `activation_format`: {examples}; "
+            "give them all the same one",
+            stacklevel=2,
+        )
+        return loaded, None
+    return loaded, next(iter(permissions), None)
+
+
 def stored_tensors(model: Any, given: dict[str, Any] | None, dialect: str | None) -> dict[str, Tensor]:
     """Also puts the dialect's config into the model's. `given` takes the place of the model's state dict."""
     state = model.state_dict() if given is None else dict(given)
@@ -74,7 +93,11 @@ def stored_tensors(model: Any, given: dict[str, Any] | None, dialect: str | None
     # `save_pretrained` names the class later too, and the dialect's config may depend on it.
     model.config.architectures = [type(model).__name__]
     tensors, config, notes = _native.store(
-        quantized, dense, model.config.to_json_string(use_diff=False), dialect or ""
+        quantized,
+        dense,
+        model.config.to_json_string(use_diff=False),
+        dialect or "",
+        *activations_to_save(model, model.get_output_embeddings()),
     )
     model.config.quantization_config = json.loads(config)
     for note in notes:

@@ -5,8 +5,12 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
+from ..._core.ops import dequantize
 from ..._core.tensors import as_bytes, parts_of, settings_of
 from ..._models.footprint import packed_weights
+from ._conversions import StandIn
+
+_PIECE_ROWS = 256
 
 
 def _models_in(model: torch.nn.Module) -> list[Any]:
@@ -16,6 +20,37 @@ def _models_in(model: torch.nn.Module) -> list[Any]:
 def packed_ties(model: torch.nn.Module) -> dict[str, str]:
     """By a weight's name, that of the weight that it was tied to."""
     return getattr(model, "_packed_ties", {})
+
+
+def _have_same_values(first: Any, second: Any) -> bool:
+    """Of two tensors in a checkpoint. Neither is decoded whole, and neither stays in memory."""
+    first, second = (each[...] if isinstance(each, StandIn) else each for each in (first, second))
+
+    def piece(stored: Any, begin: int) -> torch.Tensor:
+        rows = stored[begin : min(begin + _PIECE_ROWS, stored.shape[0])]
+        return dequantize(rows.weight, torch.float32) if isinstance(rows, StandIn) else rows.float()
+
+    return tuple(first.shape) == tuple(second.shape) and all(
+        torch.equal(piece(first, row), piece(second, row)) for row in range(0, first.shape[0], _PIECE_ROWS)
+    )
+
+
+def follow_checkpoint(model: Any, stored: dict[str, Any]) -> set[str]:
+    """Settles the ties of which both ends are stored. Returns the names that only repeat another.
+
+    T5's code ties a head that Flan-T5's files hold apart, and Qwen3's files repeat one that is tied.
+    transformers compares them after loading, when they would already be packed.
+    """
+    copies = set()
+    for target, source in list(model.all_tied_weights_keys.items()):
+        if not (target.endswith(".weight") and {target, source} <= stored.keys()):
+            continue
+        if _have_same_values(stored[target], stored[source]):
+            copies.add(target)
+        else:
+            del model.all_tied_weights_keys[target]
+            model._tied_weights_keys = dict(model.all_tied_weights_keys)
+    return copies
 
 
 def set_aside(model: torch.nn.Module) -> None:

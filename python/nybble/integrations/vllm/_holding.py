@@ -1,6 +1,7 @@
 """The way from stand-ins to packed weights, and back to new ones when vLLM reloads."""
 
 import hashlib
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from ..._core.tensors import PackedWeight, overwrite, packed_on
 from . import NAME, _internals
 from ._assembly import Weight, check_complete, replay
+from ._rounding import permitted, report_if_futile, setting_of
 from ._stand_ins import Copy, Record, Target
 
 LOAD_FORMATS = ("auto", "hf", "safetensors")
@@ -25,6 +27,7 @@ def _check_options(config: Any) -> None:
         raise ValueError("nybble cannot offload packed weights; leave out the `offload` options")
     if not isinstance(config.additional_config, dict):
         raise TypeError("nybble adds its layouts to `additional_config`; pass a dict")
+    setting_of(config)
 
 
 def _storage_of(weight: Held) -> Tensor:
@@ -47,8 +50,9 @@ def _overwritten(old: Held, new: Held) -> bool:
 class Holder:
     """What the methods of all layers share."""
 
-    def __init__(self, prefix: str) -> None:
-        self.prefix = prefix
+    def __init__(self, prefix: str, may_round: bool = True) -> None:
+        self.prefix, self.may_round = prefix, may_round
+        self.activations: str | None = None
         self.config = _internals.get_current_vllm_config()
         _check_options(self.config)
         self.device = torch.empty(0, device=self.config.device_config.device).device
@@ -102,6 +106,11 @@ class Holder:
 
     def hold(self, layer: Any, copies: dict[str, list[Copy]]) -> None:
         weights = self.assembled(copies)
+        if self.may_round and not self.weights:  # After a reload, graphs still hold the first choice.
+            self.activations = permitted(self.config, itertools.chain(*copies.values()))
+            for weight in weights.values():
+                if isinstance(weight, PackedWeight):
+                    report_if_futile(self.config, self.activations, weight._outline)
         self.keep(list(weights.values()))
         for name in copies:
             delattr(layer, name)
@@ -134,5 +143,6 @@ class Holder:
         A model within a model has a config of its own, and either may be compiled.
         """
         for config in (self.config, _internals.get_current_vllm_config_or_none() or self.config):
-            key = repr([config.additional_config.get(NAME), self.prefix, *map(_layout_of, self.weights)])
+            constants = [self.prefix, self.activations, *map(_layout_of, self.weights)]
+            key = repr([config.additional_config.get(NAME), *constants])
             config.additional_config[NAME] = hashlib.sha256(key.encode()).hexdigest()

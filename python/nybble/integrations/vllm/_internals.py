@@ -31,9 +31,11 @@ __all__ = [
     "UnquantizedLinearMethod",
     "get_current_vllm_config",
     "get_current_vllm_config_or_none",
-    "init_logger",
+    "logger",
     "record_metadata_for_reloading",
 ]
+
+logger = init_logger("vllm.nybble")  # vLLM prints only what is logged under its own name.
 
 # The first two are wrapped. `_prepare_weights` downloads a model, and returns its folder first.
 LOADER_MEMBERS = (

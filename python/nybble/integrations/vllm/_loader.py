@@ -15,14 +15,12 @@ from ..._core.tensors import QuantizedTensor
 from . import NAME
 from ._gates import offer_gates
 from ._holding import Holder
-from ._internals import DefaultModelLoader, UnquantizedEmbeddingMethod, init_logger
+from ._internals import DefaultModelLoader, UnquantizedEmbeddingMethod, logger
 from ._stand_ins import Source, Stored
-
-_logger = init_logger("vllm.nybble")  # vLLM prints only what is logged under its own name.
 
 
 def _report_decoding(name: str) -> None:
-    _logger.warning("nybble decodes %s, as vLLM's code for this model needs its values", name)
+    logger.warning("nybble decodes %s, as vLLM's code for this model needs its values", name)
 
 
 def _read(loader: Any, model_config: Any, model: torch.nn.Module) -> Iterator[tuple[str, Tensor]]:
@@ -39,7 +37,7 @@ def _read(loader: Any, model_config: Any, model: torch.nn.Module) -> Iterator[tu
             f"{model_config.model} has no quantized layer; write a quantized copy with `nybble quantize`, "
             "or leave out `--quantization nybble`"
         )
-    for name, q in quantized.items():  # nybble does not round activations.
+    for name, q in quantized.items():  # Where nybble rounds activations, it finds a scale for each token.
         for part in _native.input_names(name, q.global_scale_divides):
             values.pop(part, None)
     config = model_config.hf_config.to_json_string(use_diff=False)

@@ -18,8 +18,8 @@ from ._stand_ins import Copy
 
 
 class NybbleLinearMethod(Holder, _internals.LinearMethodBase):  # type: ignore[misc]
-    def __init__(self, prefix: str, unquantized: Callable[[], Any]) -> None:
-        super().__init__(prefix)
+    def __init__(self, prefix: str, unquantized: Callable[[], Any], may_round: bool = True) -> None:
+        super().__init__(prefix, may_round)
         self.unquantized = unquantized
         self.gate: str | None = None
         self.take_gate: Callable[[], str] | None = None  # Set by `offer_gates`.
@@ -68,8 +68,12 @@ class NybbleLinearMethod(Holder, _internals.LinearMethodBase):  # type: ignore[m
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         if len(self.weights) == 1 and isinstance(self.weights[0], PackedWeight):
-            return linear(x, self.weights[0], bias, gate=self.gate)
-        y = torch.cat([x @ w.T if isinstance(w, Tensor) else linear(x, w) for w in self.weights], -1)
+            return linear(x, self.weights[0], bias, gate=self.gate, activations=self.activations)
+        runs = [
+            x @ w.T if isinstance(w, Tensor) else linear(x, w, activations=self.activations)
+            for w in self.weights
+        ]
+        y = torch.cat(runs, -1)
         return y if bias is None else y + bias
 
 
@@ -159,13 +163,22 @@ class NybbleExpertsMethod(Holder, _internals.FusedMoEMethodBase):  # type: ignor
         activation = self.activation
         if isinstance(activation, str):
             y = expert_block(
-                x, up, down, topk_ids, topk_weights, gate=activation, up_bias=up_bias, down_bias=down_bias
+                x,
+                up,
+                down,
+                topk_ids,
+                topk_weights,
+                gate=activation,
+                up_bias=up_bias,
+                down_bias=down_bias,
+                activations=self.activations,
             )
         else:
 
             def run(rows: Tensor, offsets: Tensor) -> Tensor:
+                sums = grouped_linear(rows, up, offsets, up_bias, activations=self.activations)
                 return grouped_linear(
-                    activation(grouped_linear(rows, up, offsets, up_bias)), down, offsets, down_bias
+                    activation(sums), down, offsets, down_bias, activations=self.activations
                 )
 
             y = mix_experts(x, topk_ids, topk_weights, up.shape[0], run).to(x.dtype)
@@ -176,7 +189,7 @@ def method_for(config: Any, layer: torch.nn.Module, prefix: str) -> Any:
     if isinstance(layer, _internals.LinearBase):
         return NybbleLinearMethod(prefix, _internals.UnquantizedLinearMethod)
     if isinstance(layer, _internals.ParallelLMHead):
-        return NybbleLinearMethod(prefix, _internals.UnquantizedEmbeddingMethod)
+        return NybbleLinearMethod(prefix, _internals.UnquantizedEmbeddingMethod, may_round=False)
     if isinstance(layer, _internals.RoutedExperts):
         return NybbleExpertsMethod(prefix, layer)
     if isinstance(layer, _internals.Attention | _internals.MLAAttention):

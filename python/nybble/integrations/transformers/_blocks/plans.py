@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ...._core.gates import author_of, gate_of
+from ...._core.multiply import common_activations
 from ...._core.ops import linear
 from ...._core.tensors import PackedWeight
 from ...._core.torch_internals import can_skip, hooks_around, is_any_autocast_enabled, is_only_forward
@@ -80,7 +81,7 @@ def _multiply(x: Tensor, layers: list[Any], norm: Any, gate: str | None = None) 
     elif norm is not None:
         x = norm(x)
     weights, biases = tuple(each.weight for each in layers), tuple(each.bias for each in layers)
-    return linear(x, weights, biases, gate=gate, norm=operands)
+    return linear(x, weights, biases, gate=gate, norm=operands, activations=common_activations(layers))
 
 
 def _project(x: Tensor, layer: Any, residual: Tensor | None) -> Tensor:
@@ -88,7 +89,7 @@ def _project(x: Tensor, layer: Any, residual: Tensor | None) -> Tensor:
         return layer(x)
     layer = _without_idle_adapter(layer)
     if _is_packed(layer) and x.dtype == residual.dtype:
-        return linear(x, layer.weight, layer.bias, residual=residual)
+        return linear(x, layer.weight, layer.bias, residual=residual, activations=layer.activation_format)
     return residual + layer(x)
 
 
