@@ -1,6 +1,7 @@
 """Quantizes a model with llm-compressor's GPTQ, at its defaults, for accuracy.py.
 
-Arguments: FORMAT MODEL TOKENS_FILE RESULT_FILE. The result has each weight's values, under the model's name.
+Arguments: FORMAT MODEL INPUTS_FILE RESULT_FILE. The inputs are the model's keyword arguments, with a row for
+each window. The result has each weight's values, under the model's name.
 """
 
 import sys
@@ -27,13 +28,13 @@ def replace_conv1d(model: torch.nn.Module) -> set[str]:
 
 
 def main() -> None:
-    format, name, tokens, result = sys.argv[1:]
+    format, name, inputs_file, result = sys.argv[1:]
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     transposed = replace_conv1d(model)
     scheme = preset_name_to_scheme(PRESETS[format], ["Linear"])
     if format == "int4":
         scheme.weights.group_size = 64
-    samples = [{"input_ids": row, "attention_mask": torch.ones_like(row)} for row in torch.load(tokens)]
+    samples = torch.utils.data.StackDataset(**torch.load(inputs_file))
     oneshot(
         model=model,
         dataset=torch.utils.data.DataLoader(samples, batch_size=8),

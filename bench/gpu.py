@@ -162,15 +162,16 @@ class Benchmark:
             add("floor", "nvfp4", ReadFloor, dense, overlap=True)
             add("floor serial", "nvfp4", ReadFloor, dense, overlap=False)
         for format in formats:
-            q = quantized(dense, format)
+            weights, _, activations = format.partition("/")
+            q = quantized(dense, weights)
             w = nybble.pack(q)
             for kernel, split_k in itertools.product(self.options.kernels, self.options.splits):
                 name = " ".join(filter(None, ["nybble", kernel, split_k and f"/{split_k}"]))
-                add(name, format, Nybble, w, kernel=kernel, split_k=split_k)
+                add(name, format, Nybble, w, activations or None, kernel=kernel, split_k=split_k)
             if "serial" in rivals:
-                add("nybble serial", format, Nybble, w, serial_launches=True)
-            if "humming" in rivals and Humming.takes(q):
-                add("humming", format, Humming, q)
+                add("nybble serial", format, Nybble, w, activations or None, serial_launches=True)
+            if "humming" in rivals and Humming.takes(q, activations or None):
+                add("humming", format, Humming, q, activations or None)
         if "bitsandbytes" in rivals:
             add("bitsandbytes", "nf4", Bitsandbytes, dense)
         if "int4" in rivals:
@@ -196,6 +197,7 @@ class Benchmark:
         contender = entry.contender
         decoded = contender.decoded()
         weights = [contender.weight]
+        tolerance = 0.05 if "/" in entry.format else 0.02  # E4M3 activations alone are off by 2.6%.
         for m, batch in entry.batches.items():
             context = f"{entry.name} {entry.format}", f"{entry.shape}, M = {m}"
             nbytes = math.ceil(contender.nbytes * share_read(batch))
@@ -207,7 +209,7 @@ class Benchmark:
                 with self.surviving(*context):
                     weights += [contender.clone_weight() for _ in range(count - len(weights))]
                     if decoded is not None:
-                        check_close(multiply(weights[-1]), expected_product(batch, decoded), 0.02)
+                        check_close(multiply(weights[-1]), expected_product(batch, decoded), tolerance)
                     calls = [functools.partial(multiply, weight) for weight in weights[:count]]
                     times.append(self.timer.microseconds_per_call(in_rotation(calls, 4 if m >= 4096 else 12)))
             if times:
@@ -327,7 +329,8 @@ def parse_arguments() -> argparse.Namespace:
         "--formats",
         nargs="+",
         default=["nvfp4", "mxfp4", "nf4", "fp8", "int4"],
-        help="with variants, as in int4+zero, int4+order or int4+32. Experts have their models' own",
+        help="with variants, as in int4+zero, int4+order or int4+32, or rounded activations, as in "
+        "nvfp4/fp8. Experts have their models' own",
     )
     add("--m", nargs="+", type=int, help="token counts")
     add("--shapes", nargs="+", metavar="NxK")

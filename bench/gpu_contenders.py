@@ -63,15 +63,16 @@ class Cublas(Contender):
 
 
 class Nybble(Contender):
-    def __init__(self, weight: nybble.PackedWeight, **overrides: Any) -> None:
+    def __init__(self, weight: nybble.PackedWeight, activations: str | None = None, **overrides: Any) -> None:
+        self.activations = activations
         self.weight, self.nbytes, self.overrides = weight, weight.nbytes, overrides
 
     def bind(self, batch: Batch) -> list[Multiply]:
         def multiply(w: nybble.PackedWeight) -> Tensor:
             with _testing.overrides(**self.overrides):
                 if batch.offsets is None:
-                    return nybble.linear(batch.x, w)
-                return nybble.grouped_linear(batch.x, w, batch.offsets)
+                    return nybble.linear(batch.x, w, activations=self.activations)
+                return nybble.grouped_linear(batch.x, w, batch.offsets, activations=self.activations)
 
         return [multiply]
 
@@ -142,10 +143,12 @@ class Humming(Contender):
     compiles_on_first_call = True
 
     @staticmethod
-    def takes(q: nybble.QuantizedTensor) -> bool:
-        return q.format in ("nvfp4", "mxfp4", "fp8", "int4") and q.group_index is None
+    def takes(q: nybble.QuantizedTensor, activations: str | None) -> bool:
+        if q.format in ("nvfp4", "int8"):
+            return (q.format, activations) in (("nvfp4", None), ("int8", "int8"))
+        return q.format in ("mxfp4", "fp8", "int4") and q.group_index is None
 
-    def __init__(self, q: nybble.QuantizedTensor) -> None:
+    def __init__(self, q: nybble.QuantizedTensor, activations: str | None) -> None:
         from humming.layer import HummingLayer
 
         *experts, n, k = q.shape
@@ -163,12 +166,16 @@ class Humming(Contender):
                 pairs = q.zero_points[..., 0::2, :] | q.zero_points[..., 1::2, :] << 4
                 tensors["zero_point"] = pairs.mT.contiguous().view(torch.int32).mT
                 config["has_zero_point"] = True
+        elif q.format == "int8":
+            config = {"dtype": "uint8"}
+            tensors["weight"] = (q.codes.view(torch.uint8) ^ 128).view(torch.int32)
         else:
             config = {"dtype": "float8e4m3"}
         layer = HummingLayer(
             shape_n=n,
             shape_k=k,
             weight_config=config,
+            input_config={"dtype": {"fp8": "float8e4m3", "int8": "int8"}[activations]} if activations else {},
             num_experts=experts[0] if experts else None,
             pad_n_to_multiple=256,  # As vLLM pads.
             pad_k_to_multiple=128,

@@ -11,7 +11,6 @@ Each part stands alone: choose with --parts. Compiling takes most of the time.
 """
 
 import argparse
-import copy
 import gc
 import importlib.util
 import multiprocessing
@@ -187,13 +186,13 @@ def lora(args: argparse.Namespace) -> None:
         recipes = {"bitsandbytes": to_bitsandbytes} | recipes
     else:
         print("bitsandbytes is not installed")
-    dense, steps = build(args), {}
+    steps = {}
     # cuBLAS allocates a workspace on each thread's first product, which is no contender's own memory.
     warm = torch.ones(64, 64, device=args.device, requires_grad=True)
     (warm @ warm).sum().backward()
     for name, quantize in recipes.items():
         before = allocated()
-        step = steps[name] = trainer(quantize(copy.deepcopy(dense)), args.tokens)
+        step = steps[name] = trainer(quantize(build(args)), args.tokens)
         line = f"{'lora, first loss':20} {name} {float(step()):.3f}"
         if args.device != "cpu":
             gc.collect()

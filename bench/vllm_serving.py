@@ -1,8 +1,9 @@
 """Tokens a second in vLLM, with nybble and with vLLM's own kernels, from checkpoints with random weights.
 
-    python bench/vllm_serving.py llama-nvfp4    # Llama-3-8B's shape, against vLLM's NVFP4 and bfloat16
-    python bench/vllm_serving.py llama-int4     # the same in groups of 128, against Machete and Marlin
-    python bench/vllm_serving.py qwen-nvfp4     # Qwen3-30B-A3B's shape, nybble alone
+    python bench/vllm_serving.py llama-nvfp4      # Llama-3-8B's shape, against vLLM's NVFP4 and bfloat16
+    python bench/vllm_serving.py llama-nvfp4-fp8  # nybble with FP8 activations, against bfloat16
+    python bench/vllm_serving.py llama-int4       # the same in groups of 128, against Machete and Marlin
+    python bench/vllm_serving.py qwen-nvfp4       # Qwen3-30B-A3B's shape, nybble alone
 
 As many engines as the GPU holds start side by side, and are then timed one at a time. For nvfp4, nybble also
 starts a second time, from vLLM's compile cache, and must choose the same tokens.
@@ -24,6 +25,7 @@ from vllm_engine import CACHED_TOKENS, RATES, Engine
 # For each case, its engines and the format of the checkpoint that each reads.
 CASES = {
     "llama-nvfp4": {"nybble": "nvfp4", "vllm": "nvfp4", "bf16": "bf16", "again": "nvfp4"},
+    "llama-nvfp4-fp8": {"nybble": "nvfp4", "bf16": "bf16"},
     "llama-int4": {"nybble": "int4", "machete": "int4", "marlin": "int4"},
     "qwen-nvfp4": {"nybble": "nvfp4", "again": "nvfp4"},
 }
@@ -41,6 +43,8 @@ def make_engine(case, variant, args, scratch):
     if variant == "marlin":
         environment["VLLM_DISABLED_KERNELS"] = "MacheteLinearKernel,HummingLinearKernel"
     options = {"quantization": "nybble" if owner == "nybble" else None} | args.options
+    if owner == "nybble" and case.endswith("-fp8"):
+        options["additional_config"] = {"nybble_activations": "fp8"}
     cached_tokens = CACHED_TOKENS // 4 if variant == "again" else CACHED_TOKENS
     log = (args.logs or scratch) / f"{case}-{variant}.log"
     return Engine(args.folder / checkpoint_of(case, variant), options, environment, cached_tokens, log)
