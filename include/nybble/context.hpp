@@ -9,7 +9,7 @@
 
 namespace nybble {
 
-enum class DeviceType : std::uint8_t { kCpu, kCuda, kHip };
+enum class DeviceType : std::uint8_t { kCpu, kCuda, kHip, kSycl };
 
 struct Device {
   DeviceType type = DeviceType::kCpu;
@@ -37,7 +37,7 @@ struct Overrides {
 /// How one call runs. Without an allocator, a GPU result is freed on the stream that made it: that stream
 /// must outlive it, and work on other streams that reads it must have finished by then.
 struct Context {
-  void* stream = nullptr;       ///< A `cudaStream_t` or `hipStream_t`; null is the default stream.
+  void* stream = nullptr;       ///< A `cudaStream_t`, `hipStream_t` or `sycl::queue*`; null is the default.
   Allocator allocator;          ///< For results and scratch. Empty: the heap, or the stream's memory pool.
   int threads = 0;              ///< Most CPU threads to use. 0: as many as the caller may run on.
   detail::Overrides overrides;  ///< Not a stable interface.

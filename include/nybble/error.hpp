@@ -2,7 +2,13 @@
 
 #include <stdexcept>
 
+#ifndef _WIN32
 #define NYBBLE_API __attribute__((visibility("default")))
+#elif defined(NYBBLE_BUILDING)
+#define NYBBLE_API __declspec(dllexport)
+#else
+#define NYBBLE_API
+#endif
 
 namespace nybble {
 
