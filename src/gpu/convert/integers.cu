@@ -26,7 +26,7 @@ NYBBLE_DEVICE Extremes extremes_of(const Span& span) {
 }
 
 /// Over each aligned run of `lanes` lanes, a power of two. Every lane of the wave must call it.
-NYBBLE_DEVICE uint64_t wave_sum(uint64_t value, int lanes = kWaveSize) {
+NYBBLE_DEVICE uint64_t sum_of_lanes(uint64_t value, int lanes = kWaveSize) {
   for (int distance = 1; distance < lanes; distance *= 2) value += shuffle_xor(value, distance);
   return value;
 }
@@ -108,7 +108,7 @@ struct QuantizeGroups {
     affine::Fit fit = span.exists ? spans.first_fit(group, extremes) : affine::Fit{};
     if constexpr (kPath == Path::kSearch) {
       const int best = affine::best_candidate(lesser(q.block_cols, q.cols - start), [&](int candidate) {
-        return wave_sum(spans.error(span, extremes, spans.encoder.fit(extremes, candidate), fit), lanes);
+        return sum_of_lanes(spans.error(span, extremes, spans.encoder.fit(extremes, candidate), fit), lanes);
       });
       fit = spans.encoder.fit(extremes, best);
     }
@@ -181,7 +181,7 @@ struct QuantizeBlocks {
     else if (thread_index() < parts)
       own = findings[block * parts + thread_index()].errors[candidate];
     uint64_t sum = 0;
-    over_waves(wave_sum(own), [&](uint64_t wave) { sum += wave; });
+    over_waves(sum_of_lanes(own), [&](uint64_t wave) { sum += wave; });
     if (pass == Pass::kErrors && thread_index() == 0) findings[block_index()].errors[candidate] = sum;
     return sum;
   }
