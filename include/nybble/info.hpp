@@ -37,7 +37,7 @@ NYBBLE_API std::vector<DeviceInfo> devices();
 /// Waits for the work queued on the context's stream.
 NYBBLE_API void synchronize(Device device, const Context& context = {});
 
-/// "cpu", "cuda:0" or "hip:0".
+/// "cpu", "cuda:0", "hip:0" or "sycl:0".
 NYBBLE_API std::string name_of(Device device);
 
 }  // namespace nybble

@@ -32,7 +32,8 @@ std::string_view name_of(DType dtype) { return kDTypes.at(static_cast<size_t>(dt
 
 std::string name_of(Device device) {
   if (device.type == DeviceType::kCpu) return "cpu";
-  return text("{}:{}", device.type == DeviceType::kCuda ? "cuda" : "hip", device.index);
+  constexpr std::array kNames = {"cpu", "cuda", "hip", "sycl"};  // in the order of DeviceType
+  return text("{}:{}", kNames.at(static_cast<size_t>(device.type)), device.index);
 }
 
 int64_t checked_numel(const Shape& shape) {

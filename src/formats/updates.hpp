@@ -7,6 +7,7 @@
 #include <array>
 #include <concepts>
 
+#include "formats/float64.hpp"
 #include "formats/moments.hpp"
 
 namespace nybble {
@@ -19,12 +20,12 @@ enum class UpdateRule : uint8_t { kAdam, kAdamW, kLion };
 
 struct Hyperparameters {
   UpdateRule rule = UpdateRule::kAdamW;
-  double lr = 0;
+  Float64 lr = 0;
   const float* lr_in_memory = nullptr;  ///< Replaces `lr`. A captured graph reads it at every replay.
-  double beta1 = 0;
-  double beta2 = 0;
-  double eps = 0;
-  double weight_decay = 0;
+  Float64 beta1 = 0;
+  Float64 beta2 = 0;
+  Float64 eps = 0;
+  Float64 weight_decay = 0;
   uint64_t seed = 0;
 };
 
@@ -41,12 +42,12 @@ struct alignas(16) Coefficients {
 
   /// `step` counts from 1. `stream` tells the parameter's random numbers from the others'.
   static constexpr Coefficients of(const Hyperparameters& h, int64_t step, uint32_t stream) {
-    const double lr = h.lr_in_memory != nullptr ? *h.lr_in_memory : h.lr;
+    const Float64 lr = h.lr_in_memory != nullptr ? *h.lr_in_memory : h.lr;
     const bool penalizes = h.rule == UpdateRule::kAdam;
     uint32_t key = scramble(static_cast<uint32_t>(h.seed >> 32) + 1);
     key = scramble(key + static_cast<uint32_t>(h.seed));
     key = scramble(scramble(key + stream) + static_cast<uint32_t>(step));
-    const auto narrow = [](double x) { return static_cast<float>(x); };
+    const auto narrow = [](Float64 x) { return static_cast<float>(x); };
     return {.beta1 = narrow(h.beta1),
             .rest1 = narrow(1 - h.beta1),
             .beta2 = narrow(h.beta2),
@@ -68,8 +69,8 @@ struct alignas(16) Coefficients {
 
  private:
   /// Unlike `pow`, it gives the same bits everywhere.
-  static constexpr double power(double base, int64_t exponent) {
-    double result = 1;
+  static constexpr Float64 power(Float64 base, int64_t exponent) {
+    Float64 result = 1;
     for (; exponent > 0; exponent /= 2, base *= base) result *= exponent % 2 == 1 ? base : 1;
     return result;
   }

@@ -119,8 +119,10 @@ class GpuBackend final : public Backend {
 
 }  // namespace
 
-#ifdef NYBBLE_PLATFORM_HIP
+#if defined(NYBBLE_PLATFORM_HIP)
 const Backend& hip_backend() {
+#elif defined(NYBBLE_PLATFORM_SYCL)
+const Backend& sycl_backend() {
 #else
 const Backend& cuda_backend() {
 #endif

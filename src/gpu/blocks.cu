@@ -233,7 +233,7 @@ struct MixVisits {
 
 /// Whole waves, for `items` of which each thread takes at least one.
 int threads_for(const Gpu& gpu, int64_t items, int most) {
-  return static_cast<int>(lesser<int64_t>(round_up(items, gpu.wave_size), most));
+  return static_cast<int>(lesser<int64_t>(round_up(items, gpu.wave_size), lesser(most, gpu.max_threads)));
 }
 
 template <class Kernel, class Step>

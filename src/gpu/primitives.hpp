@@ -1,11 +1,12 @@
 #pragma once
 
 // Everything that a portable kernel may ask of the hardware. A platform supplies one header with the
-// functions that hip/primitives.hpp has, and an implementation of runtime.hpp. cuda/primitives.hpp describes
-// them, and adds those of NVIDIA's tensor-core kernels.
+// functions that sycl/primitives.hpp has, and an implementation of runtime.hpp. cuda/primitives.hpp describes
+// them. It and hip/primitives.hpp add those of their own tensor-core kernels.
 //
 // A kernel is a struct: its members are its arguments, `operator()` is its body, and `kThreads` and
-// `kBlocksPerMultiprocessor` bound its launch. All shared memory is dynamic.
+// `kBlocksPerMultiprocessor` bound its launch. All shared memory is dynamic. Portable kernels write
+// Float64 for `double`.
 
 #include "formats/elements.hpp"
 #include "gpu/runtime.hpp"
@@ -24,6 +25,8 @@ enum class Half : uint8_t { kLow, kHigh };
 
 #if defined(NYBBLE_PLATFORM_HIP)
 #include "gpu/platform/hip/primitives.hpp"  // IWYU pragma: export
+#elif defined(NYBBLE_PLATFORM_SYCL)
+#include "gpu/platform/sycl/primitives.hpp"  // IWYU pragma: export
 #elif defined(NYBBLE_PRIMITIVES)
 #include NYBBLE_PRIMITIVES  // IWYU pragma: export
 #else

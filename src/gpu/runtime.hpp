@@ -9,10 +9,12 @@
 #include "backend/backend.hpp"
 #include "nybble/device/target.hpp"
 
-// One library holds this folder twice, for CUDA and for HIP. Renaming the namespace in HIP's copy keeps their
+// One library holds this folder once for each platform. Renaming the namespace in the copies keeps their
 // symbols apart. An inline namespace would not: clang does not reopen one for `namespace nybble::gpu`.
-#ifdef NYBBLE_PLATFORM_HIP
+#if defined(NYBBLE_PLATFORM_HIP)
 #define gpu hip_gpu
+#elif defined(NYBBLE_PLATFORM_SYCL)
+#define gpu sycl_gpu
 #endif
 
 namespace nybble::gpu {
@@ -40,6 +42,7 @@ struct Gpu {
   std::string architecture;
   int multiprocessors = 0;
   int wave_size = 0;
+  int max_threads = 1024;    ///< In a block. Every GPU allows 512.
   int shared_per_block = 0;  ///< Bytes, as is the next.
   int shared_per_multiprocessor = 0;
   bool has_code = false;  ///< Whether this build holds kernels that it can run.
@@ -72,7 +75,7 @@ class Stream {
   /// From the runtime's pool, and freed in stream order.
   [[nodiscard]] std::shared_ptr<void> allocate(size_t bytes) const;
   void zero(void* data, size_t bytes) const;
-  /// Either side may be host memory.
+  /// Either side may be host memory, which must stay as it is until `synchronize`.
   void copy(void* to, const void* from, size_t bytes) const;
   void synchronize() const;
 

@@ -42,6 +42,7 @@ target_link_libraries(nybble_cpu_tests PRIVATE nybble_device_tests)
 add_executable(nybble_tests
   checks_test.cpp
   elements_test.cpp
+  float64_test.cpp
   large_test.cpp
   search_test.cpp
   target_test.cpp
@@ -65,11 +66,13 @@ function(nybble_add_test name filter labels)
     SKIP_REGULAR_EXPRESSION "no such device;needs 12 GiB")
 endfunction()
 
-nybble_add_test(cpu "-Cuda*:Hip*:*/Large.*" "")
+nybble_add_test(cpu "-Cuda*:Hip*:Sycl*:*/Large.*" "")
 nybble_add_test(cpu_large "Cpu/Large.*" large)
 nybble_add_test(cuda "Cuda*-*/Large.*" gpu)
 nybble_add_test(cuda_large "Cuda/Large.*" "gpu;large")
 nybble_add_test(hip "Hip*-*/Large.*" hip)
 nybble_add_test(hip_large "Hip/Large.*" "hip;large")
+nybble_add_test(sycl "Sycl*-*/Large.*" sycl)
+nybble_add_test(sycl_large "Sycl/Large.*" "sycl;large")
 
 include(cpu_emulated.cmake)

@@ -110,7 +110,8 @@ inline void quantize_rectangles(const SpanPlan& plan, const Stream& stream) {
   const int64_t rectangles = q.matrices * ceil_div(q.rows, q.block_rows) * q.blocks_per_row();
   const bool has_whole_spans =
       plan.reader.aligned && q.cols % kSpan == 0 && q.block_cols % kSpan == 0 && is_aligned(q.codes, kSpan);
-  if (!has_whole_spans || pairs > Held::kThreads || rectangles > 1 << 30 || q.block_is_matrix()) {
+  if (!has_whole_spans || pairs > lesser(Held::kThreads, gpu.max_threads) || rectangles > 1 << 30 ||
+      q.block_is_matrix()) {
     const std::shared_ptr<void> maxima = rectangle_maxima(plan.reader.x, q, q.block_is_matrix(), stream);
     return launch(QuantizeRectangles{plan.reader, q, static_cast<uint32_t*>(maxima.get())},
                   {plan.blocks(Path::kAny)}, stream);

@@ -1,5 +1,6 @@
 // Scales that depend on more than one block of threads: maxima, means and double quantization.
 
+#include "formats/float64.hpp"
 #include "gpu/convert/spans.hpp"
 #include "gpu/operations.hpp"
 
@@ -58,8 +59,8 @@ struct FinishGlobalScale {
 };
 
 struct Tally {
-  double sum = 0;
-  double count = 0;
+  Float64 sum = 0;
+  Float64 count = 0;
 };
 
 /// Runs twice: over the values into a tally per block, then over those into the mean. The grid is the same on

@@ -7,6 +7,7 @@
 //
 // It is inlined once into each kernel, after the stores, and holds nothing that compiles to a call.
 
+#include "formats/float64.hpp"
 #include "gpu/linear/ending.hpp"
 #include "gpu/linear/rounding.hpp"
 #include "gpu/packed/tiles.hpp"
@@ -68,7 +69,7 @@ class ExactRow {
   }
 
   [[nodiscard]] NYBBLE_DEVICE float times(const Visit& visit) const {
-    double sum = 0;
+    Float64 sum = 0;
     NYBBLE_NO_UNROLL
     for (int64_t col = 0; col < p_.w.quantized.cols; ++col)
       sum += weight(visit.matrix, col) * activation(visit, col);
@@ -76,8 +77,8 @@ class ExactRow {
   }
 
   /// From the sum of each `weight` times its activation.
-  [[nodiscard]] NYBBLE_DEVICE float finish(double sum, const Visit& visit) const {
-    const double global =
+  [[nodiscard]] NYBBLE_DEVICE float finish(Float64 sum, const Visit& visit) const {
+    const Float64 global =
         multiplier_at(piece_.w.quantized.global, RowTerms::index_of(piece_, visit.matrix, row_));
     const float x_scale =
         p_.x.scale.rows_each == 0 ? multiplier_at(p_.x.scale, 0) * visit.x_scale : visit.x_scale;
@@ -86,7 +87,7 @@ class ExactRow {
   }
 
   /// Without the global scale.
-  [[nodiscard]] NYBBLE_DEVICE double weight(int matrix, int64_t col) const {
+  [[nodiscard]] NYBBLE_DEVICE Float64 weight(int matrix, int64_t col) const {
     const QuantizedView& q = piece_.w.quantized;
     if constexpr (F::facts().is_tiled) {
       if (kIsTiled || piece_.w.tiles != nullptr) return tiled_weight(matrix, static_cast<int>(col));
@@ -127,7 +128,7 @@ class ExactRow {
     return visit.rounded == Activations::kFp8 ? E4M3::decode(code) : static_cast<int8_t>(code);
   }
 
-  [[nodiscard]] NYBBLE_DEVICE double element(uint32_t code) const {
+  [[nodiscard]] NYBBLE_DEVICE Float64 element(uint32_t code) const {
     if constexpr (F::kBits == 4)
       return p_.nibble_values[code];
     else if constexpr (std::is_same_v<F, Mxfp8>)  // It shares its kernels with E5M2's format.
@@ -139,12 +140,12 @@ class ExactRow {
       return F::Element::decode(code);
   }
 
-  [[nodiscard]] NYBBLE_DEVICE double tiled_weight(int matrix, int col) const {
+  [[nodiscard]] NYBBLE_DEVICE Float64 tiled_weight(int matrix, int col) const {
     const PackedView& w = piece_.w;
     const TileLayout& layout = piece_.layout;
     const TileIndex tile{matrix, row_ / kPanelRows, col / kTileCols};
     const int row = row_ % kPanelRows;
-    const double value = element(load_code<F>(w.tiles + tile.code_offset(layout), row, col % kTileCols));
+    const Float64 value = element(load_code<F>(w.tiles + tile.code_offset(layout), row, col % kTileCols));
     const int64_t index = narrow_scale_index<F>(w.quantized, matrix, row_, col);
     if constexpr (F::facts().scales_sums) {
       return value * w.quantized.scale<F>(index);

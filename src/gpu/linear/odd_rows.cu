@@ -14,7 +14,7 @@ struct OddRows {
   static constexpr int kThreads = 512;
   static constexpr int kBlocksPerMultiprocessor = 1;
 
-  using WaveSums = double[kThreads / kMinWaveSize][kOddTokens];
+  using WaveSums = Float64[kThreads / kMinWaveSize][kOddTokens];
 
   Problem p;
   Piece pieces[2];  ///< The weight whose rows are listed or, if there is a gate, the gate's and the up's.
@@ -55,7 +55,7 @@ struct OddRows {
   /// Every thread calls it, and thread t gets token t's.
   [[nodiscard]] NYBBLE_DEVICE float value_of(const Work& work, const ExactRow<F>& row) const {
     const int bytes = p.x.values.dtype == DType::kFloat32 ? 4 : 2;
-    double sums[kOddTokens] = {};
+    Float64 sums[kOddTokens] = {};
     NYBBLE_NO_UNROLL
     for (int64_t col = thread_index(); col < p.w.quantized.cols; col += kThreads) {
       float x[kOddTokens];
@@ -64,7 +64,7 @@ struct OddRows {
         x[t] = t < work.tokens
                    ? load_float(p.row_of_token(work.first_token + t, bytes), p.x.values.dtype, col)
                    : 0;
-      const double weight = row.weight(work.matrix, col);
+      const Float64 weight = row.weight(work.matrix, col);
       NYBBLE_UNROLL
       for (int t = 0; t < kOddTokens; ++t) sums[t] += weight * x[t];
     }
@@ -72,13 +72,13 @@ struct OddRows {
     sync_block();
     NYBBLE_UNROLL
     for (int t = 0; t < kOddTokens; ++t) {
-      const double sum = wave_sum(sums[t]);
+      const Float64 sum = wave_sum(sums[t]);
       if (lane_index() == 0) by_wave[thread_index() / kWaveSize][t] = sum;
     }
     sync_block();
     const int token = static_cast<int>(thread_index());
     if (token >= work.tokens) return 0;
-    double sum = 0;
+    Float64 sum = 0;
     for (int wave = 0; wave < kThreads / kWaveSize; ++wave) sum += by_wave[wave][token];
     return row.finish(sum, Visit::of(p, work, token));
   }

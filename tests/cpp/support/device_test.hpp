@@ -108,4 +108,5 @@ Allocator dirty_allocator(int64_t guard_bytes);
 #define NYBBLE_ON_EVERY_DEVICE(Suite)                                                  \
   INSTANTIATE_TEST_SUITE_P(Cpu, Suite, testing::Values(::nybble::DeviceType::kCpu));   \
   INSTANTIATE_TEST_SUITE_P(Cuda, Suite, testing::Values(::nybble::DeviceType::kCuda)); \
-  INSTANTIATE_TEST_SUITE_P(Hip, Suite, testing::Values(::nybble::DeviceType::kHip))
+  INSTANTIATE_TEST_SUITE_P(Hip, Suite, testing::Values(::nybble::DeviceType::kHip));   \
+  INSTANTIATE_TEST_SUITE_P(Sycl, Suite, testing::Values(::nybble::DeviceType::kSycl))
