@@ -193,6 +193,8 @@ Loaded load_lazily(const fs::path& path, const LoadOptions& options) {
   for (const auto& [name, shard] : model.files.shard_of) {
     if (options.mmap) mappings[shard] = whole_mapping(model.files.contents.tensors.at(name));
   }
+  for (size_t shard = 0; shard < mappings.size(); ++shard)
+    allow_writes(mappings[shard], model.files.shards[shard]);
   return {std::move(model.dense), std::move(model.layers), std::move(mappings)};
 }
 

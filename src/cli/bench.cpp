@@ -60,7 +60,7 @@ Subject read_subject(const std::filesystem::path& path) {
   if (layers == 0) fail_in(path, "it has no linear layer to multiply");
   subject.title =
       text("{}{} layers of {}, {:.4g} million weights", weights < kMostWeights ? "" : "the first ", layers,
-           printable(path.native()), static_cast<double>(weights) / 1e6);
+           printable(to_text(path)), static_cast<double>(weights) / 1e6);
   return subject;
 }
 

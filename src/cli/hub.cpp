@@ -20,24 +20,25 @@ bool is_hub_name(std::string_view given) {
   const size_t slash = name.find('/');
   return slash != std::string_view::npos && is_hub_word(name.substr(0, slash)) &&
          is_hub_word(name.substr(slash + 1)) && !name.ends_with(".safetensors") &&
-         !checkpoint::is_present(name.substr(0, slash));
+         !checkpoint::is_present(to_path(name.substr(0, slash)));
 }
 
 }  // namespace
 
 fs::path local_model(const std::string& given) {
-  if (!is_hub_name(given)) return given;
+  fs::path path = to_path(given);
+  if (!is_hub_name(given)) return path;
   const fs::path script = os::own_program().parent_path() / "nybble-download";
   if (!checkpoint::is_present(script)) {
-    fail_in(given,
+    fail_in(path,
             "there is no such folder, and only the command that pip installs can download a model; "
             "run `hf download` on it first");
   }
   const std::optional<std::string> output = os::output_of(script, given);
-  if (!output) fail_in(given, "there is no such folder, and downloading it from the Hub failed");
+  if (!output) fail_in(path, "there is no such folder, and downloading it from the Hub failed");
   const checkpoint::Json answer = checkpoint::parse_object(*output, script, "its output");
-  if (answer.contains("folder")) return checkpoint::string_of(answer["folder"]);
-  fail_in(given, "there is no such folder, and the Hub's client says: {}",
+  if (answer.contains("folder")) return to_path(checkpoint::string_of(answer["folder"]));
+  fail_in(path, "there is no such folder, and the Hub's client says: {}",
           printable(checkpoint::string_of(checkpoint::member(answer, "error"))));
 }
 

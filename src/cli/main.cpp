@@ -2,7 +2,7 @@
 
 #include <CLI/CLI.hpp>
 #include <charconv>
-#include <cstdio>
+#include <sstream>
 
 #include "checks/samples.hpp"
 #include "cli/bench.hpp"
@@ -86,13 +86,13 @@ struct Command {
     add_threads(subcommand);
   }
 
-  Outcome write(const std::function<checkpoint::Report(const checkpoint::Progress&)>& work) {
+  Outcome write(const std::function<checkpoint::Report(const fs::path&, const checkpoint::Progress&)>& work) {
     if (folder.empty()) fail("DST is empty; name the folder to create");
-    destination.folder = folder;
-    source = local_model(source);
+    destination.folder = to_path(folder);
+    const fs::path model = local_model(source);
     const Stopwatch stopwatch;
     ProgressBar bar;
-    const checkpoint::Report report = work(std::ref(bar));
+    const checkpoint::Report report = work(model, std::ref(bar));
     return describe_written(report, destination.folder, stopwatch.seconds());
   }
 };
@@ -145,8 +145,8 @@ void add_quantize(Command& command) {
     if (!given->dialect.empty()) recipe.dialect = &checkpoint::parse_dialect(given->dialect);
     recipe.device = choose_device(command.device).device;
     if (*given->calibrate) calibrate_with_pytorch(recipe, command.complete_model_run());
-    Outcome outcome = command.write([&](const checkpoint::Progress& progress) {
-      return quantize_model(command.source, command.destination, recipe, command.context, progress);
+    Outcome outcome = command.write([&](const fs::path& model, const checkpoint::Progress& progress) {
+      return quantize_model(model, command.destination, recipe, command.context, progress);
     });
     outcome.json.update({{"scale_rule", name_of(recipe.options.scale_rule)},
                          {"calibrated", given->calibrate->count() > 0},
@@ -220,13 +220,12 @@ void add_convert(Command& command) {
   names.reserve(targets.size());
   for (const auto& entry : targets) names.push_back(entry.first);
   const auto name = std::make_shared<std::string>();
-  CLI::App& app = command.add("convert", "Rewrite a quantized model in another dialect, or in 16 bits",
-                              [&command, targets, name] {
-                                return command.write([&](const checkpoint::Progress& progress) {
-                                  return convert_model(command.source, command.destination, targets.at(*name),
-                                                       command.context, progress);
-                                });
-                              });
+  CLI::App& app = command.add(
+      "convert", "Rewrite a quantized model in another dialect, or in 16 bits", [&command, targets, name] {
+        return command.write([&](const fs::path& model, const checkpoint::Progress& progress) {
+          return convert_model(model, command.destination, targets.at(*name), command.context, progress);
+        });
+      });
   app.add_option("--to", *name, "A dialect, bfloat16 or float16")->required()->check(CLI::IsMember(names));
   command.add_source_and_destination(app);
 }
@@ -322,13 +321,14 @@ void add_selftest(Command& command) {
 }
 
 void print_error(const std::string& message, bool json) {
-  std::fputs(text("nybble: {}\n", message).c_str(), stderr);
-  if (json) std::puts(checkpoint::dump({{"error", message}}).c_str());
+  os::print(stderr, text("nybble: {}\n", message));
+  if (json) os::print(stdout, checkpoint::dump({{"error", message}}) + '\n');
 }
 
 int run(int argc, char** argv) {
   Command command;
   command.app.set_version_flag("--version", text("nybble {}", version()));
+  command.app.allow_windows_style_options(false);  // /models is a path.
   command.app.require_subcommand(0, 1);
   add_quantize(command);
   add_convert(command);
@@ -338,18 +338,21 @@ int run(int argc, char** argv) {
   add_selftest(command);
   command.add("info", "List the targets built in and the devices present", info);
   try {
-    command.app.parse(argc, argv);
+    const std::vector<std::string> arguments = os::arguments(argc, argv);
+    command.app.parse(std::vector(arguments.rbegin(), arguments.rend()));  // CLI11 takes them last first.
     if (!command.chosen) {
-      std::fputs(command.app.help().c_str(), stderr);
+      os::print(stderr, command.app.help());
       return kBadUsage;
     }
     const Outcome outcome = command.chosen();
     const std::string printed = command.json ? checkpoint::dump(outcome.json, 2) + '\n' : outcome.text;
-    if (std::fputs(printed.c_str(), stdout) < 0 || std::fflush(stdout) != 0)
-      fail<Error>("cannot write to standard output");
+    if (!os::print(stdout, printed)) fail<Error>("cannot write to standard output");
     return outcome.is_healthy ? 0 : kFailure;
   } catch (const CLI::Success& request) {
-    return command.app.exit(request);
+    std::ostringstream answer;
+    const int status = command.app.exit(request, answer);
+    os::print(stdout, answer.str());
+    return status;
   } catch (const CLI::ParseError& error) {
     print_error(printable(error.what()) + "; see --help", command.json);
     return kBadUsage;

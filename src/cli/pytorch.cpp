@@ -16,7 +16,8 @@ fs::path find_script(std::string_view wanted_by, const ModelRun& run) {
     fail("{} runs the model in PyTorch; use the command that `pip install \"nybble[models]\"` installs",
          wanted_by);
   }
-  if (!run.text.empty() && !checkpoint::is_present(run.text)) fail_in(run.text, "there is no such text file");
+  const fs::path file = to_path(run.text);
+  if (!file.empty() && !checkpoint::is_present(file)) fail_in(file, "there is no such text file");
   return script;
 }
 
@@ -64,8 +65,8 @@ void calibrate_with_pytorch(checkpoint::Recipe& recipe, const ModelRun& run) {
     checkpoint::write_json(order.result, layers);
     ask(script, run,
         {{"command", "calibrate"},
-         {"model", order.source.native()},
-         {"file", order.result.native()},
+         {"model", to_text(order.source)},
+         {"file", to_text(order.result)},
          {"options", encodings},
          {"scale_dtype", name_of(order.scale_dtype)},
          {"activation_scales", recipe.activation_scales}});
@@ -78,8 +79,8 @@ Outcome evaluate(const std::string& model, const std::string& original, const Mo
   Outcome outcome;
   const Json& found = outcome.json = ask(script, run,
                                          {{"command", "evaluate"},
-                                          {"model", local_model(model).native()},
-                                          {"original", local_model(original).native()},
+                                          {"model", to_text(local_model(model))},
+                                          {"original", to_text(local_model(original))},
                                           {"layers", layers}});
   const auto row = [&](std::string label, const std::string& key, double unit, int digits) {
     return std::vector{std::move(label), text("{:.{}f}", unit * found[key].get<double>(), digits),

@@ -119,7 +119,7 @@ std::string summary(const Report& report) {
 
 Outcome describe_written(const Report& report, const std::filesystem::path& folder, double seconds) {
   Outcome outcome{report_json(report), summary(report)};
-  outcome.json.update({{"destination", folder.native()},
+  outcome.json.update({{"destination", to_text(folder)},
                        {"source_bytes", report.source_bytes},
                        {"copied_bytes", report.copied_bytes},
                        {"seconds", seconds},
@@ -132,7 +132,7 @@ Outcome describe_written(const Report& report, const std::filesystem::path& fold
   }
   for (const std::string& note : report.notes) outcome.text += text("note: {}\n", note);
   for (const auto& entry : report.engine_notes) outcome.text += text("note: {}\n", entry.second);
-  outcome.text += text("wrote {}: {} from {}, in {:.1f} s\n", printable(folder.native()),
+  outcome.text += text("wrote {}: {} from {}, in {:.1f} s\n", printable(to_text(folder)),
                        size_text(report.bytes + report.copied_bytes),
                        size_text(report.source_bytes + report.copied_bytes), seconds);
   return outcome;

@@ -1,7 +1,5 @@
 #include "cli/terminal.hpp"
 
-#include <cstdio>
-
 namespace nybble::cli {
 
 std::string table(std::string_view alignment, const std::vector<std::vector<std::string>>& rows) {
@@ -34,8 +32,11 @@ std::string size_text(int64_t bytes) {
 
 std::string percent_text(double share) { return text("{:.2f}%", 100 * share); }
 
+/// Spaces wipe out the last line, as not every console on Windows obeys escape sequences.
+constexpr size_t kLineWidth = 64;
+
 ProgressBar::~ProgressBar() {
-  if (percent_ >= 0) std::fputs("\r\033[K", stderr);
+  if (percent_ >= 0) os::print(stderr, text("\r{:{}}\r", "", kLineWidth));
 }
 
 void ProgressBar::operator()(double done) {
@@ -46,7 +47,8 @@ void ProgressBar::operator()(double done) {
   constexpr size_t kWidth = 40;
   const std::string filled(static_cast<size_t>(done * kWidth), '#');
   const double left = stopwatch_.seconds() * (1 - done) / done;
-  std::fputs(text("\r[{:.<{}}] {:3}%  {:.0f} s left\033[K", filled, kWidth, percent, left).c_str(), stderr);
+  const std::string line = text("[{:.<{}}] {:3}%  {:.0f} s left", filled, kWidth, percent, left);
+  os::print(stderr, text("\r{:{}}", line, kLineWidth));
 }
 
 }  // namespace nybble::cli

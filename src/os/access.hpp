@@ -37,4 +37,8 @@ void restrict_to(const Audience& audience, const fs::path& path);
 /// Creates a folder that only its owner can enter, unless something of that name exists.
 void create_private_folder(const fs::path& folder);
 
+/// For what was made in a private folder and then moved out. Where files take their permissions from their
+/// folder, as on Windows, it now takes those of its new place, except where `restrict_to` has restricted it.
+void inherit_access(const fs::path& path);
+
 }  // namespace nybble::os

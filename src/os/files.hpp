@@ -1,6 +1,6 @@
 #pragma once
 
-// What std::filesystem lacks. Every failure is an Error that opens with the file's path.
+// Files, and what tells one from another. Every failure is an Error that opens with the file's path.
 
 #include <compare>
 #include <cstdint>
@@ -15,6 +15,7 @@ namespace nybble::os {
 struct FileId {
   std::uint64_t device = 0;
   std::uint64_t number = 0;
+  std::uint64_t high_number = 0;  ///< Windows' ReFS numbers its files with 128 bits.
 
   friend auto operator<=>(const FileId&, const FileId&) = default;
 };
@@ -43,7 +44,7 @@ class File {
   enum class Mode : std::uint8_t {
     kRead,    ///< A regular file.
     kCreate,  ///< A file that does not exist yet, for writing.
-    kFolder,  ///< A folder, not a link to one, to lock or to sync.
+    kFolder,  ///< A folder, not a link to one, to sync.
   };
 
   File(fs::path path, Mode mode);
@@ -64,9 +65,6 @@ class File {
 
   /// Returns once the bytes, or a folder's entries, are on the disk.
   void sync() const;
-
-  /// False if another process holds the lock. It lasts until the file is closed or the process ends.
-  [[nodiscard]] bool try_lock() const;
 
  private:
   fs::path path_;

@@ -7,8 +7,7 @@ namespace nybble::os {
 
 class File;
 
-/// A file's first bytes as memory, read when touched. Writing to the memory does not reach the file, but
-/// writing to the file reaches the memory.
+/// A file's first bytes as memory, read when touched. Writing to the file reaches the memory.
 class Mapping {
  public:
   Mapping(const File& file, std::size_t size);
@@ -18,8 +17,12 @@ class Mapping {
 
   [[nodiscard]] std::string_view bytes() const { return {data_, size_}; }
 
-  /// Takes the pages that hold `part`, and their close neighbours, out of this process's memory, with any
-  /// changes made to them. Touching them reads the file again.
+  /// The memory is read-only until this is called, since Windows sets aside room for a copy of all that is
+  /// writable. Writing to it never reaches the file. False if there is no such room.
+  [[nodiscard]] bool allow_writes() const;
+
+  /// Takes the pages that hold `part`, and their close neighbours, out of this process's memory. Changes made
+  /// to them may be lost. Touching them reads the file again.
   void release(std::string_view part) const;
 
  private:
@@ -30,6 +33,7 @@ class Mapping {
 /// Touching a mapped page that cannot be read, as after the file has shrunk, ends a process. While a guard
 /// lives, a Mapping that was made under it turns to zeros instead, and `has_lost_mapping` becomes true.
 /// The guard borrows a signal of the whole process, and hands any other cause of it to the earlier handler.
+/// Windows lets no mapped file shrink, so there a guard does nothing.
 class MappingGuard {
  public:
   MappingGuard();

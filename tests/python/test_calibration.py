@@ -317,7 +317,7 @@ def test_layers_that_calibration_misses_are_rounded_as_usual_and_named(tmp_path)
     alone, script = shutil.copy(command(), tmp_path), tmp_path / "nybble-torch"
     save_file({}, tmp_path / "nothing")
     script.write_text(
-        f"#!/bin/sh\ncp {tmp_path}/nothing {tmp_path}/.out.nybble-partial/new/.scratch\necho {{}}\n"
+        f"#!/bin/sh\ncp {tmp_path}/nothing {tmp_path}/.out.nybble-partial/scratch/weights\necho {{}}\n"
     )
     script.chmod(0o755)
     source = write_model(tmp_path / "source", block())

@@ -8,7 +8,6 @@ namespace nybble::checkpoint {
 CalibratedWeights::CalibratedWeights(const Recipe& recipe, const CalibrationOrder& order) {
   recipe.calibrate(order);
   parts_ = read_safetensors(order.result).tensors;
-  fs::remove(order.result);  // The mapping keeps its bytes.
 }
 
 std::optional<Layer> CalibratedWeights::find(const std::string& name, QuantizedTensor outline) const {

@@ -185,7 +185,8 @@ void plan_dialect(Output& output, Model& model, const Dialect& target) {
 std::vector<Model> models_to_convert(const fs::path& source) {
   std::vector<Model> models;
   if (components_of(source).empty()) models.push_back(read_model(source));
-  for (const std::string& name : quantized_components_of(source)) models.push_back(read_model(source / name));
+  for (const std::string& name : quantized_components_of(source))
+    models.push_back(read_model(source / to_path(name)));
   std::erase_if(models, [](const Model& model) { return model.layers.empty(); });
   if (models.empty()) fail_in(source, "it has no quantized layer to convert; use `nybble quantize`");
   return models;

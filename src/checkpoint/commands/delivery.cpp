@@ -14,7 +14,7 @@ ModelFiles files_of_all(const fs::path& source, std::span<const Model> models) {
 }  // namespace
 
 std::string component_name(const fs::path& source, const fs::path& model) {
-  return model == source ? "" : model.filename().string();
+  return model == source ? "" : to_text(model.filename());
 }
 
 Delivery::Delivery(const fs::path& source, std::span<const Model> models, const Destination& destination)
@@ -23,18 +23,21 @@ Delivery::Delivery(const fs::path& source, std::span<const Model> models, const 
       staging_(destination.folder, source_, destination.overwrite),
       privacy_(staging_.destination()) {
   for (const Model& model : models) {
-    outputs_.emplace_back(model, staging_.folder() / component_name(source, model.files.path),
+    outputs_.emplace_back(model, staging_.folder() / to_path(component_name(source, model.files.path)),
                           destination.shard_bytes, privacy_);
   }
 }
 
 void Delivery::copy_side_files(const Progress& progress) {
   const fs::path& source = source_.path;
-  if (!fs::is_directory(source)) return;
+  if (!os::is_folder(source)) return;
+  Spelling spelling(source);
   std::set<fs::path> used;
-  for (const fs::path& file : source_.watch.paths()) used.insert(file.lexically_relative(source));
+  for (const fs::path& file : source_.watch.paths())
+    used.insert(spelling.of(file.lexically_relative(source)));
   std::set<fs::path> rewritten;
-  for (const Model& model : models_) rewritten.insert(component_name(source, model.files.path));
+  for (const Model& model : models_)
+    rewritten.insert(spelling.of(to_path(component_name(source, model.files.path))));
   const SideFiles sides = side_files(source);
   for (const std::string& fault : sides.faults)
     notes_.push_back(text("{}; mend it, since any code or folder that it names was not copied", fault));
@@ -45,7 +48,7 @@ void Delivery::copy_side_files(const Progress& progress) {
     fs::path folder;
     for (const fs::path& part : file.parent_path()) {
       folder /= part;
-      fs::create_directory(staging_.folder() / folder);
+      os::create_folders(staging_.folder() / folder);
       os::restrict_to(privacy_.audience_of(source / folder), staging_.folder() / folder);
     }
     source_.watch.add(source / file);
@@ -55,7 +58,7 @@ void Delivery::copy_side_files(const Progress& progress) {
     os::restrict_to(privacy_.audience_of(source / file), staging_.folder() / file);
     if (!is_weights) continue;
     copied_components.insert(*file.begin());
-    copied_bytes_ += static_cast<int64_t>(fs::file_size(staging_.folder() / file));
+    copied_bytes_ += os::File(staging_.folder() / file, os::File::Mode::kRead).version().size;
   }
   note_entries("copied as they are", {copied_components.begin(), copied_components.end()});
   std::vector<fs::path> left = other_entries(source, used);
@@ -87,7 +90,7 @@ void Delivery::write_weights(const Progress& progress) {
 
 void Delivery::note_entries(std::string_view what, const std::vector<fs::path>& entries) {
   std::vector<std::string> names;
-  for (const fs::path& entry : entries) names.push_back(printable(entry.string()));
+  for (const fs::path& entry : entries) names.push_back(printable(to_text(entry)));
   if (!names.empty()) notes_.push_back(text("{}: {}", what, fmt::join(names, ", ")));
 }
 

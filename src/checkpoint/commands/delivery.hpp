@@ -15,8 +15,8 @@ class Delivery {
 
   [[nodiscard]] Output& output_for(size_t model) { return outputs_[model]; }
 
-  /// A place for a large file, which must be gone by the end of `write`. If that fails, it is removed.
-  [[nodiscard]] fs::path scratch_file() const { return staging_.folder() / ".scratch"; }
+  /// A place for a large file, which is removed with this. Nothing may have it mapped by then.
+  [[nodiscard]] fs::path scratch_file() const { return staging_.scratch_folder() / "weights"; }
 
   /// Writes all that the outputs have planned, and puts the folder in its place.
   Report write(const Progress& progress);

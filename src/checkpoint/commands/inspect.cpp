@@ -133,7 +133,8 @@ Report inspect_model(const fs::path& path, const fs::path& original, const Conte
   if (components.empty()) return inspect_one(path, original, context, progress);
   Report report;
   for (const std::string& name : components)
-    report.add(inspect_one(path / name, original.empty() ? original : original / name, context, progress),
+    report.add(inspect_one(path / to_path(name), original.empty() ? original : original / to_path(name),
+                           context, progress),
                name);
   return report;
 }

@@ -182,7 +182,7 @@ void Output::write_configs() {
 
 void Output::write_configs_and_index() {
   for (const fs::path& shard : source_.files.shards) audience_ &= privacy_.audience_of(shard);
-  fs::create_directory(folder_);
+  os::create_folders(folder_);
   os::restrict_to(privacy_.audience_of(source_.files.path), folder_);
   write_configs();
   divide_into_shards();

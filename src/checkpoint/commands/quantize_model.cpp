@@ -272,14 +272,15 @@ Report quantize_model(const fs::path& source, const Destination& destination, co
     record_transposed(model);
   }
   check_recipe(recipe, models);
-  if (recipe.calibrate && (models[0].files.path != source || !fs::is_directory(source)))
+  if (recipe.calibrate && (models[0].files.path != source || !os::is_folder(source)))
     fail_in(source, "--calibrate needs the folder of a model that reads text, with its config and tokenizer");
+  std::optional<Delivery> delivery;  // It outlives the quantizers, which map its scratch file.
   std::deque<Quantizer> quantizers;
   for (const Model& model : models) quantizers.emplace_back(model, recipe, context);
-  Delivery delivery(source, models, destination);
+  delivery.emplace(source, models, destination);
   for (size_t i = 0; i < models.size(); ++i)
-    quantizers[i].plan(delivery.output_for(i), delivery.scratch_file());
-  return delivery.write(progress);
+    quantizers[i].plan(delivery->output_for(i), delivery->scratch_file());
+  return delivery->write(progress);
 }
 
 }  // namespace nybble::checkpoint

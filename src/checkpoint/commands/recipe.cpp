@@ -40,7 +40,7 @@ std::vector<fs::path> models_to_quantize(const fs::path& source, const Recipe& r
   std::set<fs::path> folders;
   for (const std::string& name : recipe.components.empty() ? denoisers_of(source) : recipe.components) {
     if (std::ranges::count(all, name) == 0) fail("--component is {:?}; use one of {}", name, all);
-    folders.insert(source / name);
+    folders.insert(source / to_path(name));
   }
   if (folders.empty())
     fail_in(source, "it has no transformer or unet; choose among {} with --component", all);

@@ -16,25 +16,29 @@ struct KeepMapped {
 
 }  // namespace
 
-bool is_present(const fs::path& path) {
-  std::error_code ignored;
-  return fs::exists(fs::symlink_status(path, ignored));
+bool stays_in_folder(const fs::path& path) {
+  const auto leads_down = [](const fs::path& part) { return part != ".." && os::is_valid_name(part); };
+  return !path.empty() && !path.has_root_path() && std::all_of(path.begin(), path.end(), leads_down);
 }
 
-std::set<fs::path> entries_of(const fs::path& folder) {
-  std::set<fs::path> names;
-  std::error_code error;
-  for (const fs::directory_entry& entry : fs::directory_iterator(folder, error)) {
-    names.insert(entry.path().filename());
+fs::path Spelling::of(const fs::path& file) {
+  fs::path listed;
+  for (const fs::path& part : file.lexically_normal()) {
+    const fs::path place = folder_ / listed;
+    const std::optional<os::FileId> id = os::id_of(place / part);
+    std::set<fs::path>& names = listings_[place];
+    if (id && names.empty()) names = os::entries_of(place);
+    const auto is_same = [&](const fs::path& name) { return os::id_of(place / name) == id; };
+    const auto other = !id || names.contains(part) ? names.end() : std::ranges::find_if(names, is_same);
+    listed /= other == names.end() ? part : *other;
   }
-  if (error) fail_in(folder, "cannot list it: {}", error.message());
-  return names;
+  return listed;
 }
 
-bool stays_in_folder(const std::string& name) {
-  const fs::path path(name);
-  return !name.empty() && name.find('\0') == std::string::npos && path.is_relative() &&
-         std::find(path.begin(), path.end(), "..") == path.end();
+std::set<fs::path> Spelling::of(const std::set<fs::path>& files) {
+  std::set<fs::path> listed;
+  for (const fs::path& file : files) listed.insert(of(file));
+  return listed;
 }
 
 void Watch::check() const {
@@ -76,6 +80,12 @@ MappedFile map_file(const os::File& file) {
   auto mapping = std::make_unique<os::Mapping>(file, file.version().size);
   const std::string_view bytes = mapping->bytes();
   return {bytes, {const_cast<char*>(bytes.data()), KeepMapped{std::move(mapping)}}};
+}
+
+void allow_writes(const Tensor& view, const fs::path& file) {
+  const auto* owner = std::get_deleter<KeepMapped>(view.owner());
+  if (owner != nullptr && !owner->mapping->allow_writes())
+    fail_in(file, "cannot map it: the system has no room for a copy; enlarge its paging file or swap space");
 }
 
 void release_pages(const Tensor& view) {

@@ -10,20 +10,33 @@
 #include "core/math.hpp"
 #include "nybble/tensor.hpp"
 #include "os/files.hpp"
+#include "os/folders.hpp"
 
 namespace nybble::checkpoint {
 
 inline constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
 
 /// True of a broken link too, so that opening it reports the fault.
-bool is_present(const fs::path& path);
-
-/// The names in a folder, hidden ones included.
-std::set<fs::path> entries_of(const fs::path& folder);
+inline bool is_present(const fs::path& path) { return os::kind_of(path) != os::Kind::kAbsent; }
 
 /// Whether a path, as some file gives it, names something below its own folder. Links do not count, since in
 /// the Hugging Face cache every file is a link out of its folder.
-bool stays_in_folder(const std::string& name);
+bool stays_in_folder(const fs::path& path);
+
+/// Spells paths below a folder as its listings do. On Windows and macOS one file answers to several
+/// spellings, so only these can be compared. The folder must not change meanwhile.
+class Spelling {
+ public:
+  explicit Spelling(fs::path folder) : folder_(std::move(folder)) {}
+
+  /// Both the argument and the result are relative to the folder.
+  fs::path of(const fs::path& file);
+  std::set<fs::path> of(const std::set<fs::path>& files);
+
+ private:
+  fs::path folder_;
+  std::map<fs::path, std::set<fs::path>> listings_;
+};
 
 /// Remembers files as they were before they were read, to tell afterwards whether what was read still holds.
 class Watch {
@@ -55,11 +68,14 @@ struct MappedFile {
   std::shared_ptr<void> owner;  ///< Points to the first byte.
 };
 
-/// Copy-on-write, so that nothing done to the memory reaches the file.
+/// Read-only, until `allow_writes`.
 MappedFile map_file(const os::File& file);
 
-/// If `view` is of a mapped file, takes its pages and their neighbours out of this process's memory, with any
-/// changes made to them. Touching them reads the file again.
+/// Makes the mapped file that `view` is part of copy-on-write, so that nothing done to the memory reaches it.
+void allow_writes(const Tensor& view, const fs::path& file);
+
+/// If `view` is of a mapped file, takes its pages and their neighbours out of this process's memory. Changes
+/// made to them may be lost. Touching them reads the file again.
 void release_pages(const Tensor& view);
 
 /// All the bytes of the mapped file that `view` is part of. Empty if it is not of one.

@@ -19,7 +19,7 @@ void add_shard(ModelFiles& model, const fs::path& file) {
   Safetensors shard = read_safetensors(file);
   for (const auto& [name, tensor] : shard.tensors) {
     if (!model.shard_of.emplace(name, model.shards.size()).second) {
-      fail_in(file, "tensor {:?} is also in {:?}", name, model.file_of(name).filename().native());
+      fail_in(file, "tensor {:?} is also in {:?}", name, to_text(model.file_of(name).filename()));
     }
   }
   model.shards.push_back(file);
@@ -35,11 +35,12 @@ void add_indexed_shards(ModelFiles& model, const fs::path& index_file) {
     fail_in(index_file, "it has no \"weight_map\" of tensors");
   std::set<fs::path> opened;
   for (const auto& [tensor, shard] : weight_map.get_ref<const Json::object_t&>()) {
-    if (!stays_in_folder(string_of(shard))) {
+    const fs::path name = to_path(string_of(shard));
+    if (!stays_in_folder(name)) {
       fail_in(index_file, "it puts tensor {:?} in {}, which is not a file inside the model's folder", tensor,
               excerpt(shard));
     }
-    const fs::path file = model.path / fs::path(string_of(shard)).lexically_normal();
+    const fs::path file = model.path / name.lexically_normal();
     if (opened.insert(file).second) {
       if (!is_present(file)) fail_in(file, "this shard is missing; the index puts tensor {:?} in it", tensor);
       add_shard(model, file);
@@ -55,7 +56,8 @@ std::set<fs::path> shards_in_index(const fs::path& file) {
   try {
     const Json index = is_present(file) ? read_json(file) : Json();
     for (const Json& shard : member(index, "weight_map")) {
-      if (stays_in_folder(string_of(shard))) shards.insert(fs::path(string_of(shard)).lexically_normal());
+      const fs::path name = to_path(string_of(shard));
+      if (stays_in_folder(name)) shards.insert(name.lexically_normal());
     }
   } catch (const Error&) {
     return {};
@@ -67,9 +69,9 @@ std::set<fs::path> shards_in_index(const fs::path& file) {
 void add_other_weights(ModelFiles& model) {
   std::vector<fs::path> indexes;
   std::vector<fs::path> files;
-  for (const fs::path& name : entries_of(model.path)) {
-    if (name.string().starts_with('.')) continue;
-    if (name.string().ends_with(".safetensors.index.json")) indexes.push_back(model.path / name);
+  for (const fs::path& name : os::entries_of(model.path)) {
+    if (to_text(name).starts_with('.')) continue;
+    if (to_text(name).ends_with(".safetensors.index.json")) indexes.push_back(model.path / name);
     if (name.extension() == ".safetensors") files.push_back(model.path / name);
   }
   if (files.size() > 1) std::erase(files, model.path / kAdapterFile);
@@ -80,7 +82,7 @@ void add_other_weights(ModelFiles& model) {
   if (files.empty()) {
     fail_in(model.path, "it holds no .safetensors file; save pickled or other weights as safetensors first");
   }
-  const std::string name = files[0].filename();
+  const std::string name = to_text(files[0].filename());
   if (files.size() > 1 ||
       (name.find("-of-0") != std::string::npos && !name.ends_with("-of-00001.safetensors"))) {
     fail_in(model.path, "it holds shards such as {:?}, but {} is missing", name,
@@ -143,9 +145,10 @@ void read_qweight_configs(ModelFiles& model, const fs::path& folder) {
 
 /// The file that config.json names in `transformers_weights`, which transformers takes before any other.
 void add_named_weights(ModelFiles& model, const Json& name) {
-  const std::string file = string_of(name);
-  if (stays_in_folder(file) && file.ends_with(".safetensors")) return add_shard(model, model.path / file);
-  if (stays_in_folder(file) && file.ends_with(".safetensors.index.json")) {
+  const std::string given = string_of(name);
+  const fs::path file = to_path(given);
+  if (stays_in_folder(file) && given.ends_with(".safetensors")) return add_shard(model, model.path / file);
+  if (stays_in_folder(file) && given.ends_with(".safetensors.index.json")) {
     return add_indexed_shards(model, model.path / file);
   }
   fail_in(model.path / kConfigFile,
@@ -180,12 +183,12 @@ std::string WeightNames::shard(size_t number, size_t count) const {
 bool WeightNames::holds_tensors(const fs::path& name) const {
   return name == single() ||
          os::matches_glob(text("{0}-{1}-of-{1}.safetensors", stem, "[0-9][0-9][0-9][0-9][0-9]"),
-                          name.string());
+                          to_text(name));
 }
 
 std::set<fs::path> weight_files(const fs::path& folder, const WeightNames& names) {
   std::set<fs::path> files;
-  for (const fs::path& name : entries_of(folder)) {
+  for (const fs::path& name : os::entries_of(folder)) {
     if (names.holds_tensors(name)) files.insert(name);
   }
   for (const fs::path& shard : shards_in_index(folder / names.index())) {
@@ -234,7 +237,7 @@ ModelFiles open_model(const fs::path& path) {
             "there is no such folder or file; a model on a hub must be downloaded first, unless the command "
             "is given it as OWNER/NAME");
   }
-  if (std::error_code ignored; !fs::is_directory(path, ignored)) {
+  if (!os::is_folder(path)) {
     add_shard(model, path);
     const auto is_usual = [&](const WeightNames& names) { return names.holds_tensors(path.filename()); };
     if (std::ranges::none_of(kWeightNames, is_usual)) return model;

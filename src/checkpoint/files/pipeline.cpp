@@ -3,8 +3,7 @@
 namespace nybble::checkpoint {
 
 std::vector<std::string> components_of(const fs::path& path) {
-  std::error_code ignored;
-  if (!fs::is_regular_file(path / kPipelineFile, ignored)) return {};
+  if (!os::is_file(path / kPipelineFile)) return {};
   for (const WeightNames& names : kWeightNames) {
     if (is_present(path / kConfigFile) && !weight_files(path, names).empty()) return {};
   }
@@ -12,9 +11,10 @@ std::vector<std::string> components_of(const fs::path& path) {
   std::vector<std::string> components;
   // A component's entry is its library and its class, which are null if the pipeline does without it.
   for (const auto& [name, entry] : index.items()) {
-    const bool is_plain_name = !name.empty() && !name.starts_with('.') && name.find('/') == std::string::npos;
+    const fs::path folder = to_path(name);
+    const bool is_plain_name = !name.starts_with('.') && !folder.has_parent_path();
     if (entry.is_array() && !entry.empty() && entry.front().is_string() && is_plain_name &&
-        stays_in_folder(name) && fs::is_directory(path / name, ignored)) {
+        stays_in_folder(folder) && os::is_folder(path / folder)) {
       components.push_back(name);
     }
   }
@@ -32,7 +32,7 @@ std::vector<std::string> denoisers_of(const fs::path& pipeline) {
 std::vector<std::string> quantized_components_of(const fs::path& pipeline) {
   std::vector<std::string> components = components_of(pipeline);
   std::erase_if(components, [&](const std::string& name) {
-    const fs::path file = pipeline / name / kConfigFile;
+    const fs::path file = pipeline / to_path(name) / kConfigFile;
     Json config = is_present(file) ? read_json(file) : Json::object();
     return take_quantization(config).is_null();
   });

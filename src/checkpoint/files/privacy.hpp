@@ -21,6 +21,9 @@ class Privacy {
   std::set<os::FileId> above_destination_;
 };
 
+/// The folder in which `path` itself lies, absolute and free of links.
+fs::path folder_of(const fs::path& path);
+
 /// The identities of `path` and of the folders above it, as far as they exist. `path` is absolute and free of
 /// links.
 std::set<os::FileId> ids_up_from(fs::path path);

@@ -50,8 +50,8 @@ std::set<fs::path> files_of_module(std::string_view module, fs::path folder) {
   }
   while (!module.empty()) {
     const std::string_view part = module.substr(0, module.find('.'));
-    files.insert(folder / text("{}.py", part));
-    folder /= part;
+    files.insert(folder / to_path(text("{}.py", part)));
+    folder /= to_path(part);
     files.insert(folder / "__init__.py");
     module.remove_prefix(std::min(part.size() + 1, module.size()));
   }

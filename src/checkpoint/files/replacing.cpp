@@ -1,6 +1,7 @@
 #include "checkpoint/files/replacing.hpp"
 
 #include <algorithm>
+#include <cctype>
 
 #include "checkpoint/files/privacy.hpp"
 #include "checkpoint/files/side_files.hpp"
@@ -11,7 +12,7 @@ namespace {
 
 [[noreturn]] void refuse_changing(const fs::path& place, const ModelFiles& source) {
   fail_in(place, "writing here would change the source, {:?}; choose a folder apart from it",
-          source.path.string());
+          to_text(source.path));
 }
 
 /// Every file, folder and link that can be reached from the source, whether the model uses it or not.
@@ -24,14 +25,15 @@ std::set<os::FileId> reach_of(const ModelFiles& source) {
     pending.pop_back();
     const std::optional<os::FileId> id = os::id_of(path);
     if (!id || !reached.insert(*id).second) continue;
-    std::error_code ignored;  // What cannot be listed or followed is out of reach.
-    if (fs::is_symlink(path, ignored)) {
-      pending.push_back(fs::canonical(fs::absolute(path).parent_path(), ignored) /
-                        fs::read_symlink(path, ignored));
-      continue;
+    try {
+      if (os::kind_of(path) == os::Kind::kLink) {
+        pending.push_back(folder_of(path) / os::link_target(path));
+      } else if (os::is_folder(path)) {
+        for (const fs::path& name : os::entries_of(path)) pending.push_back(path / name);
+      }
+      // NOLINTNEXTLINE(bugprone-empty-catch): what cannot be listed or followed is out of reach.
+    } catch (const Error&) {
     }
-    for (const fs::directory_entry& entry : fs::directory_iterator(path, ignored))
-      pending.push_back(entry.path());
   }
   return reached;
 }
@@ -55,6 +57,16 @@ std::set<fs::path> old_model_files(const fs::path& folder) {
     // An adapter is somebody's training. A document goes only if the new model brings its own.
     if (!is_adapter(file) && !is_document(file)) files.insert(file);
   }
+  return Spelling(folder).of(files);
+}
+
+/// Relative to `root`.
+std::set<fs::path> files_below(const fs::path& root, const fs::path& folder = {}) {
+  std::set<fs::path> files;
+  for (const fs::path& name : os::entries_of(root / folder)) {
+    files.merge(os::is_folder(root / folder / name) ? files_below(root, folder / name)
+                                                    : std::set<fs::path>{folder / name});
+  }
   return files;
 }
 
@@ -67,7 +79,7 @@ void check_way_to(const fs::path& destination, const fs::path& file) {
     if (os::is_mount_point(place))
       fail_in(place, "it is a mount, which --force leaves alone; name a new folder");
     const bool must_be_folder = place != destination / file;
-    if (fs::is_directory(fs::symlink_status(place)) != must_be_folder) {
+    if ((os::kind_of(place) == os::Kind::kFolder) != must_be_folder) {
       fail_in(place, "a model needs a plain {} of this name; move it away, or name a new folder",
               must_be_folder ? "folder" : "file");
     }
@@ -76,44 +88,46 @@ void check_way_to(const fs::path& destination, const fs::path& file) {
 
 /// Whether a library or an engine that loads a folder's weights might take this file too.
 bool is_read_with_weights(const fs::path& file, const fs::path& incoming) {
-  const std::string name = file.filename();
+  std::string name = to_text(file.filename());
+  // Where a file system ignores case, so do they.
+  std::ranges::transform(name, name.begin(), [](unsigned char each) { return std::tolower(each); });
   const bool is_in_a_model =
       !file.has_parent_path() ||
       (is_present(incoming / kPipelineFile) && is_present(incoming / file.parent_path() / kConfigFile));
   return is_in_a_model && !name.starts_with('.') &&
-         (name.ends_with(".safetensors") || name.ends_with(".safetensors.index.json") || is_adapter(file) ||
-          os::matches_glob("*pytorch_model*.bin", name));
+         (name.ends_with(".safetensors") || name.ends_with(".safetensors.index.json") ||
+          is_adapter(to_path(name)) || os::matches_glob("*pytorch_model*.bin", name));
 }
 
 }  // namespace
 
 void check_apart(const fs::path& folder, const ModelFiles& source) {
-  const std::optional<os::FileId> source_id = os::id_of(fs::canonical(source.path));
+  const std::optional<os::FileId> source_id = os::id_of(os::resolved(source.path));
   if (source_id && ids_up_from(folder).contains(*source_id)) refuse_changing(folder, source);
   const std::optional<os::FileId> id = os::id_of(folder);
   if (!id) return;
   std::vector<fs::path> inputs = source.watch.paths();
   inputs.push_back(source.path);
   for (const fs::path& input : inputs) {
-    if (ids_up_from(fs::weakly_canonical(fs::absolute(input))).contains(*id)) refuse_changing(folder, source);
+    if (ids_up_from(os::resolved(input)).contains(*id)) refuse_changing(folder, source);
   }
 }
 
 Replacement plan_replacement(const fs::path& destination, const fs::path& incoming,
                              const ModelFiles& source) {
-  if (!fs::is_directory(destination)) {
+  if (!os::is_folder(destination)) {
     fail_in(destination, "it is a file, and --force replaces only a model's folder; name a new folder");
   }
   const std::set<os::FileId> reached = reach_of(source);
   Replacement plan{.replaced = old_model_files(destination)};
-  for (const fs::directory_entry& entry : fs::recursive_directory_iterator(incoming)) {
-    if (entry.is_directory()) continue;
-    const fs::path file = entry.path().lexically_relative(incoming);
-    check_way_to(destination, file);
+  Spelling spelling(destination);
+  for (const fs::path& arrival : files_below(incoming)) {
+    check_way_to(destination, arrival);
+    const fs::path file = spelling.of(arrival);
     if (!is_present(destination / file) || plan.replaced.contains(file)) continue;
     // Nothing is lost with a broken link, or with a file that the new model brings along unchanged.
-    if (!is_document(file) && fs::exists(destination / file) &&
-        !have_same_bytes(entry.path(), destination / file)) {
+    if (!is_document(arrival) && os::target_kind_of(destination / file) != os::Kind::kAbsent &&
+        !have_same_bytes(incoming / arrival, destination / file)) {
       fail_in(destination / file,
               "--force replaces only the old model's own files, but the new model has another file of this "
               "name; move it away, or name a new folder");

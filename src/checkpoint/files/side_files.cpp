@@ -83,15 +83,16 @@ constexpr Globs kDataOfCode = {
     "*.model",      "*.spm",        "*.bpe",           "*.vocab",          "*.jinja",      "*vocab*.txt",
     "*vocab*.json", "*merges*.txt", "*tokenizer*.txt", "*tokenizer*.json", "*config*.json"};
 
-bool is_named(Globs globs, const fs::path& file) {
-  const std::string name = file.filename().string();
+bool matches_any(Globs globs, const std::string& name) {
   return std::ranges::any_of(globs, [&](const char* glob) { return os::matches_glob(glob, name); });
 }
+
+bool is_named(Globs globs, const fs::path& file) { return matches_any(globs, to_text(file.filename())); }
 
 /// Follows the references from file to file. All paths are relative to the model's folder.
 class SideFileSearch {
  public:
-  explicit SideFileSearch(const fs::path& root) : root_(root) {
+  explicit SideFileSearch(const fs::path& root) : root_(root), spelling_(root) {
     add_known_names({});
     add_code_named_in(json_of(kConfigFile), {});
     add_code("custom_generate/generate.py");
@@ -105,31 +106,30 @@ class SideFileSearch {
       }
     }
     for (const Json& module : json_of("modules.json")) {
-      add_module(string_of(member(module, "path")));
+      add_module(to_path(string_of(member(module, "path"))));
       add_class(string_of(member(module, "type")), {});
     }
     add_pipeline();
     read_code();
     for (const char* rewritten : {kConfigFile, kModelOptConfigFile, kGptqConfigFile})
-      found_.files.erase(rewritten);
+      found_.files.erase(spelling_.of(rewritten));
   }
 
   [[nodiscard]] const SideFiles& found() const { return found_; }
 
  private:
   const fs::path& root_;
+  Spelling spelling_;
   SideFiles found_;
   std::set<fs::path> modules_;
   std::vector<fs::path> unread_code_;
 
   [[nodiscard]] bool is_file(const fs::path& file) const {
-    std::error_code ignored;
-    return stays_in_folder(file.string()) && fs::is_regular_file(root_ / file, ignored);
+    return stays_in_folder(file) && os::is_file(root_ / file);
   }
 
   [[nodiscard]] std::set<fs::path> list(const fs::path& folder) const {
-    std::error_code ignored;
-    return fs::is_directory(root_ / folder, ignored) ? entries_of(root_ / folder) : std::set<fs::path>();
+    return os::is_folder(root_ / folder) ? os::entries_of(root_ / folder) : std::set<fs::path>();
   }
 
   /// Null if the file is absent or is not JSON.
@@ -143,9 +143,7 @@ class SideFileSearch {
   }
 
   /// True if the file exists and is new here.
-  bool add(const fs::path& file) {
-    return is_file(file) && found_.files.insert(file.lexically_normal()).second;
-  }
+  bool add(const fs::path& file) { return is_file(file) && found_.files.insert(spelling_.of(file)).second; }
 
   void add_matching(const fs::path& folder, Globs globs) {
     for (const fs::path& name : list(folder)) {
@@ -161,7 +159,7 @@ class SideFileSearch {
     for (const char* name : kSettings) add_code_named_in(json_of(folder / name), folder);
   }
 
-  void add_module(const std::string& name, const fs::path& parent = {}) {
+  void add_module(const fs::path& name, const fs::path& parent = {}) {
     if (!name.empty() && !stays_in_folder(name)) return;
     fs::path folder = (parent / name / "").lexically_normal().parent_path();
     if (folder == ".") folder.clear();
@@ -176,7 +174,7 @@ class SideFileSearch {
       const Json router = json_of(folder / config);
       if (!parent.empty() || !member(router, "types").is_object() || !router.contains("structure")) continue;
       for (const auto& route : router["types"].items()) {
-        add_module(route.key(), folder / ".");
+        add_module(to_path(route.key()), folder / ".");
         add_class(string_of(route.value()), {});
       }
     }
@@ -186,15 +184,16 @@ class SideFileSearch {
     const Json index = json_of(kPipelineFile);
     for (const std::string& name : index.is_object() ? components_of(root_) : std::vector<std::string>()) {
       add(kPipelineFile);
-      add_known_names(name);
-      add(fs::path(name) / "scheduler_config.json");
-      add_code_named_in(json_of(fs::path(name) / kConfigFile), name);
+      const fs::path folder = to_path(name);
+      add_known_names(folder);
+      add(folder / "scheduler_config.json");
+      add_code_named_in(json_of(folder / kConfigFile), folder);
       // Remote code has its file's name in place of a library's.
-      add_code(fs::path(name) / (string_of(index[name].front()) + ".py"));
-      add_component_weights(name);
+      add_code(folder / to_path(string_of(index[name].front()) + ".py"));
+      add_component_weights(folder);
     }
     if (const Json& custom = member(index, "_class_name"); custom.is_array() && !custom.empty())
-      add_code(string_of(custom.front()) + ".py");
+      add_code(to_path(string_of(custom.front()) + ".py"));
   }
 
   /// One set of them, since a repository often has several.
@@ -213,7 +212,7 @@ class SideFileSearch {
       if (is_qweight_config(root_ / folder / config)) names.insert(config);
     }
     for (const fs::path& name : names) {
-      if (add(folder / name)) found_.component_weights.insert(folder / name);
+      if (add(folder / name)) found_.component_weights.insert(spelling_.of(folder / name));
     }
   }
 
@@ -246,8 +245,9 @@ class SideFileSearch {
       unread_code_.pop_back();
       const std::string code = read_start(os::File(root_ / file, os::File::Mode::kRead), kMostCodeBytes);
       for (const fs::path& imported : imported_files(code, file.parent_path())) add_code(imported);
-      for (const std::string& name : quoted_file_names(code)) {
-        if (!is_named(kDataOfCode, name)) continue;
+      for (const std::string& quoted : quoted_file_names(code)) {
+        if (!matches_any(kDataOfCode, quoted.substr(quoted.rfind('/') + 1))) continue;
+        const fs::path name = to_path(quoted);
         add(file.parent_path() / name);
         // The code of a sentence-transformers module looks in that module's folder.
         for (const fs::path& module : modules_) add(module / name);
@@ -258,7 +258,7 @@ class SideFileSearch {
 
 void list_others(const fs::path& root, const fs::path& folder, const std::set<fs::path>& files,
                  std::vector<fs::path>& others) {
-  for (const fs::path& name : entries_of(root / folder)) {
+  for (const fs::path& name : os::entries_of(root / folder)) {
     const fs::path entry = folder / name;
     // Paths sort part by part, so whatever lies below `entry` follows it at once.
     const auto next = files.lower_bound(entry);
@@ -281,7 +281,7 @@ bool is_adapter(const fs::path& file) { return is_named(kAdapterFiles, file); }
 
 std::vector<fs::path> other_entries(const fs::path& folder, const std::set<fs::path>& files) {
   std::vector<fs::path> others;
-  list_others(folder, {}, files, others);
+  list_others(folder, {}, Spelling(folder).of(files), others);
   return others;
 }
 

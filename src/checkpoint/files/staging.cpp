@@ -7,13 +7,8 @@
 namespace nybble::checkpoint {
 namespace {
 
-fs::path resolved(const fs::path& path) {
-  const fs::path full = fs::weakly_canonical(fs::absolute(path));
-  return full.has_filename() ? full : full.parent_path();
-}
-
 bool is_occupied(const fs::path& path) {
-  return is_present(path) && !(fs::is_directory(path) && fs::is_empty(path));
+  return is_present(path) && !(os::is_folder(path) && os::entries_of(path).empty());
 }
 
 /// Loaders start from one of these files, and find no model without them.
@@ -25,28 +20,44 @@ bool opens_weights(const fs::path& name) {
 
 void sync_folder(const fs::path& folder) { os::File(folder, os::File::Mode::kFolder).sync(); }
 
+/// Whether files were written in the private folder, or had permissions of their own before they came there.
+enum class Origin : std::uint8_t { kWritten, kMovedAside };
+
+void move_out(const fs::path& from, const fs::path& to, Origin origin) {
+  os::rename(from, to);
+  if (origin == Origin::kWritten) os::inherit_access(to);
+}
+
 /// Moves the contents of `from` into `to`, merging subfolders and replacing nothing.
-void move_contents(const fs::path& from, const fs::path& to) {
-  const std::set<fs::path> entries = entries_of(from);
+void move_contents(const fs::path& from, const fs::path& to, Origin origin) {
+  const std::set<fs::path> entries = os::entries_of(from);
   std::vector<fs::path> names(entries.begin(), entries.end());
   std::ranges::partition(names, std::not_fn(opens_weights));
   for (const fs::path& name : names) {
     if (!is_present(to / name)) {
-      fs::rename(from / name, to / name);
-    } else if (fs::is_directory(fs::symlink_status(from / name)) &&
-               fs::is_directory(fs::symlink_status(to / name))) {
-      move_contents(from / name, to / name);
+      move_out(from / name, to / name, origin);
+    } else if (os::kind_of(from / name) == os::Kind::kFolder && os::kind_of(to / name) == os::Kind::kFolder) {
+      move_contents(from / name, to / name, origin);
     } else {
-      fail_in(to / name, "it is in the way of {:?}; remove one of the two", (from / name).string());
+      fail_in(to / name, "it is in the way of {:?}; remove one of the two", to_text(from / name));
     }
   }
   sync_folder(to);
 }
 
+/// Whether the files in `moved` are missed in `destination`, and no other model has been put there since.
+bool awaits(const fs::path& destination, const fs::path& moved, Origin origin) {
+  // Of two files that open a model's weights, the second may have failed to follow the first.
+  const auto left_early = [&](const fs::path& name) {
+    return opens_weights(name) && !is_present(destination / name);
+  };
+  return std::ranges::none_of(os::entries_of(destination), opens_weights) ||
+         (origin == Origin::kMovedAside && std::ranges::all_of(os::entries_of(moved), left_early));
+}
+
 /// Removes the folders that led to `file`, as far as they are now empty.
 void prune(const fs::path& folder, const fs::path& file) {
-  std::error_code ignored;
-  for (fs::path above = file.parent_path(); !above.empty() && fs::remove(folder / above, ignored);) {
+  for (fs::path above = file.parent_path(); !above.empty() && os::remove_empty_folder(folder / above);) {
     above = above.parent_path();
   }
 }
@@ -55,10 +66,13 @@ void prune(const fs::path& folder, const fs::path& file) {
 
 Staging::Staging(const fs::path& destination, const ModelFiles& source, bool overwrite)
     : source_(source),
-      destination_(resolved(destination)),
-      root_(destination_.parent_path() / text(".{}.nybble-partial", destination_.filename().string())),
+      destination_(os::resolved(destination)),
+      root_(destination_.parent_path() /
+            to_path(text(".{}.nybble-partial", to_text(destination_.filename())))),
       folder_(root_ / "new"),
       overwrite_(overwrite) {
+  if (destination_.has_relative_path() && !stays_in_folder(destination_.relative_path()))
+    fail_in(destination, "this system allows no folder of that name; choose another");
   check_apart(destination_, source);
   check_apart(root_, source);
   if (os::is_mount_point(destination_)) {
@@ -67,21 +81,20 @@ Staging::Staging(const fs::path& destination, const ModelFiles& source, bool ove
   // Without leftovers to settle, a refusal needs no write.
   if (!overwrite && !is_present(root_)) check();
 
-  std::error_code error;
-  fs::create_directories(root_.parent_path(), error);
-  if (error) fail_in(destination, "cannot create it: {}", error.message());
+  os::create_folders(root_.parent_path());
   os::create_private_folder(root_);
-  lock_.emplace(root_, os::File::Mode::kFolder);
-  if (!lock_->try_lock()) fail_in(destination, "another run of nybble is writing it");
+  lock_.emplace(root_);
+  if (!lock_->is_held()) fail_in(destination, "another run of nybble is writing it");
   os::restrict_to({.everyone = false}, root_);
   tidy();
-  fs::create_directory(folder_);
+  os::create_folders(folder_);
+  os::create_folders(scratch_folder());
 }
 
 Staging::~Staging() {
   try {
     tidy();
-    fs::remove(root_);
+    os::remove_empty_folder(root_);
     // NOLINTNEXTLINE(bugprone-empty-catch): the next run tries again, and reports what stops it.
   } catch (const std::exception&) {
   }
@@ -94,29 +107,31 @@ Replacement Staging::plan() const {
 }
 
 void Staging::tidy() const {
-  const fs::path unfinished = root_ / (is_present(root_ / "ready") ? "ready" : "old");
+  const bool is_ready = is_present(root_ / "ready");
+  const fs::path unfinished = root_ / (is_ready ? "ready" : "old");
+  const Origin origin = is_ready ? Origin::kWritten : Origin::kMovedAside;
   if (is_present(unfinished)) {
     if (!is_present(destination_)) {
-      fs::rename(unfinished, destination_);
-    } else if (std::ranges::none_of(entries_of(destination_), opens_weights)) {
-      move_contents(unfinished, destination_);
+      move_out(unfinished, destination_, origin);
+    } else if (awaits(destination_, unfinished, origin)) {
+      move_contents(unfinished, destination_, origin);
     }
   }
   // `ready` goes after `old`, which would otherwise be taken for a model to put back.
-  for (const char* leftover : {"new", "old", "ready"}) fs::remove_all(root_ / leftover);
+  for (const char* leftover : {"new", "old", "ready", "scratch"}) os::remove_all(root_ / leftover);
 }
 
 void Staging::move_files(const Replacement& replacement) const {
   std::vector<fs::path> files(replacement.replaced.begin(), replacement.replaced.end());
   std::ranges::partition(files, opens_weights);
   for (const fs::path& file : files) {
-    fs::create_directories((root_ / "old" / file).parent_path());
-    fs::rename(destination_ / file, root_ / "old" / file);
+    os::create_folders((root_ / "old" / file).parent_path());
+    os::rename(destination_ / file, root_ / "old" / file);
   }
-  fs::rename(folder_, root_ / "ready");
+  os::rename(folder_, root_ / "ready");
   sync_folder(root_);
   for (const fs::path& file : files) prune(destination_, file);
-  move_contents(root_ / "ready", destination_);
+  move_contents(root_ / "ready", destination_, Origin::kWritten);
 }
 
 std::vector<fs::path> Staging::commit() {
@@ -125,18 +140,17 @@ std::vector<fs::path> Staging::commit() {
   const std::optional<os::FileId> existing = os::id_of(destination_);
   if (existing) os::restrict_to(os::readers_of(destination_) &= os::visitors_of(destination_), folder_);
   // A shell that stands in the destination would be left in a deleted folder.
-  std::error_code ignored;
   const bool must_stay =
-      !replacement.kept.empty() || (existing && ids_up_from(fs::current_path(ignored)).contains(*existing));
-  if (!must_stay && replacement.replaced.empty()) {
-    // This replaces an empty folder, and fails if anything has appeared there.
-    fs::rename(folder_, destination_);
+      !replacement.kept.empty() || (existing && ids_up_from(os::current_folder()).contains(*existing));
+  if (!existing || (!must_stay && os::remove_empty_folder(destination_))) {
+    move_out(folder_, destination_, Origin::kWritten);
   } else if (!must_stay && os::swap_folders(folder_, destination_)) {
     for (const fs::path& file : replacement.replaced) {
-      fs::remove(folder_ / file);
+      os::remove_all(folder_ / file);
       prune(folder_, file);
     }
-    move_contents(folder_, destination_);  // Whatever was put there since the plan was made.
+    // Whatever was put there since the plan was made.
+    move_contents(folder_, destination_, Origin::kMovedAside);
   } else {
     move_files(replacement);
   }

@@ -46,4 +46,6 @@ void create_private_folder(const fs::path& folder) {
   if (mkdir(folder.c_str(), S_IRWXU) < 0 && errno != EEXIST) check(-1, folder, "create it");
 }
 
+void inherit_access(const fs::path& /*path*/) {}
+
 }  // namespace nybble::os

@@ -1,7 +1,6 @@
 #include "os/files.hpp"
 
 #include <fcntl.h>
-#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -109,9 +108,6 @@ void File::sync() const {
   // Some file systems cannot sync a folder.
   if (mode_ != Mode::kFolder) check(result, path_, "write it");
 }
-
-// A file system without locks is no reason to refuse the work.
-bool File::try_lock() const { return flock(handle_, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK; }
 
 bool swap_folders(const fs::path& first, const fs::path& second) {
   return renameat2(AT_FDCWD, first.c_str(), AT_FDCWD, second.c_str(), RENAME_EXCHANGE) == 0;

@@ -54,7 +54,7 @@ void on_bus_error(int number, siginfo_t* cause, void* /*context*/) {
 
 Mapping::Mapping(const File& file, size_t size) : size_(size) {
   if (size == 0) return;
-  void* data = mmap(nullptr, size, kProtection, kFlags, file.handle(), 0);
+  void* data = mmap(nullptr, size, PROT_READ, kFlags, file.handle(), 0);
   check(data == MAP_FAILED ? -1 : 0, file.path(), "map it");
   data_ = static_cast<char*>(data);
   Guarded& all = guarded();
@@ -70,6 +70,8 @@ Mapping::~Mapping() {
   }
   munmap(data_, size_);
 }
+
+bool Mapping::allow_writes() const { return size_ == 0 || mprotect(data_, size_, kProtection) == 0; }
 
 void Mapping::release(std::string_view part) const {
   // Linux maps this much around each page that is touched, which brings released neighbours back.

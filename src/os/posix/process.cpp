@@ -39,6 +39,12 @@ void await_output(int pipe, pid_t child) {
 
 std::int64_t process_id() { return getpid(); }
 
+std::vector<std::string> arguments(int argc, char** argv) { return {argv + (argc > 0 ? 1 : 0), argv + argc}; }
+
+bool print(std::FILE* stream, std::string_view utf8) {
+  return std::fwrite(utf8.data(), 1, utf8.size(), stream) == utf8.size() && std::fflush(stream) == 0;
+}
+
 bool standard_error_is_terminal() { return isatty(STDERR_FILENO) != 0; }
 
 fs::path own_program() { return fs::canonical("/proc/self/exe"); }
