@@ -1,11 +1,8 @@
-find_package(OpenMP REQUIRED COMPONENTS CXX GLOBAL)
-
 target_sources(nybble_internal PRIVATE
   backend.cpp batch.cpp blocks.cpp copy.cpp gemm.cpp instruction_sets.cpp integers.cpp linear.cpp quantize.cpp
   selection.cpp threads.cpp tiles.cpp training.cpp)
 # A gate becomes vector code only with this, which changes no result.
 set_source_files_properties(blocks.cpp TARGET_DIRECTORY nybble_internal PROPERTIES COMPILE_OPTIONS -fno-trapping-math)
-target_link_libraries(nybble_internal PRIVATE OpenMP::OpenMP_CXX)
 
 # Loops over the formats' scalar functions become vector code only with these. None changes a result.
 set(nybble_vectorizing -fno-trapping-math $<$<NOT:$<CONFIG:Debug>>:-O3> CACHE INTERNAL "")
@@ -28,7 +25,7 @@ endfunction()
 
 set(kernels kernels/convert.cpp kernels/encode.cpp kernels/multiply.cpp)
 nybble_cpu_kernels(portable HEADER portable.hpp SOURCES ${kernels})
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|amd64)$")
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|amd64|AMD64)$")
   nybble_cpu_kernels(avx2 HEADER avx2.hpp SOURCES ${kernels} kernels/fixed_point.cpp)
   nybble_cpu_kernels(avx512 HEADER avx512.hpp SOURCES ${kernels})
   nybble_cpu_kernels(avx512_bf16 HEADER avx512.hpp SOURCES kernels/multiply.cpp DEFINITIONS NYBBLE_ISA_DOTS_PAIRS)

@@ -1,7 +1,6 @@
 #include "cpu/batch.hpp"
 
 #include <algorithm>
-#include <atomic>
 #include <cstring>
 
 #include "core/fail.hpp"
@@ -149,7 +148,7 @@ void Batch::lay_out(int64_t slot) {
   const DType dtype = p_.x.values.dtype;
   const uint8_t* from = activations_of(order_[slot]);
   uint8_t* to = x_ + part.x_offset + (slot - part.first_slot) * part.token_bytes;
-  if (holds_huge(from, dtype, q_.cols)) overflows_[order_[slot] - first_] = 1;
+  if (holds_huge(from, dtype, q_.cols)) overflows_[order_[slot] - first_] = true;
   for (int64_t col = 0; col < q_.cols; col += kChunkCols) {
     const auto cols = static_cast<int>(lesser<int64_t>(kChunkCols, q_.cols - col));
     if (part.multiplier->operand == DType::kFloat32) {
@@ -218,7 +217,7 @@ void Batch::finish(int64_t segment, int64_t first_row, float* strip_sums) {
       if (q_.global.data != nullptr)
         scale_sums(sums, rows, q_.global.divides, [&](int64_t n) { return globals[n]; });
       if (p_.x.scale.data != nullptr) {
-        if (!are_all_finite(sums, rows)) std::atomic_ref(overflows_[token - first_]).store(1);
+        if (!are_all_finite(sums, rows)) overflows_[token - first_] = true;
         const Global scale = p_.x.scale.at(token);
         scale_sums(sums, rows, scale.divides, [&](int64_t) { return scale.value; });
       }

@@ -6,6 +6,7 @@
 //
 // Each token goes to the multiplier that is faster for its own values, so no token affects another's bits.
 
+#include <atomic>
 #include <vector>
 
 #include "cpu/instruction_sets.hpp"
@@ -39,7 +40,7 @@ class Batch {
   void run();
 
   /// Whether one of this token's sums may have overflowed before its scales were applied.
-  [[nodiscard]] bool may_overflow(int64_t token) const { return overflows_[token - first_] != 0; }
+  [[nodiscard]] bool may_overflow(int64_t token) const { return overflows_[token - first_]; }
   /// Whether two multipliers each decode the weights, for too few tokens to hide that.
   [[nodiscard]] bool splits_few_tokens() const;
   /// The set, and the multipliers that have tokens: "avx2/fixed_point+float32".
@@ -78,7 +79,7 @@ class Batch {
   int64_t x_bytes_ = 0;
   int64_t strip_sums_ = 0;  ///< Room for the sums of one strip.
   uint8_t* x_ = nullptr;
-  std::vector<uint8_t> overflows_;
+  std::vector<std::atomic<bool>> overflows_;
 };
 
 }  // namespace nybble::cpu

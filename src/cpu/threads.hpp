@@ -6,8 +6,7 @@
 
 namespace nybble::cpu {
 
-/// The threads for one job. They are OpenMP's, so in a process with PyTorch they are PyTorch's own, rather
-/// than a second pool that competes with one that is still spinning.
+/// The threads for one job, from the pool that the process shares.
 class Team {
  public:
   /// The calling thread alone.

@@ -1,9 +1,9 @@
 #include "os/access.hpp"
 
 #include <sys/stat.h>
-#include <sys/xattr.h>
 
 #include "os/posix/check.hpp"
+#include "os/posix/system.hpp"
 
 namespace nybble::os {
 namespace {
@@ -14,16 +14,11 @@ struct stat status_of(const fs::path& path) {
   return status;
 }
 
-/// With an access control list, the group's bits are only a bound on what the list grants to anyone.
-bool has_access_list(const fs::path& path) {
-  return getxattr(path.c_str(), "system.posix_acl_access", nullptr, 0) > 0;
-}
-
 Audience audience_of(const fs::path& path, mode_t group_bit, mode_t others_bit) {
   const struct stat status = status_of(path);
-  if ((status.st_mode & group_bit) == 0) return {.everyone = false};
+  if ((status.st_mode & group_bit) == 0 || access_list_denies(path, others_bit)) return {.everyone = false};
   if ((status.st_mode & others_bit) != 0) return {};
-  if (has_access_list(path)) return {.everyone = false};
+  if (group_bits_bound_access_list(path)) return {.everyone = false};
   return {.everyone = false, .group = status.st_gid};
 }
 
@@ -36,7 +31,8 @@ Audience visitors_of(const fs::path& folder) { return audience_of(folder, S_IXGR
 void restrict_to(const Audience& audience, const fs::path& path) {
   if (audience.everyone) return;
   const struct stat status = status_of(path);
-  const bool keeps_group = audience.group == status.st_gid && !has_access_list(path);
+  confine_access_list(path);
+  const bool keeps_group = audience.group == status.st_gid && !group_bits_bound_access_list(path);
   const mode_t denied = keeps_group ? S_IRWXO : S_IRWXG | S_IRWXO;
   if ((status.st_mode & denied) == 0) return;
   check(chmod(path.c_str(), status.st_mode & ALLPERMS & ~denied), path, "make it as private as its source");

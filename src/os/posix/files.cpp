@@ -4,21 +4,24 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include <cstdio>
-
+#include "core/math.hpp"
 #include "os/posix/check.hpp"
+#include "os/posix/system.hpp"
 
 namespace nybble::os {
 namespace {
+
+/// macOS refuses to read or write 2 GiB at once.
+constexpr size_t kMostAtOnce = size_t{1} << 30;
 
 FileVersion version_from(const struct stat& status) {
   const auto nanoseconds = [](const timespec& time) {
     return static_cast<std::int64_t>(static_cast<std::uint64_t>(time.tv_sec) * 1'000'000'000 + time.tv_nsec);
   };
-  return {{status.st_dev, status.st_ino},
+  return {{static_cast<std::uint64_t>(status.st_dev), status.st_ino},
           status.st_size,
-          nanoseconds(status.st_mtim),
-          nanoseconds(status.st_ctim)};
+          nanoseconds(time_written(status)),
+          nanoseconds(time_changed(status))};
 }
 
 int open_as(const fs::path& path, File::Mode mode) {
@@ -51,13 +54,7 @@ std::optional<FileId> id_of(const fs::path& path) {
 }
 
 bool is_mount_point(const fs::path& path) {
-#ifdef STATX_ATTR_MOUNT_ROOT
-  struct statx status{};
-  if (statx(AT_FDCWD, path.c_str(), AT_SYMLINK_NOFOLLOW, 0, &status) == 0 &&
-      (status.stx_attributes & STATX_ATTR_MOUNT_ROOT) != 0) {
-    return true;
-  }
-#endif
+  if (is_marked_as_mount(path)) return true;
   // Only folders are compared: an overlay file system gives its files other devices than its folders.
   std::error_code ignored;
   if (!fs::is_directory(fs::symlink_status(path, ignored))) return false;
@@ -78,7 +75,7 @@ FileVersion File::version() const {
 
 void File::read(std::int64_t offset, std::span<char> bytes) const {
   while (!bytes.empty()) {
-    const std::int64_t count = pread(handle_, bytes.data(), bytes.size(), offset);
+    const std::int64_t count = pread(handle_, bytes.data(), lesser(bytes.size(), kMostAtOnce), offset);
     if (count < 0 && errno == EINTR) continue;
     check(count, path_, "read it");
     if (count == 0) fail_in(path_, "it changed while it was being read; try again once nothing writes to it");
@@ -89,7 +86,7 @@ void File::read(std::int64_t offset, std::span<char> bytes) const {
 
 void File::write(std::int64_t offset, std::string_view bytes) const {
   while (!bytes.empty()) {
-    const std::int64_t count = pwrite(handle_, bytes.data(), bytes.size(), offset);
+    const std::int64_t count = pwrite(handle_, bytes.data(), lesser(bytes.size(), kMostAtOnce), offset);
     if (count < 0 && errno == EINTR) continue;
     check(count, path_, "write it");
     bytes.remove_prefix(static_cast<size_t>(count));
@@ -98,19 +95,13 @@ void File::write(std::int64_t offset, std::string_view bytes) const {
 }
 
 void File::reserve(std::int64_t size) const {
-  if (size > 0 && fallocate(handle_, 0, 0, size) < 0 && errno != EOPNOTSUPP) {
-    check(-1, path_, text("reserve {} bytes", size));
-  }
+  if (size > 0 && allocate(handle_, size) < 0) check(-1, path_, text("reserve {} bytes", size));
 }
 
 void File::sync() const {
-  const int result = fsync(handle_);
+  const int result = flush_to_disk(handle_);
   // Some file systems cannot sync a folder.
   if (mode_ != Mode::kFolder) check(result, path_, "write it");
-}
-
-bool swap_folders(const fs::path& first, const fs::path& second) {
-  return renameat2(AT_FDCWD, first.c_str(), AT_FDCWD, second.c_str(), RENAME_EXCHANGE) == 0;
 }
 
 }  // namespace nybble::os

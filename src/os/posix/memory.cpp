@@ -10,6 +10,7 @@
 #include "core/math.hpp"
 #include "os/files.hpp"
 #include "os/posix/check.hpp"
+#include "os/posix/system.hpp"
 
 namespace nybble::os {
 namespace {
@@ -45,7 +46,7 @@ bool replace_with_zeros(char* address) {
 }
 
 void on_bus_error(int number, siginfo_t* cause, void* /*context*/) {
-  if (cause->si_code == BUS_ADRERR && replace_with_zeros(static_cast<char*>(cause->si_addr))) return;
+  if (cause->si_code == kUnreadablePage && replace_with_zeros(static_cast<char*>(cause->si_addr))) return;
   sigaction(number, &guarded().earlier_action, nullptr);
   std::raise(number);
 }
@@ -79,6 +80,7 @@ void Mapping::release(std::string_view part) const {
   const auto address = [](const char* byte) { return reinterpret_cast<std::uintptr_t>(byte); };
   const size_t first = greater(address(data_), address(part.data()) / kWindow * kWindow);
   const size_t end = lesser(address(data_) + size_, round_up(address(part.data()) + part.size(), kWindow));
+  // macOS keeps the changes, and only makes the pages the first to go when memory is short.
   madvise(reinterpret_cast<void*>(first), end - first, MADV_DONTNEED);
 }
 
@@ -102,15 +104,5 @@ MappingGuard::~MappingGuard() {
 }
 
 bool has_lost_mapping() { return guarded().has_lost_one; }
-
-void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes) {
-#ifdef MADV_HUGEPAGE
-  constexpr size_t kHugePage = size_t{2} << 20;
-  const auto address = reinterpret_cast<std::uintptr_t>(data);
-  const size_t first = round_up(address, kHugePage);
-  const size_t end = (address + bytes) / kHugePage * kHugePage;
-  if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
-#endif
-}
 
 }  // namespace nybble::os

@@ -11,6 +11,7 @@
 #include <initializer_list>
 
 #include "os/posix/check.hpp"
+#include "os/posix/system.hpp"
 
 namespace nybble::os {
 namespace {
@@ -47,11 +48,10 @@ bool print(std::FILE* stream, std::string_view utf8) {
 
 bool standard_error_is_terminal() { return isatty(STDERR_FILENO) != 0; }
 
-fs::path own_program() { return fs::canonical("/proc/self/exe"); }
-
 std::optional<std::string> output_of(const fs::path& program, const std::string& argument) {
   std::array<int, 2> ends{};
-  check(pipe2(ends.data(), O_CLOEXEC), program, "run it");
+  check(pipe(ends.data()), program, "run it");
+  for (const int end : ends) fcntl(end, F_SETFD, FD_CLOEXEC);
   const auto [reading, writing] = ends;
   posix_spawn_file_actions_t actions;
   posix_spawn_file_actions_init(&actions);
@@ -59,7 +59,7 @@ std::optional<std::string> output_of(const fs::path& program, const std::string&
   std::array arguments = {const_cast<char*>(program.c_str()), const_cast<char*>(argument.c_str()),
                           static_cast<char*>(nullptr)};
   pid_t child = 0;
-  const int error = posix_spawn(&child, program.c_str(), &actions, nullptr, arguments.data(), environ);
+  const int error = posix_spawn(&child, program.c_str(), &actions, nullptr, arguments.data(), environment());
   posix_spawn_file_actions_destroy(&actions);
   close(writing);
 
