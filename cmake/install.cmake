@@ -6,7 +6,7 @@ file(CONFIGURE OUTPUT empty.cpp CONTENT "")
 add_library(nybble SHARED "${CMAKE_CURRENT_BINARY_DIR}/empty.cpp")
 add_library(nybble::nybble ALIAS nybble)
 target_link_libraries(nybble PRIVATE "$<LINK_LIBRARY:WHOLE_ARCHIVE,nybble_internal>")
-target_link_options(nybble PRIVATE LINKER:--no-undefined)
+target_link_options(nybble PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:--no-undefined>)
 target_compile_features(nybble PUBLIC cxx_std_20)
 target_include_directories(nybble PUBLIC
   "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>" "$<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>")

@@ -22,7 +22,10 @@ nanobind_add_module(nybble_python STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
   binding/training.cpp)
 target_link_libraries(nybble_python PRIVATE nybble_internal)
 # Another copy of nybble or of the CUDA runtime in the process must not see this one.
-target_link_options(nybble_python PRIVATE LINKER:--exclude-libs,ALL)
+target_link_options(nybble_python PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:--exclude-libs,ALL>)
+if(WIN32)
+  target_link_options(nybble_python PRIVATE -static)  # It must load without MinGW's DLLs.
+endif()
 set_target_properties(nybble_python PROPERTIES OUTPUT_NAME _native LIBRARY_OUTPUT_DIRECTORY nybble)
 
 file(GLOB_RECURSE sources RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" CONFIGURE_DEPENDS
@@ -36,10 +39,13 @@ add_custom_target(nybble_python_sources DEPENDS ${copies})
 add_dependencies(nybble_python nybble_python_sources)
 
 # The command looks for these beside itself. Installing a wheel points their first lines at the right Python.
+if(NOT NYBBLE_SCRIPT_PYTHON)  # A cross build names its target's.
+  set(NYBBLE_SCRIPT_PYTHON "${Python_EXECUTABLE}")
+endif()
 set(scripts nybble-download nybble-torch)
 foreach(name IN LISTS scripts)
   file(READ ${name} script)
-  string(REPLACE "/usr/bin/env python3" "${Python_EXECUTABLE}" script "${script}")
+  string(REPLACE "/usr/bin/env python3" "${NYBBLE_SCRIPT_PYTHON}" script "${script}")
   file(GENERATE OUTPUT "${PROJECT_BINARY_DIR}/${name}" CONTENT "${script}"
     FILE_PERMISSIONS OWNER_READ OWNER_WRITE OWNER_EXECUTE GROUP_READ GROUP_EXECUTE WORLD_READ WORLD_EXECUTE)
 endforeach()

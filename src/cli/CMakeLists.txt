@@ -8,10 +8,15 @@ set_target_properties(nybble_cli PROPERTIES
 target_compile_options(nybble_cli PRIVATE -Og)
 target_link_libraries(nybble_cli PRIVATE nybble_checks CLI11::CLI11)
 
-if(SKBUILD)
+if(WIN32)
+  target_link_options(nybble_cli PRIVATE -static)  # It must run without MinGW's DLLs.
+elseif(SKBUILD)
   # A wheel's command cannot count on the system for OpenMP.
   target_link_options(nybble_cli PRIVATE
     "$<$<CXX_COMPILER_ID:GNU>:LINKER:--whole-archive,-l:libgomp.a,--no-whole-archive,--as-needed>")
+endif()
+
+if(SKBUILD)
   install(TARGETS nybble_cli RUNTIME DESTINATION "${SKBUILD_SCRIPTS_DIR}" COMPONENT python)
 else()
   install(TARGETS nybble_cli)

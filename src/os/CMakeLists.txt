@@ -1,6 +1,11 @@
 # The headers here are portable. Each family of systems implements them in a folder of its own.
 target_sources(nybble_internal PRIVATE x86.cpp)
 
+if(WIN32)
+  add_subdirectory(windows)
+  return()
+endif()
+
 if(APPLE)
   target_sources(nybble_internal PRIVATE macos/threads.cpp)
 else()
