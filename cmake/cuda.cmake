@@ -31,11 +31,11 @@ find_package(CUDAToolkit 12.8 REQUIRED)
 
 if(NOT NYBBLE_CUDA_TARGETS)
   # CMake asks the GPUs present while it enables the language.
-  string(REGEX MATCHALL "(^|;)(8[0-9]|9[0-9]|1[0-9][0-9])-real" present "${CMAKE_CUDA_ARCHITECTURES_NATIVE}")
+  string(REGEX MATCHALL "(^|;)(75|8[0-9]|9[0-9]|1[0-9][0-9])-real" present "${CMAKE_CUDA_ARCHITECTURES_NATIVE}")
   string(REGEX MATCHALL "[0-9]+" present "${present}")
   list(TRANSFORM present REPLACE "^90$" "90a")
   if(NOT present)
-    set(present 80 90a 100 120)
+    set(present 75 80 90a 100 120)
   endif()
   set(NYBBLE_CUDA_TARGETS "${present}" CACHE STRING "CUDA architectures, such as 80;90a;120" FORCE)
 endif()
@@ -43,9 +43,14 @@ endif()
 set(nybble_cuda_targets ${NYBBLE_CUDA_TARGETS})
 list(SORT nybble_cuda_targets COMPARE NATURAL)
 list(TRANSFORM nybble_cuda_targets APPEND "-real" OUTPUT_VARIABLE nybble_cuda_architectures)
-# Unless a suffix ties it to one GPU, the oldest target also goes in as PTX, for every later GPU that has
-# no native code.
-list(GET nybble_cuda_targets 0 oldest)
-if(oldest MATCHES "^[0-9]+$")
-  list(APPEND nybble_cuda_architectures ${oldest}-virtual)
+# One target also goes in as PTX, for every later GPU that has no native code: the oldest that no suffix ties to
+# one GPU. Turing's code has no use for bfloat16 tensor cores, so it serves only if there is no other.
+set(portable ${nybble_cuda_targets})
+list(FILTER portable INCLUDE REGEX "^[0-9]+$")
+if(NOT portable STREQUAL 75)
+  list(REMOVE_ITEM portable 75)
+endif()
+if(portable)
+  list(GET portable 0 portable)
+  list(APPEND nybble_cuda_architectures ${portable}-virtual)
 endif()

@@ -2,7 +2,8 @@ function(nybble_gpu_objects name architectures)
   add_library(${name} OBJECT ${ARGN})
   set_target_properties(${name} PROPERTIES CUDA_ARCHITECTURES "${architectures}")
   target_link_libraries(${name} PRIVATE nybble_settings)
-  target_compile_options(${name} PRIVATE --expt-relaxed-constexpr --fmad=false -Xcompiler=-ffp-contract=off
+  # 177 is an unused name, such as the constants of a kernel that does not suit the target.
+  target_compile_options(${name} PRIVATE --diag-suppress=177 --expt-relaxed-constexpr --fmad=false -Xcompiler=-ffp-contract=off
     -Xfatbin=-compress-all)
   target_sources(nybble_internal PRIVATE $<TARGET_OBJECTS:${name}>)
 endfunction()

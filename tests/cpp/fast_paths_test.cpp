@@ -4,6 +4,7 @@
 #include "core/fail.hpp"
 #include "ops/packing.hpp"
 #include "support/product.hpp"
+#include "support/turing.hpp"
 
 namespace nybble::test {
 namespace {
@@ -38,6 +39,10 @@ class FastPaths : public ProductTest {
 
   /// Every kernel must also be right. `cause` is a part of what must be reported, if anything may be.
   void expect_route(const Product& product, bool has_tensor_cores, std::string_view cause = {}) {
+    if (is_turing(info()) && (product.quantized_x || product.x.dtype() != DType::kFloat16)) {
+      has_tensor_cores = false;
+      cause = "only float16";
+    }
     const auto [kernel, causes] = route_of(product);
     EXPECT_EQ(kernel != "fma", has_tensor_cores) << kernel << " for " << describe(product);
     EXPECT_TRUE(cause.empty() ? causes.empty() : causes.find(cause) != std::string::npos)
@@ -172,8 +177,8 @@ TEST_P(FastPaths, AFewOddRowsAreComputedApart) {
 
 TEST_P(FastPaths, DeadColumnsInFloat16TakeTwoTerms) {
   const auto dead_columns = [](int64_t /*row*/, int64_t col) { return col < 32 ? 1e-12F : 1; };
-  expect_route(times(weight_with({Format::kMxfp4}, {24, 128}, dead_columns), DType::kFloat16, 12), true,
-               "twice the arithmetic");
+  expect_route(times(weight_with({Format::kMxfp4}, {24, 128}, dead_columns), DType::kFloat16, 12),
+               !is_turing(info()), is_turing(info()) ? "too far apart for float16" : "twice the arithmetic");
 }
 
 TEST_P(FastPaths, CodeBookRowsThatAreNotWholeBlocks) {

@@ -6,6 +6,7 @@
 #include "core/fail.hpp"
 #include "ops/packing.hpp"
 #include "support/device_test.hpp"
+#include "support/turing.hpp"
 
 namespace nybble::test {
 namespace {
@@ -111,7 +112,7 @@ TEST_P(Gradients, Smoke) {
   NYBBLE_ONLY_ON_GPUS();
   for (const Format format : {Format::kMxfp4, Format::kNf4, Format::kInt8}) {
     const std::string kernel =
-        verify(random_weight(random, {format}, {3, 200, 128}), DType::kBFloat16, {3, 0, 9}, 2);
+        verify(random_weight(random, {format}, {3, 200, 128}), usual_type(info()), {3, 0, 9}, 2);
     EXPECT_EQ(kernel, GetParam() == DeviceType::kCuda ? "mma" : info().kernels.size() > 1 ? "matrix" : "fma");
   }
 }
@@ -130,14 +131,14 @@ TEST_P(Gradients, GlobalScaleOfEachExpertOrRow) {
   for (const GlobalScale kind : {GlobalScale::kPerMatrix, GlobalScale::kPerRow}) {
     for (const bool divides : {false, true}) {
       const Encoding encoding{.format = Format::kNvfp4, .global_scale = kind, .divides = divides};
-      verify(random_weight(random, encoding, {2, 72, 64}), DType::kBFloat16, {2, 9});
+      verify(random_weight(random, encoding, {2, 72, 64}), usual_type(info()), {2, 9});
     }
   }
 }
 
 TEST_P(Gradients, EveryCountOfTokens) {
   NYBBLE_ONLY_ON_GPUS();
-  verify(random_weight(random, {}, {7, 16, 48}), DType::kBFloat16, {32, 33, 64, 65, 128, 129, 300}, 150);
+  verify(random_weight(random, {}, {7, 16, 48}), usual_type(info()), {32, 33, 64, 65, 128, 129, 300}, 150);
   std::vector<int64_t> counts(150);
   for (int64_t& count : counts) count = random.one_in(9) ? 2 : 0;
   verify(random_weight(random, {}, {150, 8, 32}), DType::kFloat16, counts);

@@ -2,6 +2,7 @@
 
 #include "core/fail.hpp"
 #include "support/product.hpp"
+#include "support/turing.hpp"
 
 namespace nybble::test {
 namespace {
@@ -35,13 +36,14 @@ TEST_P(Selection, SmokeOrdinaryProblemsGetTheTensorCores) {
   const auto [few, many] = fast_families();
   for (const Encoding& encoding : plain_encodings()) {
     for (const DType dtype : {DType::kBFloat16, DType::kFloat16}) {
+      if (is_turing(info()) && dtype == DType::kBFloat16) continue;
       const std::string details = text("{} in {}", name_of(encoding.format), name_of(dtype));
       const std::string family = family_for(random_product(encoding, dtype, 1, {64, 4096}));
       EXPECT_TRUE(family == few || (few == "skinny" && family == "wgmma" && family == many))
           << family << " for " << details;
       EXPECT_EQ(family_for(random_product(encoding, dtype, 70, {32, 64})), many) << details;
     }
-    Product experts = random_product(encoding, DType::kBFloat16, 4, {2, 32, 64});
+    Product experts = random_product(encoding, usual_type(info()), 4, {2, 32, 64});
     experts.offsets = integers_of({1, 4}, DType::kInt32);
     const std::string family = family_for(experts);
     EXPECT_TRUE(family == few || family == many) << family << " for " << describe(experts);
@@ -49,7 +51,8 @@ TEST_P(Selection, SmokeOrdinaryProblemsGetTheTensorCores) {
 }
 
 TEST_P(Selection, SmokeOneTokensExpertsAreNotSorted) {
-  if (fast_families().first != "skinny") GTEST_SKIP() << "only NVIDIA's GPUs have that kernel";
+  if (fast_families().first != "skinny" || is_turing(info()))
+    GTEST_SKIP() << "that kernel needs Ampere or later";
   const Tensor x = upload(random_tensor(random, DType::kBFloat16, {1, 128}));
   const Tensor experts = upload(viewed_as(integers_of({2, 0}, DType::kInt32), DType::kInt32, {1, 2}));
   const Tensor weights = upload(filled(1, DType::kFloat32, {1, 2}));
@@ -67,7 +70,7 @@ TEST_P(Selection, SmokeAForcedKernelRunsOrSaysThatItDeclines) {
     if (kernel.is_opt_in || kernel.name == "fma" || rounding_of(kernel.name) != Activations::kExact) continue;
     for (const Encoding& encoding : plain_encodings()) {
       EXPECT_TRUE(kernel.name.starts_with(
-          family_for(random_product(encoding, DType::kBFloat16, 2, {8, 64}), kernel.name)))
+          family_for(random_product(encoding, usual_type(info()), 2, {8, 64}), kernel.name)))
           << kernel.name << ' ' << name_of(encoding.format);
     }
     EXPECT_THROW(

@@ -57,6 +57,8 @@ set(sample "Cuda/*-*Smoke*:*MoreTilesThan*:*ManyLaps*:*Thousands*:*ManyExperts*:
 nybble_add_simulation(sm_90_smoke 32 sm_90 1 "Faults.*:Cuda/*Smoke*")
 nybble_add_simulation(sm_90 32 sm_90 13 ${sample})
 nybble_add_simulation(tcgen05 32 sm_100a 1 "Tcgen05.*")
+nybble_add_simulation(sm_75_smoke 32 sm_75 1 "Cuda/*Smoke*")
+nybble_add_simulation(sm_75 32 sm_75 13 ${sample})
 nybble_add_simulation(sm_80 32 sm_80 1 "Cuda/*Smoke*")
 nybble_add_simulation(sm_86 32 sm_86 1 "Cuda/*Smoke*:Cuda/Multiply.EveryFormatAndType*")
 nybble_add_simulation(sm_89 32 sm_89 1 "Cuda/Rounding.Smoke*:Cuda/Rounding.EveryPair*")

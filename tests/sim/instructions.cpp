@@ -71,6 +71,9 @@ void copy_async(void* to, const void* from) {
   std::fill_n(checked_shared(*current->block, gpu::shared_address(to), sizeof(Chunk)), sizeof(Chunk),
               kPoison);
   current->copies.add({to, from});
+  if (gpu::copies_are_async()) return;
+  current->copies.commit();
+  wait_for_copies(0);
 }
 
 void wait_for_copies(int pending) {

@@ -132,7 +132,7 @@ struct Thread {
 
 struct Cluster {
   gpu::Grid grid;
-  bool has_tensor_memory = false;
+  device::Target code;
   std::vector<Block> blocks;
   Meeting meeting;
   std::deque<std::function<void()>> in_flight;  ///< Each lands at some later time, in any order.

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstring>
 
+#include "gpu/generations.hpp"
 #include "sim/waves.hpp"
 
 #define NYBBLE_DEVICE inline
@@ -29,6 +30,7 @@ inline constexpr int kWaveSize = 32;
 template <class Kernel>
 void launch(const Kernel& kernel, Grid grid, const Stream& stream) {
   if (grid.threads == 0) grid.threads = Kernel::kThreads;
+  if (!is_compiled_for<Kernel>(stream.gpu().code)) throw Error("simulator: the GPU lacks this kernel");
   sim::launch(grid, Kernel::kThreads, stream, std::cref(kernel));
 }
 
@@ -91,6 +93,8 @@ inline void wave_prefetch(const void* address, int bytes) {
 }
 
 inline void prefetch_line(const void* /*address*/) {}
+
+inline bool copies_are_async() { return has_async_copies(sim::cluster.code); }
 
 inline uint64_t cache_policy(bool /*read_once*/) { return 0; }
 inline const uint8_t* with_policy(const uint8_t* pointer, uint64_t /*policy*/) { return pointer; }

@@ -29,6 +29,7 @@ struct Model {
 };
 
 constexpr std::array kModels = {
+    Model{"sm_75", 32, 64},
     Model{"sm_80", 32, 163},
     Model{"sm_86", 32, 99},
     Model{"sm_89", 32, 99, "sm_80"},
@@ -53,13 +54,14 @@ Gpu simulated_gpu() {
   sim::reseed(std::stoull(setting("NYBBLE_SIM_SEED", "1")));
   // Few, so that small problems already make blocks loop over items.
   const int multiprocessors = std::stoi(setting("NYBBLE_SIM_MULTIPROCESSORS", "8"));
+  const int reserved_kib = model->shared_kib_per_block > 64 ? 1 : 0;
   Gpu gpu = with_code({.device = {kDeviceType},
                        .name = "simulator",
                        .architecture = std::string(model->architecture),
                        .multiprocessors = multiprocessors,
                        .wave_size = kWaveSize,
                        .shared_per_block = model->shared_kib_per_block * 1024,
-                       .shared_per_multiprocessor = (model->shared_kib_per_block + 1) * 1024,
+                       .shared_per_multiprocessor = (model->shared_kib_per_block + reserved_kib) * 1024,
                        .overlaps_launches = true},
                       {std::string(model->built_for)});
   for (int size = 1; size <= (gpu.has_wgmma ? kMaxClusterSize : 1); ++size)
@@ -96,6 +98,6 @@ void nybble::sim::launch(const gpu::Grid& grid, int most_threads, const gpu::Str
         "simulator: cannot launch {} blocks in clusters of {}, with {} threads and {} shared bytes each",
         grid.blocks, grid.cluster, grid.threads, grid.shared_bytes);
   }
-  cluster.has_tensor_memory = gpu.code.has(device::Feature::kTcgen05);
+  cluster.code = gpu.code;
   run(grid, gpu.wave_size, body);
 }

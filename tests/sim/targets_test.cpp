@@ -31,9 +31,16 @@ TEST(Targets, AnUnknownNewerGpuGetsThePortableCode) {
   }
 }
 
+TEST(Targets, TuringsCodeServesLaterGpusOnlyIfThereIsNoOther) {
+  EXPECT_EQ(served("sm_75", {"sm_75", "sm_80"}).code, sm(75));
+  EXPECT_EQ(served("sm_150", {"sm_75", "sm_80", "sm_120"}).code, sm(80));
+  EXPECT_EQ(served("sm_120", {"sm_75", "sm_90a"}).code, sm(75));
+}
+
 TEST(Targets, SomeGpusHaveNoCode) {
   EXPECT_FALSE(served("sm_75", {"sm_80"}).has_code);
-  EXPECT_FALSE(served("sm_120", {"sm_90a", "sm_100"}).has_code);
+  EXPECT_FALSE(served("sm_70", {"sm_75", "sm_80"}).has_code);
+  EXPECT_FALSE(served("sm_120", {"sm_90a", "sm_100a"}).has_code);
   EXPECT_FALSE(served("gfx1101", {"gfx1100"}).has_code);
   EXPECT_FALSE(served("unheard of", {"gfx1100"}).has_code);
 }

@@ -34,7 +34,7 @@ constexpr int kThreads = 128;
 
 /// "", or the simulator's complaint.
 std::string run(const std::function<void()>& kernel, int threads = kThreads, int shared_bytes = 64 << 10) {
-  sim::cluster.has_tensor_memory = true;
+  sim::cluster.code = device::sm(100, device::Suffix::kArchitecture);
   try {
     sim::run({.shared_bytes = shared_bytes, .threads = threads}, 32, kernel);
   } catch (const Error& error) {
@@ -375,7 +375,7 @@ TEST(Tcgen05, NonsenseThatTheAssemblerAccepts) {
 }
 
 TEST(Tcgen05, AnotherGpuHasNone) {
-  expect_fault("has no tcgen05", run([] { sim::cluster.has_tensor_memory = false, tc::wait_ld(); }));
+  expect_fault("has no tcgen05", run([] { sim::cluster.code = device::sm(90), tc::wait_ld(); }));
 }
 
 TEST(Tcgen05, FormsThatAreNotModelledAreRefused) {

@@ -35,7 +35,7 @@ Region whole_columns(int first, int columns) { return {0, TensorMemory::kLanes, 
 TensorMemory& TensorMemory::get() {
   Block& block = *current->block;
   if (!block.tensor_memory) {
-    if (!cluster.has_tensor_memory) fault("this GPU has no tcgen05");
+    if (!cluster.code.has(device::Feature::kTcgen05)) fault("this GPU has no tcgen05");
     block.tensor_memory = std::make_shared<TensorMemory>();
     cluster.exit_checks.emplace_back([&block] {
       if (block.tensor_memory->allocations_.empty()) return;

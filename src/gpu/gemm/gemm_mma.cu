@@ -15,6 +15,11 @@ struct MmaGemm {
 
   TensorGemm p;
 
+  /// More than two stages are of use only to asynchronous copies, and only they are given more.
+  static constexpr bool suits(device::Target code) {
+    return tensor_cores_take<T>(code) && has_async_copies(code) == (kShape.stages > 2);
+  }
+
   NYBBLE_DEVICE void operator()() const {
     Block block(p);
     block.start(kShape.stages - 1);
@@ -50,9 +55,13 @@ constexpr int kFewLines = 16;
 template <class T, OperandForms kForms>
 using FewLinesGemm = MmaGemm<T, BlockShape{128, kFewLines, kForms.left_is_narrow ? 128 : 64, 4, 2}, kForms>;
 
-/// Bound by the tensor cores: the largest tile whose stages fit every GPU.
+/// Bound by the tensor cores: the largest tile whose stages fit every GPU from Ampere on.
 template <class T, OperandForms kForms>
 using ManyLinesGemm = MmaGemm<T, BlockShape{256, 128, kForms.left_is_narrow ? 64 : 32, 3, 1}, kForms>;
+
+/// The largest that fits Turing, where it also keeps up with memory for a few lines.
+template <class T, OperandForms kForms>
+using TuringGemm = MmaGemm<T, BlockShape{128, 64, kForms.left_is_narrow ? 128 : 64, 2, 1}, kForms>;
 
 /// Runs the one of a family of kernels that fits the operands.
 template <template <class, OperandForms> class Kernel>
@@ -121,7 +130,9 @@ bool gemm_mma(const Gemm& problem, const Stream& stream) {
                          ? DType::kBFloat16
                          : DType::kFloat16;
   const auto fits = [&](const Operand& operand) { return operand.dtype == wide || is_float8(operand.dtype); };
-  if (!fits(problem.a) || !fits(problem.b) || problem.depth == 0 || problem.depth >= 1 << 30) return false;
+  if (!fits(problem.a) || !fits(problem.b) || problem.depth == 0 || problem.depth >= 1 << 30 ||
+      !tensor_cores_take(stream.gpu().code, wide))
+    return false;
 
   // The longer operand goes left, but an 8-bit one that fills a tile goes there first, which saves a copy.
   const auto rank = [](const Operand& operand) {
@@ -141,8 +152,10 @@ bool gemm_mma(const Gemm& problem, const Stream& stream) {
   const std::array copies = {make_ready(left, wide, widening.has_value(), problem.depth, stream),
                              make_ready(right, wide, right.dtype == wide, problem.depth, stream)};
 
-  // Several tiles of a few lines each read all of the left operand, but find it in the cache.
-  if (right.lines <= 3 * kFewLines) {
+  if (is_turing(stream.gpu().code)) {
+    launch_fitting<TuringGemm>(p, stream);
+  } else if (right.lines <= 3 * kFewLines) {
+    // Several tiles of a few lines each read all of the left operand, but find it in the cache.
     launch_fitting<FewLinesGemm>(p, stream);
 #ifdef NYBBLE_WITH_HOPPER
   } else if (stream.gpu().has_wgmma && stream.context().overrides.kernel != "mma" && suits_wgmma(p)) {

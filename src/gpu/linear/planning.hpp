@@ -10,6 +10,7 @@
 #include <cmath>
 #include <optional>
 
+#include "gpu/generations.hpp"
 #include "gpu/linear/fusion.hpp"
 
 namespace nybble::gpu {
@@ -19,10 +20,14 @@ inline constexpr double kLoadCycles = 1000;         ///< A load's latency while 
 inline constexpr double kLaunchCycles = 4000;       ///< Of a kernel that cannot overlap the one before.
 inline constexpr double kBlockCycles = 2000;        ///< For a block to start and to end.
 inline constexpr double kFindExpertCycles = 3800;   ///< For a block to read the offsets.
-inline constexpr int kReservedSharedBytes = 1024;   ///< The hardware's, for each resident block.
 inline constexpr int kMaxMemorySplit = 32;
 
 constexpr double real(int64_t n) { return static_cast<double>(n); }
+
+/// The hardware's, for each resident block.
+inline int reserved_shared_bytes(const Gpu& gpu) {
+  return gpu.shared_per_multiprocessor - gpu.shared_per_block;
+}
 
 /// Two limits that overlap, though not perfectly.
 inline double overlapped(double a, double b) { return std::sqrt(std::sqrt(a * a * a * a + b * b * b * b)); }
@@ -63,10 +68,10 @@ struct Request {
   /// A kernel that was named must not rule itself out for being slow. Others may, which keeps choosing cheap.
   [[nodiscard]] bool is_forced() const { return !overrides.kernel.empty(); }
 
-  /// Whether the weight can be decoded, exactly, to the activations' 16-bit type.
+  /// Whether the weight can be decoded, exactly, to the activations' 16-bit type, and the GPU has that.
   [[nodiscard]] bool suits_tensor_cores(bool may_halve_tiles = false) const {
     return problem.w.tiles != nullptr && problem.w.hints.fit(problem.narrow_type()) != Fit::kNone &&
-           (may_halve_tiles || !problem.halves_tiles());
+           (may_halve_tiles || !problem.halves_tiles()) && tensor_cores_take(gpu.code, problem.narrow_type());
   }
 
   [[nodiscard]] Schedule schedule(int tile_rows, int tile_tokens, int split) const {
@@ -98,7 +103,7 @@ struct Request {
 
   /// How many blocks a multiprocessor's shared memory has room for.
   [[nodiscard]] int blocks_that_fit(int shared_bytes) const {
-    return gpu.shared_per_multiprocessor / (shared_bytes + kReservedSharedBytes);
+    return gpu.shared_per_multiprocessor / (shared_bytes + reserved_shared_bytes(gpu));
   }
 
   /// Calls `body` with each split worth a look. Every part gets at least `least_tiles` of K.

@@ -6,12 +6,14 @@
 namespace nybble::gpu {
 namespace {
 
-std::string cause_of_general_kernel(const Problem& p, [[maybe_unused]] const Gpu& gpu) {
+std::string cause_of_general_kernel(const Problem& p, const Gpu& gpu) {
   const QuantizedView& w = p.w.quantized;
   const std::string_view format = name_of(w.format);
 #ifdef NYBBLE_PLATFORM_HIP
   if (!has_matrix_instructions(gpu.code)) return text("{} has none that nybble can use", gpu.name);
 #endif
+  if (is_turing(gpu.code) && (p.x.codes != nullptr || p.x.values.dtype != DType::kFloat16))
+    return text("those of {} take only float16; pass a float16 `x`, or load the model in float16", gpu.name);
   if (p.w.tiles == nullptr && blocking_of(w.format) == Blocking::kFlat)
     return text("a weight in {} has {} columns; pad them to a multiple of 16", format, w.cols);
   if (p.w.tiles == nullptr || p.halves_tiles())

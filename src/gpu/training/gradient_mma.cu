@@ -47,7 +47,7 @@ struct MmaGradient {
   Problem p;
   typename Decode::Constants constants = Decode::constants_for(p);
   int stage_bytes = kScalesAt + kTiles * p.layout.scale_tile_bytes();
-  int stages = 3;  ///< Or 2, where shared memory is short.
+  int stages = 3;  ///< Or 2, where shared memory is short, or 1 without asynchronous copies.
 
   [[nodiscard]] int shared_bytes() const { return Decode::kTableBytes + stages * stage_bytes; }
 
@@ -58,6 +58,8 @@ struct MmaGradient {
     int step;    ///< A wave's two are not neighbours, which would share banks.
     int word;
   };
+
+  static constexpr bool suits(device::Target code) { return tensor_cores_take<T>(code); }
 
   NYBBLE_DEVICE void operator()() const {
     Decode decoder{{p, constants, shared_memory()}};
@@ -86,10 +88,14 @@ struct MmaGradient {
     float scale = row_scale(work, place, 0);
     for (int panel = 0, stage = 0, spare = stages - 1; panel < panels; ++panel) {
       uint8_t* memory = memory_of(stage);
+      if (!copies_are_async()) {
+        sync_block();
+        fetch(stage, panel);
+      }
       at<float>(memory, kFactorsAt + thread * 4) = factor_of(scale, rescaling.restore);
       stages == 2 ? wait_for_copies<0>() : wait_for_copies<1>();
       sync_block();
-      fetch(spare, panel + stages - 1);
+      if (copies_are_async()) fetch(spare, panel + stages - 1);
       scale = row_scale(work, place, panel + 1);  // A stage early, so that nothing waits for it.
       // An expert's last tile often has only a few tokens.
       if (work.tokens <= kTokens / 4)
@@ -230,6 +236,7 @@ void launch_gradient(const Problem& p, const Stream& stream) {
     Kernel kernel{p};
     kernel.p.schedule = gradient_schedule(p, Kernel::kTiles * kTileCols, Kernel::kTokens);
     if (kernel.shared_bytes() > stream.gpu().shared_per_block) kernel.stages = 2;
+    if (!has_async_copies(stream.gpu().code)) kernel.stages = 1;
     launch(kernel, {kernel.p.schedule.items(), kernel.shared_bytes()}, stream);
   });
 }

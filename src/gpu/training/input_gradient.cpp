@@ -33,7 +33,8 @@ std::string_view launch_fastest(Problem& p, const Stream& stream) {
   }
 #endif
   stream.report_slow_path(
-      is_in_chunks ? "the gradient of grouped_linear runs without tensor cores, which cannot take its weight"
+      is_in_chunks ? "the gradient of grouped_linear runs without tensor cores, which cannot take its weight "
+                     "in that type"
                    : "the gradient of grouped_linear runs without tensor cores, which need 16-bit gradients "
                      "in aligned rows of a multiple of 8");
   gradient_in_float32(p, stream);

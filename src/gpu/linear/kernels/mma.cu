@@ -5,7 +5,7 @@
 // Teams    kShape.row_waves waves share a ring of stages. A block's teams take turns along K, which lets a
 //          few rows keep a whole multiprocessor busy.
 // Stage    One tile of K: activations [token][64], their chunks swizzled by token, then each wave's codes,
-//          then scales.
+//          then scales. Turing, which has no asynchronous copies, has one stage, and the next in registers.
 // Needs    Activations padded with zeros to whole tiles.
 // Keeps    Sums are float32, and teams are added in order, so reruns match bit for bit.
 
@@ -31,6 +31,12 @@ struct MmaShape {
     return tokens * kTileCols * 2 +
            rows() * (layout.code_tile_bytes + layout.scale_tile_bytes()) / kPanelRows;
   }
+
+  /// The strips that pass through shared memory together at the end, and a team's sums of those.
+  [[nodiscard]] constexpr int strips_at_once() const { return max_teams == 1 ? 1 : kWaveRows / kStripRows; }
+  [[nodiscard]] constexpr int sum_bytes() const {
+    return strips_at_once() * row_waves * kStripRows * tokens * 4;
+  }
 };
 
 template <Decoding kDecoding, class T, MmaShape kShape>
@@ -47,6 +53,10 @@ struct MmaLinear {
   static constexpr int kWaveCodeBytes = kStrips * Decode::kChunks * kStripBytes;
   static constexpr int kCodesAt = kShape.tokens * kTokenBytes;
   static constexpr int kScalesAt = kCodesAt + kShape.row_waves * kWaveCodeBytes;
+  static constexpr int kTokensPerPass = kTeamThreads / 8;
+  static constexpr int kCodeCopies = kStrips * Decode::kChunks;
+  static constexpr int kCopies =
+      kCodeCopies + 1 + kShape.tokens / kTokensPerPass;  ///< Of a thread, for a tile.
 
   using Sums = float[kStrips][kGroups * 4];
   using Spoiled = std::array<SpoiledUnits, kStrips>;
@@ -63,6 +73,8 @@ struct MmaLinear {
     const uint8_t* x;
   };
 
+  static constexpr bool suits(device::Target code) { return tensor_cores_take<T>(code); }
+
   NYBBLE_DEVICE void operator()() const {
     Decode decoder{{p, constants, shared_memory()}};
     const OwnWork own = find_own_work(p);
@@ -73,15 +85,32 @@ struct MmaLinear {
     const auto tiles = TileRange<int>::of(work, p.layout.k_tiles, part, p.schedule.split);
 
     const int stage_bytes = kShape.stage_bytes(p.layout);
-    uint8_t* rings = shared_memory() + Decode::kTableBytes;
-    uint8_t* ring = rings + place.team * kShape.stages * stage_bytes;
+    const int stages = copies_are_async() ? kShape.stages : 1;
+    const int lead = greater(stages - 1, 1);  // Tiles on their way.
+    uint8_t* ring = shared_memory() + Decode::kTableBytes + place.team * stages * stage_bytes;
+    Chunk held[kCopies];
     const auto fetch = [&](int stage, int k_tile) {
-      if (k_tile < tiles.end) copy_tile(ring + stage * stage_bytes, place, work, k_tile);
+      if (k_tile < tiles.end) {
+        for_each_copy(ring + stage * stage_bytes, place, work, k_tile,
+                      [&](int i, void* to, const void* from) {
+                        if (copies_are_async())
+                          copy_async(to, from);
+                        else
+                          held[i] = at<Chunk>(in_global(from));
+                      });
+      }
       commit_copies();
+    };
+    const auto await = [&](int k_tile) {
+      if (copies_are_async()) return wait_for_copies<kShape.stages - 2>();
+      sync_block();
+      if (k_tile < tiles.end)
+        for_each_copy(ring, place, work, k_tile,
+                      [&](int i, void* to, const void*) { at<Chunk>(to) = held[i]; });
     };
     int k_tile = tiles.begin + place.team;
     NYBBLE_NO_UNROLL
-    for (int stage = 0; stage < kShape.stages - 1; ++stage) fetch(stage, k_tile + stage * place.teams);
+    for (int stage = 0; stage < lead; ++stage) fetch(stage, k_tile + stage * place.teams);
     decoder.rescaling = *p.rescaling;
     decoder.prepare(&p, 1, static_cast<int>(block_threads()));
 
@@ -94,11 +123,11 @@ struct MmaLinear {
                                                decoder.rows(p, work, row_of(1), k_tile)};
     Sums sums = {};
     for (int stage = 0; k_tile - place.team < tiles.end; k_tile += place.teams) {
-      wait_for_copies<kShape.stages - 2>();
+      await(k_tile);
       sync_block();
-      fetch((stage + kShape.stages - 1) % kShape.stages, k_tile + (kShape.stages - 1) * place.teams);
+      fetch((stage + lead) % stages, k_tile + lead * place.teams);
       if (k_tile < tiles.end) multiply_tile(decoder, rows, ring + stage * stage_bytes, place, k_tile, sums);
-      stage = (stage + 1) % kShape.stages;
+      stage = (stage + 1) % stages;
     }
     if constexpr (Decode::kScalesSums) {
       NYBBLE_UNROLL
@@ -107,7 +136,7 @@ struct MmaLinear {
     const auto ending_of = [&](int strip) {
       return PairEnding<T>(p, p, work, row_of(strip), terms[strip][0], terms[strip][1], part);
     };
-    const Spoiled spoiled = write({ending_of(0), ending_of(1)}, rings, place, sums);
+    const Spoiled spoiled = write({ending_of(0), ending_of(1)}, place, sums);
     NYBBLE_NO_UNROLL
     for (int strip = 0; strip < kStrips; ++strip) {
       for_each_spoiled(strip == 0 ? spoiled[0] : spoiled[1], work, [&](int token, int side) {
@@ -138,31 +167,33 @@ struct MmaLinear {
             (work.first_token + member / 8) * p.x.values.stride * 2 + member % 8 * 16};
   }
 
-  /// A wave copies its own codes and scales; the team shares the copying of activations.
-  NYBBLE_DEVICE void copy_tile(uint8_t* stage, const Place& place, const Work& work, int k_tile) const {
+  /// Calls `copy(number, to, from)` for each of this thread's chunks of a tile. A wave copies its own codes
+  /// and scales; the team shares the copying of activations.
+  template <class Copy>
+  NYBBLE_DEVICE void for_each_copy(uint8_t* stage, const Place& place, const Work& work, int k_tile,
+                                   Copy&& copy) const {
     const uint8_t* codes = place.codes + int64_t{k_tile} * (Decode::kChunks * kChunkPlaneBytes);
     uint8_t* staged_codes = stage + kCodesAt + place.row_wave * kWaveCodeBytes + place.lane * 16;
     NYBBLE_UNROLL
-    for (int i = 0; i < kStrips * Decode::kChunks; ++i) {
-      copy_async(staged_codes + i * kStripBytes,
-                 codes + i / Decode::kChunks * kStripBytes + i % Decode::kChunks * kChunkPlaneBytes);
+    for (int i = 0; i < kCodeCopies; ++i) {
+      copy(i, staged_codes + i * kStripBytes,
+           codes + i / Decode::kChunks * kStripBytes + i % Decode::kChunks * kChunkPlaneBytes);
     }
     const int scale_bytes = Decode::scale_offset(p, MmaShape::kWaveRows, 0);
     if (place.lane * 16 < scale_bytes) {
-      copy_async(stage + kScalesAt + place.row_wave * scale_bytes + place.lane * 16,
-                 place.scales + int64_t{Decode::scale_tile(p, k_tile)} * Decode::scale_tile_bytes(p));
+      copy(kCodeCopies, stage + kScalesAt + place.row_wave * scale_bytes + place.lane * 16,
+           place.scales + int64_t{Decode::scale_tile(p, k_tile)} * Decode::scale_tile_bytes(p));
     }
 
     // Tokens past the item's last are left as they are: they reach only their own sums, which go nowhere.
-    constexpr int kTokensPerPass = kTeamThreads / 8;
     const int token = place.member / 8;
     const uint8_t* x = place.x + int64_t{k_tile} * kTokenBytes;
     uint8_t* staged_x = stage + token * kTokenBytes + (place.member % 8 ^ token % 8) * 16;
     NYBBLE_UNROLL
     for (int ahead = 0; ahead < kShape.tokens; ahead += kTokensPerPass) {
       if (token + ahead < work.tokens)
-        copy_async(staged_x + ahead * kTokenBytes,
-                   x + int64_t{static_cast<int>(p.x.values.stride)} * (ahead * 2));
+        copy(kCodeCopies + 1 + ahead / kTokensPerPass, staged_x + ahead * kTokenBytes,
+             x + int64_t{static_cast<int>(p.x.values.stride)} * (ahead * 2));
     }
   }
 
@@ -205,9 +236,9 @@ struct MmaLinear {
     }
   }
 
-  /// Teams exchange their sums through the stages' memory, and each finishes a share of them.
-  NYBBLE_DEVICE Spoiled write(const PairEnding<T> (&endings)[kStrips], uint8_t* memory, const Place& place,
-                              Sums& sums) const {
+  /// Teams exchange their sums through shared memory, which is free by now, and each finishes a share of
+  /// them.
+  NYBBLE_DEVICE Spoiled write(const PairEnding<T> (&endings)[kStrips], const Place& place, Sums& sums) const {
     const int token = place.lane % 4 * 2;
     Spoiled spoiled{};
     if (kShape.max_teams == 1 && p.stores_pairs) {
@@ -217,10 +248,9 @@ struct MmaLinear {
       return spoiled;
     }
     const auto slot = [&](int team, int group) -> FourSums& {
-      return at<FourSums>(memory, ((team * kGroups + group) * kTeamThreads + place.member) * 16);
+      return at<FourSums>(shared_memory(), ((team * kGroups + group) * kTeamThreads + place.member) * 16);
     };
-    // Both strips go at once where the stages have room for them.
-    constexpr int kStripsAtOnce = kShape.max_teams == 1 ? 1 : kStrips;
+    constexpr int kStripsAtOnce = kShape.strips_at_once();
     NYBBLE_UNROLL
     for (int first = 0; first < kStrips; first += kStripsAtOnce) {
       sync_block();
@@ -253,7 +283,8 @@ std::optional<Plan> plan_mma(const Request& request) {
   constexpr int kTables = kTableBytes<kDecoding>;
   if (!request.suits_tensor_cores(true) || (request.gpu.has_wgmma && !request.is_forced())) return {};
 
-  const int ring_bytes = kShape.stages * kShape.stage_bytes(request.problem.layout);
+  const int stages = has_async_copies(request.gpu.code) ? kShape.stages : 1;
+  const int ring_bytes = stages * kShape.stage_bytes(request.problem.layout);
   const int most_teams = lesser(kShape.max_teams, (request.gpu.shared_per_block - kTables) / ring_bytes);
   if (most_teams == 0) return {};
   std::optional<Plan> best;
@@ -263,7 +294,7 @@ std::optional<Plan> plan_mma(const Request& request) {
     const int64_t tiles = ceil_div(request.k_tiles, split);
     const auto teams =
         static_cast<int>(lesser(lesser<int64_t>(most_teams, tiles), ceil_div(kShape.max_teams, blocks_each)));
-    const int shared_bytes = kTables + teams * ring_bytes;
+    const int shared_bytes = greater(kTables + teams * ring_bytes, teams * kShape.sum_bytes());
     const int64_t resident = lesser<int64_t>(blocks_each, request.blocks_that_fit(shared_bytes));
     const double busy = std::sqrt(lesser(real(resident * teams * kShape.row_waves) / kBusyWaves, 1.0));
     const double tile =
@@ -297,6 +328,7 @@ Kernels mma_rows() {
 
 constexpr MmaShape kNarrow{.tokens = 64, .row_waves = 2, .max_teams = 4, .stages = 4};
 constexpr MmaShape kWide{.tokens = 128, .row_waves = 4, .max_teams = 1, .stages = 3};
+static_assert(kNarrow.max_teams * kNarrow.sum_bytes() <= 64 * 1024, "the sums must fit Turing");
 
 }  // namespace
 

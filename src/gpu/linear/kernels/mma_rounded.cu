@@ -43,6 +43,8 @@ struct RoundedMmaLinear {
   typename Decode::Constants constants = Decode::constants_for(p);
   int stage_bytes = stage_bytes_of(p.layout);
 
+  static constexpr bool suits(device::Target code) { return !is_turing(code); }
+
   /// In the tile: the first of a thread's two rows of a strip, and its wave's first token.
   static NYBBLE_DEVICE int row_of(int strip) {
     return (static_cast<int>(thread_index()) / kWaveSize % 4 * kStrips + strip) * kStripRows +
@@ -216,7 +218,7 @@ void launch_rounded_mma(const Problem& problem, const Plan& plan, const Stream& 
 
 /// A build for Ampere holds this file for Ada too, though Ada runs Ampere's code otherwise.
 bool multiplies_fp8(const Gpu& gpu) {
-  return gpu.code.at_least(device::sm(89)) || gpu.architecture == "sm_89";
+  return gpu.code.at_least(device::sm(89)) || (gpu.architecture == "sm_89" && !is_turing(gpu.code));
 }
 
 }  // namespace
@@ -228,7 +230,10 @@ Kernels rounded_mma_kernels() {
     rows.push_back(
         {.name = family_name("mma", kRounding) + "_" + std::to_string(kTokens),
          .reads = Reads::kRounded,
-         .runs_on = [](const Gpu& gpu) { return kRounding == Activations::kInt8 || multiplies_fp8(gpu); },
+         .runs_on =
+             [](const Gpu& gpu) {
+               return kRounding == Activations::kInt8 ? !is_turing(gpu.code) : multiplies_fp8(gpu);
+             },
          .fuses = [](const Problem& p) { return p.fusion->joint.is_plain() && can_prepare_rounded(p); },
          .plan = plan_rounded_mma<kRounding>,
          .launch = launch_rounded_mma<kRounding>});

@@ -73,6 +73,8 @@ struct SkinnyLinear {
   typename Decode::Constants constants = Decode::constants_for(p);
   Joint joint = joint_of(p);
 
+  static constexpr bool suits(device::Target code) { return tensor_cores_take<T>(code); }
+
   NYBBLE_DEVICE void operator()() const {
     Decode decoder{{p, constants, shared_memory()}};
     const int waves = static_cast<int>(block_threads() / kWaveSize) >> (sides_of(joint) - 1);  // of a side
@@ -261,6 +263,7 @@ std::optional<Plan> plan_skinny(const Request& request) {
   constexpr double kAloneCycles = 1500;  // that the next launch loses if it finds no room beside this one...
   constexpr double kBesideCycles = 300;  // ...and if it does
   constexpr int kTables = kTableBytes<kDecoding>;
+  constexpr int kLeastWaves = 4;
 
   const TileLayout& layout = request.problem.layout;
   if (!request.suits_tensor_cores()) return {};
@@ -278,14 +281,19 @@ std::optional<Plan> plan_skinny(const Request& request) {
   const int sides = sides_of(request.problem.fusion->joint);
   const double edges = kBlockCycles + kTables / kTableBytesPerCycle +
                        (request.experts > 0 ? kFindExpertCycles * kPanelRows / kShape.rows() : 0);
+  const auto shared_bytes_for = [](int waves) {
+    return kTables + int{sizeof(ForEnding<kShape>)} + waves * kShape.wave_bytes();
+  };
+  int most_waves = SkinnyShape::kMaxWaves;
+  while (most_waves > kLeastWaves && shared_bytes_for(most_waves) > request.gpu.shared_per_block)
+    most_waves /= 2;
   std::optional<Plan> best;
   request.for_each_split(request.problem.fusion->joint.is_plain() ? kMaxMemorySplit : 1, 32, [&](int split) {
     const Schedule s = request.schedule(sides * kShape.rows(), kShape.tokens, split);
     const int64_t blocks_each = request.blocks_each(s);
     // With room for two, the GPU would double blocks up even when each could have a multiprocessor.
-    for (int waves = blocks_each == 1 ? SkinnyShape::kMaxWaves : 4; waves <= SkinnyShape::kMaxWaves;
-         waves *= 2) {
-      const int shared_bytes = kTables + int{sizeof(ForEnding<kShape>)} + waves * kShape.wave_bytes();
+    for (int waves = blocks_each == 1 ? most_waves : kLeastWaves; waves <= most_waves; waves *= 2) {
+      const int shared_bytes = shared_bytes_for(waves);
       const int fit = lesser(SkinnyShape::kMaxWaves / waves, request.blocks_that_fit(shared_bytes));
       if (fit == 0) continue;
       const int64_t resident = lesser<int64_t>(fit, blocks_each);

@@ -64,6 +64,8 @@ struct StreamLinear {
   typename Decode::Constants constants = Decode::constants_for(p);
   Joint joint = joint_of(p);
 
+  static constexpr bool suits(device::Target code) { return has_async_copies(code); }
+
   NYBBLE_DEVICE void operator()() const {
     const int wave = shuffle(static_cast<int>(thread_index() / kWaveSize), 0);
     const bool is_worker = wave < layout.workers;
@@ -352,6 +354,7 @@ template <Decoding kDecoding>
 Kernel stream_kernel() {
   return {.name = "stream",
           .reads = Reads::kPaddedValues,
+          .runs_on = [](const Gpu& gpu) { return has_async_copies(gpu.code); },
           .plan = plan_stream<kDecoding>,
           .launch = launch_stream<kDecoding>};
 }

@@ -79,7 +79,7 @@ class WgmmaPlanner {
   [[nodiscard]] std::optional<Plan> with_stages(const Schedule& s, int resident) const {
     const int fixed_bytes = shape_.header_bytes() + table_bytes_;
     const int stage_bytes = shape_.stage_bytes(request_.problem.layout);
-    const int room = gpu_.shared_per_multiprocessor / resident - kReservedSharedBytes - fixed_bytes;
+    const int room = gpu_.shared_per_multiprocessor / resident - reserved_shared_bytes(gpu_) - fixed_bytes;
     const int stages = lesser(room / stage_bytes, kMaxWgmmaStages);
     const int sums_bytes =
         s.split == 1 ? 0 : round_up(WgmmaShape::kGroups * shape_.tokens / 2, s.split) * 512;

@@ -1,9 +1,11 @@
 #pragma once
 
-// The primitives on CUDA, for sm_80 and later. Included by gpu/primitives.hpp.
+// The primitives on CUDA, for sm_75 and later. Included by gpu/primitives.hpp.
 
 #include <atomic>
 #include <type_traits>
+
+#include "gpu/generations.hpp"
 
 #define NYBBLE_DEVICE __device__ __forceinline__
 #define NYBBLE_DEVICE_COLD __device__ __noinline__ inline
@@ -19,7 +21,10 @@ inline constexpr int kWaveSize = 32;
 template <class Kernel>
 __global__ void __launch_bounds__(Kernel::kThreads, Kernel::kBlocksPerMultiprocessor)
     entry(const __grid_constant__ Kernel kernel) {
-  kernel();
+  if constexpr (is_compiled_for<Kernel>(device::compile_target()))
+    kernel();
+  else
+    __trap();
 }
 
 /// By device: one more than the id of the latest context in which a function's shared memory limit was
@@ -125,6 +130,11 @@ NYBBLE_DEVICE void prefetch_line(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+/// Where this is false, copies have ended when they return, so a kernel gains nothing from a ring of stages.
+NYBBLE_DEVICE constexpr bool copies_are_async() { return has_async_copies(device::compile_target()); }
+
+#if __CUDA_ARCH__ >= 800
+
 /// An L2 policy. Data that is read once should not push out data that is not.
 NYBBLE_DEVICE uint64_t cache_policy(bool read_once) {
   uint64_t policy;
@@ -162,10 +172,6 @@ NYBBLE_DEVICE void copy_async_or_zero(void* to, const void* from, bool exists) {
                : "memory");
 }
 
-/// copy_async() of weights, which the simulator lets start before the previous kernel has ended. It sets no
-/// cache policy: with one, CUDA 13.0 can emit an illegal instruction.
-NYBBLE_DEVICE void copy_weights_async(void* to, const void* from) { copy_async(to, from); }
-
 /// Closes a group of this thread's copies.
 NYBBLE_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
@@ -174,6 +180,36 @@ template <int kPending>
 NYBBLE_DEVICE void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
+
+#else  // Turing has no policies, and copies through registers.
+
+NYBBLE_DEVICE uint64_t cache_policy(bool /*read_once*/) { return 0; }
+NYBBLE_DEVICE const uint8_t* with_policy(const uint8_t* pointer, uint64_t /*policy*/) {
+  return in_global(pointer);
+}
+
+NYBBLE_DEVICE Chunk load_weights_once(const void* address, uint64_t /*policy*/) {
+  Chunk c;
+  asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(c.word[0]), "=r"(c.word[1]), "=r"(c.word[2]), "=r"(c.word[3])
+               : "l"(address));
+  return c;
+}
+
+NYBBLE_DEVICE void copy_async_or_zero(void* to, const void* from, bool exists) {
+  *static_cast<Chunk*>(to) = exists ? *in_global(static_cast<const Chunk*>(from)) : Chunk{};
+}
+
+NYBBLE_DEVICE void copy_async(void* to, const void* from) { copy_async_or_zero(to, from, true); }
+NYBBLE_DEVICE void commit_copies() {}
+template <int kPending>
+NYBBLE_DEVICE void wait_for_copies() {}
+
+#endif
+
+/// copy_async() of weights, which the simulator lets start before the previous kernel has ended. It sets no
+/// cache policy: with one, CUDA 13.0 can emit an illegal instruction.
+NYBBLE_DEVICE void copy_weights_async(void* to, const void* from) { copy_async(to, from); }
 
 /// Four 8 x 8 matrices of 16-bit numbers. Lane l names row l % 8 of matrix l / 8, and receives columns
 /// 2 * (l % 4) and the next of row l / 4 of each.
@@ -221,8 +257,12 @@ NYBBLE_DEVICE float inverse_root(float a) { return rsqrtf(a); }
 NYBBLE_DEVICE float absolute(float a) { return fabsf(a); }
 /// NaN if either is.
 NYBBLE_DEVICE float maximum(float a, float b) {
+#if __CUDA_ARCH__ >= 800
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
+#else
+  return isnan(a) || isnan(b) ? kNan : fmaxf(a, b);
+#endif
 }
 NYBBLE_DEVICE float minimum(float a, float b) { return fminf(a, b); }
 
@@ -281,11 +321,21 @@ NYBBLE_DEVICE uint32_t broadcast(uint32_t pair, Half half) {
 template <class T>
 NYBBLE_DEVICE uint32_t round_pair(float low, float high) {
   uint32_t pair;
+#if __CUDA_ARCH__ >= 800
   if constexpr (std::is_same_v<T, BFloat16>) {
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   } else {
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   }
+#else
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    pair = T::encode(low) | T::encode(high) << 16;
+  } else {
+    asm("{.reg .b16 l, h; cvt.rn.f16.f32 l, %1; cvt.rn.f16.f32 h, %2; mov.b32 %0, {l, h};}"
+        : "=r"(pair)
+        : "f"(low), "f"(high));
+  }
+#endif
   return pair;
 }
 
@@ -302,7 +352,7 @@ NYBBLE_DEVICE float widen(uint32_t pair, Half half) {
   }
 }
 
-/// Rounds once, and keeps subnormals.
+/// Rounds once, and keeps subnormals. Turing has it for Float16 alone.
 template <class T>
 NYBBLE_DEVICE uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c) {
   uint32_t result;
@@ -352,6 +402,7 @@ NYBBLE_DEVICE uint32_t saturate_two(float low, float high) {
 /// and the next of each; d[i] is row g + 8 * (i / 2), column 2t + i % 2.
 template <class T>
 NYBBLE_DEVICE void mma_16x8x16(float* d, const Chunk& a, uint32_t b0, uint32_t b1) {
+#if __CUDA_ARCH__ >= 800
 #define NYBBLE_MMA(type)                                                     \
   asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
       ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
@@ -363,6 +414,15 @@ NYBBLE_DEVICE void mma_16x8x16(float* d, const Chunk& a, uint32_t b0, uint32_t b
     NYBBLE_MMA("f16");
   }
 #undef NYBBLE_MMA
+#else
+  static_assert(tensor_cores_take<T>(device::compile_target()));
+  NYBBLE_UNROLL
+  for (int half = 0; half < 2; ++half) {
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+        : "r"(a.word[2 * half]), "r"(a.word[2 * half + 1]), "r"(half == 0 ? b0 : b1));
+  }
+#endif
 }
 
 /// The same for 32 bytes of K: every word holds four columns, from 4t on, and the later words lie 16 columns
