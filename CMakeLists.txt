@@ -78,6 +78,10 @@ if(NYBBLE_BUILD_TESTS)
   enable_testing()
   find_program(NYBBLE_TEST_NVCC_12 nvcc PATHS "${PROJECT_SOURCE_DIR}/.cuda-12.9/bin" NO_DEFAULT_PATH
     DOC "CUDA 12.9's nvcc, the last that knows sm_101")
+  if(NYBBLE_CUDA AND NYBBLE_CUDA_DRIVER_ONLY)
+    set(NYBBLE_CUDA OFF)  # What the tests add for it calls CUDA's runtime.
+    add_subdirectory(tests/driver_only)
+  endif()
   add_subdirectory(tests/cpp)
   add_subdirectory(tests/blackwell)
   if(NYBBLE_HIP)

@@ -3,6 +3,16 @@ macro(nybble_gpu_sources name)
   list(TRANSFORM ${name} PREPEND ${PROJECT_SOURCE_DIR}/src/gpu/)
 endmacro()
 
+# Writes `file` into the build folder, as a source that includes the rest. A compiler reads the headers once for
+# every target, so kernels build sooner in few files.
+function(nybble_joined out file)
+  string(REPLACE "${PROJECT_SOURCE_DIR}/src/" "" ARGN "${ARGN}")
+  list(TRANSFORM ARGN REPLACE ".+" "#include \"\\0\"\n" OUTPUT_VARIABLE includes)
+  list(JOIN includes "" includes)
+  file(CONFIGURE OUTPUT ${file} CONTENT "${includes}")
+  set(${out} "${CMAKE_CURRENT_BINARY_DIR}/${file}" PARENT_SCOPE)
+endfunction()
+
 # What every platform builds: CUDA, HIP and the simulators.
 nybble_gpu_sources(nybble_portable_kernels
   convert/dequantize.cu convert/integers.cu convert/quantize.cu convert/round_codes.cu convert/tensor_scales.cu

@@ -1,8 +1,6 @@
 # The simulator's machine beside the real CUDA back end, to compare the two.
 find_package(CUDAToolkit REQUIRED)
-add_library(nybble_fidelity_cuda OBJECT on_cuda.cu)
-set_target_properties(nybble_fidelity_cuda PROPERTIES CUDA_ARCHITECTURES "${nybble_cuda_architectures}")
-target_compile_options(nybble_fidelity_cuda PRIVATE --expt-relaxed-constexpr)
+nybble_cuda_object(nybble_fidelity_cuda on_cuda.cu ${nybble_portable_code} --expt-relaxed-constexpr)
 target_link_libraries(nybble_fidelity_cuda PRIVATE nybble_settings)
 
 add_executable(nybble_sim_fidelity fidelity_test.cpp)

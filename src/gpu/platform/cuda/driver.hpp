@@ -13,11 +13,17 @@
 
 namespace nybble::gpu {
 
+#ifdef _WIN32
+inline constexpr const char* kDriverLibrary = "nvcuda.dll";
+#else
+inline constexpr const char* kDriverLibrary = "libcuda.so.1";
+#endif
+
 template <class... Arguments>
 class DriverCall {
  public:
   explicit DriverCall(const char* name) : name_(name) {
-    void* library = os::load_library("libcuda.so.1");
+    void* library = os::load_library(kDriverLibrary);
     void* address = library != nullptr ? os::find_symbol(library, name) : nullptr;
     if (address == nullptr) throw Error(std::string("the CUDA driver has no ") + name + "; update it");
     function_ = reinterpret_cast<CUresult (*)(Arguments...)>(address);
@@ -35,18 +41,23 @@ class DriverCall {
   CUresult (*function_)(Arguments...);
 };
 
+template <class... Arguments>
+DriverCall<Arguments...> call_like(CUresult (*)(Arguments...));
+
+/// A member for a function of cuda.h, under the name with a version that the header gives it.
+#define NYBBLE_DRIVER_CALL(member, function) \
+  decltype(call_like(function)) member { NYBBLE_QUOTED(function) }
+#define NYBBLE_QUOTED(name) #name
+
 struct Driver {
-  DriverCall<CUcontext*> current_context{"cuCtxGetCurrent"};
-  DriverCall<CUdevice*> current_device{"cuCtxGetDevice"};
-  DriverCall<CUcontext, unsigned long long*> context_id{"cuCtxGetId"};
-  DriverCall<CUdevice*, int> device_at{"cuDeviceGet"};
-  DriverCall<CUcontext*, CUdevice> retain_primary_context{"cuDevicePrimaryCtxRetain"};
-  DriverCall<CUcontext> push_context{"cuCtxPushCurrent_v2"};
-  DriverCall<CUcontext*> pop_context{"cuCtxPopCurrent_v2"};
-  DriverCall<CUtensorMap*, CUtensorMapDataType, cuuint32_t, void*, const cuuint64_t*, const cuuint64_t*,
-             const cuuint32_t*, const cuuint32_t*, CUtensorMapInterleave, CUtensorMapSwizzle,
-             CUtensorMapL2promotion, CUtensorMapFloatOOBfill>
-      encode_tensor_map{"cuTensorMapEncodeTiled"};
+  NYBBLE_DRIVER_CALL(current_context, cuCtxGetCurrent);
+  NYBBLE_DRIVER_CALL(current_device, cuCtxGetDevice);
+  NYBBLE_DRIVER_CALL(context_id, cuCtxGetId);
+  NYBBLE_DRIVER_CALL(device_at, cuDeviceGet);
+  NYBBLE_DRIVER_CALL(retain_primary_context, cuDevicePrimaryCtxRetain);
+  NYBBLE_DRIVER_CALL(push_context, cuCtxPushCurrent);
+  NYBBLE_DRIVER_CALL(pop_context, cuCtxPopCurrent);
+  NYBBLE_DRIVER_CALL(encode_tensor_map, cuTensorMapEncodeTiled);
 };
 
 inline const Driver& driver() {

@@ -18,6 +18,8 @@ inline constexpr int kWaveSize = 32;
 
 // Launching.
 
+#ifndef NYBBLE_HOST_CODE_ONLY  // See driver_only/prelude.hpp.
+
 template <class Kernel>
 __global__ void __launch_bounds__(Kernel::kThreads, Kernel::kBlocksPerMultiprocessor)
     entry(const __grid_constant__ Kernel kernel) {
@@ -26,6 +28,14 @@ __global__ void __launch_bounds__(Kernel::kThreads, Kernel::kBlocksPerMultiproce
   else
     __trap();
 }
+
+/// What CUDA's runtime knows a kernel by.
+template <class Kernel>
+const void* function_of() {
+  return reinterpret_cast<const void*>(&entry<Kernel>);
+}
+
+#endif
 
 /// By device: one more than the id of the latest context in which a function's shared memory limit was
 /// raised.
@@ -38,7 +48,7 @@ template <class Kernel>
 void launch(const Kernel& kernel, Grid grid, const Stream& stream) {
   static ConfiguredContexts configured;
   if (grid.threads == 0) grid.threads = Kernel::kThreads;
-  launch_function(reinterpret_cast<const void*>(&entry<Kernel>), &kernel, grid, stream, configured);
+  launch_function(function_of<Kernel>(), &kernel, grid, stream, configured);
 }
 
 /// Lets the stream's next kernel start, if it was launched to overlap.
@@ -261,7 +271,7 @@ NYBBLE_DEVICE float maximum(float a, float b) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
 #else
-  return isnan(a) || isnan(b) ? kNan : fmaxf(a, b);
+  return is_nan(a) || is_nan(b) ? kNan : fmaxf(a, b);
 #endif
 }
 NYBBLE_DEVICE float minimum(float a, float b) { return fminf(a, b); }

@@ -11,7 +11,12 @@ namespace nybble::gpu {
 namespace {
 
 /// Never run. It is built for every target, so the driver can be asked about it.
-__global__ void probe() {}
+struct Probe {
+  static constexpr int kThreads = kWaveSize;
+  static constexpr int kBlocksPerMultiprocessor = 1;
+
+  NYBBLE_DEVICE void operator()() const {}
+};
 
 cudaStream_t handle_of(const Context& context) { return static_cast<cudaStream_t>(context.stream); }
 
@@ -41,7 +46,7 @@ Gpu describe(int index) {
 
 /// Adds the facts that need the device's context, which must be current.
 Gpu with_launch_facts(Gpu gpu) {
-  const auto* function = reinterpret_cast<const void*>(&probe);
+  const void* function = function_of<Probe>();
   cudaFuncAttributes attributes{};
   check(cudaFuncGetAttributes(&attributes, function), "load nybble's kernels");
   // Code built for an older target has no wait in it, whatever it runs on.
@@ -51,8 +56,8 @@ Gpu with_launch_facts(Gpu gpu) {
   allow_all_shared_memory(function, gpu);
   for (int size = 2; size <= kMaxClusterSize; ++size) {
     cudaLaunchAttribute cluster = cluster_attribute(size);
-    const cudaLaunchConfig_t config{dim3(size), dim3(32), static_cast<size_t>(gpu.shared_per_block),
-                                    nullptr,    &cluster, 1};
+    const cudaLaunchConfig_t config{
+        dim3(size), dim3(Probe::kThreads), static_cast<size_t>(gpu.shared_per_block), nullptr, &cluster, 1};
     check(cudaOccupancyMaxActiveClusters(&gpu.clusters[size], function, &config), "count clusters");
   }
   return gpu;

@@ -1,5 +1,4 @@
-# CMake's own HIP language needs a ROCm installation, so clang is called directly. Each call reads the headers
-# once for every target, which is why the kernels are joined into few files.
+# CMake's own HIP language needs a ROCm installation, so clang is called directly.
 list(TRANSFORM NYBBLE_HIP_TARGETS PREPEND --offload-arch= OUTPUT_VARIABLE architectures)
 set(flags -x hip -std=c++20 -O2 -DNDEBUG -fPIC -fvisibility=hidden -ffp-contract=off ${architectures}
   -mcode-object-version=5 -nogpuinc -nogpulib -Wall -Wextra -Wno-missing-field-initializers
@@ -7,13 +6,11 @@ set(flags -x hip -std=c++20 -O2 -DNDEBUG -fPIC -fvisibility=hidden -ffp-contract
   "-I${PROJECT_SOURCE_DIR}/include" "-I${PROJECT_SOURCE_DIR}/src")
 
 function(nybble_hip_object name)
-  list(TRANSFORM ARGN REPLACE ".+" "#include \"\\0\"\n" OUTPUT_VARIABLE includes)
-  list(JOIN includes "" includes)
-  file(CONFIGURE OUTPUT ${name}.hip CONTENT "${includes}")
+  nybble_joined(source ${name}.hip ${ARGN})
   set(stem "${CMAKE_CURRENT_BINARY_DIR}/${name}")
-  add_custom_command(OUTPUT "${stem}.o" DEPENDS "${stem}.hip" DEPFILE "${stem}.d"
+  add_custom_command(OUTPUT "${stem}.o" DEPENDS "${source}" DEPFILE "${stem}.d"
     COMMAND ${CMAKE_CXX_COMPILER_LAUNCHER} "${NYBBLE_HIP_COMPILER}" ${flags}
-      -MD -MF "${stem}.d" -c "${stem}.hip" -o "${stem}.o"
+      -MD -MF "${stem}.d" -c "${source}" -o "${stem}.o"
     COMMENT "Building HIP object ${name}.o" COMMAND_EXPAND_LISTS VERBATIM)
   target_sources(nybble_hip PRIVATE "${stem}.o")
   target_sources(nybble_internal PRIVATE "${stem}.o")
