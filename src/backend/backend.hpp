@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "formats/float64.hpp"
 #include "formats/operand.hpp"
 #include "formats/quantized_view.hpp"
 #include "formats/source.hpp"
@@ -182,12 +183,12 @@ struct Gemm {
   /// double.
   [[nodiscard]] constexpr float mended(float value, int64_t row, int64_t col) const {
     if (is_finite(value) || !is_finite(a.scale(row)) || !is_finite(b.scale(col))) return value;
-    double sum = 0;
+    Float64 sum = 0;
     for (int64_t k = 0; k < depth; ++k) {
       const float left = a.value(a.index(row, k));
       const float right = b.value(b.index(col, k));
       if (!is_finite(left) || !is_finite(right)) return value;
-      sum += double{left} * right;
+      sum += Float64{left} * right;
     }
     return static_cast<float>(sum * a.scale(row) * b.scale(col));
   }
@@ -261,5 +262,6 @@ class Backend {
 const Backend& cpu_backend();
 const Backend& cuda_backend();
 const Backend& hip_backend();
+const Backend& sycl_backend();
 
 }  // namespace nybble

@@ -9,7 +9,7 @@ namespace {
 std::string cause_of_general_kernel(const Problem& p, const Gpu& gpu) {
   const QuantizedView& w = p.w.quantized;
   const std::string_view format = name_of(w.format);
-#ifdef NYBBLE_PLATFORM_HIP
+#ifndef NYBBLE_WITH_MMA
   if (!has_matrix_instructions(gpu.code)) return text("{} has none that nybble can use", gpu.name);
 #endif
   if (is_turing(gpu.code) && (p.x.codes != nullptr || p.x.values.dtype != DType::kFloat16))

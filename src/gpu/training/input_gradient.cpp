@@ -15,12 +15,12 @@ std::string_view launch_fastest(Problem& p, const Stream& stream) {
   const bool is_in_chunks = dy.dtype != DType::kFloat32 && p.w.quantized.rows % 8 == 0 &&
                             dy.stride % 8 == 0 && reinterpret_cast<std::uintptr_t>(dy.data) % 16 == 0 &&
                             p.w.quantized.cols % 2 == 0;
-#ifdef NYBBLE_PLATFORM_HIP
+#if defined(NYBBLE_PLATFORM_HIP)
   if (is_in_chunks && has_matrix_instructions(stream.gpu().code)) {
     gradient_on_matrix_cores(p, stream);
     return "matrix";
   }
-#else
+#elif defined(NYBBLE_WITH_MMA)
   // These sums run across rows, so none can be left out.
   if (is_in_chunks && Request{p, stream.gpu(), stream.context().overrides}.suits_tensor_cores() &&
       p.w.hints.fit(dy.dtype) <= Fit::kRaisedRows) {
