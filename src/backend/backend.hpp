@@ -94,6 +94,7 @@ struct Linear {
   Groups groups;
   Ending ending;
   Activations activations = Activations::kExact;
+  const QuantizedView* quantized_x = nullptr;  ///< What `x` was given as, even if act-order has decoded it.
 };
 
 /// to[row, col] = from[row, order[matrix of row, col]]. The two sides do not overlap.

@@ -100,6 +100,7 @@ bool DenseLayers::may_overlap(const Tensor& out) const {
 void DenseLayers::multiply(FusedLinear problem, const Input* codes) const {
   problem.layers = views_;
   if (codes != nullptr) problem.activations = Activations::kExact;  // Act-order decodes them early.
+  const QuantizedView* quantized_x = codes != nullptr ? codes->codes : nullptr;
   const int64_t cols = views_[0].w.quantized.cols;
   RowTensor prepared;
   if (cols > 0 && (problem.sources != nullptr || problem.norm.exists())) {
@@ -116,26 +117,29 @@ void DenseLayers::multiply(FusedLinear problem, const Input* codes) const {
   problem.x = x.values;
   const bool finishes = problem.gate || problem.residual.data != nullptr;
   if (codes == nullptr && (is_lone ? finishes : !have_act_order()) && try_fused(problem)) return;
-  if (finishes) return multiply_and_finish(problem, x);
-  multiply_each(problem, x, problem.y);
+  if (finishes) return multiply_and_finish(problem, x, quantized_x);
+  multiply_each(problem, x, quantized_x, problem.y);
 }
 
 bool DenseLayers::try_fused(const FusedLinear& problem) const {
   return op_.backend.blocks().try_fused(problem, op_.call);
 }
 
-void DenseLayers::multiply_each(const FusedLinear& problem, const Input& x, Rows y) const {
+void DenseLayers::multiply_each(const FusedLinear& problem, const Input& x, const QuantizedView* quantized_x,
+                                Rows y) const {
   for (size_t i = 0; i < views_.size(); y = rows_from(y, 0, rows_of(layers_[i++]))) {
     if (rows_of(layers_[i]) == 0) continue;
     Linear one{views_[i].w, problem.tokens, x, problem.groups, {views_[i].bias, views_[i].bias_dtype, y}};
     one.activations = problem.activations;
+    one.quantized_x = quantized_x;
     const Tensor sorted =
         layers_.size() > 1 ? put_in_order(op_, layers_[i], one.tokens, one.groups, one.x) : Tensor();
     op_.backend.linear(one, op_.call);
   }
 }
 
-void DenseLayers::multiply_and_finish(const FusedLinear& problem, const Input& x) const {
+void DenseLayers::multiply_and_finish(const FusedLinear& problem, const Input& x,
+                                      const QuantizedView* quantized_x) const {
   const int64_t rows = total_rows(layers_);
   const Pairing pairing = pairing_of(problem.gate, layers_.size());
   const bool is_indivisible = problem.groups.exist() || x.codes != nullptr || x.scale.data != nullptr;
@@ -146,7 +150,7 @@ void DenseLayers::multiply_and_finish(const FusedLinear& problem, const Input& x
     const FusedLinear slab{.tokens = lesser(each, problem.tokens - first),
                            .groups = problem.groups,
                            .activations = problem.activations};
-    multiply_each(slab, {rows_from(x.values, first), x.codes, x.scale}, sums.rows);
+    multiply_each(slab, {rows_from(x.values, first), x.codes, x.scale}, quantized_x, sums.rows);
     op_.backend.blocks().finish({.sums = sums.rows,
                                  .tokens = slab.tokens,
                                  .outputs = pairing == Pairing::kNone ? rows : rows / 2,

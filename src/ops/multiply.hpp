@@ -31,8 +31,10 @@ class DenseLayers {
  private:
   [[nodiscard]] bool try_fused(const FusedLinear& problem) const;
   /// The caller has put `x` in the order of a lone layer. Of several, each may have an order of its own.
-  void multiply_each(const FusedLinear& problem, const Input& x, Rows y) const;
-  void multiply_and_finish(const FusedLinear& problem, const Input& x) const;
+  void multiply_each(const FusedLinear& problem, const Input& x, const QuantizedView* quantized_x,
+                     Rows y) const;
+  void multiply_and_finish(const FusedLinear& problem, const Input& x,
+                           const QuantizedView* quantized_x) const;
 
   const Operation& op_;
   std::span<const Layer> layers_;

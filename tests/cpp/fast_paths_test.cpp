@@ -127,6 +127,14 @@ TEST_P(FastPaths, QuantizedActivationsOfEveryFormat) {
   }
 }
 
+TEST_P(FastPaths, QuantizedActivationsBesideActOrder) {
+  const Encoding shuffled{.format = Format::kInt4, .block_size = BlockSize{1, 32}, .act_order = true};
+  for (const Format format : {Format::kFp8, Format::kInt8, Format::kNvfp4}) {
+    expect_fast({.w = random_weight(random, shuffled, {24, 128}),
+                 .quantized_x = random_weight(random, {format}, {300, 128})});
+  }
+}
+
 TEST_P(FastPaths, DeadRowsAndRowsOfVeryDifferentSize) {
   std::vector<Encoding> encodings = plain_encodings();
   encodings.push_back({Format::kFp8, {1, 64}});

@@ -136,18 +136,19 @@ std::shared_ptr<void> decode_elements(Input& x, const Stream& stream) {
   return memory;
 }
 
-void choose_terms(Problem& p) {
+void choose_terms(Problem& p, const QuantizedView* quantized_x) {
   // Kernels that keep weights are made for few tokens, and beyond this gain too little for their scratch.
   constexpr int64_t kMostTokensToKeep = 256;
   const DType dtype = p.x.values.dtype;
   const PackHints& hints = p.w.hints;
   // Beside a quantized `x` a weight may be rounded to bfloat16, whatever that decodes to.
-  const bool keeps_weights = p.x.codes == nullptr && facts_of(p.w.quantized.format).rounds_weights();
+  const bool keeps_weights = quantized_x == nullptr && facts_of(p.w.quantized.format).rounds_weights();
   if (hints.fit(dtype) != Fit::kNone || hints.in_bfloat16 == Fit::kNone ||
       p.tokens > (keeps_weights ? kMostTokensToKeep : kMaxTokens / (kMostTerms + 1)))
     return;
   p.keeps_weights = keeps_weights;
-  p.terms.count = ceil_div(p.x.codes != nullptr ? significant_bits(*p.x.codes) : mantissa_bits(dtype) + 1, 8);
+  p.terms.count =
+      ceil_div(quantized_x != nullptr ? significant_bits(*quantized_x) : mantissa_bits(dtype) + 1, 8);
 }
 
 bool folds_terms(const Kernel& kernel, const Problem& p) {

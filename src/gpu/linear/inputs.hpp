@@ -12,7 +12,7 @@ std::shared_ptr<void> decode_elements(Input& x, const Stream& stream);
 
 /// Sets the count of terms (see terms.hpp) and `keeps_weights`, if those bring the problem to the tensor
 /// cores.
-void choose_terms(Problem& p);
+void choose_terms(Problem& p, const QuantizedView* quantized_x);
 
 /// Whether the kernel adds the sums of the problem's terms itself.
 bool folds_terms(const Kernel& kernel, const Problem& p);

@@ -88,7 +88,7 @@ class Multiply {
  public:
   Multiply(const Linear& linear, const Stream& stream) : p_(problem_of(linear)), stream_(stream) {
     fusion_.joint.rows = static_cast<int>(p_.w.quantized.rows);
-    choose_terms(p_);
+    choose_terms(p_, linear.quantized_x);
     attach_fusion();
   }
 
