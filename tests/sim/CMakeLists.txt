@@ -6,11 +6,20 @@ endif()
 # Warnings about kernels are left to the compilers that they are written for.
 set(kernel_options -O1 -w -fsanitize=alignment -fsanitize-undefined-trap-on-error)
 set(gpu ${PROJECT_SOURCE_DIR}/src/gpu)
-set(kernels ${nybble_portable_kernels} ${gpu}/gemm/gemm_mma.cu ${gpu}/gemm/gemm_wgmma.cu ${gpu}/linear/rounding.cu
-  ${gpu}/training/gradient_mma.cu)
-set(tensor_core_kernels ${nybble_mma_kernels} ${nybble_wgmma_kernels})
+set_source_files_properties(faults_test.cpp PROPERTIES COMPILE_OPTIONS "${kernel_options}")
+
+# Joined as in the real builds, where one file's names can hide another's.
+function(nybble_simulated_kernels name)
+  nybble_joined(source ${name}.cpp ${ARGN})
+  set_source_files_properties(${source} PROPERTIES COMPILE_OPTIONS "${kernel_options}")
+  set(${name} ${source} PARENT_SCOPE)
+endfunction()
+
+nybble_simulated_kernels(portable_kernels ${nybble_portable_kernels} gpu/gemm/gemm_mma.cu)
+nybble_simulated_kernels(mma_kernels ${nybble_mma_kernels})
+set(kernels ${gpu}/gemm/gemm_wgmma.cu ${gpu}/linear/rounding.cu ${gpu}/training/gradient_mma.cu)
 set(byte_kernels ${nybble_rounded_mma_kernels} ${nybble_rounded_wgmma_kernels})
-set_source_files_properties(faults_test.cpp ${kernels} ${tensor_core_kernels} ${byte_kernels} PROPERTIES
+set_source_files_properties(${kernels} ${nybble_wgmma_kernels} ${byte_kernels} PROPERTIES
   LANGUAGE CXX COMPILE_OPTIONS "${kernel_options}")
 
 function(nybble_simulated target)
@@ -27,14 +36,14 @@ add_library(nybble_simulator OBJECT hopper.cpp ${PROJECT_SOURCE_DIR}/src/ops/inf
 nybble_simulated(nybble_simulator NYBBLE_WITH_CUDA NYBBLE_VERSION="${PROJECT_VERSION}")
 
 add_executable(nybble_sim32 faults_test.cpp runtime.cpp ${nybble_gpu_host_sources} ${gpu}/linear/wgmma/plan.cpp
-  ${kernels})
+  ${portable_kernels} ${kernels})
 nybble_simulated(nybble_sim32)
 target_link_libraries(nybble_sim32 PRIVATE
   nybble_sim_machine nybble_simulator nybble_device_tests nybble_test_support)
 
 target_compile_definitions(nybble_sim32 PRIVATE NYBBLE_WITH_MMA NYBBLE_WITH_HOPPER)
 foreach(decoding IN LISTS nybble_decodings)
-  add_library(nybble_sim_${decoding} OBJECT ${tensor_core_kernels})
+  add_library(nybble_sim_${decoding} OBJECT ${mma_kernels} ${nybble_wgmma_kernels})
   if(decoding IN_LIST nybble_byte_decodings)
     target_sources(nybble_sim_${decoding} PRIVATE ${byte_kernels})
   endif()

@@ -1,7 +1,8 @@
 # The HIP back end, down to its builtins. The portable kernels are built once for each wave size, and the
 # matrix kernels once for each way to multiply.
-set_source_files_properties(../faults_test.cpp ${nybble_portable_kernels} ${nybble_matrix_kernels} PROPERTIES
-  LANGUAGE CXX COMPILE_OPTIONS "${kernel_options}")
+set_source_files_properties(../faults_test.cpp PROPERTIES COMPILE_OPTIONS "${kernel_options}")
+nybble_simulated_kernels(portable_kernels ${nybble_portable_kernels})
+nybble_simulated_kernels(matrix_kernels ${nybble_matrix_kernels})
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/sim)
 
 function(nybble_simulated_as target gpu)
@@ -19,10 +20,10 @@ add_library(nybble_sim_hip OBJECT ../machine.cpp ../memory.cpp ../waves.cpp ${ny
 nybble_simulated_as(nybble_sim_hip "" NYBBLE_WITH_HIP NYBBLE_VERSION="${PROJECT_VERSION}")
 
 function(nybble_amd_simulators wave_size)
-  add_library(nybble_sim_wave${wave_size} OBJECT ../faults_test.cpp ${nybble_portable_kernels})
+  add_library(nybble_sim_wave${wave_size} OBJECT ../faults_test.cpp ${portable_kernels})
   nybble_simulated_as(nybble_sim_wave${wave_size} ${ARGV1})
   foreach(gpu IN LISTS ARGN)
-    add_executable(nybble_sim_${gpu} ../runtime.cpp ${nybble_matrix_kernels})
+    add_executable(nybble_sim_${gpu} ../runtime.cpp ${matrix_kernels})
     nybble_simulated_as(nybble_sim_${gpu} ${gpu})
     target_link_libraries(nybble_sim_${gpu} PRIVATE
       nybble_sim_amd nybble_sim_hip nybble_sim_wave${wave_size} nybble_device_tests nybble_test_support)
