@@ -45,3 +45,23 @@ jobs:
         with:
           name: dist-aarch64
           path: build/wheel/dist
+
+  macos:
+    runs-on: macos-15
+    env:
+      MACOSX_DEPLOYMENT_TARGET: "14.0"
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - run: python -m pip install build huggingface-hub ninja numpy torch
+      - run: cmake --preset release -DNYBBLE_BUILD_TESTS=ON
+      - run: cmake --build build/release --target libnybble.dylib nybble_cli nybble_tests
+      - run: ctest --preset release -R '^cpu$|^Package'
+      - run: python -m build --wheel
+      - run: tests/wheel/install-and-use python dist/*.whl
+      - uses: actions/upload-artifact@v4
+        with:
+          name: dist-macos
+          path: dist
