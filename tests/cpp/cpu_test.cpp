@@ -1,7 +1,9 @@
 // What only the CPU has: a codec for each instruction set, threads, and a bfloat16 path with limits.
 
+#ifndef _WIN32
 #include <sys/wait.h>
 #include <unistd.h>
+#endif
 
 #include <cmath>
 #include <future>
@@ -253,6 +255,7 @@ TEST_P(Host, SeveralThreadsMayCallAtOnce) {
   for (int caller = 0; caller < 4; ++caller) EXPECT_TRUE(same(results[caller].get(), work(1 + 40 * caller)));
 }
 
+#ifndef _WIN32
 TEST_P(Host, AForkedChildDoesNotWaitForItsParentsThreads) {
   const Tensor x = random_tensor(random, DType::kBFloat16, {256, 1024});
   const QuantizedTensor wanted = quantize(x, Format::kMxfp4, {}, with_threads(2));
@@ -265,6 +268,7 @@ TEST_P(Host, AForkedChildDoesNotWaitForItsParentsThreads) {
   ASSERT_EQ(waitpid(child, &status, 0), child);
   EXPECT_EQ(status, 0);
 }
+#endif
 
 }  // namespace
 }  // namespace nybble::test

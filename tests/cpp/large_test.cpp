@@ -1,6 +1,10 @@
 // Indices past 2^31. The tensor is zero but for its first and last rows.
 
+#ifdef _WIN32
+#include <windows.h>
+#else
 #include <unistd.h>
+#endif
 
 #include "core/fail.hpp"
 #include "ops/operands.hpp"
@@ -13,11 +17,21 @@ constexpr int64_t kCols = 4096;
 constexpr int64_t kEdge = 128;
 constexpr int64_t kRows = (int64_t{1} << 31) / kCols + 2 * kEdge;
 
+int64_t memory_bytes() {
+#ifdef _WIN32
+  MEMORYSTATUSEX status{.dwLength = sizeof status};
+  GlobalMemoryStatusEx(&status);
+  return static_cast<int64_t>(status.ullTotalPhys);
+#else
+  return sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+#endif
+}
+
 class Large : public ProductTest {
  protected:
   void SetUp() override {
     ProductTest::SetUp();
-    if (sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE) < int64_t{12} << 30) GTEST_SKIP() << "needs 12 GiB";
+    if (memory_bytes() < int64_t{12} << 30) GTEST_SKIP() << "needs 12 GiB";
     context.allocator = {};
   }
 

@@ -26,7 +26,7 @@ void for_each_vector(std::string_view prefix, const std::function<void(const Vec
   if (folder.empty()) GTEST_SKIP() << "NYBBLE_TEST_VECTORS is not set";
   int count = 0;
   for (const auto& entry : std::filesystem::directory_iterator(folder)) {
-    const std::string name = entry.path().stem();
+    const std::string name = entry.path().stem().string();
     if (!name.starts_with(prefix) || entry.path().extension() != ".safetensors") continue;
     SCOPED_TRACE(name);
     check({name, checkpoint::read_safetensors(entry.path())});
