@@ -176,15 +176,16 @@ Model read_model(ModelFiles files) {
   return model;
 }
 
-Model read_model(const fs::path& path) {
-  ModelFiles files = open_model(path);
+Model read_model(const fs::path& path, os::Mapping::Mode mode) {
+  ModelFiles files = open_model(path, mode);
   Model model;
   Watch(files.watch).check_after([&] { model = read_model(std::move(files)); });
   return model;
 }
 
 Loaded load_lazily(const fs::path& path, const LoadOptions& options) {
-  Model model = options.mmap ? read_model(path) : read_model(read_into_memory(open_model(path)));
+  Model model = options.mmap ? read_model(path, os::Mapping::Mode::kCopyOnWrite)
+                             : read_model(read_into_memory(open_model(path)));
   for (const auto& [name, layer] : model.layers) {
     if (layer.input_scale) model.dense[input_scale_name(layer)] = *layer.input_scale;
     if (layer.input_zero_point) model.dense[input_zero_point_name(layer)] = *layer.input_zero_point;
@@ -193,8 +194,6 @@ Loaded load_lazily(const fs::path& path, const LoadOptions& options) {
   for (const auto& [name, shard] : model.files.shard_of) {
     if (options.mmap) mappings[shard] = whole_mapping(model.files.contents.tensors.at(name));
   }
-  for (size_t shard = 0; shard < mappings.size(); ++shard)
-    allow_writes(mappings[shard], model.files.shards[shard]);
   return {std::move(model.dense), std::move(model.layers), std::move(mappings)};
 }
 

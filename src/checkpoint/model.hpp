@@ -44,7 +44,7 @@ Model assemble(ModelFiles files);
 
 /// `assemble`. Throws if a layer has any fault, in its parts or in their values.
 Model read_model(ModelFiles files);
-Model read_model(const fs::path& path);
+Model read_model(const fs::path& path, os::Mapping::Mode mode = os::Mapping::Mode::kRead);
 
 struct Loaded {
   Tensors dense;

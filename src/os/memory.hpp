@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <string_view>
 
 namespace nybble::os {
@@ -10,16 +11,18 @@ class File;
 /// A file's first bytes as memory, read when touched. Writing to the file reaches the memory.
 class Mapping {
  public:
-  Mapping(const File& file, std::size_t size);
+  enum class Mode : std::uint8_t {
+    kRead,
+    /// Writing to the memory does not reach the file. Windows sets aside room for a copy of all of it.
+    kCopyOnWrite,
+  };
+
+  Mapping(const File& file, std::size_t size, Mode mode);
   Mapping(const Mapping&) = delete;
   Mapping& operator=(const Mapping&) = delete;
   ~Mapping();
 
   [[nodiscard]] std::string_view bytes() const { return {data_, size_}; }
-
-  /// The memory is read-only until this is called, since Windows sets aside room for a copy of all that is
-  /// writable. Writing to it never reaches the file. False if there is no such room.
-  [[nodiscard]] bool allow_writes() const;
 
   /// Takes the pages that hold `part`, and their close neighbours, out of this process's memory. Changes made
   /// to them may be lost. Touching them reads the file again.

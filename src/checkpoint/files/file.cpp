@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "os/memory.hpp"
-
 namespace nybble::checkpoint {
 namespace {
 
@@ -76,16 +74,10 @@ std::string read_start(const os::File& file, size_t limit) {
   return bytes;
 }
 
-MappedFile map_file(const os::File& file) {
-  auto mapping = std::make_unique<os::Mapping>(file, file.version().size);
+MappedFile map_file(const os::File& file, os::Mapping::Mode mode) {
+  auto mapping = std::make_unique<os::Mapping>(file, file.version().size, mode);
   const std::string_view bytes = mapping->bytes();
   return {bytes, {const_cast<char*>(bytes.data()), KeepMapped{std::move(mapping)}}};
-}
-
-void allow_writes(const Tensor& view, const fs::path& file) {
-  const auto* owner = std::get_deleter<KeepMapped>(view.owner());
-  if (owner != nullptr && !owner->mapping->allow_writes())
-    fail_in(file, "cannot map it: the system has no room for a copy; enlarge its paging file or swap space");
 }
 
 void release_pages(const Tensor& view) {

@@ -11,6 +11,7 @@
 #include "nybble/tensor.hpp"
 #include "os/files.hpp"
 #include "os/folders.hpp"
+#include "os/memory.hpp"
 
 namespace nybble::checkpoint {
 
@@ -68,11 +69,7 @@ struct MappedFile {
   std::shared_ptr<void> owner;  ///< Points to the first byte.
 };
 
-/// Read-only, until `allow_writes`.
-MappedFile map_file(const os::File& file);
-
-/// Makes the mapped file that `view` is part of copy-on-write, so that nothing done to the memory reaches it.
-void allow_writes(const Tensor& view, const fs::path& file);
+MappedFile map_file(const os::File& file, os::Mapping::Mode mode);
 
 /// If `view` is of a mapped file, takes its pages and their neighbours out of this process's memory. Changes
 /// made to them may be lost. Touching them reads the file again.

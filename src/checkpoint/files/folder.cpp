@@ -16,7 +16,7 @@ Json read_watched(ModelFiles& model, const fs::path& file) {
 
 void add_shard(ModelFiles& model, const fs::path& file) {
   model.watch.add(file);
-  Safetensors shard = read_safetensors(file);
+  Safetensors shard = read_safetensors(file, model.mode);
   for (const auto& [name, tensor] : shard.tensors) {
     if (!model.shard_of.emplace(name, model.shards.size()).second) {
       fail_in(file, "tensor {:?} is also in {:?}", name, to_text(model.file_of(name).filename()));
@@ -230,8 +230,8 @@ Json take_quantization(Json& config) {
   return quantization;
 }
 
-ModelFiles open_model(const fs::path& path) {
-  ModelFiles model{.path = path};
+ModelFiles open_model(const fs::path& path, os::Mapping::Mode mode) {
+  ModelFiles model{.path = path, .mode = mode};
   if (!is_present(path)) {
     fail_in(path,
             "there is no such folder or file; a model on a hub must be downloaded first, unless the command "

@@ -49,7 +49,8 @@ struct ModelFiles {
   Safetensors contents;          ///< Of all shards.
   std::vector<fs::path> shards;
   ByName<size_t> shard_of;
-  Watch watch;  ///< Of every file above.
+  Watch watch;                                        ///< Of every file above.
+  os::Mapping::Mode mode = os::Mapping::Mode::kRead;  ///< How the shards are mapped.
 
   /// Those that the config's library looks for.
   [[nodiscard]] const WeightNames& weight_names() const;
@@ -59,7 +60,7 @@ struct ModelFiles {
 };
 
 /// Its tensors are views of mapped files, which change if the files do: check `watch` after using them.
-ModelFiles open_model(const fs::path& path);
+ModelFiles open_model(const fs::path& path, os::Mapping::Mode mode = os::Mapping::Mode::kRead);
 
 /// Gives each tensor memory of its own, which no later change to the files can reach.
 ModelFiles read_into_memory(ModelFiles files);

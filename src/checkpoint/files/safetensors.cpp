@@ -167,10 +167,10 @@ Safetensors parse_safetensors(const MappedFile& file, const fs::path& path) {
                   path);
 }
 
-Safetensors read_safetensors(const fs::path& path) {
+Safetensors read_safetensors(const fs::path& path, os::Mapping::Mode mode) {
   // The mapping stays untouched, so a file that shrinks meanwhile gives an error and not a signal.
   const os::File file(path, os::File::Mode::kRead);
-  const MappedFile mapped = map_file(file);
+  const MappedFile mapped = map_file(file, mode);
   std::string header(header_length(read_start(file, kTellingBytes), mapped.bytes.size(), path), '\0');
   file.read(kLengthBytes, header);
   return describe(header, mapped, path);

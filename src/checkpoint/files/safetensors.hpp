@@ -31,7 +31,7 @@ struct Safetensors {
 };
 
 /// Maps the file and checks its header. Reads no tensor.
-Safetensors read_safetensors(const fs::path& path);
+Safetensors read_safetensors(const fs::path& path, os::Mapping::Mode mode = os::Mapping::Mode::kRead);
 Safetensors parse_safetensors(const MappedFile& file, const fs::path& path);
 
 /// The names, types and places of the tensors in a file that is to be written.

@@ -53,9 +53,9 @@ void on_bus_error(int number, siginfo_t* cause, void* /*context*/) {
 
 }  // namespace
 
-Mapping::Mapping(const File& file, size_t size) : size_(size) {
+Mapping::Mapping(const File& file, size_t size, Mode mode) : size_(size) {
   if (size == 0) return;
-  void* data = mmap(nullptr, size, PROT_READ, kFlags, file.handle(), 0);
+  void* data = mmap(nullptr, size, mode == Mode::kRead ? PROT_READ : kProtection, kFlags, file.handle(), 0);
   check(data == MAP_FAILED ? -1 : 0, file.path(), "map it");
   data_ = static_cast<char*>(data);
   Guarded& all = guarded();
@@ -71,8 +71,6 @@ Mapping::~Mapping() {
   }
   munmap(data_, size_);
 }
-
-bool Mapping::allow_writes() const { return size_ == 0 || mprotect(data_, size_, kProtection) == 0; }
 
 void Mapping::release(std::string_view part) const {
   // Linux maps this much around each page that is touched, which brings released neighbours back.

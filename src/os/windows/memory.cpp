@@ -5,21 +5,17 @@
 
 namespace nybble::os {
 
-Mapping::Mapping(const File& file, size_t size) : size_(size) {
+Mapping::Mapping(const File& file, size_t size, Mode mode) : size_(size) {
   if (size == 0) return;
   const Handle section(
       CreateFileMappingW(reinterpret_cast<HANDLE>(file.handle()), nullptr, PAGE_READONLY, 0, 0, nullptr));
-  if (section) data_ = static_cast<char*>(MapViewOfFile(section.get(), FILE_MAP_READ, 0, 0, size));
+  const DWORD access = mode == Mode::kRead ? FILE_MAP_READ : FILE_MAP_COPY;
+  if (section) data_ = static_cast<char*>(MapViewOfFile(section.get(), access, 0, 0, size));
   check(data_ != nullptr, file.path(), "map it");
 }
 
 Mapping::~Mapping() {
   if (size_ > 0) UnmapViewOfFile(data_);
-}
-
-bool Mapping::allow_writes() const {
-  DWORD earlier = 0;
-  return size_ == 0 || VirtualProtect(data_, size_, PAGE_WRITECOPY, &earlier);
 }
 
 // Unlocking pages that are not locked reports an error, and takes them out of the working set.
