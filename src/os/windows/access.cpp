@@ -45,12 +45,6 @@ AccessList list_of(const fs::path& path) {
   return result;
 }
 
-/// Returns the error, or zero. What lies in a folder follows, as far as it inherits.
-DWORD set_list(const fs::path& path, ACL* list, SECURITY_INFORMATION inheritance) {
-  return SetNamedSecurityInfoW(long_form(path).data(), SE_FILE_OBJECT,
-                               DACL_SECURITY_INFORMATION | inheritance, nullptr, nullptr, list, nullptr);
-}
-
 bool means_every_user(PSID who) {
   return std::ranges::any_of(std::array{WinWorldSid, WinAuthenticatedUserSid, WinBuiltinUsersSid},
                              [&](WELL_KNOWN_SID_TYPE group) { return IsWellKnownSid(who, group); });
@@ -71,8 +65,9 @@ Allocated private_descriptor(const fs::path& path) {
             ConvertSidToStringSidA(user.token.User.Sid, &name),
         path, "make it private");
   const Allocated name_owner(name);
-  // P: inherits nothing. A;OICI;FA: allows all, and passes that on to files and folders.
-  const std::string rules = text("D:P(A;OICI;FA;;;{})(A;OICI;FA;;;SY)(A;OICI;FA;;;BA)", name);
+  // P: inherits nothing. ARAI: what others inherit from it is marked so. A;OICI;FA: allows all, and passes
+  // that on.
+  const std::string rules = text("D:PARAI(A;OICI;FA;;;{})(A;OICI;FA;;;SY)(A;OICI;FA;;;BA)", name);
   void* descriptor = nullptr;
   check(ConvertStringSecurityDescriptorToSecurityDescriptorA(rules.c_str(), SDDL_REVISION_1, &descriptor,
                                                              nullptr),
@@ -100,11 +95,9 @@ Audience visitors_of(const fs::path& /*folder*/) { return {}; }
 void restrict_to(const Audience& audience, const fs::path& path) {
   if (audience.everyone) return;
   const Allocated descriptor = private_descriptor(path);
-  BOOL ignored = FALSE;
-  ACL* list = nullptr;
-  check(GetSecurityDescriptorDacl(descriptor.get(), &ignored, &list, &ignored), path, "make it private");
-  const DWORD error = set_list(path, list, PROTECTED_DACL_SECURITY_INFORMATION);
-  if (error != ERROR_SUCCESS && keeps_lists(open_existing(path).get()))
+  // SetNamedSecurityInfoW would also rewrite the lists inside a folder, where an old model may be waiting.
+  if (SetFileSecurityW(long_form(path).c_str(), DACL_SECURITY_INFORMATION, descriptor.get())) return;
+  if (const DWORD error = GetLastError(); keeps_lists(open_existing(path).get()))
     fail_with(error, path, "make it as private as its source");
 }
 
@@ -126,8 +119,10 @@ void inherit_access(const fs::path& path) {
   if (!above.entries || std::ranges::none_of(*above.entries, is_passed_on)) return;
   ACL none_of_its_own{};
   InitializeAcl(&none_of_its_own, sizeof none_of_its_own, ACL_REVISION);
-  // If this fails, the file is whole and merely stays private.
-  set_list(path, &none_of_its_own, UNPROTECTED_DACL_SECURITY_INFORMATION);
+  // What lies in a folder follows. If this fails, the file is whole and merely stays private.
+  SetNamedSecurityInfoW(long_form(path).data(), SE_FILE_OBJECT,
+                        DACL_SECURITY_INFORMATION | UNPROTECTED_DACL_SECURITY_INFORMATION, nullptr, nullptr,
+                        &none_of_its_own, nullptr);
 }
 
 }  // namespace nybble::os

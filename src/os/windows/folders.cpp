@@ -96,7 +96,8 @@ std::set<fs::path> entries_of(const fs::path& folder) {
 fs::path resolved(const fs::path& path) {
   fs::path full = usual_form(long_form(path));
   if (!full.has_filename()) full = full.parent_path();
-  const Handle file = open_existing(full);
+  // A device is left unopened.
+  const Handle file = is_valid_name(full.filename()) ? open_existing(full) : Handle();
   const std::wstring final_path = filled_by(
       [&](wchar_t* buffer, DWORD size) { return GetFinalPathNameByHandleW(file.get(), buffer, size, 0); });
   if (!final_path.empty()) return usual_form(final_path);
