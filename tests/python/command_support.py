@@ -1,8 +1,11 @@
 """What the tests of the `nybble` command share."""
 
+import contextlib
+import ctypes
 import json
 import os
 import shutil
+import signal
 import struct
 import subprocess
 import sys
@@ -15,6 +18,12 @@ from safetensors.torch import load_file, save_file
 
 import nybble
 
+IS_WINDOWS = sys.platform == "win32"
+
+
+def not_on_windows(lacking):
+    return pytest.mark.skipif(IS_WINDOWS, reason=f"Windows has no {lacking}")
+
 
 def command():
     beside_python = shutil.which("nybble", path=Path(sys.executable).parent)
@@ -25,7 +34,9 @@ def command():
 
 
 def run(*arguments, status=0, **options):
-    result = subprocess.run([command(), *map(str, arguments)], capture_output=True, text=True, **options)
+    result = subprocess.run(
+        [command(), *map(str, arguments)], capture_output=True, encoding="utf-8", **options
+    )
     assert result.returncode == status, result.stdout + result.stderr
     return result
 
@@ -56,6 +67,8 @@ def block(prefix="model.layers.0."):
 
 def peak_memory(*arguments):
     """The command's largest resident size in bytes. Its own accounting would start from this process's."""
+    if IS_WINDOWS:
+        pytest.skip("Windows has no /proc")
     with subprocess.Popen([command(), *map(str, arguments)], stdout=subprocess.DEVNULL) as process:
         peak = 0
         while process.poll() is None:
@@ -66,6 +79,37 @@ def peak_memory(*arguments):
             time.sleep(0.005)
     assert process.returncode == 0
     return peak
+
+
+@contextlib.contextmanager
+def paused(process):
+    if IS_WINDOWS:
+        ctypes.windll.ntdll.NtSuspendProcess(ctypes.c_void_p(process._handle))
+    else:
+        process.send_signal(signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        if IS_WINDOWS:
+            ctypes.windll.ntdll.NtResumeProcess(ctypes.c_void_p(process._handle))
+        else:
+            process.send_signal(signal.SIGCONT)
+
+
+def wait_for_weights(process, destination):
+    """Until the command has begun to write them, in its hidden folder."""
+    while process.poll() is None and not list(
+        destination.parent.glob(f".{destination.name}*/*/*.safetensors")
+    ):
+        time.sleep(0.001)
+
+
+def link(path, target):
+    """Windows lets only some users make a symbolic link, and Wine only pretends to."""
+    with contextlib.suppress(*[OSError] if IS_WINDOWS else []):
+        path.symlink_to(target)
+    if not path.is_symlink():
+        pytest.skip("symbolic links cannot be made here")
 
 
 def write_model(folder, tensors, config=None, *, shards=1):
@@ -102,7 +146,9 @@ def write_zeros(folder, layers, rows):
     header = {f"{i}.weight": fields | {"data_offsets": [i * size, (i + 1) * size]} for i in range(layers)}
     folder.mkdir()
     with open(folder / "model.safetensors", "wb") as file:
-        file.truncate(file.write(safetensors_bytes(header, b"")) + layers * size)
+        # In Wine, `truncate` would write every byte.
+        file.seek(file.write(safetensors_bytes(header, b"")) + layers * size - 1)
+        file.write(b"\0")
     return folder
 
 
@@ -118,7 +164,7 @@ def stored(folder):
 
 
 def config_of(folder):
-    return json.loads((folder / "config.json").read_text())
+    return json.loads((folder / "config.json").read_bytes())
 
 
 def contents(folder):
@@ -137,8 +183,8 @@ def add_files(folder, files):
     """`files` maps names to text or to values for JSON. In a plain list, each name is its own JSON."""
     for name, value in files.items() if isinstance(files, dict) else ((n, json.dumps(n)) for n in files):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(value if isinstance(value, str) else json.dumps(value))
+        (folder / name).write_bytes((value if isinstance(value, str) else json.dumps(value)).encode())
 
 
 def file_names(folder):
-    return set(map(str, contents(folder)))
+    return {path.as_posix() for path in contents(folder)}

@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import signal
 import subprocess
 import time
 
@@ -12,12 +11,15 @@ import torch
 
 import nybble
 from command_support import (
+    IS_WINDOWS,
     add_files,
     arguments,
     assert_refused,
     block,
     command,
     config_of,
+    not_on_windows,
+    paused,
     quantize,
     report,
     run,
@@ -49,6 +51,8 @@ CHANGES = {
 
 def run_while_changing(words, folder, change):
     """Pauses the command once it has mapped the folder's weights, changes the folder, and lets it go on."""
+    if IS_WINDOWS:
+        pytest.skip("Windows has no /proc")
     line = [command(), *map(str, words), "--threads", "2"]
     with subprocess.Popen(line, stderr=subprocess.PIPE, stdout=subprocess.DEVNULL, text=True) as process:
         while process.poll() is None:
@@ -56,11 +60,8 @@ def run_while_changing(words, folder, change):
                 if str(folder / WEIGHTS) in maps.read():
                     break
             time.sleep(0.001)
-        process.send_signal(signal.SIGSTOP)
-        try:
+        with paused(process):
             change(folder)
-        finally:
-            process.send_signal(signal.SIGCONT)
         message = process.communicate()[1]
     assert process.returncode == 1, message
     assert "changed while it was being read" in message
@@ -104,6 +105,7 @@ def test_what_was_loaded_does_not_change_with_its_file(tmp_path, format):
     torch.testing.assert_close(values_of(loaded), wanted, rtol=0, atol=0)
 
 
+@not_on_windows("writable mapping larger than its paging file")
 def test_mmap_opens_a_model_larger_than_memory(tmp_path):
     loaded = nybble.load(write_zeros(tmp_path / "huge", 2, 2**26), mmap=True)  # 1.1 TB
     assert loaded["1.weight"].shape == (2**26, 4096)
@@ -156,6 +158,7 @@ def test_a_config_that_indenting_would_take_past_the_limit_stays_readable(tmp_pa
     assert report("inspect", tmp_path / "out")["faults"] == []
 
 
+@not_on_windows("way to shrink a mapped file")
 def test_a_mapped_file_that_shrinks_under_the_library_is_an_error(tmp_path):
     file = write_model(tmp_path / "model", {"a.weight": weight(512, 512)}) / WEIGHTS
 

@@ -2,7 +2,6 @@
 
 import json
 import os
-import pty
 import subprocess
 
 import pytest
@@ -288,6 +287,7 @@ def test_bad_options_are_named(tmp_path, flags, words, status):
 
 
 def test_progress_shows_only_on_a_terminal(tmp_path):
+    pty = pytest.importorskip("pty", exc_type=ImportError)
     arguments = ["quantize", write_model(tmp_path / "source", block()), "--format", "nf4"]
     assert run(*arguments, tmp_path / "piped").stderr == ""
     ours, theirs = pty.openpty()

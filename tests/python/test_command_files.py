@@ -2,29 +2,32 @@
 
 import json
 import os
-import resource
 import shutil
 import signal
 import struct
 import subprocess
-import time
 
 import pytest
 import torch
 
 from command_support import (
+    IS_WINDOWS,
     arguments,
     assert_refused,
     block,
     command,
     config_of,
     contents,
+    link,
+    not_on_windows,
+    paused,
     peak_memory,
     quantize,
     quantized_layers,
     report,
     run,
     safetensors_bytes,
+    wait_for_weights,
     weight,
     write_layers,
     write_model,
@@ -33,6 +36,7 @@ from command_support import (
 
 INDEX = "model.safetensors.index.json"
 SHARD = "model-00002-of-00002.safetensors"
+ABSURD_BYTES = 2**28 if IS_WINDOWS else 2**36  # There, growing a file writes every byte.
 
 
 @pytest.fixture
@@ -60,16 +64,18 @@ def test_an_existing_destination_needs_force(tmp_path, source):
     "destination", ["source", "source/", "source/inner", ".", "link", "blobs", "blobs/../source"]
 )
 def test_the_source_is_never_written(tmp_path, source, destination):
-    (tmp_path / "link").symlink_to(source)
     (tmp_path / "blobs").mkdir()
-    (source / SHARD).rename(tmp_path / "blobs/1")
-    (source / SHARD).symlink_to("../blobs/1")
+    if destination in ("link", "blobs") or not IS_WINDOWS:
+        link(tmp_path / "link", source)
+        (source / SHARD).rename(tmp_path / "blobs/1")
+        link(source / SHARD, "../blobs/1")
     before = contents(tmp_path)
     assert_refused(arguments(source, f"{tmp_path}/{destination}", "--force"), "would change the source")
     assert contents(tmp_path) == before
 
 
 def test_a_failed_write_keeps_the_old_destination(tmp_path, source):
+    resource = pytest.importorskip("resource")
     quantize(source, tmp_path / "out", "fp8")
     before = contents(tmp_path)
 
@@ -80,24 +86,23 @@ def test_a_failed_write_keeps_the_old_destination(tmp_path, source):
     assert contents(tmp_path) == before
 
 
-@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGTERM])
+@pytest.mark.parametrize("stop", ["kill", "terminate"])
 def test_a_stopped_run_leaves_no_destination(tmp_path, source, stop):
     large = write_zeros(tmp_path / "large", 200, 1024)
     out = tmp_path / "out"
     with subprocess.Popen(
         [command(), *arguments(large, out, "--threads", "1", "--shard-size", "10MB")]
     ) as process:
-        while process.poll() is None and not list(tmp_path.glob(".out*/*/*.safetensors")):
-            time.sleep(0.001)
-        process.send_signal(signal.SIGSTOP)
-        try:
-            assert_refused(arguments(source, out), "another run")
-        finally:
-            process.send_signal(stop)
-            process.send_signal(signal.SIGCONT)
-    assert process.returncode == -stop
+        wait_for_weights(process, out)
+        with paused(process):
+            try:
+                assert_refused(arguments(source, out), "another run")
+            finally:
+                getattr(process, stop)()
+    is_killed = stop == "kill" or IS_WINDOWS  # There both ways kill, and leave the status 1.
+    assert process.returncode == (1 if IS_WINDOWS else -signal.SIGKILL if is_killed else -signal.SIGTERM)
     assert not out.exists()
-    assert len(os.listdir(tmp_path)) == (3 if stop == signal.SIGKILL else 2)
+    assert len(os.listdir(tmp_path)) == (3 if is_killed else 2)
     run(*arguments(source, out))
     assert sorted(os.listdir(tmp_path)) == ["large", "out", "source"]
     assert quantized_layers(out).keys() == block().keys()
@@ -153,7 +158,10 @@ DAMAGE = {
     ),
     "missing shard": (lambda f: (f / SHARD).unlink(), [SHARD, "missing", "_proj.weight"]),
     "missing index": (lambda f: (f / INDEX).unlink(), [INDEX, "missing"]),
-    "pipe": (lambda f: ((f / SHARD).unlink(), os.mkfifo(f / SHARD)), [SHARD, "not a regular file"]),
+    "pipe or folder": (
+        lambda f: ((f / SHARD).unlink(), (os.mkdir if IS_WINDOWS else os.mkfifo)(f / SHARD)),
+        [SHARD, "not a regular file"],
+    ),
     "repeated shard": (lambda f: shutil.copy(f / SHARD.replace("2-of", "1-of"), f / SHARD), ["_proj.weight"]),
     "parent": (lambda f: edit_index(f, f"../source/{SHARD}"), [INDEX, "up_proj", "inside"]),
     "absolute": (lambda f: edit_index(f, str(f / SHARD)), [INDEX, "up_proj", "inside"]),
@@ -166,7 +174,7 @@ DAMAGE = {
     "repeated key": (with_header(b'{"a": 1, "a": 2}'), [SHARD, '"a" twice']),
     "nesting": (with_header(b'{"a":' + b"[" * 1_000_000), [SHARD, "limit of 64"]),
     "absurd header": (lambda f: (f / SHARD).write_bytes(struct.pack("<Q", 2**60) + b"{}"), [SHARD, "limit"]),
-    "absurd config": (lambda f: os.truncate(f / "config.json", 2**36), ["config.json", "limit"]),
+    "absurd config": (lambda f: os.truncate(f / "config.json", ABSURD_BYTES), ["config.json", "limit"]),
     "UTF-16": (lambda f: (f / "config.json").write_text("{}", "utf-16"), ["config.json", "as UTF-8"]),
     "broken config": (lambda f: (f / "config.json").write_text('{\n"a": 1,\n}'), ["config.json", "line 3"]),
 }
@@ -183,7 +191,7 @@ def link_as_the_hub_cache_does(folder):
     (folder.parent / "blobs").mkdir()
     for i, file in enumerate(list(folder.iterdir())):
         file.rename(folder.parent / f"blobs/{i}")
-        file.symlink_to(f"../blobs/{i}")
+        link(file, f"../blobs/{i}")
 
 
 def save_as_windows_does(folder):
@@ -214,6 +222,7 @@ def test_the_config_keeps_pythons_numbers_and_any_text(tmp_path):
     assert written == config
 
 
+@not_on_windows("control characters in names")
 def test_names_print_as_text(tmp_path):
     name = "\x1b[2J\x9b31m\n\u202e.weight"
     source = write_model(tmp_path / "\x1b]0;title\x07", {name: weight(16, 64), "\x1b[1m": weight(3)})

@@ -15,6 +15,7 @@ from command_support import (
     command,
     contents,
     file_names,
+    link,
     quantize,
     quantized_layers,
     run,
@@ -58,7 +59,7 @@ def test_everything_else_stays_where_it_is(tmp_path, source, out):
     mine = ["train.py", ".git/HEAD", "README.md", "1_Pooling/notes.txt", "run-5/model.safetensors"]
     add_files(out, mine)
     (out / "empty").mkdir()
-    (out / "link").symlink_to(source)
+    link(out / "link", source)
     identities = {name: (out / name).lstat().st_ino for name in [".", "empty", "link", *mine]}
     (note,) = quantize(source, out, "nf4", "--force")["notes"]
     assert note.endswith(".git, 1_Pooling/notes.txt, README.md, empty, link, run-5, train.py")
@@ -120,13 +121,13 @@ def test_a_new_side_file_does_not_overwrite_the_users(source, out):
 
 def test_files_are_not_deleted_through_a_linked_folder(tmp_path, source, out):
     (out / "1_Pooling").rename(tmp_path / "shared")
-    (out / "1_Pooling").symlink_to(tmp_path / "shared")
+    link(out / "1_Pooling", tmp_path / "shared")
     assert_kept(source, out, "1_Pooling", "plain folder")
 
 
 def test_a_linked_file_is_replaced_and_its_target_is_not(tmp_path, source, out):
     add_files(tmp_path, {"blob": "shared"})
-    (out / "tokenizer.json").symlink_to(tmp_path / "blob")
+    link(out / "tokenizer.json", tmp_path / "blob")
     quantize(source, out, "nf4", "--force")
     assert (tmp_path / "blob").read_text() == "shared"
     assert (out / "tokenizer.json").read_text() == (source / "tokenizer.json").read_text()
@@ -134,15 +135,15 @@ def test_a_linked_file_is_replaced_and_its_target_is_not(tmp_path, source, out):
 
 def link_through(source, out):
     (source / "tokenizer.json").rename(source.parent / "blob")
-    (out / "tokenizer.json").symlink_to("../blob")
-    (source / "tokenizer.json").symlink_to("../out/tokenizer.json")
+    link(out / "tokenizer.json", "../blob")
+    link(source / "tokenizer.json", "../out/tokenizer.json")
 
 
 @pytest.mark.parametrize(
     "reach",
     [
-        lambda source, out: (source / ".unused").symlink_to(out / "vocab.txt"),
-        lambda source, out: (source / "previous").symlink_to("../out"),
+        lambda source, out: link(source / ".unused", out / "vocab.txt"),
+        lambda source, out: link(source / "previous", "../out"),
         lambda source, out: os.link(source / "model.safetensors", out / "model.safetensors"),
         link_through,
     ],

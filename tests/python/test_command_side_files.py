@@ -7,6 +7,7 @@ import stat
 import pytest
 
 from command_support import (
+    IS_WINDOWS,
     add_files,
     arguments,
     assert_refused,
@@ -135,6 +136,8 @@ PUBLIC = {
 
 @pytest.fixture
 def public(source):
+    if IS_WINDOWS:
+        pytest.skip("Windows has no modes")
     add_files(source, {"modules.json": [{"path": "1_Pooling"}], "1_Pooling/config.json": {}})
     for name, mode in PUBLIC.items():
         (source / name).chmod(mode)
