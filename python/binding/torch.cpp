@@ -14,18 +14,27 @@ namespace {
 
 constexpr size_t kDTypeCount = static_cast<size_t>(DType::kComplex64) + 1;
 
+/// The GPUs that PyTorch knows by one name.
+struct TorchGpus {
+  const char* name;
+  nb::object raw_stream;  ///< From a device's index to its current `Context::stream`.
+  nb::list devices;
+};
+
 /// Looked up once, because a small multiply spends more time on the host than on the GPU.
 struct Torch {
   nb::object module = nb::module_::import_("torch");
+  nb::object internals = nb::module_::import_("nybble._core.torch_internals");
   nb::object tensor_type = module.attr("Tensor");
   nb::object empty = module.attr("empty");
   nb::object get_num_threads = module.attr("get_num_threads");
-  nb::object raw_stream = nb::module_::import_("nybble._core.torch_internals").attr("current_raw_stream");
   nb::object cpu = module.attr("device")("cpu");
   nb::object meta = module.attr("device")("meta");
-  nb::list gpus;
+  TorchGpus cuda{"cuda", internals.attr("current_raw_stream")};
+  TorchGpus xpu{"xpu", internals.attr("current_raw_queue")};
   nb::set logged;  ///< The causes of slow paths, each of which is said once.
-  DeviceType gpu_type = module.attr("version").attr("hip").is_none() ? DeviceType::kCuda : DeviceType::kHip;
+  DeviceType cuda_type = module.attr("version").attr("hip").is_none() ? DeviceType::kCuda : DeviceType::kHip;
+  bool has_xpu = !module.attr("version").attr("xpu").is_none();
   std::array<nb::object, kDTypeCount> dtypes;
 
   nb::object data_ptr = interned("data_ptr");
@@ -34,8 +43,11 @@ struct Torch {
   nb::object is_cpu = interned("is_cpu");
   nb::object is_cuda = interned("is_cuda");
   nb::object is_neg = interned("is_neg");
+  nb::object is_xpu = interned("is_xpu");
   nb::object shape = interned("shape");
   nb::object stride = interned("stride");
+
+  TorchGpus& gpus_of(Device device) { return device.type == DeviceType::kSycl ? xpu : cuda; }
 };
 
 // Never destroyed: the interpreter is gone by the time static destructors run.
@@ -72,13 +84,11 @@ nb::list from_shape(const Shape& shape) {
 }
 
 Device device_of(std::string_view argument, nb::handle tensor) {
-  if (nb::cast<bool>(tensor.attr(torch->is_cuda))) {
-    return {torch->gpu_type, nb::cast<int>(tensor.attr(torch->get_device)())};
-  }
-  if (!nb::cast<bool>(tensor.attr(torch->is_cpu))) {
-    fail("`{}` is on {}; move it to the CPU or a GPU", argument, nb::str(tensor.attr("device")).c_str());
-  }
-  return {};
+  const auto index = [&] { return nb::cast<int>(tensor.attr(torch->get_device)()); };
+  if (nb::cast<bool>(tensor.attr(torch->is_cuda))) return {torch->cuda_type, index()};
+  if (nb::cast<bool>(tensor.attr(torch->is_cpu))) return {};
+  if (nb::cast<bool>(tensor.attr(torch->is_xpu))) return {DeviceType::kSycl, index()};
+  fail("`{}` is on {}; move it to the CPU or a GPU", argument, nb::str(tensor.attr("device")).c_str());
 }
 
 void* data_of(nb::handle tensor) {
@@ -137,15 +147,17 @@ DType to_dtype(std::string_view argument, nb::handle dtype) {
 nb::object from_dtype(DType dtype) { return torch->dtypes.at(static_cast<size_t>(dtype)); }
 
 bool torch_reaches(Device device) {
-  return device.type == DeviceType::kCpu || device.type == torch->gpu_type;
+  if (device.type == DeviceType::kSycl) return torch->has_xpu;
+  return device.type == DeviceType::kCpu || device.type == torch->cuda_type;
 }
 
 nb::object from_device(Device device) {
   if (device.type == DeviceType::kCpu) return torch->cpu;
-  while (torch->gpus.size() <= static_cast<size_t>(device.index)) {
-    torch->gpus.append(torch->module.attr("device")("cuda", torch->gpus.size()));
+  TorchGpus& gpus = torch->gpus_of(device);
+  while (gpus.devices.size() <= static_cast<size_t>(device.index)) {
+    gpus.devices.append(torch->module.attr("device")(gpus.name, gpus.devices.size()));
   }
-  return torch->gpus[device.index];
+  return gpus.devices[device.index];
 }
 
 Tensor to_tensor(std::string_view argument, nb::handle tensor) {
@@ -195,7 +207,8 @@ Context torch_context(Device device) {
   if (device.type == DeviceType::kCpu) {
     context.threads = nb::cast<int>(torch->get_num_threads());
   } else {
-    context.stream = reinterpret_cast<void*>(nb::cast<std::uintptr_t>(torch->raw_stream(device.index)));
+    const nb::object stream = torch->gpus_of(device).raw_stream(device.index);
+    context.stream = reinterpret_cast<void*>(nb::cast<std::uintptr_t>(stream));
   }
   return context;
 }

@@ -23,7 +23,7 @@ void import_torch();
 DType to_dtype(std::string_view argument, nb::handle dtype);
 nb::object from_dtype(DType dtype);
 
-/// A build of PyTorch has CUDA's devices or ROCm's, and calls either "cuda".
+/// A build of PyTorch has CUDA's devices or ROCm's, and calls either "cuda". It calls SYCL's "xpu".
 bool torch_reaches(Device device);
 nb::object from_device(Device device);
 

@@ -26,15 +26,16 @@ Request = types.SimpleNamespace
 
 
 def _device(name: str) -> torch.device:
-    """PyTorch calls AMD's GPUs "cuda" too."""
+    """PyTorch calls AMD's GPUs "cuda" too, and Intel's "xpu"."""
     if name == "auto":
-        has_gpu = torch.cuda.is_available() and any(each != "cpu" for each, _ in _native.devices())
-        return torch.device("cuda" if has_gpu else "cpu")
-    if name != "cpu" and not torch.cuda.is_available():
+        gpus = (torch.device(each) for each, _ in _native.devices() if each != "cpu")
+        return next((gpu for gpu in gpus if torch.get_device_module(gpu).is_available()), torch.device("cpu"))
+    device = torch.device(name.replace("hip", "cuda").replace("sycl", "xpu"))
+    if not torch.get_device_module(device).is_available():
         raise ValueError(
             f"this build of PyTorch cannot use {name}; install one that can, or use --device cpu"
         )
-    return torch.device(name.replace("hip", "cuda"))
+    return device
 
 
 def _load(request: Request, folder: str, **options: Any) -> Any:

@@ -23,12 +23,14 @@ from .torch_internals import current_raw_stream
 _captured: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
 
-def _is_capturing(storage: Tensor) -> bool:
+def _is_capturing(tensor: Tensor) -> bool:
+    """Whether work on `tensor` would now go into a graph."""
+    if not tensor.is_cuda:
+        return tensor.is_xpu and torch.xpu.is_current_stream_capturing()
     # The default stream is 0. It cannot be captured, and is much the quicker to ask about.
     return (
-        storage.is_cuda
-        and current_raw_stream is not None
-        and current_raw_stream(storage.get_device()) != 0
+        current_raw_stream is not None
+        and current_raw_stream(tensor.get_device()) != 0
         and torch.cuda.is_current_stream_capturing()
     )
 

@@ -50,6 +50,8 @@ without_dispatch_modes = torch.utils._python_dispatch._disable_current_modes
 
 # A GPU's current stream, without the cost of making a Stream object. A CPU build has none.
 current_raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+# The same for Intel's GPUs: the address of a `sycl::queue`, which is in order.
+current_raw_queue = getattr(torch._C, "_xpu_getCurrentRawStream", None)
 
 
 def is_in_forward_mode() -> bool:

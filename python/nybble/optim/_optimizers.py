@@ -81,7 +81,8 @@ class _Optimizer8bit(torch.optim.Optimizer):
         torch.autograd.graph.increment_version([entry[1] for entry in entries])
 
     def _start(self, param: Tensor) -> State:
-        if param.is_cuda and torch.cuda.is_current_stream_capturing():
+        has_graphs = param.is_cuda or param.is_xpu
+        if has_graphs and torch.get_device_module(param.device).is_current_stream_capturing():
             raise RuntimeError("every replay would reset the optimizer's state; take a step before capturing")
         self.state[param] = new_state(param, _native.moment_count(self._RULE))
         return self.state[param]
