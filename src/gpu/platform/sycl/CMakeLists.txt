@@ -4,7 +4,7 @@ execute_process(COMMAND "${CMAKE_CXX_COMPILER}" -print-libgcc-file-name OUTPUT_V
 cmake_path(GET libgcc PARENT_PATH gcc_folder)
 set(flags -fsycl "--gcc-install-dir=${gcc_folder}" -O2 -fPIC
   -fno-fast-math -ffp-contract=off -fdenormal-fp-math=ieee -foffload-fp32-prec-div -foffload-fp32-prec-sqrt
-  -fno-sycl-instrument-device-code)
+  -fno-sycl-instrument-device-code -no-intel-lib)
 
 # As one file, because SYCL's headers take longer to read than most of the kernels.
 set(sources ${nybble_portable_kernels} "${CMAKE_CURRENT_SOURCE_DIR}/probe.cu")
@@ -21,10 +21,10 @@ add_custom_command(OUTPUT "${stem}.unlinked.o" DEPENDS "${stem}.cpp" DEPFILE "${
   COMMENT "Building SYCL object kernels.unlinked.o" COMMAND_EXPAND_LISTS VERBATIM)
 
 # The result is an ordinary object that holds SPIR-V. Each kernel is a module of its own, so that a driver
-# compiles only those that are used. Hints about aliasing crash older drivers, such as Debian 12's.
+# compiles only those that are used.
 add_custom_command(OUTPUT "${stem}.o" DEPENDS "${stem}.unlinked.o"
   COMMAND "${NYBBLE_SYCL_COMPILER}" ${flags} -fsycl-device-code-split=per_kernel
-    -Xspirv-translator -spirv-ext=-SPV_INTEL_memory_access_aliasing -r "${stem}.unlinked.o" -o "${stem}.o"
+    -r "${stem}.unlinked.o" -o "${stem}.o"
   COMMENT "Linking SYCL object kernels.o" VERBATIM)
 
 add_library(nybble_sycl OBJECT ${nybble_gpu_host_sources} runtime.cpp "${stem}.o")

@@ -1,6 +1,7 @@
-// By default SYCL lets division and square roots be off by a few units, and lets a device flush subnormals.
-// The build asks for better, but the driver compiles the kernels, and its options can be replaced from the
-// environment. So each device is tried once, before it encodes anything.
+// By default SYCL lets division and square roots be off by a few units, lets a device flush subnormals, and
+// does not say which threads form a sub-group. The build asks for what the kernels need, but the driver
+// compiles them, and its options can be changed from the environment. So each device is tried once, before
+// its first use.
 
 #include "formats/float64.hpp"
 #include "formats/updates.hpp"
@@ -16,6 +17,7 @@ constexpr float operand(uint32_t index) { return float_of(bits_of(1) | scramble(
 
 struct Results {
   float quotient, root, product_less_one, subnormal;
+  uint32_t mirrored_thread;
 };
 
 struct Probe {
@@ -25,7 +27,7 @@ struct Probe {
     const uint32_t i = thread_index();
     const float a = operand(i);
     const float b = operand(i + kProbes);
-    results[i] = {a / b, square_root(a), a * b - 1, float_of(i + 1) * a};
+    results[i] = {a / b, square_root(a), a * b - 1, float_of(i + 1) * a, shuffle_xor(i, kWaveSize - 1)};
   }
 };
 
@@ -36,6 +38,7 @@ std::string_view fault_in(const Results& got, uint32_t i) {
   };
   const SoftFloat64 a = operand(i);
   const SoftFloat64 b = operand(i + kProbes);
+  if (got.mirrored_thread != (i ^ (kWaveSize - 1))) return "does not form sub-groups of 32 neighbours";
   if (differs(got.subnormal, float_of(i + 1) * a)) return "flushes subnormals to zero";
   if (differs(got.quotient, a / b)) return "does not round division correctly";
   if (differs(got.root, square_root(operand(i)))) return "does not round square roots correctly";
@@ -45,7 +48,7 @@ std::string_view fault_in(const Results& got, uint32_t i) {
 
 }  // namespace
 
-std::string_view find_arithmetic_fault(sycl::queue& queue) {
+std::string_view find_fault(sycl::queue& queue) {
   const auto release = [&](Results* memory) { sycl::free(memory, queue); };
   const std::unique_ptr<Results[], decltype(release)> results(sycl::malloc_host<Results>(kProbes, queue),
                                                               release);

@@ -26,8 +26,8 @@ auto checked(std::string_view action, Work&& work) {
   }
 }
 
-/// What the queue's device does to float32 that IEEE 754 does not, or an empty string. It runs a kernel, and
-/// waits for it.
-std::string_view find_arithmetic_fault(sycl::queue& queue);
+/// What the queue's device does that would make results wrong, or an empty string. It runs a kernel, and
+/// waits.
+std::string_view find_fault(sycl::queue& queue);
 
 }  // namespace nybble::gpu

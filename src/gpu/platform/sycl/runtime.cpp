@@ -101,9 +101,9 @@ sycl::queue start(const sycl::device& device, const Gpu& gpu) {
     for (const std::exception_ptr& error : errors) std::rethrow_exception(error);
   };
   sycl::queue queue(device, rethrow, sycl::property::queue::in_order());
-  if (const std::string_view fault = find_arithmetic_fault(queue); !fault.empty()) {
+  if (const std::string_view fault = find_fault(queue); !fault.empty()) {
     fail<Error>(
-        "{} ({}) {}, so its results would differ from other devices'; unset any SYCL_PROGRAM_* variables, or "
+        "{} ({}) {}, so its results would be wrong; unset any SYCL_PROGRAM_* variables, or "
         "update its driver",
         name_of(gpu.device), gpu.name, fault);
   }
