@@ -36,8 +36,8 @@ def on_xpu():
     count = len(allocated)
     with (
         mock.patch.multiple(torch.Tensor, is_cpu=False, is_xpu=True, get_device=lambda _: 0),
-        mock.patch("torch.get_device_module", lambda _: torch.xpu),
-        mock.patch("torch.xpu.is_current_stream_capturing", lambda: False),
+        mock.patch("torch.get_device_module", return_value=torch.xpu),
+        mock.patch("torch.xpu.is_current_stream_capturing", return_value=False),
     ):
         yield
         queues.wait_for_queue()
@@ -45,7 +45,7 @@ def on_xpu():
 
 
 assert _testing.kernels("xpu") == ["fma"]
-with mock.patch("torch.xpu.is_available", lambda: True):
+with mock.patch("torch.xpu.is_available", return_value=True):
     assert _command._device("auto") == _command._device("sycl:0") == torch.device("xpu:0")
 
 torch.manual_seed(0)
@@ -54,7 +54,8 @@ for format in ("nvfp4", "nf4"):
     with on_xpu():
         q = nybble.quantize(weight, format)
     wanted = nybble.quantize(weight, format)
-    assert torch.equal(q.codes, wanted.codes) and torch.equal(q.scales.float(), wanted.scales.float())
+    assert torch.equal(q.codes, wanted.codes)
+    assert torch.equal(q.scales.float(), wanted.scales.float())
     with on_xpu():
         w = nybble.pack(q)
         values = nybble.dequantize(w, torch.float32)
@@ -76,4 +77,5 @@ with on_xpu():
     optimizer = nybble.optim.AdamW8bit([ours], seed=1)
     optimizer.step()
 nybble.optim.AdamW8bit([theirs], seed=1).step()
-assert torch.equal(ours, theirs) and not torch.equal(ours, x)
+assert torch.equal(ours, theirs)
+assert not torch.equal(ours, x)
