@@ -15,4 +15,5 @@ cmake_path(GET sycl_root PARENT_PATH sycl_root)
 add_library(nybble_sycl_runtime INTERFACE)
 target_include_directories(nybble_sycl_runtime SYSTEM INTERFACE "${sycl_root}/include")
 # As flags, so that installed programs also find the runtime, which lies on no system's search path.
-target_link_libraries(nybble_sycl_runtime INTERFACE "-Wl,${sycl_root}/lib/libsycl.so,-rpath,${sycl_root}/lib")
+target_link_libraries(nybble_sycl_runtime INTERFACE
+  "-Wl,'${sycl_root}/lib/libsycl.so',-rpath,'${sycl_root}/lib'")

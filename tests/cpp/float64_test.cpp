@@ -5,7 +5,8 @@
 #include <gtest/gtest.h>
 
 #include <cmath>
-#include <random>
+
+#include "checks/samples.hpp"
 
 namespace nybble::test {
 namespace {
@@ -47,17 +48,17 @@ TEST(SoftFloat64, AgreesOnEveryPairOfEdges) {
 }
 
 TEST(SoftFloat64, AgreesOnRandomNumbers) {
-  std::mt19937_64 random(1);
+  checks::Random random(1);
   // Runs of zeros or ones at the end of a mantissa make ties and long carries common.
   const auto draw = [&](uint64_t exponent) {
-    const uint64_t run = (uint64_t{1} << random() % 53) - 1;
-    const uint64_t bits = (random() & 0x800FFFFFFFFFFFFF) | exponent % 2048 << 52;
-    return std::bit_cast<double>(random() % 2 == 0 ? bits | run : bits & ~run);
+    const uint64_t run = (uint64_t{1} << random.bits() % 53) - 1;
+    const uint64_t bits = (random.bits() & 0x800FFFFFFFFFFFFF) | exponent % 2048 << 52;
+    return std::bit_cast<double>(random.bits() % 2 == 0 ? bits | run : bits & ~run);
   };
   for (int i = 0; i < 200'000; ++i) {
-    const uint64_t exponent = i % 4 == 0 ? 1023 - 160 + random() % 300 : random();
-    const uint64_t nearby = exponent + random() % (i % 3 == 0 ? 2 : 70);
-    ASSERT_TRUE(agree(draw(exponent), draw(i % 2 == 0 ? random() : nearby)));
+    const uint64_t exponent = i % 4 == 0 ? 1023 - 160 + random.bits() % 300 : random.bits();
+    const uint64_t nearby = exponent + random.bits() % (i % 3 == 0 ? 2 : 70);
+    ASSERT_TRUE(agree(draw(exponent), draw(i % 2 == 0 ? random.bits() : nearby)));
   }
 }
 

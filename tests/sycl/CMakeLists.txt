@@ -29,7 +29,7 @@ add_library(nybble_other_sycl SHARED "${CMAKE_CURRENT_BINARY_DIR}/empty.cpp")
 set_target_properties(nybble_other_sycl PROPERTIES OUTPUT_NAME sycl SOVERSION 1)
 
 add_custom_target(nybble_sycl_checks)
-add_dependencies(nybble_sycl_checks nybble_cli nybble_other_sycl nybble_sycl_tests nybble_tests)
+add_dependencies(nybble_sycl_checks nybble nybble_cli nybble_other_sycl nybble_sycl_tests nybble_tests)
 
 set(selftest nybble_cli selftest --device sycl)
 # As in the simulator, the smoke tests run whole, and of the other multiplies a sample.
@@ -52,7 +52,7 @@ nybble_add_sycl_test(refuses_two_runtimes COMMAND nybble_sycl_tests --gtest_filt
 cmake_path(GET NYBBLE_SYCL_COMPILER PARENT_PATH oneapi)
 # For the Arc A770, which has no fp64.
 nybble_add_sycl_test(code COMMAND "${CMAKE_CURRENT_SOURCE_DIR}/check-code" "${oneapi}/compiler"
-  $<TARGET_FILE:nybble_cli> acm-g10)
+  $<TARGET_FILE:nybble> acm-g10)
 find_program(NYBBLE_TEST_OCLOC ocloc DOC "The offline compiler of Intel's GPU driver")
 if(NOT NYBBLE_TEST_OCLOC)
   set_tests_properties(sycl_code PROPERTIES DISABLED ON)

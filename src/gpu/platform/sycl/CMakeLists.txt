@@ -7,7 +7,7 @@ set(flags -fsycl "--gcc-install-dir=${gcc_folder}" -O2 -fPIC
   -fno-sycl-instrument-device-code -no-intel-lib)
 
 # As one file, because SYCL's headers take longer to read than most of the kernels.
-set(sources ${nybble_portable_kernels} "${CMAKE_CURRENT_SOURCE_DIR}/probe.cu")
+set(sources ${nybble_portable_kernels} "${CMAKE_CURRENT_SOURCE_DIR}/probe.cpp")
 list(TRANSFORM sources REPLACE ".+" "#include \"\\0\"\n")
 list(JOIN sources "" includes)
 file(CONFIGURE OUTPUT kernels.cpp CONTENT "${includes}")
