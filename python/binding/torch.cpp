@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <set>
 #include <string>
 
 #include "core/fail.hpp"
@@ -53,12 +54,9 @@ struct Torch {
 // Never destroyed: the interpreter is gone by the time static destructors run.
 Torch* torch = nullptr;
 
-struct OwnedOverrides {
-  std::string kernel;
-  int split_k = 0;
-  bool serial_launches = false;
-};
-thread_local OwnedOverrides overrides;
+// MinGW frees a thread's variables before it destroys them, so this one must need no destructor.
+thread_local detail::Overrides overrides;
+static_assert(std::is_trivially_destructible_v<detail::Overrides>);
 
 /// The deleter of memory that a torch tensor owns.
 struct TorchMemory {
@@ -201,9 +199,7 @@ nb::object empty(DType dtype, const Shape& shape, Device device) {
 }
 
 Context torch_context(Device device) {
-  Context context{.allocator = allocate,
-                  .overrides = {overrides.kernel, overrides.split_k, overrides.serial_launches},
-                  .on_slow_path = log_slow_path};
+  Context context{.allocator = allocate, .overrides = overrides, .on_slow_path = log_slow_path};
   if (device.type == DeviceType::kCpu) {
     context.threads = nb::cast<int>(torch->get_num_threads());
   } else {
@@ -214,7 +210,8 @@ Context torch_context(Device device) {
 }
 
 void set_overrides(std::string_view kernel, int split_k, bool serial_launches) {
-  overrides = {std::string(kernel), split_k, serial_launches};
+  static std::set<std::string> names;  // Guarded by the interpreter's lock.
+  overrides = {*names.emplace(kernel).first, split_k, serial_launches};
 }
 
 }  // namespace nybble::python

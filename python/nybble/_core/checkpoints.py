@@ -3,6 +3,7 @@
 import collections
 import ctypes
 import os
+import sys
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +16,8 @@ from .formats import PARTS
 from .tensors import QuantizedTensor
 
 _PIECE_BYTES = 4 << 20
-_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: 0)  # Only glibc has it, or needs it.
+_C_LIBRARY = ctypes.CDLL(None) if sys.platform == "linux" else None
+_malloc_trim = getattr(_C_LIBRARY, "malloc_trim", lambda _: 0)  # Only glibc has it, or needs it.
 
 
 class DeferredTensor(QuantizedTensor):
