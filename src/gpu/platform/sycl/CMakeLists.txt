@@ -7,17 +7,14 @@ set(flags -fsycl "--gcc-install-dir=${gcc_folder}" -O2 -fPIC
   -fno-sycl-instrument-device-code -no-intel-lib)
 
 # As one file, because SYCL's headers take longer to read than most of the kernels.
-set(sources ${nybble_portable_kernels} "${CMAKE_CURRENT_SOURCE_DIR}/probe.cpp")
-list(TRANSFORM sources REPLACE ".+" "#include \"\\0\"\n")
-list(JOIN sources "" includes)
-file(CONFIGURE OUTPUT kernels.cpp CONTENT "${includes}")
+nybble_joined(joined kernels.cpp ${nybble_portable_kernels} "${CMAKE_CURRENT_SOURCE_DIR}/probe.cpp")
 set(stem "${CMAKE_CURRENT_BINARY_DIR}/kernels")
-add_custom_command(OUTPUT "${stem}.unlinked.o" DEPENDS "${stem}.cpp" DEPFILE "${stem}.d"
+add_custom_command(OUTPUT "${stem}.unlinked.o" DEPENDS "${joined}" DEPFILE "${stem}.d"
   COMMAND "${NYBBLE_SYCL_COMPILER}" ${flags} -std=c++20 -DNDEBUG -fvisibility=hidden
     -fno-sycl-id-queries-fit-in-int -Wall -Wextra -Wno-missing-field-initializers
     $<$<BOOL:${NYBBLE_WERROR}>:-Werror> -DNYBBLE_PLATFORM_SYCL
     "-I${PROJECT_SOURCE_DIR}/include" "-I${PROJECT_SOURCE_DIR}/src"
-    -MD -MF "${stem}.d" -c "${stem}.cpp" -o "${stem}.unlinked.o"
+    -MD -MF "${stem}.d" -c "${joined}" -o "${stem}.unlinked.o"
   COMMENT "Building SYCL object kernels.unlinked.o" COMMAND_EXPAND_LISTS VERBATIM)
 
 # The result is an ordinary object that holds SPIR-V. Each kernel is a module of its own, so that a driver
