@@ -8,6 +8,8 @@ PROGRAM = """
 import torch
 
 torch._C._xpu_getCurrentRawStream = lambda index: 0
+empty = torch.empty
+torch.empty = lambda *shape, device=None, **options: empty(*shape, **options)
 import nybble
 
 torch.Tensor.is_cpu, torch.Tensor.is_xpu, torch.Tensor.get_device = False, True, lambda _: 0
