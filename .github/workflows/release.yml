@@ -65,3 +65,25 @@ jobs:
         with:
           name: dist-macos
           path: dist
+
+  # The runner comes with MinGW's g++, CMake and Ninja. Its tests are the only ones on Windows itself.
+  windows:
+    runs-on: windows-2025
+    defaults:
+      run:
+        shell: bash
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - run: python -m pip wheel . --no-deps --wheel-dir dist
+        env:
+          CXX: g++
+          CMAKE_GENERATOR: Ninja
+      - uses: actions/upload-artifact@v4
+        with:
+          name: dist-windows
+          path: dist
+      - run: python -m pip install dist/*.whl --requirement tests/python/windows-requirements.txt
+      - run: python -m pytest tests/python/test_command*.py tests/python/test_changing_files.py

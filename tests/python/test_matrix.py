@@ -128,7 +128,7 @@ def test_mistakes_are_named(tmp_path, arguments, declared, cause):
     ("path", "affected"),
     [
         ("docs/python.md", set()),
-        ("python/nybble/nn.py", {"wheel", "wheel-aarch64", "macos", "sdist"}),
+        ("python/nybble/nn.py", {"wheel", "wheel-aarch64", "macos", "sdist", "windows"}),
         ("src/gpu/platform/hip/runtime.cpp", {"hip", "wheel"}),
         ("src/formats/elements.hpp", None),
         ("anything/new", None),
