@@ -128,8 +128,9 @@ def test_mistakes_are_named(tmp_path, arguments, declared, cause):
     ("path", "affected"),
     [
         ("docs/python.md", set()),
-        ("python/nybble/nn.py", {"wheel", "wheel-aarch64", "macos", "sdist", "windows"}),
+        ("python/nybble/nn.py", {"wheel", "wheel-aarch64", "macos", "sdist", "sycl", "windows"}),
         ("src/gpu/platform/hip/runtime.cpp", {"hip", "wheel"}),
+        ("src/gpu/platform/sycl/runtime.cpp", {"sycl"}),
         ("src/formats/elements.hpp", None),
         ("anything/new", None),
     ],
