@@ -15,12 +15,16 @@ parser.add_argument("--format", help="quantize a 16-bit model as it is read")
 parser.add_argument("--steps", type=int, default=8)
 args = parser.parse_args()
 
+dtype = torch.float32
+if torch.cuda.is_available():
+    dtype = torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+
 torch.manual_seed(0)
 model = nybble.from_pretrained(
     args.model,
     quantization_config=nybble.NybbleConfig(args.format) if args.format else None,
     device_map="cuda" if torch.cuda.is_available() else "cpu",
-    dtype=torch.bfloat16 if torch.cuda.is_available() else torch.float32,
+    dtype=dtype,
 )
 model = peft.get_peft_model(model, peft.LoraConfig(r=8, target_modules="all-linear"))
 

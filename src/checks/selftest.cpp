@@ -105,7 +105,9 @@ class Selftest {
     }
     for (const Encoding& encoding : weight_encodings()) {
       check_packing(random_weight(random_, encoding, {2, 70, 256}));
-      check_product(random_product(random_, encoding, DType::kBFloat16, random_.integer(1, 16), {136, 768}));
+      // Turing's tensor cores take only the second type.
+      for (const DType dtype : {DType::kBFloat16, DType::kFloat16})
+        check_product(random_product(random_, encoding, dtype, random_.integer(1, 16), {136, 768}));
     }
     for (const Encoding& encoding : plain_encodings()) {
       for (const DType dtype : kFloatingTypes) {
@@ -114,9 +116,11 @@ class Selftest {
       // Long enough for K to be split, and for a pipeline to wrap around.
       check_product(random_product(random_, encoding, DType::kFloat16, random_.integer(1, 40), {40, 4096}));
       check_product(random_product(random_, encoding, DType::kFloat16, random_.integer(1, 4), {40, 2048}));
-      Product experts = random_product(random_, encoding, DType::kBFloat16, 48, {4, 72, 256});
-      experts.offsets = integers_of({3, 3, 45, 46}, DType::kInt32);
-      check_product(experts);
+      for (const DType dtype : {DType::kBFloat16, DType::kFloat16}) {
+        Product experts = random_product(random_, encoding, dtype, 48, {4, 72, 256});
+        experts.offsets = integers_of({3, 3, 45, 46}, DType::kInt32);
+        check_product(experts);
+      }
       for (const Activations activations : {Activations::kFp8, Activations::kInt8})
         check_rounded(encoding, activations);
     }

@@ -4,6 +4,7 @@
 
 #include "checkpoint/commands/chunks.hpp"
 #include "checkpoint/model.hpp"
+#include "checks/turing.hpp"
 #include "cli/checking.hpp"
 #include "cli/timing.hpp"
 #include "core/shape.hpp"
@@ -14,7 +15,6 @@ namespace {
 
 using checkpoint::Deviation;
 
-constexpr DType kActivations = DType::kBFloat16;
 /// Of a large model, the first layers stand for the rest.
 constexpr int64_t kMostWeights = 1'000'000'000;
 
@@ -70,6 +70,7 @@ class Trial {
   Trial(const Benchmark& benchmark, const Context& context)
       : batches_(benchmark.batches),
         rounding_(benchmark.activations),
+        dtype_(checks::usual_type(benchmark.device)),
         device_(benchmark.device.device),
         context_(context) {}
 
@@ -118,6 +119,7 @@ class Trial {
  private:
   std::vector<int64_t> batches_;
   Activations rounding_;
+  DType dtype_;  // Of the activations.
   Device device_;
   const Context& context_;
   std::vector<QuantizedTensor> layers_;
@@ -130,7 +132,7 @@ class Trial {
 
   const Tensor& activations(int64_t batch, int64_t cols) {
     Tensor& x = activations_[{batch, cols}];
-    if (x.numel() == 0) x = gaussian({batch, cols}, kActivations);
+    if (x.numel() == 0) x = gaussian({batch, cols}, dtype_);
     return x;
   }
 
@@ -164,7 +166,7 @@ class Trial {
     for (const PackedWeight& w : packed_) {
       if (!operands.contains(w.shape())) {
         operands[w.shape()] = {activations(batch, w.shape()[1]).to(device_, context_),
-                               {.out = Tensor::empty(kActivations, {batch, w.shape()[0]}, device_, context_),
+                               {.out = Tensor::empty(dtype_, {batch, w.shape()[0]}, device_, context_),
                                 .activations = rounding_}};
       }
       of_layer.push_back(&operands[w.shape()]);
@@ -218,9 +220,10 @@ Outcome bench(const Benchmark& benchmark, const Context& context) {
   for (const Json& result : results) rows.push_back(row_of(result));
   return outcome_on(benchmark.device, subject.title, results,
                     table("<" + std::string(rows[0].size() - 1, '>'), rows) +
-                        "\nerror: relative RMS of the weights. quantize: billions of weights a second.\n"
-                        "batch: time to multiply that many bfloat16 rows by the weights, and the rate at "
-                        "which they are read.\n");
+                        text("\nerror: relative RMS of the weights. quantize: billions of weights a second.\n"
+                             "batch: time to multiply that many {} rows by the weights, and the rate at "
+                             "which they are read.\n",
+                             name_of(checks::usual_type(benchmark.device))));
 }
 
 }  // namespace nybble::cli

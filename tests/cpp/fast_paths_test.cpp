@@ -1,10 +1,10 @@
 // Inputs that are less tidy than most: that they keep a GPU's tensor cores and are right there, and that what
 // remains slow says why.
 
+#include "checks/turing.hpp"
 #include "core/fail.hpp"
 #include "ops/packing.hpp"
 #include "support/product.hpp"
-#include "support/turing.hpp"
 
 namespace nybble::test {
 namespace {

@@ -3,10 +3,10 @@
 #include <cmath>
 #include <numeric>
 
+#include "checks/turing.hpp"
 #include "core/fail.hpp"
 #include "ops/packing.hpp"
 #include "support/device_test.hpp"
-#include "support/turing.hpp"
 
 namespace nybble::test {
 namespace {

@@ -1,8 +1,8 @@
 // Which kernel a problem gets. Other tests let a forced kernel decline; these say when it must not.
 
+#include "checks/turing.hpp"
 #include "core/fail.hpp"
 #include "support/product.hpp"
-#include "support/turing.hpp"
 
 namespace nybble::test {
 namespace {

@@ -65,6 +65,16 @@ TEST(DriverOnly, AMultiplyIsLaunchedOnTheCallersStream) {
   EXPECT_EQ(mock::pushed_contexts(), 0);
 }
 
+TEST(DriverOnly, MemoryNeedsNoPool) {
+  mock::offer_pools(false);
+  {
+    const Tensor held = Tensor::empty(DType::kUInt8, {100}, kGpu);
+    EXPECT_EQ(mock::live_allocations(), 1);
+  }
+  EXPECT_EQ(mock::live_allocations(), 0);
+  mock::offer_pools(true);
+}
+
 TEST(DriverOnly, AFailureNamesItsCause) {
   EXPECT_EQ(error_of([] { Tensor::empty(DType::kUInt8, {int64_t{1} << 40}, kGpu); }),
             "CUDA failed to allocate memory: the mock refuses");

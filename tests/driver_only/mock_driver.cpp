@@ -31,6 +31,7 @@ constexpr std::align_val_t kAlignment{256};
 CUctx_st primary;
 int depth = 0;
 int allocations = 0;
+bool has_pools = true;
 
 template <class T, class Value>
 CUresult answer(T* out, Value value) {
@@ -49,6 +50,7 @@ std::vector<mock::Launch>& mock::launches() {
 
 int mock::live_allocations() { return allocations; }
 int mock::pushed_contexts() { return depth; }
+void mock::offer_pools(bool offered) { has_pools = offered; }
 
 CUresult cuInit(unsigned) { return CUDA_SUCCESS; }
 CUresult cuDriverGetVersion(int* version) { return answer(version, 12040); }
@@ -149,17 +151,25 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap*, CUtensorMapDataType, cuuint32_t, v
   return CUDA_SUCCESS;
 }
 
-CUresult cuMemAllocAsync(CUdeviceptr* memory, size_t bytes, CUstream) {
+CUresult cuMemAlloc(CUdeviceptr* memory, size_t bytes) {
   if (bytes > size_t{1} << 32) return CUDA_ERROR_OUT_OF_MEMORY;
   ++allocations;
   *memory = reinterpret_cast<CUdeviceptr>(std::memset(operator new(bytes, kAlignment), 0, bytes));
   return in_context();
 }
 
-CUresult cuMemFreeAsync(CUdeviceptr memory, CUstream) {
+CUresult cuMemFree(CUdeviceptr memory) {
   --allocations;
   operator delete(reinterpret_cast<void*>(memory), kAlignment);
   return in_context();
+}
+
+CUresult cuMemAllocAsync(CUdeviceptr* memory, size_t bytes, CUstream) {
+  return has_pools ? cuMemAlloc(memory, bytes) : CUDA_ERROR_NOT_SUPPORTED;
+}
+
+CUresult cuMemFreeAsync(CUdeviceptr memory, CUstream) {
+  return has_pools ? cuMemFree(memory) : CUDA_ERROR_NOT_SUPPORTED;
 }
 
 CUresult cuMemsetD8Async(CUdeviceptr memory, unsigned char value, size_t bytes, CUstream) {

@@ -16,5 +16,6 @@ struct Launch {
 std::vector<Launch>& launches();
 int live_allocations();
 int pushed_contexts();
+void offer_pools(bool offered);
 
 }  // namespace mock

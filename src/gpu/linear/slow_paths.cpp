@@ -13,7 +13,8 @@ std::string cause_of_general_kernel(const Problem& p, const Gpu& gpu) {
   if (!has_matrix_instructions(gpu.code)) return text("{} has none that nybble can use", gpu.name);
 #endif
   if (is_turing(gpu.code) && (p.x.codes != nullptr || p.x.values.dtype != DType::kFloat16))
-    return text("those of {} take only float16; pass a float16 `x`, or load the model in float16", gpu.name);
+    return text("those of {} take only float16; use that type for `x`, for the model and for autocast",
+                gpu.name);
   if (p.w.tiles == nullptr && blocking_of(w.format) == Blocking::kFlat)
     return text("a weight in {} has {} columns; pad them to a multiple of 16", format, w.cols);
   if (p.w.tiles == nullptr || p.halves_tiles())

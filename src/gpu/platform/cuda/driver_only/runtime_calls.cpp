@@ -24,6 +24,8 @@ struct RuntimeCalls {
   NYBBLE_DRIVER_CALL(launch, cuLaunchKernelEx);
   NYBBLE_DRIVER_CALL(allocate, cuMemAllocAsync);
   NYBBLE_DRIVER_CALL(release, cuMemFreeAsync);
+  NYBBLE_DRIVER_CALL(allocate_now, cuMemAlloc);
+  NYBBLE_DRIVER_CALL(release_now, cuMemFree);
   NYBBLE_DRIVER_CALL(fill, cuMemsetD8Async);
   NYBBLE_DRIVER_CALL(copy, cuMemcpyAsync);
   NYBBLE_DRIVER_CALL(synchronize, cuStreamSynchronize);
@@ -128,15 +130,21 @@ cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* ke
   return status(calls().launch.unchecked(&own, function_for(kernel), arguments, nullptr));
 }
 
+// On Windows, the driver of data-centre GPUs has no pools of memory.
+
 cudaError_t cudaMallocAsync(void** data, size_t bytes, cudaStream_t stream) {
   CUdeviceptr memory = 0;
-  const CUresult result = calls().allocate.unchecked(&memory, bytes, stream);
+  CUresult result = calls().allocate.unchecked(&memory, bytes, stream);
+  if (result == CUDA_ERROR_NOT_SUPPORTED) result = calls().allocate_now.unchecked(&memory, bytes);
   *data = std::bit_cast<void*>(memory);
   return status(result);
 }
 
 cudaError_t cudaFreeAsync(void* data, cudaStream_t stream) {
-  return status(calls().release.unchecked(address(data), stream));
+  const CUresult result = calls().release.unchecked(address(data), stream);
+  if (result != CUDA_ERROR_NOT_SUPPORTED) return status(result);
+  calls().synchronize(stream);
+  return status(calls().release_now.unchecked(address(data)));
 }
 
 // The runtime takes no bytes at a null pointer, which the driver need not.
