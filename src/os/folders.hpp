@@ -47,6 +47,9 @@ void rename(const fs::path& from, const fs::path& to);
 /// False, with nothing changed, if it holds something, is in use, or is no folder.
 bool remove_empty_folder(const fs::path& folder);
 
+/// Renames a folder over an empty one. False, with nothing changed, if that holds something or is in use.
+bool replace_empty_folder(const fs::path& from, const fs::path& to);
+
 /// Removes a file, a link or a whole folder, if it exists. Never follows a link.
 void remove_all(const fs::path& path);
 

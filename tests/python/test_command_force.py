@@ -4,6 +4,7 @@ import itertools
 import os
 import shutil
 import subprocess
+import time
 
 import pytest
 
@@ -187,10 +188,22 @@ def test_the_source_is_known_under_a_mount(tmp_path, out):
     assert contents(out) == before
 
 
-@pytest.mark.parametrize("mine", [[], ["notes.txt"]], ids=["swapped", "file by file"])
-def test_a_kill_at_any_rename_leaves_one_whole_model(tmp_path, source, out, mine):
+def tampered(injection, *words):
+    """The command line that runs the command with a fault in its system calls."""
     if not shutil.which("strace") or subprocess.run(["strace", "true"], capture_output=True).returncode != 0:
         pytest.skip("strace cannot run here")
+    return ["strace", "-o", os.devnull, "-e", f"inject={injection}", command(), *words]
+
+
+def is_killed_at_rename(count, source, out):
+    line = tampered(f"/^rename:signal=KILL:when={count}", *arguments(source, out, "--force"))
+    return subprocess.run(line, capture_output=True).returncode != 0
+
+
+@pytest.mark.parametrize(
+    "mine", [[], ["notes.txt"], ["model_index.json"]], ids=["swapped", "file by file", "beside an index"]
+)
+def test_a_kill_at_any_rename_leaves_one_whole_model(tmp_path, source, out, mine):
     add_files(out, mine)
     pristine = shutil.copytree(out, tmp_path / "pristine")
     run(*arguments(source, out, "--force"))
@@ -198,8 +211,7 @@ def test_a_kill_at_any_rename_leaves_one_whole_model(tmp_path, source, out, mine
     for count in itertools.count(1):
         shutil.rmtree(out)
         shutil.copytree(pristine, out)
-        kill = ["strace", "-o", os.devnull, "-e", f"inject=/^rename:signal=KILL:when={count}", command()]
-        if subprocess.run([*kill, *arguments(source, out, "--force")], capture_output=True).returncode == 0:
+        if not is_killed_at_rename(count, source, out):
             break
         opens = any((out / name).exists() for name in ("model.safetensors", "model.safetensors.index.json"))
         assert not opens or contents(out) in (old, new)
@@ -208,3 +220,29 @@ def test_a_kill_at_any_rename_leaves_one_whole_model(tmp_path, source, out, mine
         assert contents(out) in (old, new)
         assert sorted(os.listdir(tmp_path)) == ["out", "pristine", "source"]
     assert count > (len(old) if mine else 1)
+
+
+def test_a_killed_run_leaves_a_later_model_alone(tmp_path, source):
+    out = write_model(tmp_path / "out", block("old."))
+    add_files(out, ["notes.txt"])
+    assert is_killed_at_rename(2, source, out)
+    shutil.copytree(write_model(tmp_path / "later", block("later."), shards=2), out, dirs_exist_ok=True)
+    before = contents(out)
+    assert_refused(arguments(source, out), "already exists")
+    assert contents(out) == before
+
+
+def test_files_that_appear_in_an_empty_destination_at_the_last_moment_stay(tmp_path, source):
+    out = tmp_path / "out"
+    out.mkdir()
+    line = tampered("/^(rename|rmdir):delay_enter=1500000:when=1", *arguments(source, out))
+    with subprocess.Popen(line, stderr=subprocess.PIPE, text=True) as process:
+        while not (tmp_path / ".out.nybble-partial/new/model.safetensors").exists():
+            assert process.poll() is None
+            time.sleep(0.001)
+        time.sleep(0.5)
+        add_files(out, ["tokenizer.json", "notes.txt"])
+        before = contents(out)
+        process.communicate()
+    assert process.returncode == 1
+    assert contents(out) == before

@@ -119,6 +119,12 @@ def test_a_source_that_changes_is_an_error(tmp_path, large):
     assert os.listdir(tmp_path) == ["large"]
 
 
+def test_a_file_named_in_another_case_keeps_its_config(tmp_path, source):
+    add_files(source, {"config.json": {"model_type": "llama"}})
+    quantize(source / "MODEL.safetensors", tmp_path / "new", "nf4")
+    assert "llama" in (tmp_path / "new/config.json").read_text()
+
+
 def test_a_read_only_model_is_replaced(tmp_path, source, out):
     (out / "vocab.txt").chmod(0o444)
     run(*arguments(source, out, "--force"))

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "checkpoint/files/privacy.hpp"
+
 namespace nybble::checkpoint {
 namespace {
 
@@ -31,6 +33,14 @@ fs::path Spelling::of(const fs::path& file) {
     listed /= other == names.end() ? part : *other;
   }
   return listed;
+}
+
+fs::path listed_name(const fs::path& file) {
+  try {
+    return Spelling(folder_of(file)).of(file.filename());
+  } catch (const Error&) {
+    return file.filename();
+  }
 }
 
 std::set<fs::path> Spelling::of(const std::set<fs::path>& files) {

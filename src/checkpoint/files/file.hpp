@@ -39,6 +39,9 @@ class Spelling {
   std::map<fs::path, std::set<fs::path>> listings_;
 };
 
+/// A file's name as its folder lists it, or as given if the folder cannot be listed.
+fs::path listed_name(const fs::path& file);
+
 /// Remembers files as they were before they were read, to tell afterwards whether what was read still holds.
 class Watch {
  public:

@@ -239,7 +239,8 @@ ModelFiles open_model(const fs::path& path, os::Mapping::Mode mode) {
   }
   if (!os::is_folder(path)) {
     add_shard(model, path);
-    const auto is_usual = [&](const WeightNames& names) { return names.holds_tensors(path.filename()); };
+    const fs::path name = listed_name(path);
+    const auto is_usual = [&](const WeightNames& names) { return names.holds_tensors(name); };
     if (std::ranges::none_of(kWeightNames, is_usual)) return model;
     read_configs(model, path.parent_path());
     read_qweight_configs(model, path.parent_path());

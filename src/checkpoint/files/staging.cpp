@@ -45,14 +45,15 @@ void move_contents(const fs::path& from, const fs::path& to, Origin origin) {
   sync_folder(to);
 }
 
-/// Whether the files in `moved` are missed in `destination`, and no other model has been put there since.
-bool awaits(const fs::path& destination, const fs::path& moved, Origin origin) {
-  // Of two files that open a model's weights, the second may have failed to follow the first.
-  const auto left_early = [&](const fs::path& name) {
-    return opens_weights(name) && !is_present(destination / name);
-  };
-  return std::ranges::none_of(os::entries_of(destination), opens_weights) ||
-         (origin == Origin::kMovedAside && std::ranges::all_of(os::entries_of(moved), left_early));
+/// A name for each file in `folder` that opens weights. It survives a move, but not a rewrite.
+std::set<fs::path> stamps_in(const fs::path& folder) {
+  std::set<fs::path> stamps;
+  for (const fs::path& name : os::entries_of(folder)) {
+    if (!opens_weights(name)) continue;
+    const os::FileVersion version = os::version_of(folder / name).value_or(os::FileVersion{});
+    stamps.insert(to_path(text("{} {} {}", to_text(name), version.size, version.written_ns)));
+  }
+  return stamps;
 }
 
 /// Removes the folders that led to `file`, as far as they are now empty.
@@ -106,6 +107,11 @@ Replacement Staging::plan() const {
   return plan_replacement(destination_, folder_, source_);
 }
 
+bool Staging::has_another_model() const {
+  const auto is_known = [&](const fs::path& stamp) { return is_present(root_ / "known" / stamp); };
+  return !std::ranges::all_of(stamps_in(destination_), is_known);
+}
+
 void Staging::tidy() const {
   const bool is_ready = is_present(root_ / "ready");
   const fs::path unfinished = root_ / (is_ready ? "ready" : "old");
@@ -113,15 +119,22 @@ void Staging::tidy() const {
   if (is_present(unfinished)) {
     if (!is_present(destination_)) {
       move_out(unfinished, destination_, origin);
-    } else if (awaits(destination_, unfinished, origin)) {
+    } else if (!has_another_model()) {
       move_contents(unfinished, destination_, origin);
     }
   }
   // `ready` goes after `old`, which would otherwise be taken for a model to put back.
-  for (const char* leftover : {"new", "old", "ready", "scratch"}) os::remove_all(root_ / leftover);
+  for (const char* leftover : {"new", "old", "ready", "known", "scratch"}) os::remove_all(root_ / leftover);
 }
 
 void Staging::move_files(const Replacement& replacement) const {
+  os::create_folders(root_ / "known");
+  for (const fs::path& model : {destination_, folder_}) {
+    for (const fs::path& stamp : stamps_in(model)) os::create_folders(root_ / "known" / stamp);
+  }
+  sync_folder(root_ / "known");
+  sync_folder(root_);
+
   std::vector<fs::path> files(replacement.replaced.begin(), replacement.replaced.end());
   std::ranges::partition(files, opens_weights);
   for (const fs::path& file : files) {
@@ -134,6 +147,12 @@ void Staging::move_files(const Replacement& replacement) const {
   move_contents(root_ / "ready", destination_, Origin::kWritten);
 }
 
+void Staging::fill_empty_destination(bool must_stay) const {
+  if (!must_stay && os::replace_empty_folder(folder_, destination_)) return os::inherit_access(destination_);
+  if (is_occupied(destination_)) fail_in(destination_, "files have appeared in it; name a new folder");
+  move_files({});
+}
+
 std::vector<fs::path> Staging::commit() {
   const Replacement replacement = plan();
   sync_folder(folder_);
@@ -142,8 +161,10 @@ std::vector<fs::path> Staging::commit() {
   // A shell that stands in the destination would be left in a deleted folder.
   const bool must_stay =
       !replacement.kept.empty() || (existing && ids_up_from(os::current_folder()).contains(*existing));
-  if (!existing || (!must_stay && os::remove_empty_folder(destination_))) {
+  if (!existing) {
     move_out(folder_, destination_, Origin::kWritten);
+  } else if (replacement.replaced.empty()) {
+    fill_empty_destination(must_stay);
   } else if (!must_stay && os::swap_folders(folder_, destination_)) {
     for (const fs::path& file : replacement.replaced) {
       os::remove_all(folder_ / file);

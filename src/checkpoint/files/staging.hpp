@@ -18,7 +18,8 @@ namespace nybble::checkpoint {
 ///     3. its files go to the destination, the weights last.
 ///
 /// If a file cannot be moved, as when a program on Windows has it open, the run itself undoes step 1 or
-/// completes step 3. If it cannot, or is killed, the next one for the same destination does.
+/// completes step 3. If it cannot, or is killed, the next one for the same destination does, unless
+/// somebody has put another model there. To tell, `known` notes the files that open the two models' weights.
 class Staging {
  public:
   /// Throws if committing would replace something without `overwrite`, or would touch the source.
@@ -44,13 +45,15 @@ class Staging {
  private:
   const ModelFiles& source_;
   fs::path destination_;
-  fs::path root_;  // Locked while a run uses it. Holds `new`, `old`, `ready` and `scratch`.
+  fs::path root_;  // Locked while a run uses it. Holds the folders named above, and `scratch`.
   fs::path folder_;
   bool overwrite_;
   std::optional<os::FolderLock> lock_;
 
   Replacement plan() const;
   void move_files(const Replacement& replacement) const;
+  void fill_empty_destination(bool must_stay) const;
+  [[nodiscard]] bool has_another_model() const;
   /// Settles an unfinished commit, and empties the root.
   void tidy() const;
 };

@@ -4,6 +4,8 @@
 #include <sys/file.h>
 #include <unistd.h>
 
+#include <cstdio>
+
 #include "os/posix/check.hpp"
 
 namespace nybble::os {
@@ -73,6 +75,10 @@ void rename(const fs::path& from, const fs::path& to) {
 }
 
 bool remove_empty_folder(const fs::path& folder) { return rmdir(folder.c_str()) == 0; }
+
+bool replace_empty_folder(const fs::path& from, const fs::path& to) {
+  return std::rename(from.c_str(), to.c_str()) == 0;
+}
 
 void remove_all(const fs::path& path) {
   std::error_code error;

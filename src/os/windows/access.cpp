@@ -66,8 +66,9 @@ Allocated private_descriptor(const fs::path& path) {
         path, "make it private");
   const Allocated name_owner(name);
   // P: inherits nothing. ARAI: what others inherit from it is marked so. A;OICI;FA: allows all, and passes
-  // that on.
-  const std::string rules = text("D:PARAI(A;OICI;FA;;;{})(A;OICI;FA;;;SY)(A;OICI;FA;;;BA)", name);
+  // that on. OW is the file's owner, which is how a file server knows this user.
+  const std::string rules =
+      text("D:PARAI(A;OICI;FA;;;{})(A;OICI;FA;;;OW)(A;OICI;FA;;;SY)(A;OICI;FA;;;BA)", name);
   void* descriptor = nullptr;
   check(ConvertStringSecurityDescriptorToSecurityDescriptorA(rules.c_str(), SDDL_REVISION_1, &descriptor,
                                                              nullptr),

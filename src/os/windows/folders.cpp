@@ -149,6 +149,12 @@ bool remove_empty_folder(const fs::path& folder) {
   return kind_of(folder) == Kind::kFolder && RemoveDirectoryW(long_form(folder).c_str());
 }
 
+bool replace_empty_folder(const fs::path& from, const fs::path& to) {
+  if (!remove_empty_folder(to)) return false;
+  os::rename(from, to);
+  return true;
+}
+
 void remove_all(const fs::path& path) {
   const Kind kind = kind_of(path);
   if (kind == Kind::kAbsent) return;
