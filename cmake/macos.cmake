@@ -19,6 +19,4 @@ string(APPEND CMAKE_CXX_FLAGS_INIT " -Wframe-larger-than=131072")
 foreach(kind EXE MODULE SHARED)
   set(CMAKE_${kind}_LINKER_FLAGS_INIT -fuse-ld=lld)
 endforeach()
-# The library's name inside its file, which CMake chooses by itself only on a Mac.
-set(CMAKE_INSTALL_NAME_DIR @rpath)
-set(CMAKE_BUILD_WITH_INSTALL_NAME_DIR ON)
+set(CMAKE_USER_MAKE_RULES_OVERRIDE "${CMAKE_CURRENT_LIST_DIR}/macos_rules.cmake")

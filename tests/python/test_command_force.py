@@ -188,10 +188,14 @@ def test_the_source_is_known_under_a_mount(tmp_path, out):
     assert contents(out) == before
 
 
+needs_strace = pytest.mark.skipif(
+    not shutil.which("strace") or subprocess.run(["strace", "true"], capture_output=True).returncode != 0,
+    reason="strace cannot run here",
+)
+
+
 def tampered(injection, *words):
     """The command line that runs the command with a fault in its system calls."""
-    if not shutil.which("strace") or subprocess.run(["strace", "true"], capture_output=True).returncode != 0:
-        pytest.skip("strace cannot run here")
     return ["strace", "-o", os.devnull, "-e", f"inject={injection}", command(), *words]
 
 
@@ -200,6 +204,7 @@ def is_killed_at_rename(count, source, out):
     return subprocess.run(line, capture_output=True).returncode != 0
 
 
+@needs_strace
 @pytest.mark.parametrize(
     "mine", [[], ["notes.txt"], ["model_index.json"]], ids=["swapped", "file by file", "beside an index"]
 )
@@ -222,6 +227,7 @@ def test_a_kill_at_any_rename_leaves_one_whole_model(tmp_path, source, out, mine
     assert count > (len(old) if mine else 1)
 
 
+@needs_strace
 def test_a_killed_run_leaves_a_later_model_alone(tmp_path, source):
     out = write_model(tmp_path / "out", block("old."))
     add_files(out, ["notes.txt"])
@@ -232,6 +238,7 @@ def test_a_killed_run_leaves_a_later_model_alone(tmp_path, source):
     assert contents(out) == before
 
 
+@needs_strace
 def test_files_that_appear_in_an_empty_destination_at_the_last_moment_stay(tmp_path, source):
     out = tmp_path / "out"
     out.mkdir()

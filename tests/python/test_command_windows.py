@@ -76,6 +76,14 @@ def test_a_model_that_is_open_elsewhere_is_kept_whole(tmp_path, source, out, nam
     assert sorted(os.listdir(tmp_path)) == ["out", "source"]
 
 
+def test_a_model_beside_a_pipelines_index_is_kept_whole(source, out):
+    add_files(out, {"model_index.json": {}})
+    before = contents(out)
+    with open(out / "vocab.txt"):
+        assert_refused(arguments(source, out, "--force"), "cannot move it")
+    assert contents(out) == before
+
+
 def test_a_file_that_is_open_for_a_moment_is_waited_for(tmp_path, source, out):
     with open(out / "vocab.txt") as held, start(source, out, "--force") as process:
         wait_until_stuck(process, tmp_path / ".out.nybble-partial/old")
