@@ -15,6 +15,52 @@ NYBBLE_INLINE inline Float* zeros_of(Float* scales) {
   return scales + Workspace::kScales;
 }
 
+/// The 256 floats that nested scales' codes stand for.
+class ScaleBook {
+ public:
+#ifdef NYBBLE_ISA_PERMUTES_BYTES
+  void read(const float* book) {
+    for (int code = 0; code < 256; ++code) {
+      NYBBLE_UNROLLED(byte, 4) planes_[byte][code] = static_cast<uint8_t>(bits_of(book[code]) >> 8 * byte);
+    }
+  }
+
+  /// For a strip's rows. Four look-ups of 64 bytes take a fifth of the time of a gather.
+  NYBBLE_INLINE void look_up(const uint8_t* codes, float* to) const {
+    using Bytes = int8_t __attribute__((vector_size(sizeof(Words))));
+    static_assert(sizeof(Words) == kStripRows);
+    // The zips deal each 16 bytes to the four results.
+    const auto rows = load<Words>(codes);
+    const Words index =
+        __builtin_shufflevector(rows, rows, 0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
+    Words bytes[4];
+    NYBBLE_UNROLLED(byte, 4) {
+      const auto low = reinterpret_cast<Bytes>(lookup_bytes(planes_[byte], index));
+      const auto high = reinterpret_cast<Bytes>(lookup_bytes(planes_[byte] + 128, index));
+      bytes[byte] = reinterpret_cast<Words>(reinterpret_cast<Bytes>(index) < 0 ? high : low);
+    }
+    NYBBLE_UNROLLED(half, 2) {
+      const Words even = half == 0 ? zip_low_bytes(bytes[0], bytes[2]) : zip_high_bytes(bytes[0], bytes[2]);
+      const Words odd = half == 0 ? zip_low_bytes(bytes[1], bytes[3]) : zip_high_bytes(bytes[1], bytes[3]);
+      store(to + 2 * half * kLanes, zip_low_bytes(even, odd));
+      store(to + (2 * half + 1) * kLanes, zip_high_bytes(even, odd));
+    }
+  }
+
+ private:
+  alignas(64) uint8_t planes_[4][256];
+#else
+  void read(const float* book) { book_ = book; }
+
+  NYBBLE_INLINE void look_up(const uint8_t* __restrict codes, float* __restrict to) const {
+    for (int lane = 0; lane < kStripRows; ++lane) to[lane] = book_[codes[lane]];
+  }
+
+ private:
+  const float* book_ = nullptr;
+#endif
+};
+
 /// Decodes a strip's block scales, a chunk at a time, so that the multiply loops need not know the format.
 class StripScales {
  public:
@@ -31,6 +77,7 @@ class StripScales {
       std::fill_n(zeros_of(p.workspace.scales), kChunkCols / span_ * kStripRows,
                   q_.format == Format::kInt4 ? Int4::encode(0) : 0);
     if (are_tiled_ && q_.nested_scales == nullptr) return;
+    if (are_tiled_) book_.read(q_.code_book);
     for (int lane = 0; lane < kStripRows; ++lane) {
       const int64_t row = p.matrix * q_.rows + lesser(p.first_row + lane, q_.rows - 1);
       first_index_[lane] = are_tiled_ ? row * q_.blocks_per_row() : q_.scale_index<Fp8>(row, 0);
@@ -123,10 +170,10 @@ class StripScales {
       }
       next_refresh_ = block + kShared - furthest;
     }
-    const float* book = q_.code_book;
+    book_.look_up(codes, to);
     const float offset = *q_.nested_offset;
     for (int lane = 0; lane < kStripRows; ++lane)
-      to[lane] = NestedScales::decode(book[codes[lane]], held_[lane], offset);
+      to[lane] = NestedScales::decode(to[lane], held_[lane], offset);
   }
 
   const QuantizedView& q_;
@@ -137,6 +184,7 @@ class StripScales {
   const uint8_t* stored_zeros_;
   int64_t block_bytes_;
   int span_;
+  ScaleBook book_;
 
   // Scales that stay outside the tiles, fp8's and the nested ones, are fetched only when they change.
   int64_t first_index_[kStripRows];  ///< Of each row's first block.
