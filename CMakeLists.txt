@@ -47,6 +47,7 @@ add_library(nybble_internal STATIC
   src/ops/linear.cpp
   src/ops/multiply.cpp
   src/ops/nesting.cpp
+  src/ops/norm.cpp
   src/ops/operands.cpp
   src/ops/pack.cpp
   src/ops/parts.cpp

@@ -3,6 +3,8 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string_view.h>
 
+#include "ops/norm.hpp"
+
 namespace nybble::python {
 namespace {
 
@@ -39,6 +41,16 @@ void run_experts(nb::handle x, nb::handle weights, nb::handle biases, std::strin
          [&](const Context& context) { expert_block(values, up, down, indexes, factors, options, context); });
 }
 
+nb::tuple add_and_norm(nb::handle x, nb::handle residual, nb::handle weight, float epsilon) {
+  const Tensor values = to_tensor("x", x);
+  const Tensor added = to_tensor("residual", residual);
+  const RmsNorm norm{to_tensor("norm", weight), epsilon};
+  const NormalizedSum result = run_on(values.device(), [&](const Context& context) {
+    return add_and_normalize(values, added, norm, context);
+  });
+  return nb::make_tuple(from_tensor(result.normalized), from_tensor(result.sum));
+}
+
 }  // namespace
 
 Activations to_activations(nb::handle name) {
@@ -47,6 +59,7 @@ Activations to_activations(nb::handle name) {
 
 void define_blocks(nb::module_& module) {
   define<9>(module, "fused_linear", fused_linear);
+  define<4>(module, "add_and_normalize", add_and_norm);
   define<8>(module, "expert_block", run_experts);
 }
 

@@ -94,6 +94,9 @@ def linear(
     activations: str | None,
     /,
 ) -> Tensor: ...
+def add_and_normalize(
+    x: Tensor, residual: Tensor, weight: Tensor, epsilon: float
+) -> tuple[Tensor, Tensor]: ...
 def fused_linear(
     x: Tensor,
     weights: Sequence[PackedWeight],

@@ -23,7 +23,7 @@ struct Norm {
   [[nodiscard]] constexpr bool exists() const { return weight.data != nullptr; }
 };
 
-/// to[i] = norm(from[sources[i]]), for rows of one type.
+/// to[i] = norm(from[sources[i]] + residual[i]), for rows of one type.
 struct Preparing {
   Rows from;
   Rows to;
@@ -31,6 +31,8 @@ struct Preparing {
   int64_t cols = 0;
   const int32_t* sources = nullptr;  ///< Null stands for 0, 1, 2...
   Norm norm;
+  Rows residual;  ///< Optional, and only with a norm...
+  Rows sum;       ///< ...in which case this gets what was normalized.
 };
 
 /// y = gate(sums) + residual, where the last two are optional.

@@ -29,6 +29,13 @@ struct Columns {
   void load(const Rows& rows, int64_t row, Floats& to) const {
     codec.load(address_of(rows, row, first), rows.dtype, count, to.data());
   }
+  /// Does nothing if there are no such rows.
+  void add(const Rows& rows, int64_t row, Floats& to) const {
+    if (rows.data == nullptr) return;
+    Floats more;
+    load(rows, row, more);
+    for (int64_t i = 0; i < count; ++i) to[i] += more[i];
+  }
   void store(const Floats& from, const Rows& rows, int64_t row) const {
     codec.store(from.data(), count, address_of(rows, row, first), rows.dtype);
   }
@@ -55,11 +62,14 @@ void normalize(const Preparing& step, const Codec& codec, int64_t from, int64_t 
   float squares = 0;
   for_each_run(codec, step.cols, [&](const Columns& columns) {
     columns.load(step.from, from, values);
+    columns.add(step.residual, to, values);
     squares += std::transform_reduce(values.begin(), values.begin() + columns.count, values.begin(), 0.0F);
   });
   const float scale = 1 / std::sqrt(squares / static_cast<float>(step.cols) + step.norm.epsilon);
   for_each_run(codec, step.cols, [&](const Columns& columns) {
     columns.load(step.from, from, values);
+    columns.add(step.residual, to, values);
+    if (step.residual.data != nullptr) columns.store(values, step.sum, to);
     columns.load(step.norm.weight, 0, weights);
     for (int64_t i = 0; i < columns.count; ++i) values[i] = values[i] * scale * weights[i];
     columns.store(values, step.to, to);
@@ -83,11 +93,7 @@ class CpuBlocks final : public Blocks {
       const auto* sums = static_cast<const float*>(address_of(step.sums, token, 0));
       Floats values;
       for (int64_t i = 0; i < columns.count; ++i) values[i] = step.gated(sums, columns.first + i);
-      if (step.residual.data != nullptr) {
-        Floats residual;
-        columns.load(step.residual, token, residual);
-        for (int64_t i = 0; i < columns.count; ++i) values[i] += residual[i];
-      }
+      columns.add(step.residual, token, values);
       columns.store(values, step.y, token);
     });
   }

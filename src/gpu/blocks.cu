@@ -1,6 +1,8 @@
 // The steps around a multiply, each by itself. With few tokens their latency is all that counts, so they
 // overlap their neighbours in the stream as the multiplies do.
 
+#include <algorithm>
+
 #include "backend/blocks.hpp"
 #include "gpu/eight.hpp"
 #include "gpu/operations.hpp"
@@ -41,15 +43,17 @@ struct OneByOne {
   }
 };
 
-/// Calls `body` with the widest way that suits both.
+/// Calls `body` with the widest way that suits all of the rows. All but the first may be absent.
 template <class Body>
-void with_way(const Rows& a, const Rows& b, int64_t cols, Body body) {
-  const auto is_in_chunks = [](const Rows& rows) {
-    return is_aligned(rows.data, sizeof(Chunk)) && rows.stride % 8 == 0;
-  };
-  const bool suits = a.dtype == b.dtype && cols % 8 == 0 && is_in_chunks(a) && is_in_chunks(b);
-  if (suits && a.dtype == DType::kBFloat16) return body(InChunks<BFloat16>{});
-  if (suits && a.dtype == DType::kFloat16) return body(InChunks<Float16>{});
+void with_way(std::initializer_list<Rows> all, int64_t cols, Body body) {
+  const DType dtype = all.begin()->dtype;
+  const bool suits =
+      cols % 8 == 0 && std::ranges::all_of(all, [&](const Rows& rows) {
+        return rows.data == nullptr ||
+               (rows.dtype == dtype && is_aligned(rows.data, sizeof(Chunk)) && rows.stride % 8 == 0);
+      });
+  if (suits && dtype == DType::kBFloat16) return body(InChunks<BFloat16>{});
+  if (suits && dtype == DType::kFloat16) return body(InChunks<Float16>{});
   body(OneByOne{});
 }
 
@@ -74,7 +78,8 @@ struct PrepareRows {
     const float scale = step.norm.exists() ? scale_of(source, first, stride) : 1;
     NYBBLE_NO_UNROLL
     for (int64_t col = first; col < step.cols; col += stride) {
-      auto run = Way::widened(Way::load(step.from, source, col));
+      auto run = run_at(source, col);
+      if (step.residual.data != nullptr) Way::store(step.sum, block_index(), col, run);
       if (step.norm.exists()) {
         const auto weights = weights_at(col);
         NYBBLE_UNROLL
@@ -82,6 +87,15 @@ struct PrepareRows {
       }
       Way::store(step.to, block_index(), col, run);
     }
+  }
+
+  [[nodiscard]] NYBBLE_DEVICE auto run_at(int64_t source, int64_t col) const {
+    const auto own = Way::load(step.from, source, col);
+    if (step.residual.data == nullptr) return Way::widened(own);
+    auto sum = Way::widened(Way::load(step.residual, block_index(), col));
+    NYBBLE_UNROLL
+    for (int i = 0; i < Way::kWidth; ++i) sum.values[i] += Way::widened(own).values[i];
+    return sum;
   }
 
   [[nodiscard]] NYBBLE_DEVICE auto weights_at(int64_t col) const {
@@ -95,7 +109,7 @@ struct PrepareRows {
   [[nodiscard]] NYBBLE_DEVICE float scale_of(int64_t source, int64_t first, int64_t stride) const {
     float squares = 0;
     for (int64_t col = first; col < step.cols; col += stride) {
-      const auto run = Way::widened(Way::load(step.from, source, col));
+      const auto run = run_at(source, col);
       NYBBLE_UNROLL
       for (const float value : run.values) squares = fused_multiply_add(value, value, squares);
     }
@@ -246,7 +260,7 @@ void launch_stretches(const Step& step, int64_t rows, int64_t items, const Strea
 }  // namespace
 
 void prepare(const Preparing& step, const Stream& stream) {
-  with_way(step.from, step.to, step.cols, [&]<class Way>(Way) {
+  with_way({step.from, step.to, step.residual, step.sum}, step.cols, [&]<class Way>(Way) {
     const Rows& weight = step.norm.weight;
     const bool are_alike = Way::kWidth > 1 && step.norm.exists() && weight.dtype == step.from.dtype &&
                            is_aligned(weight.data, sizeof(Chunk));
@@ -275,7 +289,7 @@ void sort(const Routing& routing, const SortedVisits& sorted, const Stream& stre
 }
 
 void mix(const Mixing& step, const Stream& stream) {
-  with_way(step.rows, step.y, step.cols, [&]<class Way>(Way) {
+  with_way({step.rows, step.y}, step.cols, [&]<class Way>(Way) {
     launch_stretches<MixVisits<Way>>(step, step.routing.tokens, step.cols / Way::kWidth, stream);
   });
 }

@@ -1,9 +1,8 @@
-#include <cmath>
-
 #include "core/fail.hpp"
 #include "core/shape.hpp"
 #include "nybble/ops.hpp"
 #include "ops/multiply.hpp"
+#include "ops/norm.hpp"
 
 namespace nybble {
 namespace {
@@ -30,15 +29,6 @@ void check_offsets(const Operation& op, const Tensor& offsets, int64_t experts, 
     fail("{}: `offsets` has shape {}, but `w` has {} experts; give each expert's last row plus one", op.name,
          offsets.shape(), experts);
   }
-}
-
-void check_norm(const Operation& op, const RmsNorm& norm, int64_t cols) {
-  op.check_input("norm", norm.weight);
-  if (norm.weight.shape() != Shape{cols})
-    fail("{}: `norm` has a weight of shape {}; give it shape [{}], as `x`", op.name, norm.weight.shape(),
-         cols);
-  if (!std::isfinite(norm.epsilon) || norm.epsilon < 0)
-    fail("{}: `norm` has an epsilon of {}; give it a finite one of 0 or more", op.name, norm.epsilon);
 }
 
 Tensor checked_result(const Operation& op, const Shape& x, DType default_dtype, const Operands& operands) {

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "core/fail.hpp"
+#include "ops/norm.hpp"
 #include "support/estimates.hpp"
 
 namespace nybble::test {
@@ -165,6 +166,30 @@ TEST_P(Fused, SmokeExperts) {
                  {3, 3, true});
   verify_experts({Format::kInt4}, random_tensor(random, DType::kBFloat16, {1, 16}), 1216, Gate::kRelu2,
                  {2, 8});
+}
+
+TEST_P(Fused, SmokeAddAndNormalize) {
+  for (const DType dtype : kFloatingTypes) {
+    for (const auto& [cols, layout] :
+         {std::pair{4104, Layout::kPadded}, {75, Layout::kContiguous}, {64, Layout::kOffset}}) {
+      const Tensor x = random_tensor(random, dtype, {3, cols});
+      const Tensor residual = random_tensor(random, dtype, {3, cols}, 4);
+      const RmsNorm norm{random_tensor(random, dtype, {cols}, 2), 0.01F};
+      Estimates sums;
+      Estimates norms;
+      for (int64_t token = 0; token < 3; ++token) {
+        Estimates row = row_of(x, token);
+        const Estimates added = row_of(residual, token);
+        for (int col = 0; col < cols; ++col) row[col].add(added[col]);
+        std::ranges::copy(row, std::back_inserter(sums));
+        std::ranges::copy(normalized(row, norm, DType::kFloat32), std::back_inserter(norms));
+      }
+      const NormalizedSum found = add_and_normalize(upload(x), place(residual, layout).view,
+                                                    {upload(norm.weight), norm.epsilon}, context);
+      EXPECT_TRUE(admit(sums, found.sum)) << describe(x);
+      EXPECT_TRUE(admit(norms, found.normalized)) << describe(x);
+    }
+  }
 }
 
 TEST_P(Fused, JoinedWeightsKeepTheirOwnScales) {

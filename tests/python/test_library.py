@@ -72,6 +72,7 @@ def operator_calls(device):
             torch.float32,
             *library.flatten(nybble.quantize(x, "nvfp4")),
         ),
+        "add_and_normalize": (ops.add_and_normalize, x, x + 1, x[0].clone(), 1e-5),
         "gemm": (ops.gemm, x.half(), floats(128, 8).detach(), x[:, 0].clone(), None, 0, torch.float32),
         "linear_backward": (ops.linear_backward, *one, grad),
         "grouped_linear_backward": (ops.grouped_linear_backward, *many, grad, offsets),

@@ -77,6 +77,12 @@ def test_options(quantized, options, message):
         engine.run(quantized("qwen3_moe", "nvfp4"), **options)
 
 
+def test_batch_invariance(quantized, monkeypatch):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    with pytest.raises(ValueError, match="unset VLLM_BATCH_INVARIANT"):
+        engine.run(quantized("qwen3", "nvfp4"))
+
+
 def test_a_shard_that_splits_a_block(quantized, capfd):
     with pytest.raises(Exception, match="initialization failed"):
         engine.run(quantized("qwen3_narrow", "mxfp4"), tensor_parallel_size=2)

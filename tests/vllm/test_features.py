@@ -62,6 +62,19 @@ def test_the_gate_runs_inside_its_multiply(quantized, family):
     engine.assert_matches(got, checkpoints.decoded_model(folder))
 
 
+def answer_and_operators(llm):
+    with torch.profiler.profile() as profile:
+        got = engine.answer(llm)
+    return got, {event.name for event in profile.events()}
+
+
+def test_the_norms_that_add_the_residual_run_in_nybble(quantized):
+    folder = quantized("qwen3", "nvfp4")
+    got, operators = engine.run(folder, answer_and_operators)
+    assert "nybble::add_and_normalize" in operators
+    engine.assert_matches(got, checkpoints.decoded_model(folder))
+
+
 def reload_from(folder, llm):
     before = engine.answer_and_layers(llm)
     llm.collective_rpc("reload_weights", kwargs={"weights_path": str(folder)})

@@ -204,6 +204,17 @@ def _(storage: Tensor, layout: str, offsets: Any, bias: Any, dtype: torch.dtype,
     return storage.new_empty((*shape[:-1], _weight_shape(layout)[-2]), dtype=dtype)
 
 
+@custom_op("nybble::add_and_normalize", mutates_args=())
+def add_and_normalize(x: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+    """The RMS norm of `x + residual`, and that sum. It has no gradient."""
+    return _native.add_and_normalize(x, residual, weight, epsilon)
+
+
+@add_and_normalize.register_fake
+def _(x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape), x.new_empty(x.shape)
+
+
 @custom_op("nybble::gemm", mutates_args=())
 def gemm(
     a: Tensor, b: Tensor, scale_a: Tensor | None, scale_b: Tensor | None, split_k: int, dtype: torch.dtype

@@ -25,6 +25,8 @@ def _check_options(config: Any) -> None:
         raise ValueError(f"nybble reads checkpoints itself; leave out `--load-format {load_format}`")
     if offload.uva.cpu_offload_gb > 0 or offload.prefetch.offload_group_size > 0:
         raise ValueError("nybble cannot offload packed weights; leave out the `offload` options")
+    if _internals.envs.VLLM_BATCH_INVARIANT:
+        raise ValueError("the last bits of nybble's results depend on the batch; unset VLLM_BATCH_INVARIANT")
     if not isinstance(config.additional_config, dict):
         raise TypeError("nybble adds its layouts to `additional_config`; pass a dict")
     setting_of(config)

@@ -3,11 +3,14 @@
 vLLM promises none of them, so this is the file to read when a release breaks nybble.
 """
 
+from vllm import envs
 from vllm.config import get_current_vllm_config, get_current_vllm_config_or_none
+from vllm.distributed import get_tensor_model_parallel_world_size
 from vllm.logger import init_logger
 from vllm.model_executor.layers.activation import GeluAndMul, SiluAndMul
 from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, RoutedExperts, UnquantizedFusedMoEMethod
+from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, UnquantizedEmbeddingMethod
@@ -24,18 +27,23 @@ __all__ = [
     "LinearMethodBase",
     "MLAAttention",
     "ParallelLMHead",
+    "RMSNorm",
     "RoutedExperts",
     "SiluAndMul",
     "UnquantizedEmbeddingMethod",
     "UnquantizedFusedMoEMethod",
     "UnquantizedLinearMethod",
+    "envs",
     "get_current_vllm_config",
     "get_current_vllm_config_or_none",
+    "get_tensor_model_parallel_world_size",
     "logger",
     "record_metadata_for_reloading",
 ]
 
 logger = init_logger("vllm.nybble")  # vLLM prints only what is logged under its own name.
+
+CHOSEN_FORWARD = "_forward_method"  # What a norm's `forward` calls on this platform.
 
 # The first two are wrapped. `_prepare_weights` downloads a model, and returns its folder first.
 LOADER_MEMBERS = (

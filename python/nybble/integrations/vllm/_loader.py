@@ -16,6 +16,7 @@ from . import NAME
 from ._gates import offer_gates
 from ._holding import Holder
 from ._internals import DefaultModelLoader, UnquantizedEmbeddingMethod, logger
+from ._norms import take_norms
 from ._stand_ins import Source, Stored
 
 
@@ -66,6 +67,7 @@ def _unchecked_parameters(model: torch.nn.Module) -> Iterator[tuple[str, Tensor]
 def _load_all(load_weights: Any, loader: Any, model: torch.nn.Module, model_config: Any) -> None:
     """vLLM would serve a quantized model whatever its checkpoint lacks."""
     offer_gates(model)
+    take_norms(model)
     if model_config.runner_type == "draft":  # It may borrow from the model that it serves.
         load_weights(loader, model, model_config)
         return
