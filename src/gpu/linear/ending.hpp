@@ -5,6 +5,8 @@
 // Sums are of rescaled weights, so one can overflow where its output would not. Each store therefore says
 // whether what it wrote was finite, and the kernel hands the rest to mend.hpp.
 
+#include <utility>
+
 #include "backend/blocks.hpp"
 #include "gpu/linear/work.hpp"
 
@@ -124,17 +126,17 @@ class PairWriter {
  public:
   /// `tokens` is how many of them, from `y_row` on, the thread may write.
   NYBBLE_DEVICE PairWriter(const Rows& y, int y_row, int col, int tokens)
-      : first_(&at<uint8_t>(in_global(y.data), (y_row * y.stride + col) * 2)),
-        stride_(static_cast<int>(y.stride)),
+      : place_(&at<uint16_t>(in_global(y.data), (y_row * y.stride + col) * 2)),
+        stride_(static_cast<uint32_t>(y.stride)),
         tokens_(tokens) {}
 
   /// Zero for a token that it may not write.
-  [[nodiscard]] NYBBLE_DEVICE uint32_t read(int ahead) const { return ahead < tokens_ ? place(ahead) : 0; }
+  [[nodiscard]] NYBBLE_DEVICE uint32_t read(int ahead) { return move_to(ahead) ? at<uint32_t>(place_) : 0; }
 
   NYBBLE_DEVICE void write(int ahead, float first, float second) {
     const uint32_t pair = round_pair<T>(first, second);
-    if (ahead >= tokens_) return;
-    place(ahead) = pair;
+    if (!move_to(ahead)) return;
+    at<uint32_t>(place_) = pair;
     zeros_ = multiply_add_pairs<T>(pair, 0, zeros_);
   }
 
@@ -144,12 +146,16 @@ class PairWriter {
   }
 
  private:
-  [[nodiscard]] NYBBLE_DEVICE uint32_t& place(int ahead) const {
-    return at<uint32_t>(first_, int64_t{stride_} * (ahead * 2));
+  /// Only forward. Returns whether there is such a token. If each address were worked out afresh, the
+  /// compiler would put that work, and the store, behind a branch.
+  NYBBLE_DEVICE bool move_to(int ahead) {
+    place_ += uint64_t{stride_} * static_cast<uint32_t>(ahead - std::exchange(ahead_, ahead));
+    return ahead < tokens_;
   }
 
-  uint8_t* first_;
-  int stride_;
+  uint16_t* place_;
+  uint32_t stride_;
+  int ahead_ = 0;
   int tokens_;
   uint32_t zeros_ = 0;  ///< Each output times zero, added up: NaN if any is not finite.
 };
@@ -261,7 +267,7 @@ class PairEnding {
   }
 
   template <int kPairs>
-  static NYBBLE_DEVICE void add_residual(const PairWriter<T>& residual, float* values) {
+  static NYBBLE_DEVICE void add_residual(PairWriter<T> residual, float* values) {
     constexpr int kAtOnce = kPairs % 16 == 0 ? 16 : kPairs % 8 == 0 ? 8 : 2;  // loads in flight
     NYBBLE_UNROLL
     for (int first = 0; first < kPairs; first += kAtOnce) {
