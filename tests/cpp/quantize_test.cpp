@@ -154,6 +154,11 @@ TEST_P(Quantize, MillionsOfElements) {
                            .symmetric = false});
 }
 
+TEST_P(Quantize, Fp8RowsAroundWhatATeamHolds) {
+  for (const int64_t cols : {16384, 16400, 28672, 32768, 32784})
+    verify(awkward_tensor(random, random.pick(kFloatingTypes), {3, cols}), {Format::kFp8});
+}
+
 TEST_P(Quantize, MoreRowsThanAGridAxisHolds) {
   const Tensor x = awkward_tensor(random, DType::kFloat16, {66000, 4});
   verify(x, {Format::kNvfp4}, Layout::kOddStride);
