@@ -13,6 +13,8 @@ template <class F>
 struct OddRows {
   static constexpr int kThreads = 512;
   static constexpr int kBlocksPerMultiprocessor = 1;
+  /// Columns of a thread. The kernel's time is that of a few loads in a row.
+  static constexpr int kAtOnce = 8;
 
   using WaveSums = Float64[kThreads / kMinWaveSize][kOddTokens];
 
@@ -26,15 +28,20 @@ struct OddRows {
   NYBBLE_DEVICE void operator()() const {
     release_successor();
     const int count = lesser(list[0], pieces[0].layout.most_odd_rows());
-    wait_for_predecessor();
-    const auto [work, part] = find_own_work(p);
-    if (work.tokens == 0 || !work.multiplies) return;
+    // The first blocks get any idle multiprocessors, so they have the first row of the list.
+    const auto items = static_cast<uint32_t>(p.schedule.items());
+    WorkFinder finder(p);
+    if (p.groups.exist()) wait_for_predecessor();
+    finder.start();
+    const Work work = finder.find(block_index() % items);
+    const auto part = static_cast<int>(block_index() / items);
     const auto rows = static_cast<uint32_t>(pieces[0].w.quantized.rows);
     NYBBLE_NO_UNROLL
-    for (int i = part; i < count; i += p.schedule.split) {
+    for (int i = part; i < count && work.tokens > 0 && work.multiplies; i += p.schedule.split) {
       const uint32_t row = list[1 + i] - work.matrix * rows;
       if (row < rows) compute(work, static_cast<int>(row));
     }
+    wait_for_predecessor();  // Even without work, so that the next kernel waits for both.
   }
 
   NYBBLE_DEVICE void compute(const Work& work, int row) const {
@@ -54,20 +61,35 @@ struct OddRows {
 
   /// Every thread calls it, and thread t gets token t's.
   [[nodiscard]] NYBBLE_DEVICE float value_of(const Work& work, const ExactRow<F>& row) const {
-    const int bytes = p.x.values.dtype == DType::kFloat32 ? 4 : 2;
+    const auto cols = static_cast<int>(p.w.quantized.cols);
     Float64 sums[kOddTokens] = {};
     NYBBLE_NO_UNROLL
-    for (int64_t col = thread_index(); col < p.w.quantized.cols; col += kThreads) {
-      float x[kOddTokens];
+    for (int first = static_cast<int>(thread_index()); first < cols; first += kAtOnce * kThreads) {
+      const auto col_of = [&](int i) { return lesser(first + i * kThreads, cols - 1); };
+      Float64 weights[kAtOnce];
       NYBBLE_UNROLL
-      for (int t = 0; t < kOddTokens; ++t)
-        x[t] = t < work.tokens
-                   ? load_float(p.row_of_token(work.first_token + t, bytes), p.x.values.dtype, col)
-                   : 0;
-      const Float64 weight = row.weight(work.matrix, col);
-      NYBBLE_UNROLL
-      for (int t = 0; t < kOddTokens; ++t) sums[t] += weight * x[t];
+      for (int i = 0; i < kAtOnce; ++i) weights[i] = row.weight(work.matrix, col_of(i));
+      wait_for_predecessor();
+      const auto add_products = [&](DType dtype, int bytes) {
+        NYBBLE_UNROLL
+        for (int t = 0; t < kOddTokens; ++t) {
+          const uint8_t* x = p.row_of_token(work.first_token + lesser(t, work.tokens - 1), bytes);
+          NYBBLE_UNROLL
+          for (int i = 0; i < kAtOnce; ++i) {
+            const Float64 product = weights[i] * load_float(x, dtype, col_of(i));
+            sums[t] += first + i * kThreads < cols ? product : Float64{};
+          }
+        }
+      };
+      // With the type known, no branch parts the loads.
+      if (p.x.values.dtype == DType::kFloat16)
+        add_products(DType::kFloat16, 2);
+      else if (p.x.values.dtype == DType::kBFloat16)
+        add_products(DType::kBFloat16, 2);
+      else
+        add_products(DType::kFloat32, 4);
     }
+    wait_for_predecessor();
     auto& by_wave = at<WaveSums>(shared_memory());
     sync_block();
     NYBBLE_UNROLL
