@@ -74,6 +74,7 @@ INSTANTIATE_TEST_SUITE_P(Hip, FastPaths, testing::Values(DeviceType::kHip));
 TEST_P(FastPaths, Smoke) {
   context.allocator = dirty_allocator(0);
   expect_fast(random_product({Format::kNvfp4}, DType::kFloat32, 11, {24, 136}));
+  verify(random_product({Format::kNf4}, DType::kFloat32, 3, {24, 192}));
   expect_fast({.w = random_weight(random, {Format::kMxfp4}, {24, 72}),
                .quantized_x = random_weight(random, {Format::kFp8}, {5, 72})});
   const auto two_odd_rows = [](int64_t row, int64_t col) {
@@ -86,7 +87,7 @@ TEST_P(FastPaths, Float32Activations) {
   for (const Encoding& encoding : plain_encodings()) {
     const FormatFacts facts = facts_of(encoding.format);
     for (const int64_t tokens : {1, 17, 90}) {
-      // Weights that are usually rounded must not be here, which only NVIDIA's skinny kernels can heed.
+      // Weights that are usually rounded must not be here, which only NVIDIA's kernels can heed.
       const bool has_tensor_cores = !facts.rounds_weights() || GetParam() == DeviceType::kCuda;
       const bool is_slow =
           facts.rounds_weights() && (!has_tensor_cores || facts.has_code_book() || tokens > 1);
@@ -97,6 +98,21 @@ TEST_P(FastPaths, Float32Activations) {
   Product experts = random_product({Format::kMxfp4}, DType::kFloat32, 21, {3, 24, 128});
   experts.offsets = integers_of({3, 3, 19}, DType::kInt64);
   expect_fast(experts);
+}
+
+TEST_P(FastPaths, ManyFloat32TokensBesideWeightsThatAreUsuallyRounded) {
+  const bool has_wgmma = info().kernels.front().name.starts_with("wgmma");
+  for (const Encoding& encoding : weight_encodings()) {
+    if (!facts_of(encoding.format).rounds_weights()) continue;
+    const Product product = random_product(encoding, DType::kFloat32, 260, {24, 384});
+    const bool has_long_blocks = packed(product.w).packing().view.quantized.block_cols % 64 == 0;
+    expect_route(product, has_wgmma && has_long_blocks, "float32");
+  }
+  for (const Format format : {Format::kNf4, Format::kInt4}) {
+    Product experts = random_product({format}, DType::kFloat32, 260, {3, 24, 128});
+    experts.offsets = integers_of({3, 3, 250}, DType::kInt64);
+    expect_route(experts, has_wgmma, "float32");
+  }
 }
 
 TEST_P(FastPaths, Float32ActivationsKeepEveryBit) {
@@ -130,8 +146,9 @@ TEST_P(FastPaths, QuantizedActivationsOfEveryFormat) {
 TEST_P(FastPaths, QuantizedActivationsBesideActOrder) {
   const Encoding shuffled{.format = Format::kInt4, .block_size = BlockSize{1, 32}, .act_order = true};
   for (const Format format : {Format::kFp8, Format::kInt8, Format::kNvfp4}) {
-    expect_fast({.w = random_weight(random, shuffled, {24, 128}),
-                 .quantized_x = random_weight(random, {format}, {300, 128})});
+    expect_route({.w = random_weight(random, shuffled, {24, 128}),
+                  .quantized_x = random_weight(random, {format}, {300, 128})},
+                 true, format == Format::kNvfp4 ? "" : "act-order");
   }
 }
 
@@ -181,6 +198,11 @@ TEST_P(FastPaths, AFewOddRowsAreComputedApart) {
     product.w.scales.data<uint8_t>()[100] = 0;
     expect_fast(product);
   }
+  // Each thread takes several columns at once, and then more.
+  const Product long_rows = random_product({Format::kNvfp4}, DType::kFloat16, 5, {8, 4096 + 528});
+  long_rows.w.scales.data<uint8_t>()[700] ^= E4M3::kSignBit;
+  EXPECT_EQ(fit_of(long_rows.w, DType::kFloat16), Fit::kOddRows);
+  expect_fast(long_rows);
 }
 
 TEST_P(FastPaths, DeadColumnsInFloat16TakeTwoTerms) {
@@ -200,6 +222,21 @@ TEST_P(FastPaths, CodeBookRowsThatAreNotWholeBlocks) {
       EXPECT_TRUE(
           same(dequantize(w, DType::kFloat32, context), reference_dequantize(product.w, DType::kFloat32)));
     }
+  }
+}
+
+// Around the counts at which the skinny kernels give each block of a tile its own columns.
+TEST_P(FastPaths, VeryFewTokensAndShortBlocks) {
+  for (const Encoding& encoding :
+       {Encoding{Format::kNf4, {1, 32}, true}, Encoding{Format::kFp4}, Encoding{Format::kFp8, {1, 32}},
+        Encoding{Format::kInt8, {1, 32}},
+        Encoding{.format = Format::kInt4, .block_size = {1, 32}, .symmetric = false}}) {
+    for (const int64_t tokens : {1, 2, 3, 4, 5})
+      verify(
+          random_product(encoding, random.pick(kNarrowTypes), tokens, {40, 64 * random.integer(1, 20) + 16}));
+    Product experts = random_product(encoding, DType::kBFloat16, 4, {3, 24, 160});
+    experts.offsets = integers_of({1, 1, 4}, DType::kInt32);
+    verify(experts);
   }
 }
 

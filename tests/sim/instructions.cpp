@@ -134,6 +134,8 @@ void wait_for_wgmmas(int pending) {
         continue;
       }
       const LeftOperand left(first.dtype, [&](int lane) { return of<Operands>(lanes, lane)[i].a.data(); });
+      for (int lane = 0; lane < gpu::kWaveSize && !first.adds; ++lane)
+        std::fill_n(static_cast<float*>(of<Operands>(lanes, lane)[i].sums), first.tokens / 2, 0.0F);
       for (int col = 0; col < first.tokens; ++col) {
         left.multiply((first.is_transposed ? transposed_column : swizzled_column)(first.b_address, col), col,
                       [&](int lane) { return static_cast<float*>(of<Operands>(lanes, lane)[i].sums); });

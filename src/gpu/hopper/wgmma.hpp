@@ -106,12 +106,15 @@ NYBBLE_DEVICE void finish_wgmmas(Sum* sums) {
   NYBBLE_FOUR_WIDTHS(208, 224, 240, 256, __VA_ARGS__)
 
 /// Starts d[64 x kTokens] += a[64 x 16] * b[16 x kTokens]. Each warp holds 16 rows of `a`, and of each eight
-/// columns of `d`, as for mma_16x8x16.
-template <class T, int kTokens, bool kTransposed = false>
+/// columns of `d`, as for mma_16x8x16. Unless it `kAdds`, it overwrites `d`.
+template <class T, int kTokens, bool kTransposed = false, bool kAdds = true>
 NYBBLE_DEVICE void wgmma(float* d, Chunk a, uint32_t start) {
   static_assert(kTokens <= 256 && kTokens % 16 == 0);
   uint64_t b = uint64_t{kWgmmaSwizzledRows} << 32 | (start + (kTransposed ? kWgmmaPanels : 0));
-  if constexpr (std::is_same_v<T, BFloat16>) {
+  if constexpr (!kAdds) {
+    static_assert(std::is_same_v<T, BFloat16> && !kTransposed);
+    NYBBLE_ALL_WIDTHS("+f", "k16.f32.bf16.bf16", "0, 1, 1, 0");
+  } else if constexpr (std::is_same_v<T, BFloat16>) {
     NYBBLE_ANY_WIDTH(kTransposed, "+f", "k16.f32.bf16.bf16", "1, 1, 1, 1", "1, 1, 1, 0")
   } else {
     NYBBLE_ANY_WIDTH(kTransposed, "+f", "k16.f32.f16.f16", "1, 1, 1, 1", "1, 1, 1, 0")

@@ -137,14 +137,12 @@ std::shared_ptr<void> decode_elements(Input& x, const Stream& stream) {
 }
 
 void choose_terms(Problem& p, const QuantizedView* quantized_x) {
-  // Kernels that keep weights are made for few tokens, and beyond this gain too little for their scratch.
-  constexpr int64_t kMostTokensToKeep = 256;
   const DType dtype = p.x.values.dtype;
   const PackHints& hints = p.w.hints;
   // Beside a quantized `x` a weight may be rounded to bfloat16, whatever that decodes to.
   const bool keeps_weights = quantized_x == nullptr && facts_of(p.w.quantized.format).rounds_weights();
   if (hints.fit(dtype) != Fit::kNone || hints.in_bfloat16 == Fit::kNone ||
-      p.tokens > (keeps_weights ? kMostTokensToKeep : kMaxTokens / (kMostTerms + 1)))
+      p.tokens > kMaxTokens / (kMostTerms + 1))
     return;
   p.keeps_weights = keeps_weights;
   p.terms.count =
@@ -154,6 +152,10 @@ void choose_terms(Problem& p, const QuantizedView* quantized_x) {
 bool folds_terms(const Kernel& kernel, const Problem& p) {
   // An expert's tokens need not begin with a run.
   return kernel.takes_terms == TakesTerms::kFolding && !p.groups.exist();
+}
+
+int launches_for_terms(const Kernel& kernel, const Problem& p) {
+  return kernel.takes_terms == TakesTerms::kFolding ? 1 : p.weight_terms();
 }
 
 Problem with_terms_as_tokens(const Kernel& kernel, const Problem& p) {

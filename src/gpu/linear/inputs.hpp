@@ -17,6 +17,9 @@ void choose_terms(Problem& p, const QuantizedView* quantized_x);
 /// Whether the kernel adds the sums of the problem's terms itself.
 bool folds_terms(const Kernel& kernel, const Problem& p);
 
+/// One for each of the weight's terms, unless the kernel takes them all at once.
+int launches_for_terms(const Kernel& kernel, const Problem& p);
+
 /// The problem as that kernel sees it, with a token for each term. The terms have no memory yet.
 Problem with_terms_as_tokens(const Kernel& kernel, const Problem& p);
 

@@ -15,7 +15,8 @@ namespace nybble::gpu {
 enum class Reads : uint8_t {
   kAnyValues,
   kAlignedValues,  ///< 16-bit, in rows that are aligned to 16 bytes.
-  kPaddedValues,   ///< The same, with zeros up to a whole tile.
+  kChunks,         ///< The same, with zeros up to a whole chunk...
+  kPaddedValues,   ///< ...or up to a whole tile.
   kCodes,          ///< Quantized, as they are.
   kRounded,        ///< In 8 bits, as rounding.hpp has them.
 };
@@ -24,7 +25,7 @@ enum class Reads : uint8_t {
 enum class TakesTerms : uint8_t {
   kNo,
   kAsTokens,  ///< It can write bare sums, which `sum_splits` adds.
-  kFolding,   ///< It can also add them itself.
+  kFolding,   ///< It can also add them itself, and those of a code book.
 };
 
 struct Kernel {

@@ -20,11 +20,12 @@ bool are_aligned(const Rows& rows) {
   return address_of(rows) % 16 == 0 && rows.stride % 8 == 0 && rows.stride <= std::numeric_limits<int>::max();
 }
 
-/// The tensor-core kernels read activations in chunks of 16 bytes, and most of them in whole tiles.
-std::shared_ptr<void> align_activations(Problem& p, bool whole_tiles, const Stream& stream) {
+/// The tensor-core kernels read activations in chunks of 16 bytes.
+std::shared_ptr<void> align_activations(Problem& p, Reads reads, const Stream& stream) {
   const int64_t cols = p.w.quantized.cols;
   const int64_t stride = round_up(cols, kTileCols);
-  const bool pads = whole_tiles && stride != cols;
+  const bool pads =
+      reads == Reads::kPaddedValues ? stride != cols : reads != Reads::kAlignedValues && cols % 8 != 0;
   if (p.tokens == 1 && p.sources == nullptr) p.x.values.stride = stride;
   if (!pads && are_aligned(p.x.values)) return {};
   std::shared_ptr<void> memory =
@@ -39,8 +40,7 @@ std::shared_ptr<void> align_activations(Problem& p, bool whole_tiles, const Stre
 void launch_through_memory(const Choice& choice, Problem partial, const Problem& p, const Stream& stream) {
   const int64_t rows = p.w.quantized.rows;
   const int split = choice.kernel.splits_in_clusters ? 1 : p.schedule.split;
-  // A code book that must not be rounded goes in terms too, a launch for each.
-  const int launches = p.keeps_weights && facts_of(p.w.quantized.format).has_code_book() ? kMostTerms : 1;
+  const int launches = launches_for_terms(choice.kernel, p);
   const int64_t launch_sums = split * partial.tokens * rows;
   const std::shared_ptr<void> memory = stream.scratch(launches * launch_sums * size_of(DType::kFloat32));
   auto* parts = static_cast<float*>(memory.get());
@@ -151,11 +151,8 @@ class Multiply {
     p_.find_facts(p_.narrow_type());
     for (Piece& piece : std::span(fusion_.joint.pieces).subspan(1, fusion_.joint.count - 1))
       piece.find_facts(p_.narrow_type());
-    const bool ends_within_chunk = kernel.reads == Reads::kRounded && p_.w.quantized.cols % 8 != 0;
     const std::shared_ptr<void> aligned =
-        p_.terms.count > 1
-            ? nullptr
-            : align_activations(p_, kernel.reads == Reads::kPaddedValues || ends_within_chunk, stream_);
+        p_.terms.count > 1 ? nullptr : align_activations(p_, kernel.reads, stream_);
 #ifdef NYBBLE_WITH_MMA
     const std::shared_ptr<void> rounded =
         kernel.reads == Reads::kRounded ? round_input(p_, stream_) : nullptr;

@@ -108,6 +108,11 @@ struct Problem : Piece {
     return terms.count > 1 ? DType::kBFloat16 : x.values.dtype;
   }
 
+  /// A code book that must not be rounded goes in terms too.
+  [[nodiscard]] int weight_terms() const {
+    return keeps_weights && facts_of(w.quantized.format).has_code_book() ? kMostTerms : 1;
+  }
+
   /// Whether the scale of the sums changes in the middle of a tile.
   [[nodiscard]] constexpr bool halves_tiles() const {
     return layout.scale_bytes == 0 && w.quantized.block_cols < lesser<int64_t>(w.quantized.cols, kTileCols);

@@ -9,7 +9,10 @@ namespace {
 std::string cause_of_general_kernel(const Problem& p, const Gpu& gpu) {
   const QuantizedView& w = p.w.quantized;
   const std::string_view format = name_of(w.format);
-#ifndef NYBBLE_WITH_MMA
+#ifdef NYBBLE_WITH_MMA
+  constexpr int kLeastBlockCols = kTileCols / 2;
+#else
+  constexpr int kLeastBlockCols = kTileCols;
   if (!has_matrix_instructions(gpu.code)) return text("{} has none that nybble can use", gpu.name);
 #endif
   if (is_turing(gpu.code) && (p.x.codes != nullptr || p.x.values.dtype != DType::kFloat16))
@@ -17,8 +20,9 @@ std::string cause_of_general_kernel(const Problem& p, const Gpu& gpu) {
                 gpu.name);
   if (p.w.tiles == nullptr && blocking_of(w.format) == Blocking::kFlat)
     return text("a weight in {} has {} columns; pad them to a multiple of 16", format, w.cols);
-  if (p.w.tiles == nullptr || p.halves_tiles())
-    return text("a weight in {} has blocks {} wide; use a power of two from 64 up", format, w.block_cols);
+  if (p.w.tiles == nullptr || (p.halves_tiles() && kLeastBlockCols == kTileCols))
+    return text("a weight in {} has blocks {} wide; use a power of two from {} up", format, w.block_cols,
+                kLeastBlockCols);
   if (p.narrow_type() == DType::kFloat32 && facts_of(w.format).rounds_weights())
     return text(
         "they would round a weight in {} to fewer bits than a float32 `x` has; pass bfloat16 or float16",
@@ -52,6 +56,12 @@ void report_if_slow(const Problem& p, const Kernel& kernel, const Stream& stream
         "a multiply does twice the arithmetic: many rows of a weight in {} have scales too far apart for "
         "float16; pass a bfloat16 `x`",
         name_of(p.w.quantized.format)));
+  } else if (p.terms.count > 1 && facts_of(p.w.quantized.format).rounds_weights()) {
+    // Any other float32 `x` would have kept the weights.
+    stream.report_slow_path(text(
+        "a multiply does {} times the arithmetic: a quantized `x` is decoded to float32 for a weight with "
+        "act-order; pass bfloat16 or float16",
+        p.terms.count));
   }
 }
 

@@ -59,6 +59,7 @@ std::optional<Plan> plan_with(const Kernel& kernel, const Request& request) {
   const Problem stacked = with_terms_as_tokens(kernel, p);
   const Request for_terms{stacked, request.gpu, request.overrides};
   std::optional<Plan> plan = kernel.plan(for_terms);
+  if (plan) plan->cycles *= launches_for_terms(kernel, p);
   // A split through memory has paid for the second kernel already.
   if (plan && !folds_terms(kernel, p) && (plan->schedule.split == 1 || kernel.splits_in_clusters))
     plan->cycles += for_terms.part_cycles(1);

@@ -250,12 +250,4 @@ struct FetchedTile {
 /// launch is not ready for.
 NYBBLE_DEVICE float byte_restore(const Rescaling& rescaling) { return rescaling.serves_bytes() ? 1 : kNan; }
 
-/// Adds a span's sums, in mma order, to those of the spans before it.
-template <int kCount, class Sum>
-NYBBLE_DEVICE void add_span(float* sums, const Sum* span_sums, RowFactors factors) {
-  NYBBLE_UNROLL
-  for (int i = 0; i < kCount; ++i)
-    sums[i] = fused_multiply_add(static_cast<float>(span_sums[i]), factors[i / 2 % 2], sums[i]);
-}
-
 }  // namespace nybble::gpu

@@ -43,14 +43,7 @@ struct Decoder<Decoding::kCodeBook, T> : VariableBlocksBase<Nf4, NarrowBook> {
   }
 
   NYBBLE_DEVICE void prepare(const Piece* pieces, int count, int threads) const {
-    constexpr uint32_t kChunksPerEntry = kEntryBytes / sizeof(Chunk);
-    const uint32_t value = constants[lane_index() % 16];
-    NYBBLE_NO_UNROLL
-    for (uint32_t i = thread_index(); i < 256 * kChunksPerEntry; i += threads) {
-      const int byte = static_cast<int>(i / kChunksPerEntry);
-      const uint32_t pair = shuffle(value, byte % 16) | shuffle(value, byte / 16) << 16;
-      at<Chunk>(tables, i * sizeof(Chunk)) = {{pair, pair, pair, pair}};
-    }
+    fill_pairs(0, constants[lane_index() % 16], threads);
     NYBBLE_NO_UNROLL
     for (uint32_t i = thread_index(); is_nested() && i < count * 256U; i += threads) {
       at<float>(tables, kPairTableBytes + i * 4) = pieces[i / 256].w.quantized.code_book[i % 256];
@@ -127,13 +120,7 @@ struct Decoder<Decoding::kCodeBook, T> : VariableBlocksBase<Nf4, NarrowBook> {
 
   /// Four pairs, not yet scaled.
   [[nodiscard]] NYBBLE_DEVICE Chunk entries(const Chunk* codes, int word, Staged /*staged*/ = {}) const {
-    Chunk result;
-    NYBBLE_UNROLL
-    for (int pair = 0; pair < 4; ++pair) {
-      result.word[pair] = at<uint32_t>(
-          tables, dot_bytes(codes->word[word], uint32_t{kEntryBytes} << (pair * 8), thread_index() % 32 * 4));
-    }
-    return result;
+    return look_up(0, codes->word[word]);
   }
 
   [[nodiscard]] NYBBLE_DEVICE Chunk operand(const Chunk* codes, int word, Scale scale) const {
@@ -146,6 +133,28 @@ struct Decoder<Decoding::kCodeBook, T> : VariableBlocksBase<Nf4, NarrowBook> {
                                     multiply_pairs<T>(entry, broadcast(scale.low, half)));
     }
     return pairs;
+  }
+
+ protected:
+  /// Lane l gives the `value` of code l % 16.
+  NYBBLE_DEVICE void fill_pairs(int table_at, uint32_t value, int threads) const {
+    constexpr uint32_t kChunksPerEntry = kEntryBytes / sizeof(Chunk);
+    NYBBLE_NO_UNROLL
+    for (uint32_t i = thread_index(); i < 256 * kChunksPerEntry; i += threads) {
+      const int byte = static_cast<int>(i / kChunksPerEntry);
+      const uint32_t pair = shuffle(value, byte % 16) | shuffle(value, byte / 16) << 16;
+      at<Chunk>(tables + table_at, i * sizeof(Chunk)) = {{pair, pair, pair, pair}};
+    }
+  }
+
+  [[nodiscard]] NYBBLE_DEVICE Chunk look_up(int table_at, uint32_t word) const {
+    Chunk result;
+    NYBBLE_UNROLL
+    for (int pair = 0; pair < 4; ++pair) {
+      result.word[pair] = at<uint32_t>(
+          tables + table_at, dot_bytes(word, uint32_t{kEntryBytes} << (pair * 8), thread_index() % 32 * 4));
+    }
+    return result;
   }
 
  private:

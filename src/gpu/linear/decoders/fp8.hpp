@@ -62,7 +62,10 @@ struct Decoder<Decoding::kFp8, T> : DecoderBase<Fp8, 0, Fp8Constants> {
     if (block_of(k_tile, half) == rows.block) return false;
     rows.block = block_of(k_tile, half);
     NYBBLE_UNROLL
-    for (int side = 0; side < 2; ++side) ratio[side] = change(rows.scale[side], load_scale(rows, side));
+    for (int side = 0; side < 2; ++side) {
+      ratio[side] = change(rows.scale[side], load_scale(rows, side));
+      prefetch_line(place_of(rows, side, kBlocksAhead));
+    }
     return true;
   }
 
@@ -74,6 +77,7 @@ struct Decoder<Decoding::kFp8, T> : DecoderBase<Fp8, 0, Fp8Constants> {
     for (int side = 0; side < 2; ++side) {
       ratio[side] = change(rows.scale[side], rows.following[side]);
       rows.following[side] = load_scale(rows, side, 1);
+      prefetch_line(place_of(rows, side, kBlocksAhead));
     }
     return true;
   }
@@ -91,6 +95,8 @@ struct Decoder<Decoding::kFp8, T> : DecoderBase<Fp8, 0, Fp8Constants> {
   }
 
  private:
+  static constexpr int kBlocksAhead = 32;  ///< Scales are not in the tiles, so no copy brings them early.
+
   [[nodiscard]] NYBBLE_DEVICE int block_of(int k_tile, int half) const {
     return (2 * k_tile + half) >> constants.scale_shift;
   }
@@ -98,10 +104,13 @@ struct Decoder<Decoding::kFp8, T> : DecoderBase<Fp8, 0, Fp8Constants> {
     return p.w.quantized.scale_dtype == DType::kFloat32 ? 4 : 2;
   }
 
-  [[nodiscard]] NYBBLE_DEVICE uint32_t load_scale(const RowState& rows, int side, int ahead = 0) const {
+  [[nodiscard]] NYBBLE_DEVICE const void* place_of(const RowState& rows, int side, int ahead) const {
     const int block = lesser(rows.block + ahead, constants.last_block);
-    return load_scale_bits<Fp8>(p.w.quantized,
-                                &at<uint8_t>(in_global(rows.scales[side]), block * scale_bytes()));
+    return &at<uint8_t>(in_global(rows.scales[side]), block * scale_bytes());
+  }
+
+  [[nodiscard]] NYBBLE_DEVICE uint32_t load_scale(const RowState& rows, int side, int ahead = 0) const {
+    return load_scale_bits<Fp8>(p.w.quantized, place_of(rows, side, ahead));
   }
 
   /// Returns the ratio. Under a scale of zero lie only zeros, so the one before may as well stay.

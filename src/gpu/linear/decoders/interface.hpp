@@ -137,4 +137,12 @@ NYBBLE_DEVICE void scale_sums(float* sums, const float (&factor)[2]) {
   for (int i = 0; i < kCount; ++i) sums[i] *= factor[i / 2 % 2];
 }
 
+/// Adds the sums of a part of K, each row's times its factor.
+template <int kCount, class Sum, class Factors>
+NYBBLE_DEVICE void add_scaled(float* sums, const Sum* part, const Factors& factors) {
+  NYBBLE_UNROLL
+  for (int i = 0; i < kCount; ++i)
+    sums[i] = fused_multiply_add(static_cast<float>(part[i]), factors[i / 2 % 2], sums[i]);
+}
+
 }  // namespace nybble::gpu

@@ -18,27 +18,27 @@ struct OwnChunks {
   Chunk codes[Decode::kChunks];
   typename Decode::Staged scales;
 
-  /// `x` is the lane's step of its token in each group of eight.
+  /// `x` is the lane's step of its token in each group of eight. If `blocks_are_apart`, a lane's sums get
+  /// only the block that holds its step.
   template <int kGroups>
   NYBBLE_DEVICE void multiply(const Decode& decoder, typename Decode::RowState& rows, int k_tile,
-                              const Chunk (&x)[kGroups][2], float (&sums)[kGroups][4]) const {
+                              const Chunk (&x)[kGroups][2], float (&sums)[kGroups][4],
+                              bool blocks_are_apart = false) const {
     // With so few tokens, it is cheaper to scale a tile's sums than its weights, if it has one scale for each
     // row.
     if constexpr (Decode::kHasEntries) {
-      if (decoder.p.layout.blocks_per_tile == 1) [[likely]] {
+      if (decoder.p.layout.blocks_per_tile == 1 || blocks_are_apart) [[likely]] {
         float tile_sums[kGroups][4] = {};
         accumulate(x, tile_sums, [&](int word) { return decoder.entries(codes, word, scales); });
         float scale[2];
-        decoder.values(scales, rows, k_tile, 0, scale);
-        NYBBLE_UNROLL
-        for (int i = 0; i < kGroups * 4; ++i)
-          sums[i / 4][i % 4] =
-              fused_multiply_add(tile_sums[i / 4][i % 4], scale[i / 2 % 2], sums[i / 4][i % 4]);
+        decoder.values(scales, rows, k_tile, chunk_step(), scale);
+        add_scaled<kGroups * 4>(sums[0], tile_sums[0], scale);
         return;
       }
     }
     if constexpr (Decode::kScalesSums) {
-      if (float ratio[2]; decoder.enter(rows, k_tile, ratio)) scale_sums<kGroups * 4>(sums[0], ratio);
+      if (float ratio[2]; decoder.enter(rows, k_tile, ratio, chunk_step() / 2))
+        scale_sums<kGroups * 4>(sums[0], ratio);
     }
     const auto scale = decoder.scale(scales, rows, k_tile, chunk_step());
     accumulate(x, sums, [&](int word) { return decoder.operand(codes, word, scale); });

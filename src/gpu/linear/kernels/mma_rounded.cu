@@ -166,7 +166,7 @@ struct RoundedMmaLinear {
         float values[4];
         NYBBLE_UNROLL
         for (int i = 0; i < 4; ++i) values[i] = std::bit_cast<float>(span_sums[strip][i]) - kStart;
-        add_span<4>(sums[strip] + unit * 4, values, factors[strip]);
+        add_scaled<4>(sums[strip] + unit * 4, values, factors[strip]);
       }
     }
   }

@@ -6,7 +6,9 @@
 // Loads    Straight to registers, a batch of tiles ahead.
 // Gates    A wave's rows lie in one weight. If a gate and its up are apart, a tile therefore has two
 //          sides, each with those rows and half of the waves.
-// Needs    Activations padded with zeros to whole tiles.
+// Blocks   mma adds up a whole tile, so a scale that multiplies sums must serve all of it. But if mma has
+//          columns to spare, each of a tile's blocks gets its own, with zeros in place of the others' `x`.
+// Needs    Activations in whole chunks.
 // Keeps    Sums are float32, and waves are added in order, so reruns match bit for bit. Only weights are read
 //          before the previous kernel ends.
 
@@ -42,6 +44,15 @@ struct ForEnding {
 
 constexpr int sides_of(const Joint& joint) { return joint.pairing == Pairing::kHalves ? 2 : 1; }
 
+/// Among how many of a tile's blocks mma's eight columns are divided.
+template <Decoding kDecoding, SkinnyShape kShape>
+int blocks_apart(const Problem& p) {
+  const int blocks = Decoder<kDecoding, BFloat16>::kHasEntries ? p.layout.blocks_per_tile
+                     : p.halves_tiles()                        ? 2
+                                                               : 1;
+  return kShape.tokens == 8 && p.tokens * blocks <= 8 ? blocks : 1;
+}
+
 template <Decoding kDecoding, class T, SkinnyShape kShape>
 struct SkinnyLinear {
   using Decode = Decoder<kDecoding, T>;
@@ -54,6 +65,8 @@ struct SkinnyLinear {
   static constexpr int kGroups = kShape.tokens / 8;
   static constexpr int kDepth = ceil_div(kShape.depth, Decode::kChunks);
   static constexpr int kCodeTileBytes = Decode::kChunks * kChunkPlaneBytes;
+
+  static constexpr bool kMayPartBlocks = kGroups == 1 && (Decode::kHasEntries || Decode::kScalesSums);
 
   using Sums = float[kStrips][kGroups][4];
 
@@ -72,8 +85,13 @@ struct SkinnyLinear {
   Problem p;
   typename Decode::Constants constants = Decode::constants_for(p);
   Joint joint = joint_of(p);
+  int apart = blocks_apart<kDecoding, kShape>(p);
+  /// In these, every lane reads all of its step of `x`.
+  int plain_tiles = apart > 1 ? 0 : static_cast<int>(p.w.quantized.cols / kTileCols);
 
   static constexpr bool suits(device::Target code) { return tensor_cores_take<T>(code); }
+
+  [[nodiscard]] NYBBLE_DEVICE int blocks() const { return kMayPartBlocks ? apart : 1; }
 
   NYBBLE_DEVICE void operator()() const {
     Decode decoder{{p, constants, shared_memory()}};
@@ -100,27 +118,28 @@ struct SkinnyLinear {
     const uint64_t policy = cache_policy(p.weights_read_once);
 
     // Loads share one scoreboard, so waiting for any means waiting for all: hence two batches, not a ring.
-    Stage next[kDepth];
-    const auto load_weights = [&](int first_tile) {
+    using Batch = std::array<Stage, kDepth>;
+    const auto load_weights = [&](Batch& batch, int first_tile) {
       NYBBLE_UNROLL
       for (int i = 0; i < kDepth; ++i) {
         if (const int tile = first_tile + i * waves; tile < tiles.end)
-          load(next[i], decoder, sources.weights, policy, tile, waves);
+          load(batch[i], decoder, sources.weights, policy, tile, waves);
       }
     };
-    const auto load_x = [&](int first_tile) {
+    const auto load_x = [&](Batch& batch, int first_tile) {
       NYBBLE_UNROLL
       for (int i = 0; i < kDepth; ++i) {
-        if (first_tile + i * waves < tiles.end) load(next[i], sources.x, waves);
+        if (const int tile = first_tile + i * waves; tile < tiles.end) load(batch[i], sources.x, tile, waves);
       }
     };
     const int stride = kDepth * waves;
     const Piece& piece = joint.pieces[spot.piece];
     decoder.rescaling = *in_global(rescaling);  // First, or it would wait behind the weights.
-    load_weights(k_tile);
+    Batch current;
+    load_weights(current, k_tile);
     if (thread < kRows) prefetch_terms(piece, work.matrix, spot.row + thread);
     wait_for_predecessor();
-    load_x(k_tile);
+    load_x(current, k_tile);
 
     decoder.prepare(joint.pieces.data(), joint.count, static_cast<int>(block_threads()));
     auto& for_ending = at<ForEnding<kShape>>(shared_memory(), Decode::kTableBytes);
@@ -140,18 +159,18 @@ struct SkinnyLinear {
     Sums sums = {};
     NYBBLE_NO_UNROLL
     for (; k_tile < tiles.end; k_tile += stride) {
-      Stage current[kDepth];
-      NYBBLE_UNROLL
-      for (int i = 0; i < kDepth; ++i) current[i] = next[i];
-      load_weights(k_tile + stride);
-      load_x(k_tile + stride);
+      Batch next;  // Fresh, so that a load that is skipped has no old value to keep.
+      load_weights(next, k_tile + stride);
+      load_x(next, k_tile + stride);
       NYBBLE_UNROLL
       for (int i = 0; i < kDepth; ++i) {
         if (i > 0 && k_tile + i * waves >= tiles.end) break;
         NYBBLE_UNROLL
         for (int s = 0; s < kStrips; ++s)
-          current[i].strips[s].multiply(decoder, rows[s], k_tile + i * waves, current[i].x, sums[s]);
+          current[i].strips[s].multiply(decoder, rows[s], k_tile + i * waves, current[i].x, sums[s],
+                                        blocks() > 1);
       }
+      current = next;
     }
 
     // Through shared memory as [wave][token][row], so that a thread finishes tokens of one row.
@@ -163,7 +182,10 @@ struct SkinnyLinear {
       NYBBLE_UNROLL
       for (int i = 0; i < kGroups * 4; ++i) {
         const int token = i / 4 * 8 + chunk_step() * 2 + i % 2;
-        own[token * kShape.stride() + s * kStripRows + row + i / 2 % 2] = sums[s][i / 4][i % 4];
+        float sum = sums[s][i / 4][i % 4];
+        if (blocks() > 1) sum += shuffle_xor(sum, 2);
+        if (blocks() > 2) sum += shuffle_xor(sum, 1);
+        own[token * kShape.stride() + s * kStripRows + row + i / 2 % 2] = sum;
       }
     }
     sync_block();
@@ -208,7 +230,8 @@ struct SkinnyLinear {
     NYBBLE_UNROLL
     for (int group = 0; group < kGroups; ++group) {
       // Lanes past the last token repeat it, and their sums go nowhere.
-      const int token = work.first_token + lesser(group * 8 + lane_index() / 4, work.tokens - 1);
+      const int column = (lane_index() / 4) & ((8 >> blocks() / 2) - 1);
+      const int token = work.first_token + lesser(group * 8 + column, work.tokens - 1);
       sources.x[group] = p.row_of_token(token, 2) + (int64_t{k_tile} * kTileCols + chunk_step() * 16) * 2;
     }
     return sources;
@@ -232,13 +255,21 @@ struct SkinnyLinear {
   }
 
   /// The same for the activations.
-  NYBBLE_DEVICE void load(Stage& stage, const uint8_t* (&from)[kGroups], int waves) const {
-    NYBBLE_UNROLL
-    for (int g = 0; g < kGroups; ++g) {
-      stage.x[g][0] = at<Chunk>(from[g]);
-      stage.x[g][1] = at<Chunk>(from[g], sizeof(Chunk));
-      from[g] += waves * kTileCols * 2;
+  NYBBLE_DEVICE void load(Stage& stage, const uint8_t* (&from)[kGroups], int k_tile, int waves) const {
+    const auto load_up_to = [&](int cols) {
+      NYBBLE_UNROLL
+      for (int i = 0; i < kGroups * 2; ++i)
+        stage.x[i / 2][i % 2] = i % 2 * 8 < cols ? at<Chunk>(from[i / 2], i % 2 * sizeof(Chunk)) : Chunk{};
+    };
+    if (k_tile < plain_tiles) [[likely]] {
+      load_up_to(16);
+    } else {
+      const bool is_own_block = lane_index() * blocks() >> 5 == chunk_step() * blocks() >> 2;
+      load_up_to(is_own_block ? static_cast<int>(p.w.quantized.cols) - k_tile * kTileCols - chunk_step() * 16
+                              : 0);
     }
+    NYBBLE_UNROLL
+    for (const uint8_t*& group : from) group += waves * kTileCols * 2;
   }
 };
 
@@ -250,7 +281,9 @@ bool skinny_fuses(const Problem& p) {
 /// See OwnChunks::multiply.
 template <Decoding kDecoding>
 bool skinny_keeps_weights(const Problem& p) {
-  return Decoder<kDecoding, BFloat16>::kHasEntries && p.layout.blocks_per_tile == 1;
+  constexpr int kMostTokens = 256;  // Beyond this, it gains too little for its scratch.
+  return Decoder<kDecoding, BFloat16>::kHasEntries && p.layout.blocks_per_tile == 1 &&
+         p.tokens <= kMostTokens;
 }
 
 template <Decoding kDecoding, SkinnyShape kShape>
@@ -266,7 +299,7 @@ std::optional<Plan> plan_skinny(const Request& request) {
   constexpr int kLeastWaves = 4;
 
   const TileLayout& layout = request.problem.layout;
-  if (!request.suits_tensor_cores()) return {};
+  if (!request.suits_tensor_cores(blocks_apart<kDecoding, kShape>(request.problem) > 1)) return {};
   const int64_t tokens = request.group_tokens;
   const bool has_too_many = tokens > kMostTokens && !request.problem.keeps_weights;
   if (!request.is_forced() && (kShape.tokens == 8 ? tokens > 8 : tokens <= 8 || has_too_many)) return {};
@@ -322,7 +355,7 @@ void launch_skinny(const Problem& problem, const Plan& plan, const Stream& strea
 template <Decoding kDecoding, SkinnyShape... kShapes>
 Kernels skinny_rows() {
   return {Kernel{.name = tile_name("skinny", kShapes.tokens, kShapes.rows()),
-                 .reads = Reads::kPaddedValues,
+                 .reads = Reads::kChunks,
                  .takes_terms = TakesTerms::kAsTokens,
                  .fuses = skinny_fuses<kShapes>,
                  .can_keep_weights = skinny_keeps_weights<kDecoding>,

@@ -11,15 +11,13 @@
 //                strip 0 | wave 0  | wave 2  | wave 4  |     When mixing, there are as many
 //                strip 1 | wave 1  | wave 3  | wave 5  |     waves again for each visit.
 //
-// Helpers  A few more waves fetch the activations, and prepare the ending while the workers multiply. A
-// worker
-//          may have only a dozen tiles, and that work would take it as long again.
+// Helpers  A few more waves fetch the activations, and prepare the ending while the workers multiply.
+//          A worker may have only a dozen tiles, and that work would take it as long again.
 // Memory   The decoder's tables, the rings, the block's activations, then what the ending needs.
 // Needs    Activations padded with zeros to whole tiles, and code-book blocks of whole tiles.
 // Keeps    Sums are float32, and workers are added in order, so reruns match bit for bit. When mixing,
-// weights
-//          and the routing are read before the previous kernel ends. That kernel is the one that spread,
-//          which releases this one only once the router has ended.
+//          weights and the routing are read before the previous kernel ends. That kernel is the one that
+//          spread, which releases this one only once the router has ended.
 
 #include "gpu/linear/decoders/own_chunks.hpp"
 #include "gpu/linear/kernel.hpp"

@@ -131,7 +131,7 @@ struct RoundedLoop {
       decode(next);
       finish_wgmmas<kWidth / 2>(span_sums);
       pipeline.release(stage);
-      add_span<kWidth / 2>(sums, span_sums, factors);
+      add_scaled<kWidth / 2>(sums, span_sums, factors);
       pin<kWidth / 2>(sums);
       return reader.has_span();
     };
@@ -160,7 +160,7 @@ struct RoundedLoop {
       const ByteOperands second = reader.fetch(1).operands();
       start<kPass, true>(span_sums[0], second, x, 1);
       finish_wgmmas<kSums>(span_sums[0]);
-      add_span<kSums>(sums, span_sums[0], factors);
+      add_scaled<kSums>(sums, span_sums[0], factors);
       pin<kSums>(sums);
       start<kPass, false>(span_sums[1], first, x + kPass * kBoxRowBytes / kWgmmaStartUnit, 0);
       start<kPass, true>(span_sums[1], second, x + kPass * kBoxRowBytes / kWgmmaStartUnit, 1);
@@ -170,7 +170,7 @@ struct RoundedLoop {
       settle(first);
       finish_wgmmas<kSums>(span_sums[1]);
       pipeline.release(stage);
-      add_span<kSums>(sums + kSums, span_sums[1], factors);
+      add_scaled<kSums>(sums + kSums, span_sums[1], factors);
       pin<kSums>(sums + kSums);
     } while (reader.has_span());
   }
@@ -184,10 +184,12 @@ struct RoundedLoop {
     constexpr bool kCarries = std::is_same_v<Sum, float>;
     constexpr bool kScalesEnterWithCodes = Pipeline::Decode::kScaling == Scaling::kOnce;
     Sum totals[kWidth / 2] = {};
-    CarriedSums<Pipeline::kOwnShape, kWidth> carried;
+    CarriedSums<Pipeline::kOwnShape, kWidth, !Pipeline::kMovesRegisters> carried;
+    constexpr int kSliceTiles = kRunTiles / carried.kSlices;
     auto first = reader.fetch(0);
+    int stop = reader.k_tile() + (warp < 4 ? kSliceTiles : kSliceTiles / 2);
     NYBBLE_NO_UNROLL
-    for (int stop = reader.k_tile() + (warp < 4 ? kRunTiles : kRunTiles / 2);; stop += kRunTiles) {
+    for (uint32_t slice = 0;; ++slice, stop += kSliceTiles) {
       stop = kCarries ? lesser(stop, end) : end;
       int previous_stage = -1;
       pin<kWidth / 2>(totals);
@@ -206,7 +208,7 @@ struct RoundedLoop {
       finish_wgmmas<kWidth / 2>(totals);
       pipeline.release(previous_stage);
       if (!reader.has_span()) break;
-      if constexpr (kCarries) carried.take_from(totals);
+      if constexpr (kCarries) carried.take_from(totals, static_cast<int>(slice % carried.kSlices));
     }
     if constexpr (kCarries) carried.give_back(totals);
     NYBBLE_UNROLL

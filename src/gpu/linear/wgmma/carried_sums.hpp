@@ -10,32 +10,49 @@ namespace nybble::gpu {
 
 inline constexpr int kRunTiles = 16;
 
+/// Holds whole sums, if the shape has registers for them.
+template <WgmmaShape kShape, int kWidth, bool kHasRoom>
+class CarriedSums {
+ public:
+  static constexpr int kSlices = 1;
+
+  NYBBLE_DEVICE void take_from(float* sums, int /*slice*/) {
+    NYBBLE_UNROLL
+    for (int i = 0; i < kWidth / 2; ++i) held_[i] += std::exchange(sums[i], 0.0F);
+  }
+
+  NYBBLE_DEVICE void give_back(float* sums) const {
+    NYBBLE_UNROLL
+    for (int i = 0; i < kWidth / 2; ++i) sums[i] += held_[i];
+  }
+
+ private:
+  float held_[kWidth / 2] = {};
+};
+
 /// Holds the upper halves of a thread's sums, two to a word, for there is no room for whole ones. What is
 /// left of each sum is under 2^-7 of it, and the tensor cores go on from that.
 ///
 /// The second of a pair has the first in its last places. That does no harm, as it is read alike every time.
 /// A pair is two rows of one token, so that no token's rounding depends on another token.
 template <WgmmaShape kShape, int kWidth>
-class CarriedSums {
+class CarriedSums<kShape, kWidth, false> {
  public:
+  /// They leave in turn. The other warpgroup can fill a short pause, but has no stages to run ahead for a
+  /// long one.
+  static constexpr int kSlices = 4;
+
   NYBBLE_DEVICE CarriedSums() {
     NYBBLE_UNROLL
     for (int chunk = kHeld; chunk < kChunks; ++chunk) parked(chunk) = {};
   }
 
-  NYBBLE_DEVICE void take_from(float* sums) {
+  NYBBLE_DEVICE void take_from(float* sums, int slice) {
     NYBBLE_UNROLL
-    for (int chunk = 0; chunk < kChunks; ++chunk) {
-      Chunk pairs = chunk < kHeld ? held_[chunk] : parked(chunk);
+    for (int first = 0; first < kSlices; ++first) {
+      if (first != slice) continue;
       NYBBLE_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        float* own = sums + first_of(chunk, i);
-        add(own, pairs.word[i], 1);
-        pairs.word[i] = permute_bytes(bits_of(own[0]), bits_of(own[2]), 0x7632);
-        add(own, pairs.word[i], -1);
-      }
-      pin<4>(pairs.word);  // or the compiler keeps the halves too, for the next time
-      (chunk < kHeld ? held_[chunk] : parked(chunk)) = pairs;
+      for (int chunk = first; chunk < kChunks; chunk += kSlices) take_chunk(sums, chunk);
     }
   }
 
@@ -54,6 +71,19 @@ class CarriedSums {
 
   /// Of a word's two sums, in mma order.
   static constexpr int first_of(int chunk, int word) { return chunk * 8 + word / 2 * 4 + word % 2; }
+
+  NYBBLE_DEVICE void take_chunk(float* sums, int chunk) {
+    Chunk pairs = chunk < kHeld ? held_[chunk] : parked(chunk);
+    NYBBLE_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      float* own = sums + first_of(chunk, i);
+      add(own, pairs.word[i], 1);
+      pairs.word[i] = permute_bytes(bits_of(own[0]), bits_of(own[2]), 0x7632);
+      add(own, pairs.word[i], -1);
+    }
+    pin<4>(pairs.word);  // or the compiler keeps the halves too, for the next time
+    (chunk < kHeld ? held_[chunk] : parked(chunk)) = pairs;
+  }
 
   static NYBBLE_DEVICE void add(float* sums, uint32_t pair, float sign) {
     sums[0] += sign * float_of(pair << 16);

@@ -43,16 +43,17 @@ void launch_wgmma(const Problem& problem, const Plan& plan, const Stream& stream
                   .overlaps = true,
                   .is_ordered = s.spread > 0};
   with_activation_type(problem, [&]<class T>(T) {
-    launch(
-        WgmmaPipeline<Loop, T, kShape>{.x_map = map_of(box_tokens),
-                                       .p = problem,
-                                       .stages = plan.stages,
-                                       .stage_bytes = kShape.stage_bytes(problem.layout),
-                                       .x_at = kShape.panels_bytes(problem.layout),
-                                       .box_tokens = box_tokens,
-                                       .hand_over = hand_over,
-                                       .last_x_map = last_tokens > 0 ? map_of(last_tokens) : CUtensorMap{}},
-        grid, stream);
+    if constexpr (requires { typename Loop::template DecoderFor<T>; })
+      launch(
+          WgmmaPipeline<Loop, T, kShape>{.x_map = map_of(box_tokens),
+                                         .p = problem,
+                                         .stages = plan.stages,
+                                         .stage_bytes = kShape.stage_bytes(problem.layout),
+                                         .x_at = kShape.panels_bytes(problem.layout),
+                                         .box_tokens = box_tokens,
+                                         .hand_over = hand_over,
+                                         .last_x_map = last_tokens > 0 ? map_of(last_tokens) : CUtensorMap{}},
+          grid, stream);
   });
 }
 

@@ -48,7 +48,8 @@ struct WgmmaPipeline {
   static constexpr int kManyRegisters = kShape.rounds() ? 232 : 224;
   static constexpr int kFewRegisters = 504 - 2 * kManyRegisters;
   static constexpr int kThreads = (kWarps + (kMovesRegisters ? 4 : 2)) * kWaveSize;
-  static constexpr int kBlocksPerMultiprocessor = kShape.most_resident();
+  // Two blocks' tables must leave room for their stages.
+  static constexpr int kBlocksPerMultiprocessor = Decode::kTableBytes > 64 << 10 ? 1 : kShape.most_resident();
 
   static constexpr int kStageTiles = kShape.stage_tiles();
   static constexpr int kBoxBytes = kShape.tokens * kBoxRowBytes;
@@ -58,6 +59,9 @@ struct WgmmaPipeline {
   static constexpr int kScalesAt = kGroups * kPanelCodeBytes;
   static constexpr int kStagesAt = kShape.header_bytes() + Decode::kTableBytes;
   static constexpr int kPlans = 2;
+  // Beside a second block, look-ups leave no registers for a second loop, and would gain nothing from it.
+  static constexpr int kLeastWidth =
+      Decode::kTableBytes > 0 && !kShape.is_wide() ? kShape.tokens : kShape.least_width();
   static constexpr bool kFolds = kIsBf16<T> && !kShape.rounds();
 
   /// What the planning warp tells those that multiply.
@@ -345,7 +349,7 @@ struct WgmmaPipeline {
     }
   }
 
-  template <int kWidth = kShape.least_width(), class Body>
+  template <int kWidth = kLeastWidth, class Body>
   static NYBBLE_DEVICE void with_width(int tokens, Body&& body) {
     if constexpr (kWidth < kShape.tokens) {
       if (tokens > kWidth) return with_width<kWidth + kShape.width_step()>(tokens, body);

@@ -66,6 +66,8 @@ class WgmmaPlanner {
       const bool has_nibbles = facts_of(request_.problem.w.quantized.format).code_bits == 4;
       return greater(120 + 1.9 * width, has_nibbles ? 300 + 1.2 * width : 0) * crowding;
     }
+    if (const Problem& p = request_.problem; p.keeps_weights)
+      return (200 + width + p.weight_terms() * (60 + 3.2 * width)) * (shape_.is_wide() ? crowding : 1);
     const double look_up = table_bytes_ == 0 ? 0 : resident == 1 ? kLookUpCycles : kPairedLookUpCycles;
     return overlapped(shape_.is_wide() ? (140 + 3.22 * width) * crowding
                                        : (225 + 3.65 * width) * (resident == 1 ? 1 : kPairedShare),

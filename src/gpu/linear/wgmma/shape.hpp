@@ -31,7 +31,9 @@ struct WgmmaShape {
 
   // An item pays only for the tokens that it has: there is a main loop for each of several widths.
   [[nodiscard]] constexpr int width_step() const { return rounds() ? 32 : 16; }
-  [[nodiscard]] constexpr int least_width() const { return is_wide() ? tokens - 3 * width_step() : tokens; }
+  [[nodiscard]] constexpr int least_width() const {
+    return is_wide() ? tokens - 3 * width_step() : lesser(tokens, 48);
+  }
 
   /// Of each thread's CarriedSums: those for which it has no registers.
   [[nodiscard]] constexpr int parked_chunks() const {

@@ -41,10 +41,10 @@ void finish_wgmmas(Sum* /*sums*/) {
   wgmma_wait<0>();
 }
 
-template <class T, int kTokens, bool kTransposed = false>
+template <class T, int kTokens, bool kTransposed = false, bool kAdds = true>
 void wgmma(float* d, const Chunk& a, uint32_t start) {
   sim::current->wgmmas.add(
-      {d, std::to_array(a.word), start * kWgmmaStartUnit, kTokens, sim::kDTypeOf<T>, kTransposed});
+      {d, std::to_array(a.word), start * kWgmmaStartUnit, kTokens, sim::kDTypeOf<T>, kTransposed, kAdds});
 }
 
 template <int kTokens, bool kAdds, class Sum>
