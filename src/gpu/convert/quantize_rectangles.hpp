@@ -16,15 +16,11 @@ NYBBLE_DEVICE SpanCodes<8> encode_fp8(Span& span, float scale, float absmax, DTy
   return is_finite(scale) ? saturate_all<E4M3>(span.values) : SpanCodes<8>{};
 }
 
-inline constexpr int kMostInTeam = 512;  ///< One team's loads then overlap another's arithmetic.
-
-/// A team of threads holds a whole rectangle in registers, two spans each. A team is a part of a wave, or
-/// else the block. A single row may take two rounds, the second of which is read again, from L2, once the
-/// scale is known.
-template <int kRounds>
+/// One pass: a team of threads holds a whole rectangle in registers, two spans each. A team is a part of a
+/// wave, or else the block.
 struct QuantizeHeldRectangles {
-  static constexpr int kThreads = kMostInTeam;
-  static constexpr int kBlocksPerMultiprocessor = 2;
+  static constexpr int kThreads = 1024;
+  static constexpr int kBlocksPerMultiprocessor = 1;
 
   SpanReader reader;
   QuantizedView q;
@@ -33,7 +29,6 @@ struct QuantizeHeldRectangles {
   uint32_t across = static_cast<uint32_t>(q.blocks_per_row());
   uint32_t down = static_cast<uint32_t>(ceil_div(q.rows, q.block_rows));
   /// A team neither loads while it computes, nor the reverse, so it sends for the rows of a later one.
-  /// With two rounds, L2 has no room for those.
   int64_t rows_ahead = 0;
 
   NYBBLE_DEVICE void operator()() const {
@@ -47,39 +42,26 @@ struct QuantizeHeldRectangles {
     const uint32_t count = static_cast<uint32_t>(lesser(q.block_rows, q.rows - first_row)) * width;
     Span spans[2];
     uint8_t* codes[2];  // Null for a span that only repeats another.
-    const auto read = [&](int round, bool prefetches) {
-      NYBBLE_UNROLL
-      for (int i = 0; i < 2; ++i) {
-        const uint32_t place = member + (round * 2 + i) * team;
-        const uint32_t own = lesser(place, count - 1);
-        spans[i].row = band / down * q.rows + first_row + (kRounds > 1 ? 0 : own / width);
-        spans[i].col = first_col + (kRounds > 1 ? own : own % width) * kSpan;
-        codes[i] =
-            wanted < rectangles && place < count ? q.codes + spans[i].row * q.cols + spans[i].col : nullptr;
-        if (const int64_t row = spans[i].row + rows_ahead; prefetches && row < q.total_rows()) {
-          const int bytes = reader.x.dtype == DType::kFloat32 ? 4 : 2;
-          prefetch_line(&at<uint8_t>(reader.x.values, (row * reader.x.stride + spans[i].col) * bytes));
-        }
-      }
-      reader.fill(spans);
-    };
-    uint32_t most = 0;
     NYBBLE_UNROLL
-    for (int round = kRounds - 1; round >= 0; --round) {
-      read(round, kRounds == 1);
-      most = greater(most, greater(spans[0].max_magnitude(), spans[1].max_magnitude()));
+    for (int i = 0; i < 2; ++i) {
+      const uint32_t own = lesser(member + i * team, count - 1);
+      spans[i].row = band / down * q.rows + first_row + own / width;
+      spans[i].col = first_col + own % width * kSpan;
+      const bool exists = wanted < rectangles && member + i * team < count;
+      codes[i] = exists ? q.codes + spans[i].row * q.cols + spans[i].col : nullptr;
+      if (const int64_t row = spans[i].row + rows_ahead; row < q.total_rows()) {
+        const int bytes = reader.x.dtype == DType::kFloat32 ? 4 : 2;
+        prefetch_line(&at<uint8_t>(reader.x.values, (row * reader.x.stride + spans[i].col) * bytes));
+      }
     }
-    const float absmax = float_of(team_max(most));
+    reader.fill(spans);
+    const float absmax = float_of(team_max(greater(spans[0].max_magnitude(), spans[1].max_magnitude())));
     const float scale = Fp8::scale_for(absmax, reader.x.dtype);
     if (member == 0 && codes[0] != nullptr) store_float(q.scales, q.scale_dtype, index, scale);
     NYBBLE_UNROLL
-    for (int round = 0; round < kRounds; ++round) {
-      if (round > 0) read(round, false);
-      NYBBLE_UNROLL
-      for (int i = 0; i < 2; ++i) {
-        if (codes[i] != nullptr)
-          encode_fp8(spans[i], scale, absmax, reader.x.dtype).store<true>(in_global(codes[i]), kSpan);
-      }
+    for (int i = 0; i < 2; ++i) {
+      if (codes[i] != nullptr)
+        encode_fp8(spans[i], scale, absmax, reader.x.dtype).store<true>(in_global(codes[i]), kSpan);
     }
   }
 
@@ -121,36 +103,32 @@ struct QuantizeRectangles {
 };
 
 inline void quantize_rectangles(const SpanPlan& plan, const Stream& stream) {
+  using Held = QuantizeHeldRectangles;
   const QuantizedView& q = plan.q;
   const Gpu& gpu = stream.gpu();
   const int64_t pairs = ceil_div(q.block_rows * q.block_cols, 2 * kSpan);
   const int64_t rectangles = q.matrices * ceil_div(q.rows, q.block_rows) * q.blocks_per_row();
   const bool has_whole_spans =
       plan.reader.aligned && q.cols % kSpan == 0 && q.block_cols % kSpan == 0 && is_aligned(q.codes, kSpan);
-  const int64_t rounds = ceil_div(pairs, lesser(kMostInTeam, gpu.max_threads));
-  if (!has_whole_spans || rounds > (q.block_rows == 1 ? 2 : 1) || rectangles > 1 << 30 ||
+  if (!has_whole_spans || pairs > lesser(Held::kThreads, gpu.max_threads) || rectangles > 1 << 30 ||
       q.block_is_matrix()) {
     const std::shared_ptr<void> maxima = rectangle_maxima(plan.reader.x, q, q.block_is_matrix(), stream);
     return launch(QuantizeRectangles{plan.reader, q, static_cast<uint32_t*>(maxima.get())},
                   {plan.blocks(Path::kAny)}, stream);
   }
   const bool is_block = pairs > gpu.wave_size;
-  const auto team = static_cast<uint32_t>(is_block ? round_up(ceil_div(pairs, rounds), gpu.wave_size)
+  const auto team = static_cast<uint32_t>(is_block ? round_up(pairs, gpu.wave_size)
                                                    : std::bit_ceil(static_cast<uint64_t>(pairs)));
   const uint32_t threads = is_block ? team : kQuantizeThreads;
-  const auto run = [&]<class Held>() {
-    const int64_t held_at_once =
-        int64_t{gpu.multiprocessors} * Held::kBlocksPerMultiprocessor * kMostInTeam * 2 * kSpan;
-    launch(Held{.reader = plan.reader,
-                .q = q,
-                .team = team,
-                .rectangles = static_cast<uint32_t>(rectangles),
-                .rows_ahead = round_up(ceil_div(held_at_once, q.cols), q.block_rows)},
-           {ceil_div(rectangles, threads / team), kMostInTeam / kMinWaveSize * sizeof(uint32_t),
-            static_cast<int>(threads)},
-           stream);
-  };
-  rounds == 1 ? run.operator()<QuantizeHeldRectangles<1>>() : run.operator()<QuantizeHeldRectangles<2>>();
+  const int64_t held_at_once = int64_t{gpu.multiprocessors} * Held::kThreads * 2 * kSpan;
+  launch(Held{.reader = plan.reader,
+              .q = q,
+              .team = team,
+              .rectangles = static_cast<uint32_t>(rectangles),
+              .rows_ahead = round_up(ceil_div(held_at_once, q.cols), q.block_rows)},
+         {ceil_div(rectangles, threads / team), Held::kThreads / kMinWaveSize * sizeof(uint32_t),
+          static_cast<int>(threads)},
+         stream);
 }
 
 }  // namespace nybble::gpu
