@@ -43,6 +43,7 @@ void launch_wgmma(const Problem& problem, const Plan& plan, const Stream& stream
                   .overlaps = true,
                   .is_ordered = s.spread > 0};
   with_activation_type(problem, [&]<class T>(T) {
+    // A loop for terms, which are always bfloat16, has no decoder for float16.
     if constexpr (requires { typename Loop::template DecoderFor<T>; })
       launch(
           WgmmaPipeline<Loop, T, kShape>{.x_map = map_of(box_tokens),
