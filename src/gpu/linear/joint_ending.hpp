@@ -124,11 +124,7 @@ class GateEnding {
 
   static NYBBLE_DEVICE int own_token() { return lane_index() / 4 % 2; }
 
-  /// Every lane of the wave must call each of these two.
-  NYBBLE_DEVICE SpoiledUnits store(int token, const FourSums& four) const {
-    return store_pairs<1>(token, four.sum);
-  }
-
+  /// Every lane of the wave must call it.
   template <int kUnits>
   NYBBLE_DEVICE SpoiledUnits store_pairs(int token, const float* sums) const {
     const bool is_upper = own_token() == 1;

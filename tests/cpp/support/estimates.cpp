@@ -122,7 +122,7 @@ Estimates gated(const Estimates& sums, Gate gate, bool alternates) {
 }
 
 testing::AssertionResult admit(const Estimates& expected, const Tensor& y) {
-  const std::vector<float> found = values_of(y);
+  const std::vector<float> found = values_of(y.to({}));
   if (found.size() != expected.size()) return testing::AssertionFailure() << found.size() << " outputs";
   for (size_t i = 0; i < found.size(); ++i) {
     const auto [value, error] = expected[i].in(y.dtype());

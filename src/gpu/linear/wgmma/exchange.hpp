@@ -2,74 +2,40 @@
 
 // How the blocks of a cluster that splits K add up their sums.
 //
-// A warp's sums for eight tokens are a unit, and units are dealt to the blocks in rounds. Each is sent to its
-// owner, where the same warp adds them up in the order of their ranks.
+// Each block *owns* a run of the warps that multiply. The same warp of every other block sends its sums there,
+// and is done. The owner adds them to its own, in the order of their ranks, and ends as if it had all of K.
 
 #include "gpu/hopper/async.hpp"
 #include "gpu/linear/ending.hpp"
+#include "gpu/linear/wgmma/shape.hpp"
 
 namespace nybble::gpu {
 
+/// Returns whether this block owns the warp. Sums arrive in `memory`, which is in use until every warp of the
+/// cluster is here. `arrived` is the warp's own.
 template <int kUnits>
-class Exchange {
- public:
-  /// Sends a warp's sums, and waits for those that it is to finish. They arrive in `memory`, which is in use
-  /// until every warp of the cluster is here.
-  NYBBLE_DEVICE Exchange(const Schedule& schedule, uint8_t* memory, Barrier& arrived, int warp,
-                         const float* sums)
-      : split_(schedule.split), memory_(memory), warp_(warp) {
-    const auto rounds_before = [&](int unit) {
-      return schedule.divide_by_split(unit + split_ - 1 - cluster_rank());
-    };
-    first_ = rounds_before(warp * kUnits);
-    end_ = rounds_before((warp + 1) * kUnits);
-    if (lane_index() == 0) arrived.arrive_expecting((end_ - first_) * (split_ - 1) * kWaveSize * 16);
-    sync_cluster();
+NYBBLE_DEVICE bool exchange_sums(const Schedule& s, uint8_t* memory, Barrier& arrived, int warp, int tokens,
+                                 float* sums) {
+  const int owner = warp * s.split / WgmmaShape::kWarps;
+  const int owned_before = warp - s.divide_by_split(owner * WgmmaShape::kWarps + s.split - 1);
+  const int senders = s.split - 1;
+  const int units = ceil_div(tokens, 8);
+  const bool owns = owner == cluster_rank();
+  FourSums* place = &at<FourSums>(memory) + owned_before * senders * kUnits * kWaveSize + lane_index();
+  if (owns && lane_index() == 0) arrived.arrive_expecting(senders * units * kWaveSize * sizeof(FourSums));
+  sync_cluster();
+  if (!owns) {
+    place += (cluster_rank() - (cluster_rank() > owner ? 1 : 0)) * kUnits * kWaveSize;
     NYBBLE_UNROLL
     for (int unit = 0; unit < kUnits; ++unit) {
-      const int round = schedule.divide_by_split(warp * kUnits + unit);
-      const int owner = warp * kUnits + unit - round * split_;
-      FourSums& place = received(round, cluster_rank());
-      if (owner == cluster_rank())
-        place = FourSums::of(sums + unit * 4);
-      else
-        send(&place, sums + unit * 4, arrived, owner);
+      if (unit < units) send(place + unit * kWaveSize, sums + unit * 4, arrived, owner);
     }
-    arrived.wait(0);
+    return false;
   }
-
-  template <class Ending>
-  NYBBLE_DEVICE SpoiledUnits finish(const Ending& ending) const {
-    SpoiledUnits spoiled = 0;
-    // A few rounds at once hide the latency of shared memory.
-    constexpr int kAtOnce = lesser(kUnits / 2, 4);
-    NYBBLE_NO_UNROLL
-    for (int round = first_; round < end_; round += kAtOnce) {
-      FourSums totals[kAtOnce] = {};
-      NYBBLE_NO_UNROLL
-      for (int sender = 0; sender < split_; ++sender) {
-        NYBBLE_UNROLL
-        for (int i = 0; i < kAtOnce; ++i) totals[i] += received(lesser(round + i, end_ - 1), sender);
-      }
-      NYBBLE_UNROLL
-      for (int i = 0; i < kAtOnce; ++i) {
-        const int unit = (round + i) * split_ + cluster_rank() - warp_ * kUnits;
-        if (round + i < end_) spoiled |= ending.store(unit * 8 + lane_index() % 4 * 2, totals[i]);
-      }
-    }
-    return spoiled;
-  }
-
- private:
-  [[nodiscard]] NYBBLE_DEVICE FourSums& received(int round, int sender) const {
-    return at<FourSums>(memory_, ((round * split_ + sender) * kWaveSize + lane_index()) * 16);
-  }
-
-  int split_;
-  uint8_t* memory_;
-  int warp_;
-  int first_;  ///< The rounds in which this block owns one of the warp's units.
-  int end_;
-};
+  arrived.wait(0);
+  NYBBLE_NO_UNROLL
+  for (int left = senders; left > 0; --left, place += kUnits * kWaveSize) add_units<kUnits>(sums, place, tokens);
+  return true;
+}
 
 }  // namespace nybble::gpu

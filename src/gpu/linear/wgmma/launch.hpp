@@ -31,7 +31,7 @@ void launch_wgmma(const Problem& problem, const Plan& plan, const Stream& stream
   std::shared_ptr<void> scratch;
   HandOver hand_over;
   if (s.spread > 0) {
-    const int64_t warps = plan.blocks * WgmmaShape::kGroups * 4;
+    const int64_t warps = plan.blocks * WgmmaShape::kWarps;
     const int64_t sums = warps * kShape.tokens / 8 * kMinWaveSize;
     scratch = stream.scratch(sums * sizeof(FourSums) + warps * sizeof(uint64_t));
     auto* first = static_cast<FourSums*>(scratch.get());

@@ -9,7 +9,7 @@
 //          latency and state out of the main loop. Two warpgroups each decode and multiply a panel.
 // Memory   Barriers and plans, the decoder's tables, then the stages. A stage holds each panel's codes, each
 //          panel's scales, and from the next 1024-byte boundary its boxes of activations.
-// Cluster  Either its blocks split one item's K, and each finishes a share of the sums (exchange.hpp). Or
+// Cluster  Either its blocks split one item's K, and each finishes some of its rows (exchange.hpp). Or
 //          blocks loop over items (shares.hpp), alone or in pairs that take turns to fetch the activations.
 // Joins    Each of a tile's two panels has its own weight. If one is a gate and the other its up, every warp
 //          takes eight rows of both, so that their sums meet in neighbouring lanes.
@@ -40,7 +40,7 @@ struct WgmmaPipeline {
   using Decode = typename Loop::template DecoderFor<T>;
 
   static constexpr int kGroups = WgmmaShape::kGroups;
-  static constexpr int kWarps = kGroups * 4;  // that multiply
+  static constexpr int kWarps = WgmmaShape::kWarps;  // that multiply
   static constexpr int kCopyWarp = kWarps;
   static constexpr int kPlanWarp = kWarps + 1;
   // Registers move only between whole warpgroups, so a kernel that needs more pads the other warps to one.
@@ -64,7 +64,8 @@ struct WgmmaPipeline {
       Decode::kTableBytes > 0 && !kShape.is_wide() ? kShape.tokens : kShape.least_width();
   static constexpr bool kFolds = kIsBf16<T> && !kShape.rounds();
 
-  /// What the planning warp tells those that multiply.
+  /// What the planning warp tells those that multiply. The terms and the tokens' scales come later than the
+  /// rest: their loads wait for the previous kernel, and then queue behind the first copies.
   struct Brief {
     Share share;
     Work outputs;  ///< The share's work, once any terms are folded.
@@ -78,8 +79,9 @@ struct WgmmaPipeline {
     Barrier full[kMaxWgmmaStages];
     Barrier empty[kMaxWgmmaStages];
     Barrier planned[kPlans];
+    Barrier terms_found[kPlans];
     Barrier plan_read[kPlans];
-    Barrier sums_arrived;
+    Barrier sums_arrived[kWarps];
     Brief plans[kPlans];
   };
   static_assert(sizeof(Header) <= kShape.parked_at());
@@ -162,9 +164,10 @@ struct WgmmaPipeline {
     }
     if (lane < kPlans) {
       header().planned[lane].init(kWaveSize);
+      header().terms_found[lane].init(kWaveSize);
       header().plan_read[lane].init(kWarps * kWaveSize);
     }
-    if (lane == 0) header().sums_arrived.init(kWarps);
+    if (lane < kWarps) header().sums_arrived[lane].init(1);
     Barrier::publish();
   }
 
@@ -191,26 +194,7 @@ struct WgmmaPipeline {
     // A lane's rows all lie in one panel.
     const int row = lane_index() * kEach;
     const Spot panel = spot_of(work, row / kPanelRows);
-    RowTerms terms[kEach] = {};
-    float token_scales[ceil_div(kShape.tokens, kWaveSize)];
-    wait_for_predecessor();
-    if constexpr (kShape.rounds()) {
-      NYBBLE_UNROLL
-      for (int i = 0; i * kWaveSize < kShape.tokens; ++i) {
-        const int token = i * kWaveSize + lane_index();
-        token_scales[i] =
-            token < work.tokens && work.multiplies ? p.rounded.scales[work.first_token + token] : 0;
-      }
-    }
-    const Rescaling rescaling = joint.visit(p, panel.piece, [&](const Piece& piece) {
-      const Rescaling own = *piece.rescaling;
-      NYBBLE_UNROLL
-      for (int i = 0; i < kEach; ++i) {
-        if (work.tokens > 0)
-          terms[i] = RowTerms::of(p, piece, work, panel.row + row % kPanelRows + i, Loop::restore_of(own));
-      }
-      return own;
-    });
+    const Rescaling rescaling = joint.visit(p, panel.piece, [](const Piece& piece) { return *piece.rescaling; });
     Brief& next = header().plans[ring.index];
     header().plan_read[ring.index].wait(ring.parity ^ 1);
     if (row == 0) {
@@ -221,6 +205,25 @@ struct WgmmaPipeline {
       next.panels[row / kPanelRows] = panel;
       next.rescalings[row / kPanelRows] = rescaling;
     }
+    header().planned[ring.index].arrive();
+    if (work.tokens == 0) return;
+
+    wait_for_predecessor();
+    float token_scales[ceil_div(kShape.tokens, kWaveSize)];
+    if constexpr (kShape.rounds()) {
+      NYBBLE_UNROLL
+      for (int i = 0; i * kWaveSize < kShape.tokens; ++i) {
+        const int token = i * kWaveSize + lane_index();
+        token_scales[i] =
+            token < work.tokens && work.multiplies ? p.rounded.scales[work.first_token + token] : 0;
+      }
+    }
+    RowTerms terms[kEach];
+    joint.visit(p, panel.piece, [&](const Piece& piece) {
+      NYBBLE_UNROLL
+      for (int i = 0; i < kEach; ++i)
+        terms[i] = RowTerms::of(p, piece, work, panel.row + row % kPanelRows + i, Loop::restore_of(rescaling));
+    });
     NYBBLE_UNROLL
     for (int i = 0; i < kEach; ++i) next.terms[row + i] = terms[i];
     if constexpr (kShape.rounds()) {
@@ -228,7 +231,7 @@ struct WgmmaPipeline {
       for (int i = 0; i * kWaveSize < kShape.tokens; ++i)
         next.token_scales[i * kWaveSize + lane_index()] = token_scales[i];
     }
-    header().planned[ring.index].arrive();
+    header().terms_found[ring.index].arrive();
     ring.advance(kPlans);
   }
 
@@ -343,7 +346,8 @@ struct WgmmaPipeline {
       with_width(tokens, [&]<int kWidth>() {
         Loop::template multiply<kWidth>(*this, decoder, rows, tiles, warp, ring, sums);
       });
-      if (gather_sums(current.share, warp, sums)) finish(current, warp, row, sums);
+      header().terms_found[plans.index].wait(plans.parity);
+      if (gather_sums(current.share, warp, sums)) finish(current, row, sums);
       if (p.schedule.split > 1) return;
       header().plan_read[plans.index].arrive();
     }
@@ -357,8 +361,12 @@ struct WgmmaPipeline {
     body.template operator()<kWidth>();
   }
 
-  /// For a spread item. Returns whether this block is the one to finish it.
+  /// From the other blocks that have a part of the item. Returns whether this one is to finish the warp's rows.
   NYBBLE_DEVICE bool gather_sums(const Share& share, int warp, float* sums) const {
+    if (p.schedule.split > 1) {
+      return exchange_sums<kUnits>(p.schedule, stage_at(0), header().sums_arrived[warp], warp,
+                                   share.work.tokens, sums);
+    }
     if constexpr (kShape.is_wide()) {
       const int place = static_cast<int>(block_index()) * kWarps + warp;
       const int helpers = shuffle(share.helpers, 0);
@@ -373,7 +381,7 @@ struct WgmmaPipeline {
     return true;
   }
 
-  NYBBLE_DEVICE void finish(const Brief& brief, int warp, int row, float* sums) const {
+  NYBBLE_DEVICE void finish(const Brief& brief, int row, float* sums) const {
     const Work& work = brief.outputs;
     const Spot panel = brief.panels[row / kPanelRows];
     const int token = lane_index() % 4 * 2;
@@ -387,21 +395,15 @@ struct WgmmaPipeline {
     const int index = !joint.is_gated()                   ? row
                       : joint.pairing == Pairing::kHalves ? row % kPanelRows
                                                           : row / 4 * 2;
-    const GateEnding<T> gated(joint, work, work.first_row / 2 + index, brief.terms[row],
-                              brief.terms[row + 1]);
-    const PairEnding<T> plain(p, joint.pieces[panel.piece], work, panel.row + row % kPanelRows,
-                              brief.terms[row], brief.terms[row + 1]);
+    const RowTerms* terms = brief.terms + row;
     SpoiledUnits spoiled = 0;
-    if (p.schedule.split > 1) {
-      const Exchange<kUnits> exchange(p.schedule, stage_at(0), header().sums_arrived, warp, sums);
-      if (joint.is_gated()) [[unlikely]]
-        spoiled = exchange.finish(gated);
-      else
-        spoiled = exchange.finish(plain);
-    } else if (joint.is_gated()) [[unlikely]] {
-      spoiled = gated.template store_pairs<kUnits>(token, sums);
+    if (joint.is_gated()) [[unlikely]] {
+      spoiled = GateEnding<T>(joint, work, work.first_row / 2 + index, terms[0], terms[1])
+                    .template store_pairs<kUnits>(token, sums);
     } else {
-      spoiled = plain.template store_units<kUnits>(token, sums);
+      spoiled =
+          PairEnding<T>(p, joint.pieces[panel.piece], work, panel.row + row % kPanelRows, terms[0], terms[1])
+              .template store_units<kUnits>(token, sums);
     }
     if (spoiled == 0) [[likely]]
       return;

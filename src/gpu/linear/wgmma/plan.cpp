@@ -83,9 +83,8 @@ class WgmmaPlanner {
     const int stage_bytes = shape_.stage_bytes(request_.problem.layout);
     const int room = gpu_.shared_per_multiprocessor / resident - reserved_shared_bytes(gpu_) - fixed_bytes;
     const int stages = lesser(room / stage_bytes, kMaxWgmmaStages);
-    const int sums_bytes =
-        s.split == 1 ? 0 : round_up(WgmmaShape::kGroups * shape_.tokens / 2, s.split) * 512;
-    if (stages < 3 || gpu_.clusters.at(s.split) == 0) return {};
+    const int sums_bytes = shape_.exchanged_bytes(s.split);
+    if (stages < 3 || sums_bytes > room || gpu_.clusters.at(s.split) == 0) return {};
     return Plan{.schedule = s,
                 .stages = stages,
                 .shared_bytes = fixed_bytes + greater(stages * stage_bytes, sums_bytes)};

@@ -11,6 +11,7 @@ inline constexpr int kBoxRowBytes = 128;  ///< Of one token, in one copy of acti
 
 struct WgmmaShape {
   static constexpr int kGroups = 2;  ///< Warpgroups that multiply, a panel each.
+  static constexpr int kWarps = kGroups * 4;
   static constexpr int kRows = kGroups * kPanelRows;
 
   int tokens;  ///< The most in a tile.
@@ -44,6 +45,11 @@ struct WgmmaShape {
   /// For barriers, plans and parked sums. Like the next two, a multiple of the swizzle's period.
   [[nodiscard]] constexpr int header_bytes() const {
     return parked_at() + parked_chunks() * kGroups * 128 * 16;
+  }
+
+  /// For the sums that one block of a split receives. They take the stages' place.
+  [[nodiscard]] constexpr int exchanged_bytes(int split) const {
+    return ceil_div(kWarps, split) * (split - 1) * kStripRows * tokens * static_cast<int>(sizeof(float));
   }
 
   [[nodiscard]] constexpr int panels_bytes(const TileLayout& layout) const {

@@ -112,13 +112,7 @@ struct HandOver {
     await_flag(flags + place, ticket);
     sync_wave();
     if (lane_index() == 0) flags[place] = 0;
-    NYBBLE_UNROLL
-    for (int unit = 0; unit < kUnits; ++unit) {
-      const FourSums four = unit * 8 < tokens ? from[unit * kWaveSize] : FourSums{};
-      NYBBLE_UNROLL
-      for (int i = 0; i < 4; ++i) own[unit * 4 + i] += four.sum[i];
-      if (unit % 16 == 15) sync_wave();  // More loads in flight would not fit in registers.
-    }
+    add_units<kUnits>(own, from, tokens);
   }
 };
 
