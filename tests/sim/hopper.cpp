@@ -81,7 +81,9 @@ void Barrier::init(int arrivals) const {
   sim::current->block->barriers[shared_address(this)] = {arrivals, arrivals};
 }
 void Barrier::arrive() const { update(state_of(shared_address(this), cluster_rank()), 1, 0); }
-void Barrier::arrive_in(int rank) const { update(state_of(shared_address(this), rank), 1, 0); }
+void Barrier::arrive_in(int rank, bool arrives) const {
+  if (elect_one() && arrives) update(state_of(shared_address(this), rank), 1, 0);
+}
 void Barrier::arrive_expecting(int bytes) const {
   update(state_of(shared_address(this), cluster_rank()), 1, -bytes);
 }

@@ -77,6 +77,10 @@ template <class T>
 T* in_global(T* pointer) {
   return pointer;
 }
+template <class T>
+T* rows_after(T* first, uint32_t rows, uint32_t row_bytes) {
+  return reinterpret_cast<T*>(reinterpret_cast<std::uintptr_t>(first) + uint64_t{rows} * row_bytes);
+}
 inline void atomic_max(uint32_t* address, uint32_t value) { *address = greater(*address, value); }
 
 inline void raise_flag(uint64_t* flag, uint64_t value) { *flag = value; }
@@ -99,10 +103,16 @@ inline bool copies_are_async() { return has_async_copies(sim::cluster.code); }
 inline uint64_t cache_policy(bool /*read_once*/) { return 0; }
 inline const uint8_t* with_policy(const uint8_t* pointer, uint64_t /*policy*/) { return pointer; }
 
-inline Chunk load_weights_once(const void* address, uint64_t /*policy*/) {
-  const bool follows = std::exchange(sim::current->follows_predecessor, true);  // Weights need not wait.
-  sim::check_global(address, sizeof(Chunk));
+/// Weights need not wait for the previous kernel.
+template <class Read>
+void read_early(Read read) {
+  const bool follows = std::exchange(sim::current->follows_predecessor, true);
+  read();
   sim::current->follows_predecessor = follows;
+}
+
+inline Chunk load_weights_once(const void* address, uint64_t /*policy*/) {
+  read_early([&] { sim::check_global(address, sizeof(Chunk)); });
   return *static_cast<const Chunk*>(address);
 }
 
@@ -111,9 +121,7 @@ inline void copy_async_or_zero(void* to, const void* from, bool exists) {
   sim::copy_async(to, exists ? from : nullptr);
 }
 inline void copy_weights_async(void* to, const void* from) {
-  const bool follows = std::exchange(sim::current->follows_predecessor, true);  // Weights need not wait.
-  sim::copy_async(to, from);
-  sim::current->follows_predecessor = follows;
+  read_early([&] { sim::copy_async(to, from); });
 }
 inline void commit_copies() { sim::current->copies.commit(); }
 

@@ -25,29 +25,31 @@ struct QuantizeHeldRectangles {
   SpanReader reader;
   QuantizedView q;
   uint32_t team;
+  uint32_t teams;  ///< In a block.
   uint32_t rectangles;
+  int team_shift = floor_log2(std::bit_ceil(team));
+  uint32_t row_spans = static_cast<uint32_t>(q.cols / kSpan);
   uint32_t across = static_cast<uint32_t>(q.blocks_per_row());
   uint32_t down = static_cast<uint32_t>(ceil_div(q.rows, q.block_rows));
   /// A team neither loads while it computes, nor the reverse, so it sends for the rows of a later one.
   int64_t rows_ahead = 0;
 
   NYBBLE_DEVICE void operator()() const {
-    const uint32_t member = thread_index() % team;
-    const uint32_t wanted = block_index() * (block_threads() / team) + thread_index() / team;
+    const uint32_t member = thread_index() & ((1U << team_shift) - 1);
+    const uint32_t wanted = (block_index() * teams) + (thread_index() >> team_shift);
     const uint32_t index = lesser(wanted, rectangles - 1);
-    const uint32_t band = index / across;
-    const int64_t first_row = band % down * q.block_rows;
-    const int64_t first_col = index % across * q.block_cols;
-    const auto width = static_cast<uint32_t>(lesser(q.block_cols, q.cols - first_col)) / kSpan;
-    const uint32_t count = static_cast<uint32_t>(lesser(q.block_rows, q.rows - first_row)) * width;
+    // Whole rows need no division, which would be a third of their instructions.
+    const bool is_row = q.block_rows == 1 && across == 1;
+    const Rectangle rectangle = is_row ? Rectangle{index, 0, row_spans, row_spans} : rectangle_at(index);
     Span spans[2];
     uint8_t* codes[2];  // Null for a span that only repeats another.
     NYBBLE_UNROLL
     for (int i = 0; i < 2; ++i) {
-      const uint32_t own = lesser(member + i * team, count - 1);
-      spans[i].row = band / down * q.rows + first_row + own / width;
-      spans[i].col = first_col + own % width * kSpan;
-      const bool exists = wanted < rectangles && member + i * team < count;
+      const uint32_t own = lesser(member + i * team, rectangle.spans - 1);
+      const uint32_t down_by = q.block_rows == 1 ? 0 : own / rectangle.width;
+      spans[i].row = rectangle.row + down_by;
+      spans[i].col = rectangle.col + (own - down_by * rectangle.width) * kSpan;
+      const bool exists = wanted < rectangles && member + i * team < rectangle.spans;
       codes[i] = exists ? q.codes + spans[i].row * q.cols + spans[i].col : nullptr;
       if (const int64_t row = spans[i].row + rows_ahead; row < q.total_rows()) {
         const int bytes = reader.x.dtype == DType::kFloat32 ? 4 : 2;
@@ -63,6 +65,20 @@ struct QuantizeHeldRectangles {
       if (codes[i] != nullptr)
         encode_fp8(spans[i], scale, absmax, reader.x.dtype).store<true>(in_global(codes[i]), kSpan);
     }
+  }
+
+  struct Rectangle {
+    int64_t row, col;
+    uint32_t width, spans;  ///< Both count spans.
+  };
+
+  [[nodiscard]] NYBBLE_DEVICE Rectangle rectangle_at(uint32_t index) const {
+    const uint32_t band = index / across;
+    const int64_t row = band % down * q.block_rows;
+    const int64_t col = index % across * q.block_cols;
+    const auto width = static_cast<uint32_t>(lesser(q.block_cols, q.cols - col)) / kSpan;
+    return {band / down * q.rows + row, col, width,
+            static_cast<uint32_t>(lesser(q.block_rows, q.rows - row)) * width};
   }
 
   [[nodiscard]] NYBBLE_DEVICE uint32_t team_max(uint32_t value) const {
@@ -124,6 +140,7 @@ inline void quantize_rectangles(const SpanPlan& plan, const Stream& stream) {
   launch(Held{.reader = plan.reader,
               .q = q,
               .team = team,
+              .teams = threads / team,
               .rectangles = static_cast<uint32_t>(rectangles),
               .rows_ahead = round_up(ceil_div(held_at_once, q.cols), q.block_rows)},
          {ceil_div(rectangles, threads / team), Held::kThreads / kMinWaveSize * sizeof(uint32_t),

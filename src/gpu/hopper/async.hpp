@@ -64,9 +64,14 @@ struct Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
   }
 
-  /// At the same barrier of the cluster's block `rank`. It publishes no memory.
-  NYBBLE_DEVICE void arrive_in(int rank) {
-    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_block(this, rank)) : "memory");
+  /// If `arrives`, one lane does so at the same barrier of the cluster's block `rank`. It publishes no
+  /// memory. The whole warp calls it, and does not branch.
+  NYBBLE_DEVICE void arrive_in(int rank, bool arrives) {
+    asm volatile(
+        "{.reg .pred p; elect.sync _|p, 0xFFFFFFFF; setp.ne.and.u32 p, %1, 0, p; "
+        "@p mbarrier.arrive.shared::cluster.b64 _, [%0];}" ::"r"(in_block(this, rank)),
+        "r"(uint32_t{arrives})
+        : "memory");
   }
 
   NYBBLE_DEVICE void arrive_expecting(int bytes) {
@@ -98,6 +103,11 @@ NYBBLE_DEVICE void bulk_copy(void* to, const void* from, int bytes, Barrier& don
                "l"(from), "r"(bytes), "r"(shared_address(&done)), "l"(policy)
                : "memory");
 #undef NYBBLE_BULK_TARGET
+}
+
+/// The same, but it need not wait for the previous kernel.
+NYBBLE_DEVICE void bulk_copy_weights(void* to, const void* from, int bytes, Barrier& done, uint64_t policy) {
+  bulk_copy(to, from, bytes, done, policy);
 }
 
 NYBBLE_DEVICE void prefetch_tensor_map(const CUtensorMap& map) {

@@ -5,8 +5,6 @@
 // Sums are of rescaled weights, so one can overflow where its output would not. Each store therefore says
 // whether what it wrote was finite, and the kernel hands the rest to mend.hpp.
 
-#include <utility>
-
 #include "backend/blocks.hpp"
 #include "gpu/linear/work.hpp"
 
@@ -138,17 +136,21 @@ class PairWriter {
  public:
   /// `tokens` is how many of them, from `y_row` on, the thread may write.
   NYBBLE_DEVICE PairWriter(const Rows& y, int y_row, int col, int tokens)
-      : place_(&at<uint16_t>(in_global(y.data), (y_row * y.stride + col) * 2)),
-        stride_(static_cast<uint32_t>(y.stride)),
+      : first_(&at<T>(y.data, (y_row * y.stride + col) * 2)),
+        row_bytes_(static_cast<uint32_t>(y.stride) * 2),
         tokens_(tokens) {}
 
   /// Zero for a token that it may not write.
-  [[nodiscard]] NYBBLE_DEVICE uint32_t read(int ahead) { return move_to(ahead) ? at<uint32_t>(place_) : 0; }
+  [[nodiscard]] NYBBLE_DEVICE uint32_t read(int ahead) const {
+    const T* place = rows_after(first_, ahead, row_bytes_);
+    return ahead < tokens_ ? at<uint32_t>(place) : 0;
+  }
 
   NYBBLE_DEVICE void write(int ahead, float first, float second) {
     const uint32_t pair = round_pair<T>(first, second);
-    if (!move_to(ahead)) return;
-    at<uint32_t>(place_) = pair;
+    T* place = rows_after(first_, ahead, row_bytes_);
+    if (ahead >= tokens_) return;
+    at<uint32_t>(place) = pair;
     zeros_ = multiply_add_pairs<T>(pair, 0, zeros_);
   }
 
@@ -158,16 +160,8 @@ class PairWriter {
   }
 
  private:
-  /// Only forward. Returns whether there is such a token. If each address were worked out afresh, the
-  /// compiler would put that work, and the store, behind a branch.
-  NYBBLE_DEVICE bool move_to(int ahead) {
-    place_ += uint64_t{stride_} * static_cast<uint32_t>(ahead - std::exchange(ahead_, ahead));
-    return ahead < tokens_;
-  }
-
-  uint16_t* place_;
-  uint32_t stride_;
-  int ahead_ = 0;
+  T* first_;
+  uint32_t row_bytes_;
   int tokens_;
   uint32_t zeros_ = 0;  ///< Each output times zero, added up: NaN if any is not finite.
 };
@@ -188,6 +182,9 @@ class PairEnding {
   /// Units of four sums, eight tokens apart, for any output.
   template <int kUnits>
   NYBBLE_DEVICE SpoiledUnits store_units(int token, const float* sums) const {
+    // The usual case is one straight run of code, since each jump would wait for instructions.
+    if (p_.stores_pairs && p_.x.scale.rows_each == 0 && !p_.squares && p_.residual.data == nullptr) [[likely]]
+      return write<kUnits>(token, [&](int i) { return (i / 2 % 2 == 0 ? first_ : second_).finish(sums[i]); });
     if (p_.stores_pairs) return store_pairs<kUnits>(token, sums);
     FourSums spilled[kUnits];
     NYBBLE_UNROLL
@@ -249,9 +246,16 @@ class PairEnding {
     }
     if (p_.residual.data != nullptr) [[unlikely]]
       add_residual<kUnits * 2>(writer(p_.residual, token), values);
+    return write<kUnits>(token, [&](int i) { return values[i]; });
+  }
+
+  /// `value_of` takes the place of a sum.
+  template <int kUnits, class ValueOf>
+  NYBBLE_DEVICE SpoiledUnits write(int token, ValueOf&& value_of) const {
     PairWriter<T> y = writer(piece_.ending.y, token);
     NYBBLE_UNROLL
-    for (int i = 0; i < kUnits * 2; ++i) y.write(ahead_of(i), values[first_of(i)], values[first_of(i) + 2]);
+    for (int i = 0; i < kUnits * 2; ++i)
+      y.write(ahead_of(i), value_of(first_of(i)), value_of(first_of(i) + 2));
     return y.spoiled(token, kUnits, (first_.is_lost() ? 0 : 0xFFFFU) | (second_.is_lost() ? 0 : 0xFFFF0000));
   }
 
@@ -279,7 +283,7 @@ class PairEnding {
   }
 
   template <int kPairs>
-  static NYBBLE_DEVICE void add_residual(PairWriter<T> residual, float* values) {
+  static NYBBLE_DEVICE void add_residual(const PairWriter<T>& residual, float* values) {
     constexpr int kAtOnce = kPairs % 16 == 0 ? 16 : kPairs % 8 == 0 ? 8 : 2;  // loads in flight
     NYBBLE_UNROLL
     for (int first = 0; first < kPairs; first += kAtOnce) {

@@ -155,7 +155,7 @@ struct ByteDecoder<Decoding::kFp8, Activations::kFp8> : Decoder<Decoding::kFp8, 
 
   [[nodiscard]] NYBBLE_DEVICE SpanScales enter(ScalePlaces /*tiles*/, RowState& rows, int k_tile) const {
     float unused[2];
-    Decoder::enter(rows, k_tile, unused);
+    advance(rows, k_tile, unused);
     return {{rows.scale[0], rows.scale[1]}};
   }
 

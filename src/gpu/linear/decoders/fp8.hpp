@@ -3,6 +3,8 @@
 // fp8's scales have too many bits to enter with the weights, so they apply to the sums: a row's sums are kept
 // in units of its current scale.
 
+#include <utility>
+
 #include "gpu/linear/decoders/minifloat_pairs.hpp"
 #include "gpu/packed/tiles.hpp"
 
@@ -24,7 +26,7 @@ struct Decoder<Decoding::kFp8, T> : DecoderBase<Fp8, 0, Fp8Constants> {
     const void* scales[2];  ///< Each row's first.
     float scale[2];
     int block;
-    uint32_t following[2];  ///< The bits of the next block's scales, for `advance`.
+    uint32_t following[2];  ///< The bits of the scales that `take` will need next.
   };
 
   static Fp8Constants constants_for(const Problem& problem) {
@@ -51,35 +53,31 @@ struct Decoder<Decoding::kFp8, T> : DecoderBase<Fp8, 0, Fp8Constants> {
                                      : matrix * ceil_div(height, block_height) + in_matrix / block_height;
       result.scales[side] =
           &at<uint8_t>(in_global(q.scales), int64_t{block_row} * (constants.last_block + 1) * scale_bytes());
-      result.following[side] = load_scale(result, side, 1);
-      result.scale[side] = work.multiplies ? packed_scale<Fp8>(q, load_scale(result, side)) : 0;
+      result.following[side] = load_scale(result, side, result.block + 1);
+      result.scale[side] = unless_zero(work.multiplies ? load_scale(result, side, result.block) : 0, 1);
     }
     return result;
   }
 
   /// Whether that half of `k_tile` has new scales. If so, each row's sums must be multiplied by its `ratio`.
   NYBBLE_DEVICE bool enter(RowState& rows, int k_tile, float (&ratio)[2], int half = 0) const {
-    if (block_of(k_tile, half) == rows.block) return false;
-    rows.block = block_of(k_tile, half);
-    NYBBLE_UNROLL
-    for (int side = 0; side < 2; ++side) {
-      ratio[side] = change(rows.scale[side], load_scale(rows, side));
-      prefetch_line(place_of(rows, side, kBlocksAhead));
-    }
-    return true;
+    if (block_of(k_tile, half) != rows.block) fetch(rows, block_of(k_tile, half));
+    return take(rows, k_tile, ratio, half);
   }
 
   /// The same for a kernel that skips no block, which then never waits for a scale.
-  NYBBLE_DEVICE bool advance(RowState& rows, int k_tile, float (&ratio)[2], int half) const {
-    if (block_of(k_tile, half) == rows.block) return false;
-    ++rows.block;
-    NYBBLE_UNROLL
-    for (int side = 0; side < 2; ++side) {
-      ratio[side] = change(rows.scale[side], rows.following[side]);
-      rows.following[side] = load_scale(rows, side, 1);
-      prefetch_line(place_of(rows, side, kBlocksAhead));
-    }
+  NYBBLE_DEVICE bool advance(RowState& rows, int k_tile, float (&ratio)[2], int half = 0) const {
+    if (!take(rows, k_tile, ratio, half)) return false;
+    fetch(rows, rows.block + 1);
     return true;
+  }
+
+  /// And for one that skips to `next_tile`.
+  NYBBLE_DEVICE bool skip(RowState& rows, int k_tile, int next_tile, float (&ratio)[2], int half) const {
+    if (constants.last_block == 0) return false;
+    const bool are_new = take(rows, k_tile, ratio, half);
+    fetch(rows, block_of(next_tile, half));
+    return are_new;
   }
 
   [[nodiscard]] NYBBLE_DEVICE Scale scale(Staged /*staged*/, const RowState& /*rows*/, int /*k_tile*/,
@@ -95,8 +93,6 @@ struct Decoder<Decoding::kFp8, T> : DecoderBase<Fp8, 0, Fp8Constants> {
   }
 
  private:
-  static constexpr int kBlocksAhead = 32;  ///< Scales are not in the tiles, so no copy brings them early.
-
   [[nodiscard]] NYBBLE_DEVICE int block_of(int k_tile, int half) const {
     return (2 * k_tile + half) >> constants.scale_shift;
   }
@@ -104,21 +100,40 @@ struct Decoder<Decoding::kFp8, T> : DecoderBase<Fp8, 0, Fp8Constants> {
     return p.w.quantized.scale_dtype == DType::kFloat32 ? 4 : 2;
   }
 
-  [[nodiscard]] NYBBLE_DEVICE const void* place_of(const RowState& rows, int side, int ahead) const {
-    const int block = lesser(rows.block + ahead, constants.last_block);
-    return &at<uint8_t>(in_global(rows.scales[side]), block * scale_bytes());
+  [[nodiscard]] NYBBLE_DEVICE const void* place_of(const RowState& rows, int side, int block) const {
+    return &at<uint8_t>(in_global(rows.scales[side]),
+                        static_cast<uint32_t>(lesser(block, constants.last_block) * scale_bytes()));
   }
 
-  [[nodiscard]] NYBBLE_DEVICE uint32_t load_scale(const RowState& rows, int side, int ahead = 0) const {
-    return load_scale_bits<Fp8>(p.w.quantized, place_of(rows, side, ahead));
+  [[nodiscard]] NYBBLE_DEVICE uint32_t load_scale(const RowState& rows, int side, int block) const {
+    return load_scale_bits<Fp8>(p.w.quantized, place_of(rows, side, block));
   }
 
-  /// Returns the ratio. Under a scale of zero lie only zeros, so the one before may as well stay.
-  NYBBLE_DEVICE float change(float& scale, uint32_t bits) const {
-    const float next = packed_scale<Fp8>(p.w.quantized, bits);
-    const float ratio = next != 0 ? divide_roughly(scale, next) : 1;
-    scale = next != 0 ? next : scale;
-    return ratio;
+  /// Scales are not in the tiles, so no copy brings them early.
+  NYBBLE_DEVICE void fetch(RowState& rows, int block) const {
+    constexpr int kBlocksAhead = 32;
+    NYBBLE_UNROLL
+    for (int side = 0; side < 2; ++side) rows.following[side] = load_scale(rows, side, block);
+    if (block % 8 != 0) return;
+    NYBBLE_UNROLL
+    for (int side = 0; side < 2; ++side) prefetch_line(place_of(rows, side, block + kBlocksAhead));
+  }
+
+  NYBBLE_DEVICE bool take(RowState& rows, int k_tile, float (&ratio)[2], int half) const {
+    if (block_of(k_tile, half) == rows.block) return false;
+    rows.block = block_of(k_tile, half);
+    NYBBLE_UNROLL
+    for (int side = 0; side < 2; ++side) {
+      const float next = unless_zero(rows.following[side], rows.scale[side]);
+      ratio[side] = divide_roughly(std::exchange(rows.scale[side], next), next);
+    }
+    return true;
+  }
+
+  /// Under a scale of zero lie only zeros, so any other may stand for it.
+  [[nodiscard]] NYBBLE_DEVICE float unless_zero(uint32_t bits, float other) const {
+    const float scale = packed_scale<Fp8>(p.w.quantized, bits);
+    return scale != 0 ? scale : other;
   }
 };
 

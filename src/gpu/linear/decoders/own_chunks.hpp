@@ -19,9 +19,9 @@ struct OwnChunks {
   typename Decode::Staged scales;
 
   /// `x` is the lane's step of its token in each group of eight. If `blocks_are_apart`, a lane's sums get
-  /// only the block that holds its step.
+  /// only the block that holds its step. A scale that multiplies sums is the caller's to apply.
   template <int kGroups>
-  NYBBLE_DEVICE void multiply(const Decode& decoder, typename Decode::RowState& rows, int k_tile,
+  NYBBLE_DEVICE void multiply(const Decode& decoder, const typename Decode::RowState& rows, int k_tile,
                               const Chunk (&x)[kGroups][2], float (&sums)[kGroups][4],
                               bool blocks_are_apart = false) const {
     // With so few tokens, it is cheaper to scale a tile's sums than its weights, if it has one scale for each
@@ -35,10 +35,6 @@ struct OwnChunks {
         add_scaled<kGroups * 4>(sums[0], tile_sums[0], scale);
         return;
       }
-    }
-    if constexpr (Decode::kScalesSums) {
-      if (float ratio[2]; decoder.enter(rows, k_tile, ratio, chunk_step() / 2))
-        scale_sums<kGroups * 4>(sums[0], ratio);
     }
     const auto scale = decoder.scale(scales, rows, k_tile, chunk_step());
     accumulate(x, sums, [&](int word) { return decoder.operand(codes, word, scale); });

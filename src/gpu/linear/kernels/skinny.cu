@@ -159,6 +159,14 @@ struct SkinnyLinear {
     Sums sums = {};
     NYBBLE_NO_UNROLL
     for (; k_tile < tiles.end; k_tile += stride) {
+      if constexpr (Decode::kScalesSums) {
+        static_assert(kDepth == 1);
+        NYBBLE_UNROLL
+        for (int s = 0; s < kStrips; ++s) {
+          if (float ratio[2]; decoder.skip(rows[s], k_tile, k_tile + waves, ratio, chunk_step() / 2))
+            scale_sums<kGroups * 4>(sums[s][0], ratio);
+        }
+      }
       Batch next;  // Fresh, so that a load that is skipped has no old value to keep.
       load_weights(next, k_tile + stride);
       load_x(next, k_tile + stride);

@@ -286,6 +286,9 @@ struct StreamLinear {
           values[0][0] = x[tile * kTileChunks];
           values[0][1] = x[tile * kTileChunks + 1];
         }
+        if constexpr (Decode::kScalesSums) {
+          if (float ratio[2]; decoder.advance(rows, first + tile, ratio)) scale_sums<4>(sums[0], ratio);
+        }
         read_tile(decoder, staged, first, tile).multiply(decoder, rows, first + tile, values, sums);
       };
       wait_for_oldest_stage();

@@ -51,7 +51,7 @@ class SpanReader {
   }
 
   [[nodiscard]] NYBBLE_DEVICE FetchedTile<Decode> fetch(int tile) const {
-    const uint8_t* chunk = pipeline_.stage_at(stage_) + tile * second_ * Pipeline::kCodeTileBytes + chunk_at_;
+    const uint8_t* chunk = pipeline_.stage_at(stage_) + tile * Pipeline::kCodeTileBytes + chunk_at_;
     return FetchedTile<Decode>::of(decoder_, chunk, scales_, tile);
   }
 
@@ -59,11 +59,9 @@ class SpanReader {
   NYBBLE_DEVICE void enter(Ring place, int k_tile, bool reads_scales) {
     pipeline_.await(place);
     stage_ = place.index;
-    second_ = k_tile + 1 < end_ ? 1 : 0;
     const uint8_t* scales = pipeline_.stage_at(stage_) + scales_at_;
     if (reads_scales)
-      scales_ =
-          decoder_.enter({scales, scales + second_ * Decode::scale_tile_bytes(pipeline_.p)}, rows_, k_tile);
+      scales_ = decoder_.enter({scales, scales + Decode::scale_tile_bytes(pipeline_.p)}, rows_, k_tile);
   }
 
   const Pipeline& pipeline_;
@@ -73,8 +71,6 @@ class SpanReader {
   int k_tile_;
   int end_;
   int stage_;
-  int second_;    ///< 1, or 0 if K ends after one tile. That then stands for the second, which meets only
-                  ///< zeros.
   int chunk_at_;  ///< Within a stage, as is the next.
   int scales_at_;
   typename Decode::SpanScales scales_{};
@@ -186,7 +182,7 @@ struct RoundedLoop {
     Sum totals[kWidth / 2] = {};
     CarriedSums<Pipeline::kOwnShape, kWidth, !Pipeline::kMovesRegisters> carried;
     constexpr int kSliceTiles = kRunTiles / carried.kSlices;
-    auto first = reader.fetch(0);
+    ByteOperands first = reader.fetch(0).operands();
     int stop = reader.k_tile() + (warp < 4 ? kSliceTiles : kSliceTiles / 2);
     NYBBLE_NO_UNROLL
     for (uint32_t slice = 0;; ++slice, stop += kSliceTiles) {
@@ -197,13 +193,15 @@ struct RoundedLoop {
       do {
         const uint32_t x = reader.activations();
         const auto second = reader.fetch(1);
-        start<kWidth, true>(totals, first.operands(), x, 0);
+        start<kWidth, true>(totals, first, x, 0);
         wgmma_wait<1>();
         pipeline.release(std::exchange(previous_stage, reader.stage()));
         reader.advance(kScalesEnterWithCodes);
-        first = reader.fetch(0);
+        const auto next = reader.fetch(0);
         start<kWidth, true>(totals, second.operands(), x, 1);
         wgmma_wait<1>();
+        first = next.operands();  // Before any carry, which must wait for the tensor cores anyway.
+        settle(first);
       } while (reader.k_tile() < stop);
       finish_wgmmas<kWidth / 2>(totals);
       pipeline.release(previous_stage);

@@ -31,9 +31,8 @@ void launch_wgmma(const Problem& problem, const Plan& plan, const Stream& stream
   std::shared_ptr<void> scratch;
   HandOver hand_over;
   if (s.spread > 0) {
-    const int64_t warps = plan.blocks * WgmmaShape::kWarps;
-    const int64_t sums = warps * kShape.tokens / 8 * kMinWaveSize;
-    scratch = stream.scratch(sums * sizeof(FourSums) + warps * sizeof(uint64_t));
+    const int64_t sums = plan.blocks * WgmmaShape::kRows * kShape.tokens / 4;
+    scratch = stream.scratch(sums * sizeof(FourSums) + plan.blocks * sizeof(uint64_t));
     auto* first = static_cast<FourSums*>(scratch.get());
     hand_over = {first, reinterpret_cast<uint64_t*>(first + sums), next_ticket()};
   }

@@ -59,6 +59,7 @@ struct WgmmaPipeline {
   static constexpr int kScalesAt = kGroups * kPanelCodeBytes;
   static constexpr int kStagesAt = kShape.header_bytes() + Decode::kTableBytes;
   static constexpr int kPlans = 2;
+  static constexpr int kRowsEach = WgmmaShape::kRows / kWaveSize;  // that a lane plans for, all in one panel
   // Beside a second block, look-ups leave no registers for a second loop, and would gain nothing from it.
   static constexpr int kLeastWidth =
       Decode::kTableBytes > 0 && !kShape.is_wide() ? kShape.tokens : kShape.least_width();
@@ -79,9 +80,10 @@ struct WgmmaPipeline {
     Barrier full[kMaxWgmmaStages];
     Barrier empty[kMaxWgmmaStages];
     Barrier planned[kPlans];
-    Barrier terms_found[kPlans];
+    Barrier may_end[kPlans];
     Barrier plan_read[kPlans];
     Barrier sums_arrived[kWarps];
+    Barrier sums_given;
     Brief plans[kPlans];
   };
   static_assert(sizeof(Header) <= kShape.parked_at());
@@ -117,27 +119,30 @@ struct WgmmaPipeline {
     const int warp = shuffle(static_cast<int>(thread_index()) / kWaveSize, 0);
     Decode decoder{p, constants, shared_memory() + kShape.header_bytes()};
     release_successor();
-    if (warp == 0) init_barriers();
-    if (warp == kPlanWarp) prefetch_line(p.rescaling);
-    if (warp == kCopyWarp && elect_one()) prefetch_tensor_map(x_map);
-    sync_block();
-    if (is_paired()) sync_cluster();
-
     if (warp < kWarps) {
+      if (warp == 0) init_barriers();
       if constexpr (kMovesRegisters) grow_registers<kManyRegisters>();
+      meet();
       decoder.prepare(joint.pieces.data(), joint.count, kWarps * kWaveSize);
       wait_for_predecessor();
       compute(decoder, warp);
       return;
     }
     if constexpr (kMovesRegisters) shrink_registers<kFewRegisters>();
-    if (warp > kPlanWarp) return;
+    if (warp > kPlanWarp) return meet();
+    if (warp == kPlanWarp) prefetch_line(p.rescaling);
+    if (warp == kCopyWarp && elect_one()) prefetch_tensor_map(x_map);
 
     ShareFinder<kShape.box_tiles(), kShape.is_wide()> finder(p);
     Ring ring;
+    bool has_given = false;
     for (bool is_first = true;; is_first = false) {
       const Share share = finder.next();
-      if (warp == kPlanWarp) plan(share, ring);
+      if (is_first) meet();
+      if (warp == kPlanWarp) {
+        plan(share, ring, has_given);
+        has_given = share.helpers == Share::kHandsOver;
+      }
       if (share.work.tokens == 0) break;
       if (warp != kCopyWarp) continue;
       if constexpr (kShape.gathers()) {
@@ -146,14 +151,19 @@ struct WgmmaPipeline {
           continue;
         }
       }
-      if (kShape.tokens <= 16 && is_first && p.schedule.split == 1 && !p.groups.exist()) prefetch(share);
-      copy(share, ring);
+      copy(share, ring, is_first);
     }
     // The other block releases this one's stages too, so they must outlast it.
     if (is_paired() && warp == kCopyWarp && elect_one()) {
       for (int left = stages; left > 0; --left, ring.advance(stages))
         header().empty[ring.index].wait(ring.parity ^ 1);
     }
+  }
+
+  /// Before any barrier is used. The first item is found while they are set up.
+  NYBBLE_DEVICE void meet() const {
+    sync_block();
+    if (is_paired()) sync_cluster();
   }
 
   NYBBLE_DEVICE void init_barriers() const {
@@ -164,10 +174,11 @@ struct WgmmaPipeline {
     }
     if (lane < kPlans) {
       header().planned[lane].init(kWaveSize);
-      header().terms_found[lane].init(kWaveSize);
+      header().may_end[lane].init(kWaveSize);
       header().plan_read[lane].init(kWarps * kWaveSize);
     }
     if (lane < kWarps) header().sums_arrived[lane].init(1);
+    if (lane == 0) header().sums_given.init(kWarps * kWaveSize);
     Barrier::publish();
   }
 
@@ -188,13 +199,13 @@ struct WgmmaPipeline {
            Decode::scale_tile_bytes(p);
   }
 
-  NYBBLE_DEVICE void plan(const Share& share, Ring& ring) const {
-    constexpr int kEach = WgmmaShape::kRows / kWaveSize;
+  /// `has_given`: the share before this one is handed over.
+  NYBBLE_DEVICE void plan(const Share& share, Ring& ring, bool has_given) const {
     const Work& work = share.work;
-    // A lane's rows all lie in one panel.
-    const int row = lane_index() * kEach;
+    const int row = lane_index() * kRowsEach;
     const Spot panel = spot_of(work, row / kPanelRows);
-    const Rescaling rescaling = joint.visit(p, panel.piece, [](const Piece& piece) { return *piece.rescaling; });
+    const Rescaling rescaling =
+        joint.visit(p, panel.piece, [](const Piece& piece) { return *piece.rescaling; });
     Brief& next = header().plans[ring.index];
     header().plan_read[ring.index].wait(ring.parity ^ 1);
     if (row == 0) {
@@ -206,8 +217,21 @@ struct WgmmaPipeline {
       next.rescalings[row / kPanelRows] = rescaling;
     }
     header().planned[ring.index].arrive();
-    if (work.tokens == 0) return;
+    if (work.tokens > 0) find_terms(work, panel, rescaling, next);
+    if (kShape.is_wide() && lane_index() == 0) {
+      if (has_given) {
+        header().sums_given.wait(0);
+        hand_over.announce();
+      }
+      NYBBLE_NO_UNROLL
+      for (int back = 1; back <= share.helpers; ++back) hand_over.await(back * p.schedule.together);
+    }
+    header().may_end[ring.index].arrive();
+    ring.advance(kPlans);
+  }
 
+  NYBBLE_DEVICE void find_terms(const Work& work, Spot panel, const Rescaling& rescaling, Brief& next) const {
+    const int row = lane_index() * kRowsEach;
     wait_for_predecessor();
     float token_scales[ceil_div(kShape.tokens, kWaveSize)];
     if constexpr (kShape.rounds()) {
@@ -218,21 +242,20 @@ struct WgmmaPipeline {
             token < work.tokens && work.multiplies ? p.rounded.scales[work.first_token + token] : 0;
       }
     }
-    RowTerms terms[kEach];
+    RowTerms terms[kRowsEach];
     joint.visit(p, panel.piece, [&](const Piece& piece) {
       NYBBLE_UNROLL
-      for (int i = 0; i < kEach; ++i)
-        terms[i] = RowTerms::of(p, piece, work, panel.row + row % kPanelRows + i, Loop::restore_of(rescaling));
+      for (int i = 0; i < kRowsEach; ++i)
+        terms[i] =
+            RowTerms::of(p, piece, work, panel.row + row % kPanelRows + i, Loop::restore_of(rescaling));
     });
     NYBBLE_UNROLL
-    for (int i = 0; i < kEach; ++i) next.terms[row + i] = terms[i];
+    for (int i = 0; i < kRowsEach; ++i) next.terms[row + i] = terms[i];
     if constexpr (kShape.rounds()) {
       NYBBLE_UNROLL
       for (int i = 0; i * kWaveSize < kShape.tokens; ++i)
         next.token_scales[i * kWaveSize + lane_index()] = token_scales[i];
     }
-    header().terms_found[ring.index].arrive();
-    ring.advance(kPlans);
   }
 
   /// By one lane, which also announces `x_bytes` of activations.
@@ -241,44 +264,68 @@ struct WgmmaPipeline {
     const uint64_t policy = cache_policy(p.weights_read_once);
     const int scale_run = scale_bytes(k_tile, count);
     Barrier& landed = header().full[stage];
-    landed.arrive_expecting(x_bytes + kGroups * (count * kCodeTileBytes + scale_run));
-    NYBBLE_UNROLL
-    for (int group = 0; group < kGroups; ++group) {
-      const TileAddress from = at_tile<Decode>(p, panels[group], k_tile);
-      bulk_copy(stage_at(stage) + group * kPanelCodeBytes, from.codes, count * kCodeTileBytes, landed,
-                policy);
-      if (!Decode::kScalesSums)
-        bulk_copy(stage_at(stage) + scales_at(group), from.scales, scale_run, landed, policy);
+    // If K ends in the middle of a span, its last tile comes twice. The second meets only zeros.
+    const int times = kShape.rounds() && count == 1 ? 2 : 1;
+    landed.arrive_expecting(x_bytes + times * kGroups * (count * kCodeTileBytes + scale_run));
+    NYBBLE_NO_UNROLL
+    for (int time = 0; time < times; ++time) {
+      NYBBLE_UNROLL
+      for (int group = 0; group < kGroups; ++group) {
+        const TileAddress from = at_tile<Decode>(p, panels[group], k_tile);
+        bulk_copy_weights(stage_at(stage) + group * kPanelCodeBytes + time * kCodeTileBytes, from.codes,
+                          count * kCodeTileBytes, landed, policy);
+        if (!Decode::kScalesSums)
+          bulk_copy_weights(stage_at(stage) + scales_at(group) + time * scale_run, from.scales, scale_run,
+                            landed, policy);
+      }
     }
   }
 
-  /// The narrowest blocks start well before the previous kernel has ended, so their first weights can go to
+  /// The narrowest blocks start well before the previous kernel has ended, so more of their weights can go to
   /// L2 meanwhile. For others, that would only hold up the copies.
-  NYBBLE_DEVICE void prefetch(const Share& share) const {
+  NYBBLE_DEVICE void prefetch(const std::array<TileAddress, kGroups>& panels, int tiles) const {
     constexpr int kEarlyBytes = 32 << 10;  // of each panel
-    const int count = lesser(kEarlyBytes / kCodeTileBytes, share.tiles.end);
+    const int count = lesser(kEarlyBytes / kCodeTileBytes, tiles);
     NYBBLE_UNROLL
-    for (const TileAddress& panel : panels_of(share.work)) {
+    for (const TileAddress& panel : panels) {
       wave_prefetch(panel.codes, count * kCodeTileBytes);
       if (!Decode::kScalesSums) wave_prefetch(panel.scales, scale_bytes(0, count));
     }
   }
 
-  NYBBLE_DEVICE void copy(const Share& share, Ring& ring) const {
-    if (!elect_one()) return;  // the same lane every time, and the only one whose ring is used
+  NYBBLE_DEVICE void copy(const Share& share, Ring& ring, bool is_first) const {
+    // Their weights do not wait for the previous kernel. With more, the first activations would queue too
+    // long.
+    constexpr int kEarlyStages = 2;
+    const TileRange<int> tiles = share.tiles;
     const auto panels = panels_of(share.work);
+    if (kShape.tokens <= 16 && is_first && p.schedule.split == 1 && !p.groups.exist())
+      prefetch(panels, tiles.end);
+    if (!elect_one()) return;  // the same lane every time, and the only one whose ring is used
     const int tokens = p.groups.exist() ? box_tokens : share.work.tokens;
     const CUtensorMap& map = tokens == box_tokens ? x_map : last_x_map;
+    const auto boxes_at = [&](int k_tile) {
+      return ceil_div(lesser(kStageTiles, tiles.end - k_tile), kShape.box_tiles());
+    };
+    const auto start = [&](int k_tile, int stage) {
+      copy_weights(panels, k_tile, lesser(kStageTiles, tiles.end - k_tile),
+                   boxes_at(k_tile) * tokens * kBoxRowBytes, stage);
+    };
+    int started = tiles.begin;
+    NYBBLE_NO_UNROLL
+    for (int stage = 0; is_first && stage < kEarlyStages && started < tiles.end;
+         ++stage, started += kStageTiles)
+      start(started, stage);
     wait_for_predecessor();
     NYBBLE_NO_UNROLL
-    for (int k_tile = share.tiles.begin; k_tile < share.tiles.end; k_tile += kStageTiles) {
-      const int count = lesser(kStageTiles, share.tiles.end - k_tile);
-      const int boxes = ceil_div(count, kShape.box_tiles());
-      header().empty[ring.index].wait(ring.parity ^ 1);
-      copy_weights(panels, k_tile, count, boxes * tokens * kBoxRowBytes, ring.index);
+    for (int k_tile = tiles.begin; k_tile < tiles.end; k_tile += kStageTiles) {
+      if (k_tile >= started) {
+        header().empty[ring.index].wait(ring.parity ^ 1);
+        start(k_tile, ring.index);
+      }
       NYBBLE_UNROLL
       for (int box = 0; box < kStageTiles / kShape.box_tiles(); ++box) {
-        if (box > 0 && box >= boxes) break;
+        if (box > 0 && box >= boxes_at(k_tile)) break;
         uint8_t* to = stage_at(ring.index) + x_at + box * kBoxBytes;
         const int col = (k_tile + box) * kTileCols;
         if (!is_paired())
@@ -325,7 +372,7 @@ struct WgmmaPipeline {
   NYBBLE_DEVICE void release(int stage) const {
     if (stage < 0) return;
     header().empty[stage].arrive();
-    if (is_paired() && lane_index() == 0) header().empty[stage].arrive_in(cluster_rank() ^ 1);
+    if constexpr (kShape.is_wide()) header().empty[stage].arrive_in(cluster_rank() ^ 1, is_paired());
   }
 
   NYBBLE_DEVICE void compute(Decode& decoder, int warp) const {
@@ -346,7 +393,7 @@ struct WgmmaPipeline {
       with_width(tokens, [&]<int kWidth>() {
         Loop::template multiply<kWidth>(*this, decoder, rows, tiles, warp, ring, sums);
       });
-      header().terms_found[plans.index].wait(plans.parity);
+      header().may_end[plans.index].wait(plans.parity);
       if (gather_sums(current.share, warp, sums)) finish(current, row, sums);
       if (p.schedule.split > 1) return;
       header().plan_read[plans.index].arrive();
@@ -361,22 +408,23 @@ struct WgmmaPipeline {
     body.template operator()<kWidth>();
   }
 
-  /// From the other blocks that have a part of the item. Returns whether this one is to finish the warp's rows.
+  /// From the other blocks that have a part of the item. Returns whether this one is to finish the warp's
+  /// rows.
   NYBBLE_DEVICE bool gather_sums(const Share& share, int warp, float* sums) const {
     if (p.schedule.split > 1) {
       return exchange_sums<kUnits>(p.schedule, stage_at(0), header().sums_arrived[warp], warp,
                                    share.work.tokens, sums);
     }
     if constexpr (kShape.is_wide()) {
-      const int place = static_cast<int>(block_index()) * kWarps + warp;
       const int helpers = shuffle(share.helpers, 0);
       if (helpers == Share::kHandsOver) {
-        hand_over.give<kUnits>(place, share.work.tokens, sums);
+        hand_over.give<kUnits>(warp, share.work.tokens, sums);
+        header().sums_given.arrive();
         return false;
       }
       NYBBLE_NO_UNROLL
       for (int back = 1; back <= helpers; ++back)
-        hand_over.collect<kUnits>(place - back * p.schedule.together * kWarps, share.work.tokens, sums);
+        hand_over.collect<kUnits>(back * p.schedule.together, warp, share.work.tokens, sums);
     }
     return true;
   }

@@ -13,6 +13,7 @@
 
 #include "gpu/hopper/async.hpp"
 #include "gpu/linear/ending.hpp"
+#include "gpu/linear/wgmma/shape.hpp"
 
 namespace nybble::gpu {
 
@@ -85,7 +86,8 @@ class ShareFinder {
   int spread_end_ = 0;
 };
 
-/// Scratch in which each warp that multiplies has a place for its sums, and a flag.
+/// Scratch in which each warp that multiplies has a place for its sums, and each block a flag. Flags take
+/// microseconds to pass, so they are left to a warp that does not multiply.
 ///
 /// Nothing clears the flags first, which would take a launch. A flag is raised to a number that is new with
 /// each launch, and lowered again by its reader, for a graph repeats a launch with the same number.
@@ -94,25 +96,36 @@ struct HandOver {
   uint64_t* flags = nullptr;
   uint64_t ticket = 0;
 
-  /// `place` counts the grid's warps, and `tokens` is the item's.
+  /// `tokens` is the item's.
   template <int kUnits>
-  NYBBLE_DEVICE void give(int place, int tokens, const float* own) const {
-    FourSums* to = sums + place * kUnits * kWaveSize + lane_index();
+  NYBBLE_DEVICE void give(int warp, int tokens, const float* own) const {
+    FourSums* to = place_of<kUnits>(0, warp);
     NYBBLE_UNROLL
     for (int unit = 0; unit < kUnits; ++unit) {
       if (unit * 8 < tokens) to[unit * kWaveSize] = FourSums::of(own + unit * 4);
     }
-    sync_wave();
-    if (lane_index() == 0) raise_flag(flags + place, ticket);
+  }
+
+  /// By one thread, once it has seen every warp give.
+  NYBBLE_DEVICE void announce() const { raise_flag(flags + block_index(), ticket); }
+
+  /// For the block that lies so far before this one. By one thread, before any warp collects.
+  NYBBLE_DEVICE void await(int blocks_back) const {
+    uint64_t* flag = flags + (block_index() - blocks_back);
+    await_flag(flag, ticket);
+    *flag = 0;
   }
 
   template <int kUnits>
-  NYBBLE_DEVICE void collect(int place, int tokens, float* own) const {
-    const FourSums* from = sums + place * kUnits * kWaveSize + lane_index();
-    await_flag(flags + place, ticket);
-    sync_wave();
-    if (lane_index() == 0) flags[place] = 0;
-    add_units<kUnits>(own, from, tokens);
+  NYBBLE_DEVICE void collect(int blocks_back, int warp, int tokens, float* own) const {
+    add_units<kUnits>(own, place_of<kUnits>(blocks_back, warp), tokens);
+  }
+
+ private:
+  template <int kUnits>
+  [[nodiscard]] NYBBLE_DEVICE FourSums* place_of(int blocks_back, int warp) const {
+    const int block = static_cast<int>(block_index()) - blocks_back;
+    return in_global(sums) + (block * WgmmaShape::kWarps + warp) * kUnits * kWaveSize + lane_index();
   }
 };
 

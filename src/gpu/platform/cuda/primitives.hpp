@@ -109,6 +109,15 @@ NYBBLE_DEVICE T* in_global(T* pointer) {
   return pointer;
 }
 
+/// In global memory. It is one instruction, and stays where it is written. Left to itself, the compiler takes
+/// three, and puts them behind a branch if the place may go unused.
+template <class T>
+NYBBLE_DEVICE T* rows_after(T* first, uint32_t rows, uint32_t row_bytes) {
+  void* place;
+  asm volatile("mad.wide.u32 %0, %1, %2, %3;" : "=l"(place) : "r"(row_bytes), "r"(rows), "l"(first));
+  return static_cast<T*>(in_global(place));
+}
+
 NYBBLE_DEVICE void atomic_max(uint32_t* address, uint32_t value) { atomicMax(address, value); }
 
 /// Makes this thread's earlier writes, and those that it has synchronized with, visible to whoever awaits
@@ -117,10 +126,11 @@ NYBBLE_DEVICE void raise_flag(uint64_t* flag, uint64_t value) {
   asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(flag), "l"(value) : "memory");
 }
 
+/// Only its last load acquires, since each one that does empties the multiprocessor's L1 cache.
 NYBBLE_DEVICE void await_flag(const uint64_t* flag, uint64_t value) {
   asm volatile(
-      "{.reg .pred p; .reg .u64 seen; again: ld.acquire.gpu.global.u64 seen, [%0]; setp.ne.u64 p, seen, %1; "
-      "@p bra again;}" ::"l"(flag),
+      "{.reg .pred p; .reg .u64 seen; again: ld.relaxed.gpu.global.u64 seen, [%0]; setp.ne.u64 p, seen, %1; "
+      "@p bra again; ld.acquire.gpu.global.u64 seen, [%0];}" ::"l"(flag),
       "l"(value)
       : "memory");
 }

@@ -35,13 +35,16 @@ struct Barrier {
   void init(int arrivals) const;
   static void publish() {}
   void arrive() const;
-  void arrive_in(int rank) const;
+  void arrive_in(int rank, bool arrives) const;
   void arrive_expecting(int bytes) const;
   void wait(uint32_t parity) const;
 };
 
 inline void prefetch_tensor_map(const CUtensorMap& /*map*/) {}
 void bulk_copy(void* to, const void* from, int bytes, Barrier& done, uint64_t policy);
+inline void bulk_copy_weights(void* to, const void* from, int bytes, Barrier& done, uint64_t policy) {
+  read_early([&] { bulk_copy(to, from, bytes, done, policy); });
+}
 void copy_box(void* to, const CUtensorMap& map, int row, int col, Barrier& done);
 void copy_box_to_both(void* to, const CUtensorMap& map, int row, int col, Barrier& done);
 void send(void* to, const float* four, Barrier& done, int rank);
