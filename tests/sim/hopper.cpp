@@ -108,8 +108,8 @@ void copy_box_to_both(void* to, const CUtensorMap& map, int row, int col, Barrie
   for (const int rank : {0, 1}) deliver(read_box(to, map, row, col), to, done, rank);
 }
 
-void send(void* to, const float* four, Barrier& done, int rank) {
-  deliver({&at<uint8_t>(four), &at<uint8_t>(four) + sizeof(Chunk)}, to, done, rank);
+void send(void* to, int offset, const float* four, Barrier& done, int rank) {
+  deliver({&at<uint8_t>(four), &at<uint8_t>(four) + sizeof(Chunk)}, &at<uint8_t>(to, offset), done, rank);
 }
 
 CUtensorMap swizzled_tensor_map(const Rows& matrix, int64_t rows, int64_t cols, int box_rows, int box_bytes) {

@@ -132,11 +132,11 @@ NYBBLE_DEVICE void copy_box_to_both(void* to, const CUtensorMap& map, int row, i
       : "memory");
 }
 
-/// Four floats to block `rank`, counted as 16 bytes on its barrier.
-NYBBLE_DEVICE void send(void* to, const float* four, Barrier& done, int rank) {
+/// Four floats to block `rank`, `offset` bytes after `to`. They count as 16 bytes on its barrier.
+NYBBLE_DEVICE void send(void* to, int offset, const float* four, Barrier& done, int rank) {
   asm volatile(
       "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(
-          in_block(to, rank)),
+          in_block(to, rank) + offset),
       "f"(four[0]), "f"(four[1]), "f"(four[2]), "f"(four[3]), "r"(in_block(&done, rank))
       : "memory");
 }

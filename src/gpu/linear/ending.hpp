@@ -254,8 +254,11 @@ class PairEnding {
   NYBBLE_DEVICE SpoiledUnits write(int token, ValueOf&& value_of) const {
     PairWriter<T> y = writer(piece_.ending.y, token);
     NYBBLE_UNROLL
-    for (int i = 0; i < kUnits * 2; ++i)
+    for (int i = 0; i < kUnits * 2; ++i) {
+      // These exits also keep the compiler from holding every store back until all values are ready.
+      if (i > 0 && i % 8 == 0 && (token & -8) + ahead_of(i) >= work_.tokens) break;
       y.write(ahead_of(i), value_of(first_of(i)), value_of(first_of(i) + 2));
+    }
     return y.spoiled(token, kUnits, (first_.is_lost() ? 0 : 0xFFFFU) | (second_.is_lost() ? 0 : 0xFFFF0000));
   }
 

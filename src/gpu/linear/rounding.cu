@@ -195,7 +195,7 @@ bool can_prepare_rounded(const Problem& p) {
 }
 
 double rounding_cycles(const Request& request) {
-  constexpr double kLatencyCycles = 6000;
+  constexpr double kLatencyCycles = 4500;
   const Problem& p = request.problem;
   return kLatencyCycles +
          real(p.tokens * p.w.quantized.cols) * 3 / (kMemoryBytesPerCycle * request.gpu.multiprocessors);

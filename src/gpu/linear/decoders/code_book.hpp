@@ -110,21 +110,16 @@ struct Decoder<Decoding::kCodeBook, T> : VariableBlocksBase<Nf4, NarrowBook> {
     });
   }
 
-  /// The same where each tile has one scale in each row, which takes a third of the instructions.
-  NYBBLE_DEVICE void whole_tile_scales(const uint8_t* tile, int row, const RowState& rows, int k_tile,
-                                       Scale (&scales)[kTileSteps]) const {
-    const Scale only = scale(read_step(tile + row * p.layout.scale_bytes, row, 0), rows, k_tile, 0);
-    NYBBLE_UNROLL
-    for (Scale& each : scales) each = only;
-  }
-
   /// Four pairs, not yet scaled.
   [[nodiscard]] NYBBLE_DEVICE Chunk entries(const Chunk* codes, int word, Staged /*staged*/ = {}) const {
     return look_up(0, codes->word[word]);
   }
 
   [[nodiscard]] NYBBLE_DEVICE Chunk operand(const Chunk* codes, int word, Scale scale) const {
-    Chunk pairs = entries(codes, word);
+    return scaled(entries(codes, word), scale);
+  }
+
+  static NYBBLE_DEVICE Chunk scaled(Chunk pairs, Scale scale) {
     NYBBLE_UNROLL
     for (int pair = 0; pair < 4; ++pair) {
       const auto half = static_cast<Half>(pair % 2);

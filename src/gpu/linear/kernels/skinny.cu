@@ -138,10 +138,10 @@ struct SkinnyLinear {
     Batch current;
     load_weights(current, k_tile);
     if (thread < kRows) prefetch_terms(piece, work.matrix, spot.row + thread);
+    decoder.prepare(joint.pieces.data(), joint.count, static_cast<int>(block_threads()));
     wait_for_predecessor();
     load_x(current, k_tile);
 
-    decoder.prepare(joint.pieces.data(), joint.count, static_cast<int>(block_threads()));
     auto& for_ending = at<ForEnding<kShape>>(shared_memory(), Decode::kTableBytes);
     if (thread < kRows) {
       for_ending.terms[side * kRows + thread] =

@@ -21,33 +21,100 @@ struct ExactLoop {
   template <class T>
   using DecoderFor = Decoder<kDecoding, T>;
 
+  static constexpr int kBatch = 2;  // steps
+
   static NYBBLE_DEVICE float restore_of(const Rescaling& rescaling) { return rescaling.restore; }
 
   template <int kWidth, class Pipeline, WeightDecoder Decode>
   static NYBBLE_DEVICE void multiply(const Pipeline& pipeline, const Decode& decoder,
                                      typename Decode::RowState rows, TileRange<int> tiles, int warp,
                                      Ring& ring, float* sums) {
-    // A code book has new scales in every tile, and at these widths no wgmma is long enough to hide the work
-    // of finding them. So its usual block size has a loop of its own.
-    if constexpr (kDecoding == Decoding::kCodeBook && kWidth <= 128) {
+    if constexpr (kDecoding == Decoding::kCodeBook && kWidth <= 192) {  // Wider, it has too few registers.
       if (pipeline.p.layout.block_cols == kTileCols) [[likely]]
-        return run<kWidth, true>(pipeline, decoder, rows, tiles, warp, ring, sums);
+        return look_ahead<kWidth>(pipeline, decoder, rows, tiles, warp, ring, sums);
     }
-    run<kWidth, false>(pipeline, decoder, rows, tiles, warp, ring, sums);
+    run<kWidth>(pipeline, decoder, rows, tiles, warp, ring, sums);
+  }
+
+  /// `run` for a code book whose blocks are tiles. Its loads would outlast the wgmmas, so codes and scales
+  /// are read two batches before their turn, and looked up one before.
+  template <int kWidth, class Pipeline, class Decode>
+  static NYBBLE_DEVICE void look_ahead(const Pipeline& pipeline, const Decode& decoder,
+                                       const typename Decode::RowState& rows, TileRange<int> tiles, int warp,
+                                       Ring& ring, float* sums) {
+    const int row = pipeline.row_of(warp, lane_index() / 4);
+    const int named_chunk = named_chunk_of(pipeline, warp);
+    const int scales_at =
+        pipeline.scales_at(row / kPanelRows) + row % kPanelRows * pipeline.p.layout.scale_bytes;
+    Chunk codes;
+    typename Decode::Staged staged;
+    const auto read = [&](int tile) {
+      if (tile == 0) pipeline.await(ring);
+      const uint8_t* stage = pipeline.stage_at(ring.index);
+      codes = load_matrices(stage + tile * Pipeline::kCodeTileBytes + named_chunk);
+      staged = decoder.read_step(stage + scales_at + tile * Decode::scale_tile_bytes(pipeline.p), row, 0);
+    };
+    read(0);
+    Chunk entries[kBatch] = {decoder.entries(&codes, 0), decoder.entries(&codes, 1)};
+    auto scale = decoder.scale(staged, rows, tiles.begin, 0);
+    int previous_stage = -1;
+    pin<kWidth / 2>(sums);
+    NYBBLE_NO_UNROLL
+    for (int first = tiles.begin; first < tiles.end; first += Pipeline::kStageTiles) {
+      const int own_stage = ring.index;
+      NYBBLE_UNROLL
+      for (int tile = 0; tile < Pipeline::kStageTiles; ++tile) {
+        const int next_tile = first + tile + 1;
+        if (tile > 0 && next_tile > tiles.end) break;
+        NYBBLE_UNROLL
+        for (int step = 0; step < kTileSteps; step += kBatch) {
+          Chunk a[kBatch];
+          NYBBLE_UNROLL
+          for (int j = 0; j < kBatch; ++j) {
+            a[j] = Decode::scaled(entries[j], scale);
+            entries[j] = decoder.entries(&codes, (step + kBatch + j) % kTileSteps);
+          }
+          if (step > 0) {
+            scale = decoder.scale(staged, rows, next_tile, 0);  // After the last tile, it goes unused.
+          } else if (next_tile < tiles.end) {
+            if (tile + 1 == Pipeline::kStageTiles) ring.advance(pipeline.stages);
+            read((tile + 1) % Pipeline::kStageTiles);
+          }
+          start<kWidth>(pipeline, own_stage, tile, step, a, sums);
+          if (tile == 0 && step == 0) pipeline.release(previous_stage);
+        }
+      }
+      previous_stage = own_stage;
+    }
+    ring.advance(pipeline.stages);
+    finish_wgmmas<kWidth / 2>(sums);
+    pipeline.release(previous_stage);
+  }
+
+  /// A batch, from that step of a stage's tile. It returns once the batch before has finished.
+  template <int kWidth, class Pipeline>
+  static NYBBLE_DEVICE void start(const Pipeline& pipeline, int stage, int tile, int step, const Chunk* a,
+                                  float* sums) {
+    const uint32_t x =
+        wgmma_start(pipeline.stage_at(stage) + pipeline.x_at) + tile * Pipeline::kBoxBytes / kWgmmaStartUnit;
+    wgmma_fence();
+    NYBBLE_UNROLL
+    for (int j = 0; j < kBatch; ++j)
+      wgmma<typename Pipeline::Narrow, kWidth>(sums, a[j], x + (step + j) * kWgmmaStep);
+    wgmma_commit();
+    wgmma_wait<1>();
   }
 
   /// One batch of steps is decoded while the one before is multiplied. A tile's last batch is under way while
   /// the next tile's codes are read.
-  template <int kWidth, bool kBlocksAreTiles, class Pipeline, class Decode>
+  template <int kWidth, class Pipeline, class Decode>
   static NYBBLE_DEVICE void run(const Pipeline& pipeline, const Decode& decoder,
                                 typename Decode::RowState rows, TileRange<int> tiles, int warp, Ring& ring,
                                 float* sums) {
-    constexpr int kBatch = 2;
     constexpr int kSums = kWidth / 2;
     const Problem& p = pipeline.p;
     const int row = pipeline.row_of(warp, lane_index() / 4);
     const int named_chunk = named_chunk_of(pipeline, warp);
-    if (tiles.begin >= tiles.end) return;
     StagedStrip<Decode> strip{};
     const auto read_codes = [&](int tile) {
       if (tile == 0) pipeline.await(ring);
@@ -66,17 +133,12 @@ struct ExactLoop {
         const int k_tile = first + tile;
         if (tile > 0 && k_tile >= tiles.end) break;
         const uint8_t* scales = stage + pipeline.scales_at(row / kPanelRows);
-        if constexpr (kBlocksAreTiles) {
-          decoder.whole_tile_scales(scales + tile * Decode::scale_tile_bytes(p), row % kPanelRows, rows,
-                                    k_tile, strip.scales);
-        } else if (k_tile == tiles.begin ||
-                   Decode::scale_tile(p, k_tile) != Decode::scale_tile(p, k_tile - 1)) {
+        if (k_tile == tiles.begin || Decode::scale_tile(p, k_tile) != Decode::scale_tile(p, k_tile - 1)) {
           // Long blocks keep their scales for several tiles.
           const int scale_tile = Decode::scale_tile(p, k_tile) - Decode::scale_tile(p, k_tile - tile);
           decoder.tile_scales(scales + scale_tile * Decode::scale_tile_bytes(p), row % kPanelRows, rows,
                               k_tile, strip.scales);
         }
-        const uint32_t x = wgmma_start(stage + pipeline.x_at) + tile * Pipeline::kBoxBytes / kWgmmaStartUnit;
         NYBBLE_UNROLL
         for (int step = 0; step < kTileSteps; step += kBatch) {
           Chunk a[kBatch];
@@ -93,12 +155,7 @@ struct ExactLoop {
               pin<kSums>(sums);
             }
           }
-          wgmma_fence();
-          NYBBLE_UNROLL
-          for (int j = 0; j < kBatch; ++j)
-            wgmma<typename Pipeline::Narrow, kWidth>(sums, a[j], x + (step + j) * kWgmmaStep);
-          wgmma_commit();
-          wgmma_wait<1>();
+          start<kWidth>(pipeline, own_stage, tile, step, a, sums);
           if (tile == 0 && step == 0) pipeline.release(previous_stage);
         }
       }

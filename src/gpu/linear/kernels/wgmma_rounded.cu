@@ -97,7 +97,6 @@ struct RoundedLoop {
   static NYBBLE_DEVICE void multiply(const Pipeline& pipeline, const Decode& decoder,
                                      typename Decode::RowState rows, TileRange<int> tiles, int warp,
                                      Ring& ring, float* sums) {
-    if (tiles.begin >= tiles.end) return;
     SpanReader<Pipeline> reader(pipeline, decoder, rows, warp, tiles, ring);
     if constexpr (kScaling == Scaling::kOnce)
       scale_once<kWidth>(pipeline, reader, tiles.end, warp, sums);

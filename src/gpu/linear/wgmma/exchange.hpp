@@ -2,8 +2,9 @@
 
 // How the blocks of a cluster that splits K add up their sums.
 //
-// Each block *owns* a run of the warps that multiply. The same warp of every other block sends its sums there,
-// and is done. The owner adds them to its own, in the order of their ranks, and ends as if it had all of K.
+// Each block *owns* a run of the warps that multiply. The same warp of every other block sends its sums
+// there, and is done. The owner adds them to its own, in the order of their ranks, and ends as if it had all
+// of K.
 
 #include "gpu/hopper/async.hpp"
 #include "gpu/linear/ending.hpp"
@@ -28,13 +29,14 @@ NYBBLE_DEVICE bool exchange_sums(const Schedule& s, uint8_t* memory, Barrier& ar
     place += (cluster_rank() - (cluster_rank() > owner ? 1 : 0)) * kUnits * kWaveSize;
     NYBBLE_UNROLL
     for (int unit = 0; unit < kUnits; ++unit) {
-      if (unit < units) send(place + unit * kWaveSize, sums + unit * 4, arrived, owner);
+      if (unit < units) send(place, unit * kWaveSize * sizeof(FourSums), sums + unit * 4, arrived, owner);
     }
     return false;
   }
   arrived.wait(0);
   NYBBLE_NO_UNROLL
-  for (int left = senders; left > 0; --left, place += kUnits * kWaveSize) add_units<kUnits>(sums, place, tokens);
+  for (int left = senders; left > 0; --left, place += kUnits * kWaveSize)
+    add_units<kUnits>(sums, place, tokens);
   return true;
 }
 

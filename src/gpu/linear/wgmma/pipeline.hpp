@@ -390,9 +390,11 @@ struct WgmmaPipeline {
       const auto rows =
           decoder.rows(joint.pieces[panel.piece], work, panel.row + row % kPanelRows, tiles.begin);
       float sums[kUnits * 4] = {};
-      with_width(tokens, [&]<int kWidth>() {
-        Loop::template multiply<kWidth>(*this, decoder, rows, tiles, warp, ring, sums);
-      });
+      if (tiles.begin < tiles.end) {
+        with_width(tokens, [&]<int kWidth>() {
+          Loop::template multiply<kWidth>(*this, decoder, rows, tiles, warp, ring, sums);
+        });
+      }
       header().may_end[plans.index].wait(plans.parity);
       if (gather_sums(current.share, warp, sums)) finish(current, row, sums);
       if (p.schedule.split > 1) return;

@@ -57,25 +57,28 @@ class WgmmaPlanner {
 
   /// To decode and multiply one tile of K, while `busy` multiprocessors work.
   [[nodiscard]] double tile_cycles(int width, int resident, double busy) const {
-    constexpr double kPairedShare = 0.92;        // when a second block fills the gaps between the wgmmas
-    constexpr double kLookUpCycles = 500;        // for a code book's tile...
-    constexpr double kPairedLookUpCycles = 380;  // ...and beside a second block
+    constexpr double kPairedShare = 0.92;  // when a second block fills the gaps between the wgmmas
     // Wide kernels run more slowly the more of the GPU they use, so filling it gains less than it seems to.
-    const double crowding = 1 + 0.28 * busy / gpu_.multiprocessors;
+    const double crowding = shape_.is_wide() ? 1 + 0.48 * busy / gpu_.multiprocessors : 1;
+    const Problem& p = request_.problem;
     if (shape_.rounds()) {
-      const bool has_nibbles = facts_of(request_.problem.w.quantized.format).code_bits == 4;
-      return greater(120 + 1.9 * width, has_nibbles ? 300 + 1.2 * width : 0) * crowding;
+      const bool has_nibbles = facts_of(p.w.quantized.format).code_bits == 4;
+      return greater(200 + 0.85 * width, has_nibbles ? 140 + 1.85 * width : 0) * crowding;
     }
-    if (const Problem& p = request_.problem; p.keeps_weights)
-      return (200 + width + p.weight_terms() * (60 + 3.2 * width)) * (shape_.is_wide() ? crowding : 1);
-    const double look_up = table_bytes_ == 0 ? 0 : resident == 1 ? kLookUpCycles : kPairedLookUpCycles;
-    return overlapped(shape_.is_wide() ? (140 + 3.22 * width) * crowding
+    if (p.keeps_weights) return (110 + 2.25 * width + p.weight_terms() * (300 + 0.35 * width)) * crowding;
+    const double look_ups = table_bytes_ == 0 ? 0 : shape_.is_wide() ? 720 : resident == 1 ? 520 : 390;
+    return overlapped(shape_.is_wide() ? (100 + 2.9 * width) * crowding
                                        : (225 + 3.65 * width) * (resident == 1 ? 1 : kPairedShare),
-                      look_up);
+                      look_ups);
   }
 
-  /// To end an item without a split.
-  static double store_cycles(int width) { return 500 + 4.5 * width; }
+  /// To end an item, once its sums are whole.
+  static double store_cycles(int width) { return 500 + 11 * width; }
+
+  /// Until a block's first stage has landed, and after its last store.
+  [[nodiscard]] double edge_cycles() const {
+    return kBlockCycles + (request_.experts > 0 ? kFindExpertCycles : 1.5 * kLoadCycles);
+  }
 
   /// All but its blocks and its time.
   [[nodiscard]] std::optional<Plan> with_stages(const Schedule& s, int resident) const {
@@ -92,9 +95,9 @@ class WgmmaPlanner {
 
   /// With `resident` blocks on each multiprocessor.
   [[nodiscard]] std::optional<Plan> in_rounds(const Schedule& s, int resident) const {
-    constexpr double kClusterCycles = 3500;  // to end an item with a split...
-    constexpr double kExchangeCycles = 33;   // ...and for each token, to send all of its sums
-    constexpr double kHiddenEndings = 0.6;   // the share of later endings that a second block works through
+    constexpr double kClusterCycles = 300;  // to exchange the sums of a split...
+    constexpr double kExchangeCycles = 3;   // ...and for each token of each warp that sends to a block
+    constexpr double kHiddenEndings = 0.6;  // the share of later endings that a second block works through
 
     const int split = s.split;
     const int64_t items = request_.likely_items(s);
@@ -106,27 +109,30 @@ class WgmmaPlanner {
 
     const int clusters = gpu_.clusters.at(split);
     const int64_t slots = int64_t{clusters} * resident;
-    plan->blocks = split > 1              ? s.items() * split
-                   : request_.experts > 0 ? lesser(s.items(), slots)
-                                          : round_up(ceil_div(items, ceil_div(items, slots)), s.together);
+    // Lone blocks get equally many items each. Blocks that share multiprocessors could not be spread evenly.
+    plan->blocks = split > 1 ? s.items() * split
+                   : request_.experts > 0 || resident > 1
+                       ? lesser(s.items(), slots)
+                       : round_up(ceil_div(items, ceil_div(items, slots)), s.together);
 
-    const double ending = split == 1 ? store_cycles(s.tile_tokens)
-                                     : kClusterCycles + kExchangeCycles * shape_.tokens * (split - 1) / split;
     const double rounds = real(ceil_div(items, clusters));
-    const double exposed_endings = resident > 1 ? kHiddenEndings + (1 - kHiddenEndings) * rounds
-                                   : split > 1  ? 2 * rounds - 1
-                                                : rounds;
     const double multiplying = rounds * real(ceil_div(request_.k_tiles, split)) *
                                tile_cycles(s.tile_tokens, resident, real(items * split) / rounds);
-    plan->cycles = overlapped(multiplying, request_.memory_cycles()) + exposed_endings * ending +
-                   kBlockCycles + (request_.experts > 0 ? kFindExpertCycles : 0);
+    plan->cycles = overlapped(multiplying, request_.memory_cycles());
+    if (split == 1) {
+      const double exposed = resident > 1 ? kHiddenEndings + (1 - kHiddenEndings) * rounds : rounds;
+      plan->cycles += edge_cycles() + exposed * store_cycles(s.tile_tokens);
+    } else {
+      const double exchange = kClusterCycles + kExchangeCycles * s.tile_tokens * WgmmaShape::senders(split);
+      plan->cycles += real(ceil_div(items, slots)) * (edge_cycles() + exchange + store_cycles(s.tile_tokens));
+    }
     return plan;
   }
 
   /// Spreads the last round and what is left after it, so that few items have more than two parts.
   [[nodiscard]] std::optional<Plan> spread(Schedule s) const {
-    constexpr double kHandOverCycles = 1400;      // to give sums or to collect them...
-    constexpr double kHandOverTokenCycles = 8.5;  // ...and for each token
+    constexpr double kHandOverCycles = 700;        // to give sums or to collect them...
+    constexpr double kHandOverTokenCycles = 13.5;  // ...and for each token
 
     const int64_t turns = s.items() / s.together;
     const int64_t grains = ceil_div(request_.k_tiles, shape_.box_tiles());
@@ -141,7 +147,7 @@ class WgmmaPlanner {
         overlapped(multiplying, request_.memory_cycles()) +
         real(ceil_div(turns, clusters)) * store_cycles(s.tile_tokens) +
         real(1 + ceil_div(clusters, turns)) * (kHandOverCycles + kHandOverTokenCycles * s.tile_tokens) +
-        kBlockCycles;
+        edge_cycles();
     return plan;
   }
 

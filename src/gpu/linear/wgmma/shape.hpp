@@ -47,9 +47,11 @@ struct WgmmaShape {
     return parked_at() + parked_chunks() * kGroups * 128 * 16;
   }
 
-  /// For the sums that one block of a split receives. They take the stages' place.
+  /// The most warps that send their sums to one block of a split. See exchange.hpp.
+  static constexpr int senders(int split) { return ceil_div(kWarps, split) * (split - 1); }
+  /// For those sums. They take the stages' place.
   [[nodiscard]] constexpr int exchanged_bytes(int split) const {
-    return ceil_div(kWarps, split) * (split - 1) * kStripRows * tokens * static_cast<int>(sizeof(float));
+    return senders(split) * kStripRows * tokens * static_cast<int>(sizeof(float));
   }
 
   [[nodiscard]] constexpr int panels_bytes(const TileLayout& layout) const {

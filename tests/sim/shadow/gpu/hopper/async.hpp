@@ -47,7 +47,7 @@ inline void bulk_copy_weights(void* to, const void* from, int bytes, Barrier& do
 }
 void copy_box(void* to, const CUtensorMap& map, int row, int col, Barrier& done);
 void copy_box_to_both(void* to, const CUtensorMap& map, int row, int col, Barrier& done);
-void send(void* to, const float* four, Barrier& done, int rank);
+void send(void* to, int offset, const float* four, Barrier& done, int rank);
 
 CUtensorMap swizzled_tensor_map(const Rows& matrix, int64_t rows, int64_t cols, int box_rows,
                                 int box_bytes = 128);
