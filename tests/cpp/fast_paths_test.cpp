@@ -258,6 +258,16 @@ TEST_P(FastPaths, Fp8BlocksOfZerosUnderAScaleOfZero) {
   expect_fast(times(w, DType::kBFloat16));
 }
 
+TEST_P(FastPaths, AScaleOfZeroCancelsAnyFp8Codes) {
+  for (const BlockSize block : {BlockSize{1, 128}, BlockSize{1, 256}, BlockSize{24, 256}}) {
+    Product product = times(random_weight(random, {Format::kFp8, block}, {24, 256}), DType::kBFloat16);
+    set_value(product.w.scales, 0, 0);
+    verify(product);
+    product.activations = Activations::kFp8;
+    verify(product);
+  }
+}
+
 TEST_P(FastPaths, WhatRemainsSlowNamesItsCause) {
   expect_route(random_product({Format::kNf4}, DType::kBFloat16, 2, {8, 72}), false, "72 columns");
   expect_route(random_product({Format::kFp8, {1, 24}}, DType::kBFloat16, 2, {8, 72}), false, "24 wide");

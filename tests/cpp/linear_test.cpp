@@ -19,6 +19,22 @@ TEST_P(Multiply, Smoke) {
   verify(random_product({Format::kFp4}, DType::kFloat32, 3, {9, 72}), Splits::kNone);
 }
 
+// Multiplies read weights before the previous kernel has ended. Each of these takes the memory of the last.
+TEST_P(Multiply, SmokeAWeightPackedJustBefore) {
+  context.allocator = {};
+  for (const Encoding& encoding :
+       {Encoding{Format::kNvfp4}, {.format = Format::kNf4, .double_quant = true}}) {
+    for (const int64_t tokens : {1, 70, 1, 70}) {
+      Product product = random_product(encoding, DType::kFloat16, tokens, {64, 256});
+      product.bias.reset();
+      product.out_dtype = DType::kFloat16;
+      const Tensor x = upload(product.x);
+      EXPECT_TRUE(Expected(product).admits(linear(x, packed(product.w), {}, {}, context)))
+          << describe(product);
+    }
+  }
+}
+
 TEST_P(Multiply, EveryFormatAndType) {
   for (const Encoding& encoding : plain_encodings()) {
     for (const DType dtype : kFloatingTypes) {

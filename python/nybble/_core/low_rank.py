@@ -35,9 +35,7 @@ class LowRankUpdate(torch.autograd.Function):
         inner = linear(x.flatten(0, -2).to(a.dtype), a)
         ctx.save_for_backward(x, a, b, inner)
         ctx.scale = scale
-        total = y.to(b.dtype, copy=True, memory_format=torch.contiguous_format)
-        total.flatten(0, -2).addmm_(inner, b.T, alpha=scale)
-        return total.to(y.dtype)
+        return torch.add(y, linear(inner, b).view(y.shape), alpha=scale, out=y.new_empty(y.shape))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

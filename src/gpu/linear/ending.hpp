@@ -22,18 +22,6 @@ struct alignas(16) FourSums {
   }
 };
 
-/// Adds the units of eight tokens that another thread has left in memory, a wave's lanes apart.
-template <int kUnits>
-NYBBLE_DEVICE void add_units(float* sums, const FourSums* from, int tokens) {
-  NYBBLE_UNROLL
-  for (int unit = 0; unit < kUnits; ++unit) {
-    const FourSums four = unit * 8 < tokens ? from[unit * kWaveSize] : FourSums{};
-    NYBBLE_UNROLL
-    for (int i = 0; i < 4; ++i) sums[unit * 4 + i] += four.sum[i];
-    if (unit % 16 == 15) sync_wave();  // More loads in flight would not fit in registers.
-  }
-}
-
 /// `index` is a row's, and under 2^31.
 NYBBLE_DEVICE const float* scale_at(const GlobalScales& scales, uint32_t index) {
   return scales.data + (scales.rows_each == 0 ? 0 : index / static_cast<uint32_t>(scales.rows_each));

@@ -14,7 +14,8 @@ namespace nybble::test {
 namespace {
 
 constexpr int64_t kGuardBytes = 256;
-constexpr std::array kForcedSplits = {2, 3, -1, 8};
+constexpr std::array kSplitsInTurn = {2, 3, -1, 8};
+constexpr std::array kAllSplits = {2, 3, -1, 8, 4, 5, 6, 7};
 
 std::string current_check;
 std::set<DeviceType> lost_devices;
@@ -222,8 +223,8 @@ void DeviceTest::for_each_kernel(const std::string& details, Splits splits,
     if (!label.starts_with(only)) continue;
     std::vector<int> counts = {0};
     if (GetParam() != DeviceType::kCpu) {
-      if (splits == Splits::kAll) counts.insert(counts.end(), kForcedSplits.begin(), kForcedSplits.end());
-      if (splits == Splits::kOneInTurn) counts.push_back(kForcedSplits.at(turn++ % kForcedSplits.size()));
+      if (splits == Splits::kAll) counts.insert(counts.end(), kAllSplits.begin(), kAllSplits.end());
+      if (splits == Splits::kOneInTurn) counts.push_back(kSplitsInTurn.at(turn++ % kSplitsInTurn.size()));
     }
     for (const int split_k : counts) {
       if (!is_sampled()) continue;

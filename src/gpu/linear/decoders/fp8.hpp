@@ -54,7 +54,8 @@ struct Decoder<Decoding::kFp8, T> : DecoderBase<Fp8, 0, Fp8Constants> {
       result.scales[side] =
           &at<uint8_t>(in_global(q.scales), int64_t{block_row} * (constants.last_block + 1) * scale_bytes());
       result.following[side] = load_scale(result, side, result.block + 1);
-      result.scale[side] = unless_zero(work.multiplies ? load_scale(result, side, result.block) : 0, 1);
+      result.scale[side] = unless_zero(work.multiplies ? load_scale(result, side, result.block) : 0,
+                                       constants.last_block == 0 ? 0 : 1);
     }
     return result;
   }
@@ -130,7 +131,7 @@ struct Decoder<Decoding::kFp8, T> : DecoderBase<Fp8, 0, Fp8Constants> {
     return true;
   }
 
-  /// Under a scale of zero lie only zeros, so any other may stand for it.
+  /// In a row of several blocks, only zeros lie under a scale of zero, so any other may stand for it.
   [[nodiscard]] NYBBLE_DEVICE float unless_zero(uint32_t bits, float other) const {
     const float scale = packed_scale<Fp8>(p.w.quantized, bits);
     return scale != 0 ? scale : other;

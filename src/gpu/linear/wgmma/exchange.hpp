@@ -12,6 +12,18 @@
 
 namespace nybble::gpu {
 
+/// Adds the units of eight tokens that another thread has left in memory, a wave's lanes apart.
+template <int kUnits>
+NYBBLE_DEVICE void add_units(float* sums, const FourSums* from, int tokens) {
+  NYBBLE_UNROLL
+  for (int unit = 0; unit < kUnits; ++unit) {
+    const FourSums four = unit * 8 < tokens ? from[unit * kWaveSize] : FourSums{};
+    NYBBLE_UNROLL
+    for (int i = 0; i < 4; ++i) sums[unit * 4 + i] += four.sum[i];
+    if (unit % 16 == 15) sync_wave();  // More loads in flight would not fit in registers.
+  }
+}
+
 /// Returns whether this block owns the warp. Sums arrive in `memory`, which is in use until every warp of the
 /// cluster is here. `arrived` is the warp's own.
 template <int kUnits>

@@ -5,8 +5,9 @@
 // registers, and the weights are decoded there.
 //
 // Tile     128 weight rows x up to kShape.tokens tokens.
-// Roles    One warp copies. One plans: it finds each item and loads its scales and biases, which keeps that
-//          latency and state out of the main loop. Two warpgroups each decode and multiply a panel.
+// Roles    One warp copies. One plans: it finds each item, loads its scales and biases, and passes flags to
+//          other blocks, which keeps that latency and state out of the main loop. Two warpgroups each decode
+//          and multiply a panel.
 // Memory   Barriers and plans, the decoder's tables, then the stages. A stage holds each panel's codes, each
 //          panel's scales, and from the next 1024-byte boundary its boxes of activations.
 // Cluster  Either its blocks split one item's K, and each finishes some of its rows (exchange.hpp). Or
@@ -372,7 +373,8 @@ struct WgmmaPipeline {
   NYBBLE_DEVICE void release(int stage) const {
     if (stage < 0) return;
     header().empty[stage].arrive();
-    if constexpr (kShape.is_wide()) header().empty[stage].arrive_in(cluster_rank() ^ 1, is_paired());
+    if constexpr (kShape.is_wide())
+      header().empty[stage].arrive_in(cluster_rank() ^ (p.schedule.together - 1), is_paired());
   }
 
   NYBBLE_DEVICE void compute(Decode& decoder, int warp) const {

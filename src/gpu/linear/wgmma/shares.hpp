@@ -12,8 +12,7 @@
 // works from its right to its left, so it hands over first and collects last, and hardly ever waits.
 
 #include "gpu/hopper/async.hpp"
-#include "gpu/linear/ending.hpp"
-#include "gpu/linear/wgmma/shape.hpp"
+#include "gpu/linear/wgmma/exchange.hpp"
 
 namespace nybble::gpu {
 
