@@ -17,6 +17,15 @@ function(nybble_gpu_objects name decodings)
   endforeach()
 endfunction()
 
+# Each file's code is compressed by itself, and the decodings have much in common. The one file takes minutes,
+# so it comes first.
+option(NYBBLE_CUDA_SMALL "Make the kernels smaller, and build them on fewer cores" OFF)
+if(NYBBLE_CUDA_SMALL)
+  nybble_gpu_object(mma CODE ${nybble_portable_code} SOURCES ${nybble_mma_kernels})
+else()
+  nybble_gpu_objects(mma "${nybble_decodings}" CODE ${nybble_portable_code} SOURCES ${nybble_mma_kernels})
+endif()
+
 set(features NYBBLE_WITH_MMA)
 if("90a" IN_LIST nybble_cuda_targets)
   list(APPEND features NYBBLE_WITH_HOPPER)
@@ -38,7 +47,6 @@ foreach(folder convert linear training)
 endforeach()
 nybble_gpu_object(rest CODE ${nybble_portable_code} SOURCES ${rest} gpu/gemm/gemm_mma.cu DEFINITIONS ${features})
 nybble_gpu_object(gradient CODE ${nybble_portable_code} SOURCES gpu/training/gradient_mma.cu)
-nybble_gpu_objects(mma "${nybble_decodings}" CODE ${nybble_portable_code} SOURCES ${nybble_mma_kernels})
 
 # Ada runs Ampere's code, which lacks its FP8 instructions.
 set(byte_code ${nybble_portable_code})

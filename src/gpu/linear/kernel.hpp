@@ -93,3 +93,19 @@ std::optional<Choice> choose_unsorted(const Request& request);
 void report_if_slow(const Problem& p, const Kernel& kernel, const Stream& stream);
 
 }  // namespace nybble::gpu
+
+// Instantiates a family's function for the Decoding that the build names for this file, or else for all.
+#define NYBBLE_FAMILY_FOR(decoding, Result, family) template Result family<Decoding::decoding>()
+#ifdef NYBBLE_DECODING
+#define NYBBLE_FAMILY(...) NYBBLE_FAMILY_FOR(NYBBLE_DECODING, __VA_ARGS__)
+#else
+#define NYBBLE_FAMILY(...)                         \
+  NYBBLE_FAMILY_FOR(kNvfp4, __VA_ARGS__);          \
+  NYBBLE_FAMILY_FOR(kMxfp4, __VA_ARGS__);          \
+  NYBBLE_FAMILY_FOR(kMxfp8, __VA_ARGS__);          \
+  NYBBLE_FAMILY_FOR(kFp8, __VA_ARGS__);            \
+  NYBBLE_FAMILY_FOR(kCodeBook, __VA_ARGS__);       \
+  NYBBLE_FAMILY_FOR(kInt4, __VA_ARGS__);           \
+  NYBBLE_FAMILY_FOR(kAsymmetricInt4, __VA_ARGS__); \
+  NYBBLE_FAMILY_FOR(kInt8, __VA_ARGS__)
+#endif

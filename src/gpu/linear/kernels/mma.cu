@@ -337,6 +337,6 @@ Kernels mma_kernels() {
   return mma_rows<kDecoding, kNarrow, kWide>();
 }
 
-template Kernels mma_kernels<Decoding::NYBBLE_DECODING>();
+NYBBLE_FAMILY(Kernels, mma_kernels);
 
 }  // namespace nybble::gpu

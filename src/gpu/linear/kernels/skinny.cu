@@ -382,6 +382,6 @@ Kernels skinny_kernels() {
   return skinny_rows<kDecoding, kEight, kSixteen, kEightTall>();
 }
 
-template Kernels skinny_kernels<Decoding::NYBBLE_DECODING>();
+NYBBLE_FAMILY(Kernels, skinny_kernels);
 
 }  // namespace nybble::gpu

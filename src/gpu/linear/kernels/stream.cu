@@ -360,6 +360,6 @@ Kernel stream_kernel() {
           .launch = launch_stream<kDecoding>};
 }
 
-template Kernel stream_kernel<Decoding::NYBBLE_DECODING>();
+NYBBLE_FAMILY(Kernel, stream_kernel);
 
 }  // namespace nybble::gpu
