@@ -2,8 +2,9 @@
 
     python bench/gpu_cliffs.py [--parts float32 weights] [--formats nvfp4 nf4] [--m 1 256] [--shapes NxK]
 
-The method is bench/gpu.py's, and every output is checked before it is timed. A cell is the geometric mean
-over the shapes. It gets a star if it misses its table's aim, and "wrong" or "failed" if it has no time.
+The method is bench/gpu.py's, but that the two sides of a ratio take turns. Every output is checked before it
+is timed. A cell is the geometric mean over the shapes. It gets a star if it misses its table's aim, and
+"wrong" or "failed" if it has no time.
 """
 
 import argparse
@@ -112,6 +113,12 @@ class Weight:
         found, wanted = self.multiply(x, self.copies[-1])[:, :256].float(), values @ self.first_rows.T
         check_close(found.nan_to_num(1), wanted.nan_to_num(1), 0.02)
 
+    def calls(self, m, convert=lambda x: x):
+        x = convert(random_tensor(m, self.cols))
+        self.check(x)
+        calls = [functools.partial(self.multiply, x, w) for w in self.copies[: 4 if m > 1024 else None]]
+        return in_rotation(calls, 4 if m > 1024 else 12)
+
 
 class Benchmark:
     def __init__(self, options):
@@ -124,20 +131,14 @@ class Benchmark:
     def weights_of(self, shapes, format, make=quantized):
         return [Weight(make(random_weight(shape), format)) for shape in self.options.shapes or shapes]
 
-    def microseconds(self, weights, m, convert=lambda x: x):
-        times = []
-        for weight in weights:
-            x = convert(random_tensor(m, weight.cols))
-            weight.check(x)
-            calls = [
-                functools.partial(weight.multiply, x, w) for w in weight.copies[: 4 if m > 1024 else None]
-            ]
-            times.append(self.timer.microseconds_per_call(in_rotation(calls, 4 if m > 1024 else 12)))
-        return statistics.geometric_mean(times)
-
     def compare(self, table, name, ordinary, weights, convert):
-        """Both are timed for each cell, since a card's clock sinks as it warms."""
-        table.row(name, lambda m: self.microseconds(weights, m, convert) / self.microseconds(ordinary, m))
+        def ratio(m):
+            pairs = zip(weights, ordinary, strict=True)
+            return statistics.geometric_mean(
+                self.timer.ratio(w.calls(m, convert), o.calls(m)) for w, o in pairs
+            )
+
+        table.row(name, ratio)
 
     def float32(self):
         table = Table(
@@ -178,7 +179,7 @@ class Benchmark:
             found = []
 
             def speed_up(dense, packed, m, found=found):
-                found.append(self.microseconds([dense], m) / self.microseconds([packed], m))
+                found.append(self.timer.ratio(dense.calls(m), packed.calls(m)))
                 return found[-1]
 
             for model, shapes in ({"": self.options.shapes} if self.options.shapes else MODELS).items():
@@ -224,12 +225,11 @@ class Benchmark:
             a = a if layout.startswith("mk") else a.T.contiguous().T
             narrow = (dense.T if layout.endswith("nk") else dense.T.contiguous()).to(torch.float8_e4m3fn)
             check_close(nybble.gemm(a, narrow), a @ narrow.half(), 0.01)
-            times = []
+            sides = []
             for multiply, b in ((torch.mm, narrow.half()), (nybble.gemm, narrow)):
                 count = 4 if m > 1024 else copies_needed(b.nbytes)
-                calls = [functools.partial(multiply, a, b.clone()) for _ in range(count)]
-                times.append(self.timer.microseconds_per_call(calls))
-            ratios.append(times[0] / times[1])
+                sides.append([functools.partial(multiply, a, b.clone()) for _ in range(count)])
+            ratios.append(self.timer.ratio(*sides))
         return statistics.geometric_mean(ratios)
 
     def gemm(self):

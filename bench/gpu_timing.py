@@ -24,14 +24,22 @@ def in_rotation(calls: Sequence[Call], at_least: int) -> list[Call]:
     return list(calls) * math.ceil(at_least / len(calls))
 
 
-def median_microseconds(run: Call) -> float:
-    """Nothing waits between the runs, so the host stays ahead of the device."""
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(REPLAYS + 1)]
-    for event in events:
+def medians_in_turn(*runs: Call) -> list[float]:
+    """In microseconds. The runs take turns, since a card's clock sinks as it warms.
+
+    Nothing waits between them, so the host stays ahead of the device.
+    """
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(REPLAYS * len(runs) + 1)]
+    for event, run in zip(events, itertools.cycle(runs)):
         run()
         event.record()
     torch.cuda.synchronize()
-    return 1000 * statistics.median(start.elapsed_time(end) for start, end in itertools.pairwise(events))
+    times = [1000 * start.elapsed_time(end) for start, end in itertools.pairwise(events)]
+    return [statistics.median(times[(index - 1) % len(runs) :: len(runs)]) for index in range(len(runs))]
+
+
+def median_microseconds(run: Call) -> float:
+    return medians_in_turn(run)[0]
 
 
 class GraphTimer:
@@ -40,6 +48,14 @@ class GraphTimer:
         self._previous: torch.cuda.CUDAGraph | None = None  # Keeps one memory pool alive for all graphs.
 
     def microseconds_per_call(self, calls: Sequence[Call]) -> float:
+        return median_microseconds(self._capture(calls).replay) / len(calls)
+
+    def ratio(self, calls: Sequence[Call], others: Sequence[Call]) -> float:
+        """The time for each of the calls, over that for each of the others."""
+        first, second = medians_in_turn(self._capture(calls).replay, self._capture(others).replay)
+        return first / len(calls) / (second / len(others))
+
+    def _capture(self, calls: Sequence[Call]) -> torch.cuda.CUDAGraph:
         graph = torch.cuda.CUDAGraph()
         torch.cuda.synchronize()
         # Not `torch.cuda.graph`, which empties the allocator's cache and takes longer than the measurement.
@@ -53,4 +69,4 @@ class GraphTimer:
             finally:
                 graph.capture_end()
         self._previous = graph
-        return median_microseconds(graph.replay) / len(calls)
+        return graph
