@@ -66,6 +66,8 @@ class FastPaths : public ProductTest {
     return {.x = random_tensor(random, dtype, {tokens, w.shape.back()}), .w = w};
   }
 
+  [[nodiscard]] bool has_wgmma() const { return info().kernels.front().name.starts_with("wgmma"); }
+
   Fit fit_of(const QuantizedTensor& w, DType dtype) { return packed(w).packing().view.hints.fit(dtype); }
 };
 INSTANTIATE_TEST_SUITE_P(Cuda, FastPaths, testing::Values(DeviceType::kCuda));
@@ -77,6 +79,8 @@ TEST_P(FastPaths, Smoke) {
   verify(random_product({Format::kNf4}, DType::kFloat32, 3, {24, 192}));
   expect_fast({.w = random_weight(random, {Format::kMxfp4}, {24, 72}),
                .quantized_x = random_weight(random, {Format::kFp8}, {5, 72})});
+  verify({.w = random_weight(random, {Format::kMxfp4}, {24, 200}),
+          .quantized_x = random_weight(random, {Format::kFp8, {1, 128}}, {19, 200})});
   const auto two_odd_rows = [](int64_t row, int64_t col) {
     return row == 2 || (row == 5 && col < 32) ? 1e-12F : 1;
   };
@@ -101,17 +105,17 @@ TEST_P(FastPaths, Float32Activations) {
 }
 
 TEST_P(FastPaths, ManyFloat32TokensBesideWeightsThatAreUsuallyRounded) {
-  const bool has_wgmma = info().kernels.front().name.starts_with("wgmma");
   for (const Encoding& encoding : weight_encodings()) {
-    if (!facts_of(encoding.format).rounds_weights()) continue;
+    const FormatFacts facts = facts_of(encoding.format);
+    if (!facts.rounds_weights()) continue;
     const Product product = random_product(encoding, DType::kFloat32, 260, {24, 384});
     const bool has_long_blocks = packed(product.w).packing().view.quantized.block_cols % 64 == 0;
-    expect_route(product, has_wgmma && has_long_blocks, "float32");
+    expect_route(product, has_wgmma() && (has_long_blocks || !facts.has_code_book()), "float32");
   }
   for (const Format format : {Format::kNf4, Format::kInt4}) {
     Product experts = random_product({format}, DType::kFloat32, 260, {3, 24, 128});
     experts.offsets = integers_of({3, 3, 250}, DType::kInt64);
-    expect_route(experts, has_wgmma, "float32");
+    expect_route(experts, has_wgmma(), "float32");
   }
 }
 
@@ -140,6 +144,32 @@ TEST_P(FastPaths, QuantizedActivationsOfEveryFormat) {
                   .quantized_x = x,
                   .out_dtype = random.pick(kFloatingTypes)},
                  true, is_one_term ? "" : "times the arithmetic");
+  }
+}
+
+TEST_P(FastPaths, ManyTokensWithSeveralScalesTakeOneTerm) {
+  if (!has_wgmma()) GTEST_SKIP() << "only wgmma scales the sums of each token";
+  const PackedWeight w = packed(random_weight(random, {Format::kNvfp4}, {4096, 256}));
+  std::string causes;
+  const Context watched{.on_slow_path = [&](std::string_view cause) { causes += cause; }};
+  linear(upload(random_weight(random, {Format::kFp8, {1, 128}}, {256, 256})), w, {}, {}, watched);
+  EXPECT_EQ(causes, "");
+}
+
+TEST_P(FastPaths, BlocksOfActivationsUnderAnyScale) {
+  const std::array scales = {0.0F, -3.3F, 1e-42F, 1.1e-33F, 7.7e31F, kNan};
+  for (const Encoding& encoding :
+       {Encoding{Format::kFp8, {1, 128}}, Encoding{Format::kFp8, {8, 64}}, Encoding{Format::kInt8, {1, 256}},
+        Encoding{.format = Format::kInt4, .block_size = {1, 64}, .symmetric = false}}) {
+    const int64_t cols = random.integer(300, 600);
+    const Encoding weights =
+        random.one_in(2) ? Encoding{Format::kFp8, {1, 32}} : random.pick(weight_encodings());
+    Product product{.w = random_weight(random, weights, {24, cols}),
+                    .quantized_x = random_weight(random, encoding, {random.one_in(2) ? 270 : 37, cols})};
+    Tensor& own = product.quantized_x->scales;
+    own = tensor_of(values_of(own), DType::kFloat32, own.shape());
+    for (const float scale : scales) set_value(own, random.integer(0, own.numel() - 1), scale);
+    verify(product);
   }
 }
 
@@ -271,7 +301,7 @@ TEST_P(FastPaths, AScaleOfZeroCancelsAnyFp8Codes) {
 TEST_P(FastPaths, WhatRemainsSlowNamesItsCause) {
   expect_route(random_product({Format::kNf4}, DType::kBFloat16, 2, {8, 72}), false, "72 columns");
   expect_route(random_product({Format::kFp8, {1, 24}}, DType::kBFloat16, 2, {8, 72}), false, "24 wide");
-  expect_route(random_product({Format::kInt4, {1, 32}}, DType::kFloat32, 2, {8, 64}), false, "float32");
+  expect_route(random_product({Format::kNf4, {1, 32}}, DType::kFloat32, 2, {8, 64}), false, "float32");
   const Product negative = random_product({Format::kNvfp4}, DType::kBFloat16, 2, {24, 64});
   fill_bytes(negative.w.scales, 0xB8);
   expect_route(negative, false, "scales that are invalid");

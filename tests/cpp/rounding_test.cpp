@@ -252,7 +252,7 @@ TEST_P(Rounding, ThousandsOfTokensAreRoundedWhereAKernelCan) {
       return rounding_of(kernel.name) == pair.activations;
     });
     if (!has_kernel) continue;
-    const std::string kernel = kernel_for(product_of(pair, 2048, {2048, 2048}));
+    const std::string kernel = kernel_for(product_of(pair, 2048, {8192, 2048}));
     EXPECT_EQ(rounding_of(kernel), pair.activations) << kernel << " for " << name_of(pair.weights.format);
   }
   if (GetParam() != DeviceType::kCuda) GTEST_SKIP() << "no kernel rounds";

@@ -111,9 +111,13 @@ template <class T, int kTokens, bool kTransposed = false, bool kAdds = true>
 NYBBLE_DEVICE void wgmma(float* d, Chunk a, uint32_t start) {
   static_assert(kTokens <= 256 && kTokens % 16 == 0);
   uint64_t b = uint64_t{kWgmmaSwizzledRows} << 32 | (start + (kTransposed ? kWgmmaPanels : 0));
+  static_assert(kAdds || !kTransposed);
   if constexpr (!kAdds) {
-    static_assert(std::is_same_v<T, BFloat16> && !kTransposed);
-    NYBBLE_ALL_WIDTHS("+f", "k16.f32.bf16.bf16", "0, 1, 1, 0");
+    if constexpr (std::is_same_v<T, BFloat16>) {
+      NYBBLE_ALL_WIDTHS("+f", "k16.f32.bf16.bf16", "0, 1, 1, 0");
+    } else {
+      NYBBLE_ALL_WIDTHS("+f", "k16.f32.f16.f16", "0, 1, 1, 0");
+    }
   } else if constexpr (std::is_same_v<T, BFloat16>) {
     NYBBLE_ANY_WIDTH(kTransposed, "+f", "k16.f32.bf16.bf16", "1, 1, 1, 1", "1, 1, 1, 0")
   } else {

@@ -1,3 +1,4 @@
+#include "gpu/eight.hpp"
 #include "gpu/linear/inputs.hpp"
 #include "gpu/linear/terms.hpp"
 
@@ -5,74 +6,127 @@ namespace nybble::gpu {
 namespace {
 
 constexpr int kChunkCols = 8;
-constexpr int kInputThreads = 256;
 constexpr int kFoldedRun = 8;  ///< The tokens of one unit of sums.
 
-/// A thread makes one chunk of a row that is padded with zeros to whole tiles.
+/// A thread makes `kEach` chunks of a row that is padded with zeros to whole tiles.
+template <int kThreads, int kEach>
 struct RowChunks {
   int64_t stride;
-  uint32_t row_blocks = static_cast<uint32_t>(ceil_div(stride, kChunkCols* kInputThreads));
+  uint32_t row_blocks = static_cast<uint32_t>(ceil_div(stride, kChunkCols * kThreads * kEach));
 
   [[nodiscard]] NYBBLE_DEVICE int64_t row() const { return block_index() / row_blocks; }
-  [[nodiscard]] NYBBLE_DEVICE int64_t col() const {
-    return (int64_t{block_index() % row_blocks} * kInputThreads + thread_index()) * kChunkCols;
+  [[nodiscard]] NYBBLE_DEVICE int64_t col(int chunk = 0) const {
+    return ((int64_t{block_index() % row_blocks} * kEach + chunk) * kThreads + thread_index()) * kChunkCols;
   }
 };
 
+/// See input_blocks.hpp. A scale of zero, infinity or NaN enters whole.
+struct CutScale {
+  float power;
+  float mantissa = 1;
+
+  NYBBLE_DEVICE explicit CutScale(float scale) : power(scale) {
+    constexpr int kMostExponent = 100;  // Under it, no element overflows or becomes subnormal.
+    if (scale == 0 || !is_finite(scale)) return;
+    const int exponent = static_cast<int>(magnitude_bits(scale) >> 23) - 127;
+    const int kept = greater(lesser(exponent, kMostExponent), -kMostExponent);
+    power = power_of_two(kept);
+    mantissa = scale * power_of_two(-kept);
+  }
+};
+
+/// Without blocks, a token has one scale, which goes to `x_blocks.mantissas` as it is.
 template <class F>
 struct DecodeElements {
-  static constexpr int kThreads = kInputThreads;
-  static constexpr int kBlocksPerMultiprocessor = 4;
+  static constexpr int kThreads = 128;
+  static constexpr int kBlocksPerMultiprocessor = 8;
+  static constexpr int kEach = 4;  // loaded together, so that the whole grid is resident at once
+  using Codes = std::conditional_t<F::kBits == 4, uint32_t, uint64_t>;
+  static_assert(!F::facts().high_nibble_first);
 
   QuantizedView q;
-  RowChunks chunks;
+  RowChunks<kThreads, kEach> chunks;
   void* values;
-  float* scales;
+  InputBlocks x_blocks;
+  int64_t blocks_per_row = q.blocks_per_row();
+  bool are_aligned = q.cols % kChunkCols == 0 && is_aligned(q.codes, sizeof(Codes));
 
   NYBBLE_DEVICE void operator()() const {
     const int64_t row = chunks.row();
-    const int64_t col = chunks.col();
+    const int64_t first_block = q.block_rows == 1 ? row * blocks_per_row : q.scale_index<F>(row, 0);
+    const auto block_of = [&](int64_t col) {
+      return first_block + (x_blocks.exist() ? lesser(col >> x_blocks.shift, blocks_per_row - 1) : 0);
+    };
     release_successor();
     wait_for_predecessor();
-    if (col >= chunks.stride) return;
-    const int64_t block = q.block_rows == 1 ? row : q.scale_index<F>(row, 0);
-    const float zero = q.zero<F>(block);
-    float elements[kChunkCols];
+    Codes codes[kEach];
+    float scales[kEach];
     NYBBLE_UNROLL
-    for (int i = 0; i < kChunkCols; ++i) {
-      const uint32_t code = q.code<F>(row * q.code_cols<F>() + lesser(col + i, q.cols - 1));
-      elements[i] = col + i < q.cols ? element(code) - zero : 0;
+    for (int i = 0; i < kEach; ++i) {
+      codes[i] = codes_at(row, chunks.col(i));
+      scales[i] = q.scale<F>(block_of(chunks.col(i)));
     }
-    Chunk chunk;
     NYBBLE_UNROLL
-    for (int i = 0; i < 4; ++i) chunk.word[i] = round_pair<BFloat16>(elements[2 * i], elements[2 * i + 1]);
-    if (col == 0) scales[row] = q.scale<F>(block);
-    at<Chunk>(values, (row * chunks.stride + col) * 2) = chunk;
+    for (int i = 0; i < kEach; ++i) {
+      const int64_t col = chunks.col(i);
+      if (col >= chunks.stride) return;
+      const CutScale cut(x_blocks.exist() ? scales[i] : 1);
+      at<Chunk>(values, (row * chunks.stride + col) * 2) =
+          decoded(codes[i], q.zero<F>(block_of(col)), cut.power, q.cols - col);
+      if (!x_blocks.exist()) {
+        if (col == 0) x_blocks.mantissas[row] = scales[i];
+      } else if (col >> x_blocks.shift << x_blocks.shift == col) {
+        const CutScale next(q.scale<F>(block_of(col + (1 << x_blocks.shift))));
+        x_blocks.mantissas[x_blocks.place_of(row, col)] = cut.mantissa;
+        x_blocks.ratios[x_blocks.place_of(row, col)] = divide_roughly(cut.mantissa, next.mantissa);
+      }
+    }
   }
 
-  static NYBBLE_DEVICE float element(uint32_t code) {
-    if constexpr (HasIntegerCodes<F>)
-      return static_cast<float>(F::decode(code));
-    else
-      return F::Element::decode(code);
+  [[nodiscard]] NYBBLE_DEVICE Codes codes_at(int64_t row, int64_t col) const {
+    const int64_t first = row * q.code_cols<F>() + col;
+    if (are_aligned && col < q.cols) return at<Codes>(q.codes, first / kChunkCols * sizeof(Codes));
+    Codes codes = 0;
+    NYBBLE_NO_UNROLL
+    for (int i = 0; i < kChunkCols && col + i < q.cols; ++i)
+      codes |= Codes{q.code<F>(first + i)} << i * F::kBits;
+    return codes;
+  }
+
+  /// `count` columns are left in the row.
+  static NYBBLE_DEVICE Chunk decoded(Codes codes, float zero, float power, int64_t count) {
+    Eight<BFloat16> eight;
+    NYBBLE_UNROLL
+    for (int i = 0; i < kChunkCols; ++i) {
+      const auto code = static_cast<uint32_t>(codes >> i * F::kBits) & ((1U << F::kBits) - 1);
+      if constexpr (HasIntegerCodes<F>)
+        eight.values[i] = (static_cast<float>(F::decode(code)) - zero) * power;
+      else
+        eight.values[i] = F::Element::decode(code) * power;
+      if (i >= count) eight.values[i] = 0;
+    }
+    return eight.rounded();
   }
 };
 
 /// Tokens go in runs: the first terms of a run, then its second terms, and so on.
 struct SplitInput {
-  static constexpr int kThreads = kInputThreads;
+  static constexpr int kThreads = 256;
   static constexpr int kBlocksPerMultiprocessor = 4;
+  using Chunks = RowChunks<kThreads, 1>;
 
   Rows x;
   int64_t tokens;
   int64_t cols;
   int terms;
   int run;  ///< A power of two.
-  RowChunks chunks;
+  Chunks chunks;
   void* values;
   Groups groups;
   int experts;
   int32_t* offsets;  ///< The groups', counting terms. Bad ones stay bad.
+  bool are_aligned_floats =
+      x.dtype == DType::kFloat32 && x.stride % 4 == 0 && is_aligned(x.data, sizeof(Chunk));
 
   NYBBLE_DEVICE void operator()() const {
     const int64_t token = chunks.row();
@@ -84,9 +138,15 @@ struct SplitInput {
           static_cast<int32_t>(greater<int64_t>(lesser(groups.end_of(expert), tokens + 1), -1) * terms);
     if (col >= chunks.stride) return;
     float rest[kChunkCols];
-    NYBBLE_UNROLL
-    for (int i = 0; i < kChunkCols; ++i)
-      rest[i] = token < tokens && col + i < cols ? value_at(x, token, col + i) : 0;
+    if (are_aligned_floats && token < tokens && col + kChunkCols <= cols) {
+      const auto halves = at<std::array<Chunk, 2>>(x.data, (token * x.stride + col) * 4);
+      NYBBLE_UNROLL
+      for (int i = 0; i < kChunkCols; ++i) rest[i] = float_of(halves[i / 4].word[i % 4]);
+    } else {
+      NYBBLE_UNROLL
+      for (int i = 0; i < kChunkCols; ++i)
+        rest[i] = token < tokens && col + i < cols ? value_at(x, token, col + i) : 0;
+    }
     int64_t row = (token & -run) * terms + (token & (run - 1));
     NYBBLE_NO_UNROLL
     for (int term = 0; term < terms; ++term, row += run) {
@@ -114,26 +174,48 @@ int significant_bits(const QuantizedView& q) {
   return lesser(of_element + mantissa_bits(q.scale_dtype) + 1, kOfFloat32);
 }
 
+bool has_elements_apart(const QuantizedView* q) {
+  return q != nullptr && blocking_of(q->format) == Blocking::kRectangles && q->group_index == nullptr &&
+         q->numel() > 0;
+}
+
+/// Points `x` to its elements, and `x_blocks` to their factors.
+std::shared_ptr<void> decode(Input& x, InputBlocks& x_blocks, const Stream& stream) {
+  const QuantizedView& q = *x.codes;
+  const int64_t stride = round_up(q.cols, kTileCols);
+  const int64_t value_bytes = q.total_rows() * stride * 2;
+  x_blocks.tokens = static_cast<int>(round_up(q.total_rows(), InputBlocks::kRun));
+  const int64_t factors = x_blocks.tokens * q.blocks_per_row();
+  std::shared_ptr<void> memory = stream.scratch(value_bytes + 2 * factors * size_of(DType::kFloat32));
+  x_blocks.mantissas = reinterpret_cast<float*>(static_cast<uint8_t*>(memory.get()) + value_bytes);
+  x_blocks.ratios = x_blocks.mantissas + factors;
+  visit_format(q.format, [&]<class F>(F) {
+    if constexpr (F::kBlocking == Blocking::kRectangles) {
+      const DecodeElements<F> kernel{q, {stride}, memory.get(), x_blocks};
+      launch(kernel, {.blocks = q.total_rows() * kernel.chunks.row_blocks, .overlaps = true}, stream);
+    }
+  });
+  x = {.values = {memory.get(), DType::kBFloat16, stride}};
+  return memory;
+}
+
 }  // namespace
 
 std::shared_ptr<void> decode_elements(Input& x, const Stream& stream) {
-  if (x.codes == nullptr) return {};
-  const QuantizedView& q = *x.codes;
-  if (blocking_of(q.format) != Blocking::kRectangles || q.block_cols < q.cols || q.group_index != nullptr ||
-      q.numel() == 0)
-    return {};
-  const RowChunks chunks{round_up(q.cols, kTileCols)};
-  const int64_t value_bytes = q.total_rows() * chunks.stride * 2;
-  std::shared_ptr<void> memory = stream.scratch(value_bytes + q.total_rows() * size_of(DType::kFloat32));
-  auto* scales = reinterpret_cast<float*>(static_cast<uint8_t*>(memory.get()) + value_bytes);
-  visit_format(q.format, [&]<class F>(F) {
-    if constexpr (F::kBlocking == Blocking::kRectangles) {
-      launch(DecodeElements<F>{q, chunks, memory.get(), scales},
-             {.blocks = q.total_rows() * chunks.row_blocks, .overlaps = true}, stream);
-    }
-  });
-  x = {.values = {memory.get(), DType::kBFloat16, chunks.stride}, .scale = {.data = scales, .rows_each = 1}};
+  if (!has_elements_apart(x.codes) || x.codes->blocks_per_row() > 1) return {};
+  InputBlocks whole_rows;
+  std::shared_ptr<void> memory = decode(x, whole_rows, stream);
+  x.scale = {.data = whole_rows.mantissas, .rows_each = 1};
   return memory;
+}
+
+std::shared_ptr<void> decode_x_blocks(Problem& p, const Stream& stream) {
+  return decode(p.x, p.x_blocks, stream);
+}
+
+void drop_terms_for_x_blocks(Problem& p) {
+  p.terms = {};
+  p.x.values.dtype = DType::kBFloat16;
 }
 
 void choose_terms(Problem& p, const QuantizedView* quantized_x) {
@@ -147,6 +229,11 @@ void choose_terms(Problem& p, const QuantizedView* quantized_x) {
   p.keeps_weights = keeps_weights;
   p.terms.count =
       ceil_div(quantized_x != nullptr ? significant_bits(*quantized_x) : mantissa_bits(dtype) + 1, 8);
+  // Experts' tokens need not begin with a run, and odd rows are computed from `x` alone.
+  if (!has_elements_apart(p.x.codes) || p.groups.exist() || hints.in_bfloat16 == Fit::kOddRows) return;
+  const int64_t cols = p.x.codes->block_cols;
+  if (cols >= kTileCols && std::has_single_bit(static_cast<uint64_t>(cols)))
+    p.x_blocks.shift = floor_log2(cols);
 }
 
 bool folds_terms(const Kernel& kernel, const Problem& p) {
@@ -173,7 +260,7 @@ Problem with_terms_as_tokens(const Kernel& kernel, const Problem& p) {
 
 std::shared_ptr<void> split_input(const Problem& p, Problem& stacked, const Stream& stream) {
   const bool is_folded = stacked.terms.count > 1;
-  const RowChunks chunks{round_up(p.w.quantized.cols, kTileCols)};
+  const SplitInput::Chunks chunks{round_up(p.w.quantized.cols, kTileCols)};
   const int experts = p.groups.exist() ? static_cast<int>(p.w.quantized.matrices) : 0;
   const int64_t value_bytes = stacked.tokens * chunks.stride * 2;
   std::shared_ptr<void> memory = stream.scratch(value_bytes + experts * size_of(DType::kInt32));

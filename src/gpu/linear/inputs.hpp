@@ -7,12 +7,16 @@
 namespace nybble::gpu {
 
 /// If `x` is quantized with one scale for each token, its elements alone fit bfloat16. This decodes those,
-/// and leaves the scales to the ending. It returns scratch that the caller keeps, as does `split_input`.
+/// and leaves the scales to the ending. It returns scratch that the caller keeps, as do others here.
 std::shared_ptr<void> decode_elements(Input& x, const Stream& stream);
 
 /// Sets the count of terms (see terms.hpp) and `keeps_weights`, if those bring the problem to the tensor
-/// cores.
+/// cores. It also sets the size of any blocks that could serve instead (see input_blocks.hpp).
 void choose_terms(Problem& p, const QuantizedView* quantized_x);
+
+/// Makes the problem what a kernel that takes blocks sees. They have no memory until `decode_x_blocks`.
+void drop_terms_for_x_blocks(Problem& p);
+std::shared_ptr<void> decode_x_blocks(Problem& p, const Stream& stream);
 
 /// Whether the kernel adds the sums of the problem's terms itself.
 bool folds_terms(const Kernel& kernel, const Problem& p);

@@ -89,9 +89,11 @@ class JointOutput {
   }
 
   /// `token` counts from the item's first.
-  template <class F, Activations kRounded = Activations::kExact>
+  template <class F, Activations kRounded = Activations::kExact, bool kHasXBlocks = false>
   NYBBLE_DEVICE void mend(const Work& work, int token) const {
-    mend<F>(output_row(p_, work, token), 1, [&](int) { return Visit::of(p_, work, token, kRounded); });
+    mend<F>(output_row(p_, work, token), 1, [&](int) {
+      return kHasXBlocks ? Visit::in_x_blocks(p_, work, token) : Visit::of(p_, work, token, kRounded);
+    });
   }
 
  private:

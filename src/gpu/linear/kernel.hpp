@@ -32,6 +32,7 @@ struct Kernel {
   std::string name;
   Reads reads = Reads::kAnyValues;
   TakesTerms takes_terms = TakesTerms::kNo;
+  bool takes_x_blocks = false;  ///< In place of terms, if the problem has both. See input_blocks.hpp.
   /// Whether a cluster adds up the parts of a split itself. Otherwise they go through memory to `sum_splits`.
   bool splits_in_clusters = false;
   bool is_opt_in = false;  ///< No hardware has run it.

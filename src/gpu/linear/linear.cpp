@@ -141,12 +141,15 @@ class Multiply {
       p_.terms = {};
       p_.keeps_weights = false;
     }
+    if (!kernel.takes_x_blocks) p_.x_blocks = {};
+    if (p_.x_blocks.exist()) drop_terms_for_x_blocks(p_);
     report_if_slow(p_, kernel, stream_);
     p_.schedule = plan.schedule;
     if (kernel.reads == Reads::kCodes) return kernel.launch(p_, plan, stream_);
 
-    const std::shared_ptr<void> decoded =
-        backend != nullptr ? backend->decode_input(p_.x, stream_.call()) : nullptr;
+    const std::shared_ptr<void> decoded = p_.x_blocks.exist()  ? decode_x_blocks(p_, stream_)
+                                          : backend != nullptr ? backend->decode_input(p_.x, stream_.call())
+                                                               : nullptr;
     if (kernel.reads == Reads::kAnyValues) return launch_values(choice, p_, stream_);
     p_.find_facts(p_.narrow_type());
     for (Piece& piece : std::span(fusion_.joint.pieces).subspan(1, fusion_.joint.count - 1))

@@ -23,6 +23,7 @@ struct Visit {
   float x_scale = 1;                          ///< If tokens have scales of their own.
   float weight = 1;                           ///< The router's.
   Activations rounded = Activations::kExact;  ///< What `x` holds.
+  const float* mantissas = nullptr;           ///< If `x` is in blocks: that of its first.
 
   /// `token` counts from the item's first.
   static NYBBLE_DEVICE Visit of(const Problem& p, const Work& work, int token,
@@ -39,6 +40,13 @@ struct Visit {
     const int bytes = p.x.values.dtype == DType::kFloat32 ? 4 : 2;
     return {work.multiplies && !p.writes_parts, work.matrix, p.row_of_token(work.first_token + token, bytes),
             RowTerms{1, 0}.for_token(p, work, token).factor};
+  }
+
+  /// For a problem whose `x` is in blocks.
+  static NYBBLE_DEVICE Visit in_x_blocks(const Problem& p, const Work& work, int token) {
+    Visit visit = of(p, work, token);
+    visit.mantissas = p.x_blocks.mantissas + p.x_blocks.place_of(work.first_token + token, 0);
+    return visit;
   }
 };
 
@@ -64,8 +72,8 @@ class ExactRow {
     }
     if (!is_misread() && p_.x.values.dtype == DType::kFloat16) return false;
     const uint32_t most = largest_activation(visit);
-    return most < kInfinityBits &&
-           (is_misread() || p_.x.scale.data != nullptr || most >= bits_of(kLeastToOverflow));
+    return most < kInfinityBits && (is_misread() || p_.x.scale.data != nullptr ||
+                                    visit.mantissas != nullptr || most >= bits_of(kLeastToOverflow));
   }
 
   [[nodiscard]] NYBBLE_DEVICE float times(const Visit& visit) const {
@@ -90,11 +98,33 @@ class ExactRow {
   [[nodiscard]] NYBBLE_DEVICE Float64 weight(int matrix, int64_t col) const {
     const QuantizedView& q = piece_.w.quantized;
     if constexpr (F::facts().is_tiled) {
-      if (kIsTiled || piece_.w.tiles != nullptr) return tiled_weight(matrix, static_cast<int>(col));
+      if (kIsTiled || piece_.w.tiles != nullptr) return tiled_weights<1>(matrix, static_cast<int>(col))[0];
     }
     const int64_t in_all = matrix * q.rows + row_;
     const int64_t block = q.scale_index<F>(in_all, col);
     return (element(q.code<F>(in_all * q.code_cols<F>() + col)) - q.zero<F>(block)) * q.scale<F>(block);
+  }
+
+  /// The same, of a few neighbours in the tiles. `col` is a multiple of their count, so they share a scale.
+  template <int kCount>
+  [[nodiscard]] NYBBLE_DEVICE std::array<Float64, kCount> tiled_weights(int matrix, int col) const {
+    const PackedView& w = piece_.w;
+    const TileLayout& layout = piece_.layout;
+    const TileIndex tile{matrix, row_ / kPanelRows, col / kTileCols};
+    const int row = row_ % kPanelRows;
+    const int first = col & (kTileCols - kCount);
+    const int64_t index = narrow_scale_index<F>(w.quantized, matrix, row_, col);
+    const float zero = tile.zero<F>(w, layout, row, first / 16);
+    const float scale =
+        F::facts().scales_sums
+            ? w.quantized.scale<F>(index)
+            : load_tiled_scale<F>(w, layout, w.tiles + tile.scale_offset(layout, row, first / 16),
+                                  matrix * w.quantized.rows + row_, index);
+    std::array<Float64, kCount> weights;
+    NYBBLE_UNROLL
+    for (int i = 0; i < kCount; ++i)
+      weights[i] = (element(load_code<F>(w.tiles + tile.code_offset(layout), row, first | i)) - zero) * scale;
+    return weights;
   }
 
  private:
@@ -123,7 +153,8 @@ class ExactRow {
   }
 
   [[nodiscard]] NYBBLE_DEVICE float activation(const Visit& visit, int64_t col) const {
-    if (visit.rounded == Activations::kExact) return load_float(visit.x, p_.x.values.dtype, col);
+    const float mantissa = visit.mantissas != nullptr ? visit.mantissas[p_.x_blocks.place_of(0, col)] : 1;
+    if (visit.rounded == Activations::kExact) return load_float(visit.x, p_.x.values.dtype, col) * mantissa;
     const uint8_t code = at<uint8_t>(visit.x, rounded_place(col));
     return visit.rounded == Activations::kFp8 ? E4M3::decode(code) : static_cast<int8_t>(code);
   }
@@ -138,23 +169,6 @@ class ExactRow {
       return F::decode(code);
     else
       return F::Element::decode(code);
-  }
-
-  [[nodiscard]] NYBBLE_DEVICE Float64 tiled_weight(int matrix, int col) const {
-    const PackedView& w = piece_.w;
-    const TileLayout& layout = piece_.layout;
-    const TileIndex tile{matrix, row_ / kPanelRows, col / kTileCols};
-    const int row = row_ % kPanelRows;
-    const Float64 value = element(load_code<F>(w.tiles + tile.code_offset(layout), row, col % kTileCols));
-    const int64_t index = narrow_scale_index<F>(w.quantized, matrix, row_, col);
-    if constexpr (F::facts().scales_sums) {
-      return value * w.quantized.scale<F>(index);
-    } else {
-      const int step = col % kTileCols / 16;
-      return (value - tile.zero<F>(w, layout, row, step)) *
-             load_tiled_scale<F>(w, layout, w.tiles + tile.scale_offset(layout, row, step),
-                                 matrix * w.quantized.rows + row_, index);
-    }
   }
 
   const Problem& p_;

@@ -1,5 +1,5 @@
 // After a multiply on tensor cores: the outputs of the few rows that those cannot take exactly, which they
-// have left as NaN. A block takes one output of a few tokens at a time, and shares K among its threads.
+// have left as NaN. A block takes one output at a time, and shares K among its threads.
 
 #include "gpu/linear/mend.hpp"
 #include "gpu/linear/planning.hpp"
@@ -7,16 +7,13 @@
 namespace nybble::gpu {
 namespace {
 
-constexpr int kOddTokens = 4;
-
 template <class F>
 struct OddRows {
   static constexpr int kThreads = 512;
-  static constexpr int kBlocksPerMultiprocessor = 1;
-  /// Columns of a thread. The kernel's time is that of a few loads in a row.
-  static constexpr int kAtOnce = 8;
+  static constexpr int kBlocksPerMultiprocessor = 2;
+  static constexpr int kRun = RunPair::kCols;  // that a thread takes at once
 
-  using WaveSums = Float64[kThreads / kMinWaveSize][kOddTokens];
+  using WaveSums = Float64[kThreads / kMinWaveSize];
 
   Problem p;
   Piece pieces[2];  ///< The weight whose rows are listed or, if there is a gate, the gate's and the up's.
@@ -41,7 +38,8 @@ struct OddRows {
       const uint32_t row = list[1 + i] - work.matrix * rows;
       if (row < rows) compute(work, static_cast<int>(row));
     }
-    wait_for_predecessor();  // Even without work, so that the next kernel waits for both.
+    // Even without work, so that the next kernel waits for both. Other blocks make room for it sooner.
+    if (block_index() == 0) wait_for_predecessor();
   }
 
   NYBBLE_DEVICE void compute(const Work& work, int row) const {
@@ -55,30 +53,23 @@ struct OddRows {
       const float own = value_of(work, ExactRow<F>(p, pieces[side], own_row));
       value = side == 0 ? own : gate.apply(value, own);
     }
-    if (const int token = static_cast<int>(thread_index()); token < work.tokens)
-      complete(p, pieces[0].ending.y, output_row(p, work, token), col, value);
+    if (thread_index() == 0) complete(p, pieces[0].ending.y, output_row(p, work, 0), col, value);
   }
 
-  /// Every thread calls it, and thread t gets token t's.
+  /// Every thread calls it, and the first gets the value.
   [[nodiscard]] NYBBLE_DEVICE float value_of(const Work& work, const ExactRow<F>& row) const {
     const auto cols = static_cast<int>(p.w.quantized.cols);
-    Float64 sums[kOddTokens] = {};
+    Float64 sum = 0;
     NYBBLE_NO_UNROLL
-    for (int first = static_cast<int>(thread_index()); first < cols; first += kAtOnce * kThreads) {
-      const auto col_of = [&](int i) { return lesser(first + i * kThreads, cols - 1); };
-      Float64 weights[kAtOnce];
-      NYBBLE_UNROLL
-      for (int i = 0; i < kAtOnce; ++i) weights[i] = row.weight(work.matrix, col_of(i));
+    for (int first = static_cast<int>(thread_index()) * kRun; first < cols; first += kThreads * kRun) {
+      const auto weights = row.template tiled_weights<kRun>(work.matrix, first);
       wait_for_predecessor();
       const auto add_products = [&](DType dtype, int bytes) {
+        const uint8_t* x = p.row_of_token(work.first_token, bytes);
         NYBBLE_UNROLL
-        for (int t = 0; t < kOddTokens; ++t) {
-          const uint8_t* x = p.row_of_token(work.first_token + lesser(t, work.tokens - 1), bytes);
-          NYBBLE_UNROLL
-          for (int i = 0; i < kAtOnce; ++i) {
-            const Float64 product = weights[i] * load_float(x, dtype, col_of(i));
-            sums[t] += first + i * kThreads < cols ? product : Float64{};
-          }
+        for (int i = 0; i < kRun; ++i) {
+          const Float64 product = weights[i] * load_float(x, dtype, lesser(first + i, cols - 1));
+          sum += first + i < cols ? product : Float64{};
         }
       };
       // With the type known, no branch parts the loads.
@@ -91,18 +82,13 @@ struct OddRows {
     }
     wait_for_predecessor();
     auto& by_wave = at<WaveSums>(shared_memory());
+    sum = wave_sum(sum);
     sync_block();
-    NYBBLE_UNROLL
-    for (int t = 0; t < kOddTokens; ++t) {
-      const Float64 sum = wave_sum(sums[t]);
-      if (lane_index() == 0) by_wave[thread_index() / kWaveSize][t] = sum;
-    }
+    if (lane_index() == 0) by_wave[thread_index() / kWaveSize] = sum;
     sync_block();
-    const int token = static_cast<int>(thread_index());
-    if (token >= work.tokens) return 0;
-    Float64 sum = 0;
-    for (int wave = 0; wave < kThreads / kWaveSize; ++wave) sum += by_wave[wave][token];
-    return row.finish(sum, Visit::of(p, work, token));
+    if (thread_index() != 0) return 0;
+    for (int wave = 1; wave < kThreads / kWaveSize; ++wave) sum += by_wave[wave];
+    return row.finish(sum, Visit::of(p, work, 0));
   }
 };
 
@@ -112,7 +98,7 @@ void compute_odd_rows(const Problem& problem, const Stream& stream) {
   const Joint joint = joint_of(problem);
   const Gpu& gpu = stream.gpu();
   Problem p = problem;
-  p.schedule = Request{problem, gpu, stream.context().overrides}.schedule(kPanelRows, kOddTokens, 1);
+  p.schedule = Request{problem, gpu, stream.context().overrides}.schedule(kPanelRows, 1, 1);
   p.schedule.row_tiles = p.schedule.band = 1;
   p.schedule.split = static_cast<int>(ceil_div(gpu.multiprocessors, p.schedule.items()));
   for (const Piece& piece : std::span(joint.pieces).first(joint.count)) {

@@ -2,6 +2,7 @@
 
 // What a multiply kernel is given.
 
+#include "gpu/linear/input_blocks.hpp"
 #include "gpu/packed/tile_layout.hpp"
 
 namespace nybble::gpu {
@@ -102,6 +103,7 @@ struct Problem : Piece {
   /// `x` has more bits than bfloat16, so a weight that is usually rounded to that must not be.
   bool keeps_weights = false;
   Terms terms;
+  InputBlocks x_blocks;
 
   /// What the tensor cores would multiply in.
   [[nodiscard]] constexpr DType narrow_type() const {

@@ -55,11 +55,18 @@ bool is_candidate(const Kernel& kernel, const Request& request) {
 std::optional<Plan> plan_with(const Kernel& kernel, const Request& request) {
   const Problem& p = request.problem;
   if (p.terms.count == 1 || kernel.reads == Reads::kAnyValues) return kernel.plan(request);
+  if (kernel.takes_x_blocks && p.x_blocks.exist()) {
+    Problem in_x_blocks = p;
+    drop_terms_for_x_blocks(in_x_blocks);
+    return kernel.plan({in_x_blocks, request.gpu, request.overrides});
+  }
   if (kernel.takes_terms == TakesTerms::kNo || (p.keeps_weights && !kernel.can_keep_weights(p))) return {};
   const Problem stacked = with_terms_as_tokens(kernel, p);
   const Request for_terms{stacked, request.gpu, request.overrides};
   std::optional<Plan> plan = kernel.plan(for_terms);
   if (plan) plan->cycles *= launches_for_terms(kernel, p);
+  // Unlike blocks, terms are made in two passes.
+  if (plan && p.x_blocks.exist()) plan->cycles += kLaunchCycles;
   // A split through memory has paid for the second kernel already.
   if (plan && !folds_terms(kernel, p) && (plan->schedule.split == 1 || kernel.splits_in_clusters))
     plan->cycles += for_terms.part_cycles(1);

@@ -24,9 +24,10 @@ std::optional<Rescaling> for_exponent_scales(ExponentRange scales, NarrowType ty
 
 template <class Element>
 std::optional<Rescaling> for_scaled_sums(const QuantizedView& q, ExponentRange scales, NarrowType type) {
-  // Sums are carried from one scale to the next by their ratio, which must stay far from overflow.
+  // Sums are carried from one scale to the next by their ratio, which must stay far from overflow. Each
+  // scale and its reciprocal must be normal numbers.
   const bool scale_changes = q.block_cols < q.cols;
-  if (scale_changes && (scales.span > 40 || scales.top - scales.span == -127)) return {};
+  if (scale_changes && (scales.span > 40 || scales.top - scales.span == -127 || scales.top >= 126)) return {};
   return Rescaling{.restore = power_of_two(-type.gain<Element>())};
 }
 

@@ -155,7 +155,7 @@ struct ByteDecoder<Decoding::kFp8, Activations::kFp8> : Decoder<Decoding::kFp8, 
 
   [[nodiscard]] NYBBLE_DEVICE SpanScales enter(ScalePlaces /*tiles*/, RowState& rows, int k_tile) const {
     float unused[2];
-    advance(rows, k_tile, unused);
+    skip(rows, k_tile, k_tile + kSpanTiles, unused, 0);
     return {{rows.scale[0], rows.scale[1]}};
   }
 

@@ -17,6 +17,7 @@ struct IntegerConstants {
   uint32_t selectors[2];  ///< For permute_bytes: each row's bfloat16 or float32, as a float32.
   uint32_t are_float16;
   uint32_t has_zero_points;
+  uint32_t zero_point_selector;  ///< See negated_zero_points.
 };
 
 template <class F, class T, bool kMayHaveZeroPoints>
@@ -45,43 +46,55 @@ struct IntegerDecoder : VariableBlocksBase<F, IntegerConstants> {
     const bool are_wide = q.scale_dtype == DType::kFloat32;
     return {{are_wide ? 0x3210U : 0x1044U, are_wide ? 0x7654U : 0x3244U},
             q.scale_dtype == DType::kFloat16,
-            q.has_zero_points};
+            q.has_zero_points,
+            q.has_zero_points ? 0x4140U : 0x4545U};
   }
 
   [[nodiscard]] NYBBLE_DEVICE RowState rows(const Piece& /*piece*/, const Work& /*work*/, int row,
                                             int /*first_tile*/) const {
     row %= kStripRows;
-    return {p.layout.offset_of_scale(row, 0), p.layout.offset_of_zero_point(row, 0)};
+    const int scales_at = p.layout.offset_of_scale(row, 0);
+    return {scales_at, scales_at + to_zero_points(row, 0)};
   }
 
   [[nodiscard]] NYBBLE_DEVICE Staged read_step(const uint8_t* scales, int row, int step) const {
-    const int block = Base::block_of(p, step);
-    return read(scales,
-                scales + (p.layout.offset_of_zero_point(row, block) - p.layout.offset_of_scale(row, block)));
+    return read(scales, scales + to_zero_points(row, Base::block_of(p, step)));
+  }
+
+  /// The same, of a whole scale tile.
+  [[nodiscard]] NYBBLE_DEVICE Staged read_staged(const uint8_t* tile, int row, RowState rows,
+                                                 int step) const {
+    const uint8_t* strip = tile + row / kStripRows * p.layout.scale_strip_bytes;
+    // A second block's pair of scales follows the first's, and `step` is 0 or 2.
+    return read(strip + rows.scales_at + step * p.layout.scale_bytes, strip + rows.zero_points_at + step);
   }
 
   [[nodiscard]] NYBBLE_DEVICE Scale scale(Staged staged, RowState /*rows*/, int /*k_tile*/,
                                           int /*step*/) const {
     const float normalize = this->rescaling.normalize;
-    const float first = value_of(staged, Half::kLow) * normalize;
-    const float second = value_of(staged, Half::kHigh) * (kTakesOneStep ? normalize / 16 : normalize);
+    return scale_of(value_of(staged, Half::kLow) * normalize,
+                    value_of(staged, Half::kHigh) * (kTakesOneStep ? normalize / 16 : normalize),
+                    negated_zero_points(staged));
+  }
+
+  static NYBBLE_DEVICE Scale scale_of(float first, float second, uint32_t negated) {
     const uint32_t multipliers = round_pair<T>(first, second);
     if constexpr (kTakesOneStep)
       return {multipliers, scale_pairs<T>(multipliers, kSigns | kMiddle << 20 | kMiddle)};
-    const uint32_t negated =
-        kMayHaveZeroPoints ? widen_bytes<0>(staged.zero_points, kSigns >> 24) : kSigns | both_halves(kMiddle);
     return {multipliers, kLift == 0 ? negated : scale_pairs<T>(negated, power_pair(kLift))};
+  }
+
+  /// As a pair of subnormals.
+  [[nodiscard]] NYBBLE_DEVICE uint32_t negated_zero_points(const Staged& staged) const {
+    if constexpr (!kMayHaveZeroPoints) return kSigns | both_halves(kMiddle);
+    return permute_bytes(staged.zero_points, kMiddle << 8 | kSigns >> 24,
+                         this->constants.zero_point_selector);
   }
 
   NYBBLE_DEVICE void tile_scales(const uint8_t* tile, int row, RowState rows, int k_tile,
                                  Scale (&scales)[kTileSteps]) const {
-    const uint8_t* strip = tile + row / kStripRows * p.layout.scale_strip_bytes;
-    this->fill_steps(scales, [&](int step) {
-      // A second block's pair of scales follows the first's, and `step` is 0 or 2.
-      const Staged staged =
-          read(strip + rows.scales_at + step * p.layout.scale_bytes, strip + rows.zero_points_at + step);
-      return scale(staged, rows, k_tile, step);
-    });
+    this->fill_steps(scales,
+                     [&](int step) { return scale(read_staged(tile, row, rows, step), rows, k_tile, step); });
   }
 
   [[nodiscard]] NYBBLE_DEVICE Chunk operand(const Chunk* codes, int word, Scale scale) const {
@@ -101,8 +114,7 @@ struct IntegerDecoder : VariableBlocksBase<F, IntegerConstants> {
 
   /// Four pairs, less their zero points and lifted out of the subnormals, but not yet scaled.
   [[nodiscard]] NYBBLE_DEVICE Chunk entries(const Chunk* codes, int word, Staged staged) const {
-    const uint32_t offsets =
-        scale_pairs<T>(widen_bytes<0>(staged.zero_points, kSigns >> 24), power_pair<T>(kFullLift));
+    const uint32_t offsets = scale_pairs<T>(negated_zero_points(staged), power_pair<T>(kFullLift));
     Chunk pairs = placed(codes, word);
     NYBBLE_UNROLL
     for (int pair = 0; pair < 4; ++pair) {
@@ -145,10 +157,16 @@ struct IntegerDecoder : VariableBlocksBase<F, IntegerConstants> {
     return both_halves(exponent + kType.bias) << kType.mantissa_bits;
   }
 
+  /// From a row pair's scales. If there are none, the scales are read in their place, and go unused: a load
+  /// under a condition would hold up those that follow it.
+  [[nodiscard]] NYBBLE_DEVICE int to_zero_points(int row, int block) const {
+    return (p.layout.offset_of_zero_point(row, block) - p.layout.offset_of_scale(row, block)) *
+           static_cast<int>(this->constants.has_zero_points);
+  }
+
   [[nodiscard]] NYBBLE_DEVICE Staged read(const uint8_t* scales, const uint8_t* zero_points) const {
-    const bool has_zero_points = kMayHaveZeroPoints && this->constants.has_zero_points != 0;
     return {{at<uint32_t>(scales), p.layout.scale_bytes == 4 ? at<uint32_t>(scales, 4) : 0},
-            has_zero_points ? at<uint16_t>(zero_points) : kMiddle * 0x0101};
+            kMayHaveZeroPoints ? at<uint16_t>(zero_points) : kMiddle * 0x0101};
   }
 
   /// See Int4Word.
@@ -160,10 +178,10 @@ struct IntegerDecoder : VariableBlocksBase<F, IntegerConstants> {
     return {{widen_bytes<0>(near), widen_bytes<1>(near), widen_bytes<0>(far), widen_bytes<1>(far)}};
   }
 
-  /// Bytes `2 * kPair` and the next, each in the low bits of a half whose other byte is `top`.
+  /// Bytes `2 * kPair` and the next, each in the low bits of a half.
   template <int kPair>
-  static NYBBLE_DEVICE uint32_t widen_bytes(uint32_t word, uint32_t top = 0) {
-    return permute_bytes(word, top, 0x4140 + 0x0202 * kPair);
+  static NYBBLE_DEVICE uint32_t widen_bytes(uint32_t word) {
+    return permute_bytes(word, 0, 0x4140 + 0x0202 * kPair);
   }
 };
 

@@ -300,7 +300,7 @@ std::optional<Plan> plan_skinny(const Request& request) {
   constexpr double kChunkCycles = 0.8;         // to decode a chunk's worth of one row
   constexpr double kProductCycles = 1 / 32.0;  // to multiply one row of a tile by one token
   constexpr double kTableBytesPerCycle = 40;
-  constexpr double kCrowding = 1.08;     // of L2, by more than 8 tokens that blocks read again
+  constexpr double kCrowding = 1.07;     // of L2, by more than 8 tokens that blocks read again
   constexpr double kAloneCycles = 1500;  // that the next launch loses if it finds no room beside this one...
   constexpr double kBesideCycles = 300;  // ...and if it does
   constexpr int kTables = kTableBytes<kDecoding>;
@@ -314,10 +314,16 @@ std::optional<Plan> plan_skinny(const Request& request) {
 
   const double chunks = layout.code_tile_bytes / double{kChunkPlaneBytes};
   const double latency = kLoadCycles / std::ceil(kShape.depth / chunks);
-  const double spills =
-      kShape.strips * chunks > 4 ? 2 : 1;  // Four strips of 8-bit codes do not fit the registers.
+  // Four strips of 8-bit codes do not fit the registers, and those with zero points barely do.
+  const double spills = kShape.strips < 4                        ? 1
+                        : chunks > 1                             ? 2
+                        : kDecoding == Decoding::kAsymmetricInt4 ? 1.25
+                                                                 : 1;
+  const double scaling =
+      Decoder<kDecoding, BFloat16>::kHasEntries && chunks == 1 ? 1.35 : 1;  // of each tile's sums
   const double wave_tile =
-      spills * (kShape.rows() * (kChunkCycles * chunks + kShape.tokens * kProductCycles) + kShape.tokens);
+      spills * scaling *
+      (kShape.rows() * (kChunkCycles * chunks + kShape.tokens * kProductCycles) + kShape.tokens);
   const double memory = request.memory_cycles() * (kShape.tokens > 8 || request.experts > 0 ? kCrowding : 1);
   const int sides = sides_of(request.problem.fusion->joint);
   const double edges = kBlockCycles + kTables / kTableBytesPerCycle +

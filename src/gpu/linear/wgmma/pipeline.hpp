@@ -45,12 +45,11 @@ struct WgmmaPipeline {
   static constexpr int kCopyWarp = kWarps;
   static constexpr int kPlanWarp = kWarps + 1;
   // Registers move only between whole warpgroups, so a kernel that needs more pads the other warps to one.
-  static constexpr bool kMovesRegisters = kShape.tokens > 128;
+  static constexpr bool kMovesRegisters = kShape.tokens > (kShape.has_tables ? 64 : 128);
   static constexpr int kManyRegisters = kShape.rounds() ? 232 : 224;
   static constexpr int kFewRegisters = 504 - 2 * kManyRegisters;
   static constexpr int kThreads = (kWarps + (kMovesRegisters ? 4 : 2)) * kWaveSize;
-  // Two blocks' tables must leave room for their stages.
-  static constexpr int kBlocksPerMultiprocessor = Decode::kTableBytes > 64 << 10 ? 1 : kShape.most_resident();
+  static constexpr int kBlocksPerMultiprocessor = kShape.most_resident();
 
   static constexpr int kStageTiles = kShape.stage_tiles();
   static constexpr int kBoxBytes = kShape.tokens * kBoxRowBytes;
@@ -59,12 +58,11 @@ struct WgmmaPipeline {
   static constexpr int kPanelCodeBytes = kStageTiles * kCodeTileBytes;
   static constexpr int kScalesAt = kGroups * kPanelCodeBytes;
   static constexpr int kStagesAt = kShape.header_bytes() + Decode::kTableBytes;
+  static constexpr bool kCopiesScales = !Decode::Tiled::facts().scales_sums;
   static constexpr int kPlans = 2;
   static constexpr int kRowsEach = WgmmaShape::kRows / kWaveSize;  // that a lane plans for, all in one panel
-  // Beside a second block, look-ups leave no registers for a second loop, and would gain nothing from it.
-  static constexpr int kLeastWidth =
-      Decode::kTableBytes > 0 && !kShape.is_wide() ? kShape.tokens : kShape.least_width();
-  static constexpr bool kFolds = kIsBf16<T> && !kShape.rounds();
+  static constexpr bool kFolds = kIsBf16<T> && !kShape.rounds() && !kShape.has_x_blocks;
+  static_assert(!kShape.has_x_blocks || kStageTiles == 1);
 
   /// What the planning warp tells those that multiply. The terms and the tokens' scales come later than the
   /// rest: their loads wait for the previous kernel, and then queue behind the first copies.
@@ -108,6 +106,12 @@ struct WgmmaPipeline {
   [[nodiscard]] NYBBLE_DEVICE int row_of(int warp, int quad) const {
     return joint.pairing == Pairing::kHalves ? quad % 2 * kPanelRows + warp * 8 + quad / 2 * 2
                                              : warp * kStripRows + quad * 2;
+  }
+
+  /// Within a stage: the chunk that this lane names to StagedStrip::read_codes.
+  [[nodiscard]] NYBBLE_DEVICE int named_chunk_of(int warp) const {
+    const int row = row_of(warp, lane_index() % 8);
+    return row / kPanelRows * kPanelCodeBytes + chunk_offset(row % kPanelRows, lane_index() / 8);
   }
 
   [[nodiscard]] NYBBLE_DEVICE Spot spot_of(const Work& work, int group) const {
@@ -275,7 +279,7 @@ struct WgmmaPipeline {
         const TileAddress from = at_tile<Decode>(p, panels[group], k_tile);
         bulk_copy_weights(stage_at(stage) + group * kPanelCodeBytes + time * kCodeTileBytes, from.codes,
                           count * kCodeTileBytes, landed, policy);
-        if (!Decode::kScalesSums)
+        if (kCopiesScales)
           bulk_copy_weights(stage_at(stage) + scales_at(group) + time * scale_run, from.scales, scale_run,
                             landed, policy);
       }
@@ -290,7 +294,7 @@ struct WgmmaPipeline {
     NYBBLE_UNROLL
     for (const TileAddress& panel : panels) {
       wave_prefetch(panel.codes, count * kCodeTileBytes);
-      if (!Decode::kScalesSums) wave_prefetch(panel.scales, scale_bytes(0, count));
+      if (kCopiesScales) wave_prefetch(panel.scales, scale_bytes(0, count));
     }
   }
 
@@ -308,9 +312,14 @@ struct WgmmaPipeline {
     const auto boxes_at = [&](int k_tile) {
       return ceil_div(lesser(kStageTiles, tiles.end - k_tile), kShape.box_tiles());
     };
+    const auto factor_bytes = [&](int k_tile) {
+      return kShape.has_x_blocks && (ends_x_block(k_tile) || k_tile + 1 == tiles.end)
+                 ? round_up(tokens, InputBlocks::kRun) * 4
+                 : 0;
+    };
     const auto start = [&](int k_tile, int stage) {
       copy_weights(panels, k_tile, lesser(kStageTiles, tiles.end - k_tile),
-                   boxes_at(k_tile) * tokens * kBoxRowBytes, stage);
+                   boxes_at(k_tile) * tokens * kBoxRowBytes + factor_bytes(k_tile), stage);
     };
     int started = tiles.begin;
     NYBBLE_NO_UNROLL
@@ -333,6 +342,12 @@ struct WgmmaPipeline {
           copy_box(to, map, share.work.first_token, col, header().full[ring.index]);
         else if (ring.index % 2 == cluster_rank())
           copy_box_to_both(to, map, share.work.first_token, col, header().full[ring.index]);
+      }
+      if (factor_bytes(k_tile) > 0) {
+        const float* factors = k_tile + 1 == tiles.end ? p.x_blocks.mantissas : p.x_blocks.ratios;
+        bulk_copy(factors_at(ring.index),
+                  factors + p.x_blocks.place_of(share.work.first_token, k_tile * kTileCols),
+                  factor_bytes(k_tile), header().full[ring.index], cache_policy(false));
       }
       ring.advance(stages);
     }
@@ -361,6 +376,14 @@ struct WgmmaPipeline {
 
   [[nodiscard]] NYBBLE_DEVICE uint8_t* stage_at(int index) const {
     return shared_memory() + kStagesAt + index * stage_bytes;
+  }
+
+  [[nodiscard]] NYBBLE_DEVICE uint8_t* factors_at(int stage) const {
+    return stage_at(stage) + x_at + kBoxBytes;
+  }
+
+  [[nodiscard]] NYBBLE_DEVICE bool ends_x_block(int k_tile) const {
+    return ((k_tile + 1) * kTileCols & ((1 << p.x_blocks.shift) - 1)) == 0;
   }
 
   [[nodiscard]] NYBBLE_DEVICE int scales_at(int group) const {
@@ -404,7 +427,7 @@ struct WgmmaPipeline {
     }
   }
 
-  template <int kWidth = kLeastWidth, class Body>
+  template <int kWidth = kShape.least_width(), class Body>
   static NYBBLE_DEVICE void with_width(int tokens, Body&& body) {
     if constexpr (kWidth < kShape.tokens) {
       if (tokens > kWidth) return with_width<kWidth + kShape.width_step()>(tokens, body);
@@ -462,7 +485,7 @@ struct WgmmaPipeline {
     for_each_spoiled(spoiled, work, [&](int its_token, int side) {
       const JointOutput<kPanelRows> output(p, joint, work.first_row, index + side);
       if (output.exists() && (!joint.is_gated() || its_token % 2 == GateEnding<T>::own_token()))
-        output.template mend<typename Decode::Tiled, kShape.rounding>(work, its_token);
+        output.template mend<typename Decode::Tiled, kShape.rounding, kShape.has_x_blocks>(work, its_token);
     });
   }
 };

@@ -63,13 +63,17 @@ class WgmmaPlanner {
     const Problem& p = request_.problem;
     if (shape_.rounds()) {
       const bool has_nibbles = facts_of(p.w.quantized.format).code_bits == 4;
-      return greater(200 + 0.85 * width, has_nibbles ? 140 + 1.85 * width : 0) * crowding;
+      const double each = shape_.rounding == Activations::kInt8 ? 2.15 : 1.85;  // Integer sums are converted.
+      return greater(200 + 0.85 * width, has_nibbles ? 140 + each * width : 0) * crowding;
     }
-    if (p.keeps_weights) return (110 + 2.25 * width + p.weight_terms() * (300 + 0.35 * width)) * crowding;
-    const double look_ups = table_bytes_ == 0 ? 0 : shape_.is_wide() ? 720 : resident == 1 ? 520 : 390;
-    return overlapped(shape_.is_wide() ? (100 + 2.9 * width) * crowding
-                                       : (225 + 3.65 * width) * (resident == 1 ? 1 : kPairedShare),
-                      look_ups);
+    if (p.weight_terms() > 1) return (1010 + 3.3 * width) * crowding;
+    // Of the sums: twice in a tile, or every few tiles.
+    const double rescaling = p.halves_tiles() ? 1.4 : p.keeps_weights || shape_.has_x_blocks ? 1.15 : 1;
+    const double look_ups = table_bytes_ == 0 ? 0 : width > 192 ? 720 : resident == 1 ? 350 : 200;
+    return rescaling * overlapped(shape_.is_wide()
+                                      ? (100 + 2.9 * width) * crowding
+                                      : (225 + 3.65 * width) * (resident == 1 ? 1 : kPairedShare),
+                                  look_ups);
   }
 
   /// To end an item, once its sums are whole.

@@ -16,14 +16,16 @@ struct WgmmaShape {
 
   int tokens;  ///< The most in a tile.
   Activations rounding = Activations::kExact;
+  bool has_tables = false;    ///< A code book's, whose loop needs more memory and registers.
+  bool has_x_blocks = false;  ///< A stage is then one tile, and ends with a factor for each token.
 
   [[nodiscard]] constexpr bool rounds() const { return rounding != Activations::kExact; }
   /// Narrow kernels are bound by weight traffic: their stages are long, and two blocks can share a
   /// multiprocessor. Wide ones are bound by the tensor cores, and do more to keep those busy.
   [[nodiscard]] constexpr bool is_wide() const { return tokens > 64; }
-  [[nodiscard]] constexpr int most_resident() const { return is_wide() ? 1 : 2; }
+  [[nodiscard]] constexpr int most_resident() const { return tokens > (has_tables ? 32 : 64) ? 1 : 2; }
   [[nodiscard]] constexpr int stage_tiles() const {
-    return rounds() ? kSpanTiles : tokens <= 16 ? 4 : tokens <= 128 ? 2 : 1;
+    return rounds() ? kSpanTiles : tokens <= 16 && !has_tables ? 4 : tokens <= 128 ? 2 : 1;
   }
   /// The tiles that one copy of activations covers. K is never cut within those.
   [[nodiscard]] constexpr int box_tiles() const { return rounds() ? kSpanTiles : 1; }
@@ -59,7 +61,8 @@ struct WgmmaShape {
   }
 
   [[nodiscard]] constexpr int stage_bytes(const TileLayout& layout) const {
-    return panels_bytes(layout) + stage_tiles() / box_tiles() * tokens * kBoxRowBytes;
+    return panels_bytes(layout) + stage_tiles() / box_tiles() * tokens * kBoxRowBytes +
+           (has_x_blocks ? round_up(tokens * 4, 1024) : 0);
   }
 };
 

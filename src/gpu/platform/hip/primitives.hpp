@@ -63,6 +63,7 @@ NYBBLE_DEVICE void prefetch_line(const void* /*address*/) {}
 
 NYBBLE_DEVICE float fused_multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 NYBBLE_DEVICE float divide_roughly(float a, float b) { return a / b; }
+NYBBLE_DEVICE float reciprocal_roughly(float a) { return 1 / a; }
 NYBBLE_DEVICE float inverse_root(float a) { return 1 / __builtin_sqrtf(a); }
 NYBBLE_DEVICE float absolute(float a) { return __builtin_fabsf(a); }
 NYBBLE_DEVICE float minimum(float a, float b) { return __builtin_fminf(a, b); }
