@@ -127,6 +127,24 @@ def test_a_quantized_folder_never_loads_as_noise(tmp_path):
     assert torch.equal(denoise(pickle.loads(pickle.dumps(loaded))), denoise(model))
 
 
+@pytest.mark.parametrize("shard_size", ["100KB", "1GB"])
+def test_loading_makes_no_symbolic_link(enabled, shard_size, tmp_path, monkeypatch):
+    """Windows lets only some users make one."""
+    model = nybble.quantize_model(flux(), "nvfp4")
+    model.save_pretrained(tmp_path, max_shard_size=shard_size)
+    nybble.quantize_model(flux(), "nvfp4").save_pretrained(tmp_path, variant="other")
+    monkeypatch.delattr("pathlib.Path.symlink_to")
+    assert torch.equal(denoise(type(model).from_pretrained(tmp_path)), denoise(model))
+
+
+def test_shards_are_read_as_diffusers_chose_despite_a_single_file_beside_them(enabled, tmp_path):
+    model, name = nybble.quantize_model(flux(), "nvfp4"), diffusers.utils.SAFETENSORS_WEIGHTS_NAME
+    model.save_pretrained(tmp_path, max_shard_size="100KB")
+    nybble.quantize_model(flux(), "nvfp4").save_pretrained(tmp_path / "older")
+    (tmp_path / "older" / name).rename(tmp_path / name)
+    assert torch.equal(denoise(type(model).from_pretrained(tmp_path)), denoise(model))
+
+
 def test_layers_that_were_saved_as_state_dicts_open(tmp_path):
     model = nybble.quantize_model(flux(), "nvfp4")
     model.save_config(tmp_path)

@@ -7,20 +7,19 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from diffusers.utils import SAFETENSORS_WEIGHTS_NAME
 
 from ... import _native
 from ..._models.footprint import packed_weights
 from ..._models.outlines import showing_outlines
 from ...nn import _pop_weight
 from ..transformers._config import AsStoredConfig
-from ..transformers._files import weight_file_names
 from ..transformers._saving import (
     activations_to_save,
     removing_stale_layout,
     with_offloaded,
     without_wrappers,
 )
+from ._files import weight_names
 from ._quantizer import Quantizer, forget_quantization_config
 
 
@@ -57,7 +56,7 @@ def save_pretrained(original: Callable[..., Any], model: Any, *args: Any, **kwar
         raise ValueError("save_pretrained: the model's groups are on the disk; save it before you offload it")
     model.hf_quantizer.to_save, config = _stored_tensors(model, names, dialect)
     model.register_to_config(quantization_config=config)
-    files = weight_file_names(settings.get("variant"), SAFETENSORS_WEIGHTS_NAME.removesuffix(".safetensors"))
+    files = weight_names(settings.get("variant"))
     try:
         with showing_outlines(model), removing_stale_layout(settings["save_directory"], files):
             return original(model, *args, **kwargs)
