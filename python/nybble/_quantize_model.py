@@ -75,7 +75,7 @@ def quantize_model(
     format: str,
     *,
     skip: str | Iterable[str] = (),
-    formats: Mapping[str, str] | None = None,
+    format_for: Mapping[str, str] | None = None,
     embeddings: str | None = None,
     head: str | None = None,
     calibrate: bool | Calibration = False,
@@ -92,7 +92,7 @@ def quantize_model(
         skip: More to leave dense. A pattern, which may hold `*`, matches whole parts of a name: "layers.1"
             matches "model.layers.1.mlp.up_proj", and nothing in layer 10. Layers that engines fuse with a
             skipped one stay dense too.
-        formats: Other formats for some layers, by pattern, such as {"down_proj": "fp8"}. The last match wins.
+        format_for: Other formats, by a pattern of layers, such as {"down_proj": "fp8"}. The last match wins.
         embeddings: A format for the token embeddings, and for a head that is tied to them.
         head: Likewise for the output head.
         calibrate: Whether to round 4-bit layers with knowledge of their inputs, which is slower and more
@@ -109,7 +109,7 @@ def quantize_model(
     if calibrate and "scale_rule" in options:
         raise ValueError("quantize_model: calibration chooses the scales; leave out `scale_rule`")
     patterns = [skip] if isinstance(skip, str) else list(skip)
-    recipe = Recipe(format, patterns, dict(formats or {}), embeddings, head, options, activations)
+    recipe = Recipe(format, patterns, dict(format_for or {}), embeddings, head, options, activations)
     register_hosts()
     facts = hosts.describe(model)
     slots, tables = find_slots(model, facts), find_tables(model, facts)

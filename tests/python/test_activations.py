@@ -181,7 +181,7 @@ def test_merging_an_adapter_keeps_the_permission(permissions):
     ("activations", "format", "options", "applies"),
     [
         ("fp8", "nf4", {}, False),
-        ("fp8", "nf4", {"formats": {"down_proj": "fp8"}}, True),
+        ("fp8", "nf4", {"format_for": {"down_proj": "fp8"}}, True),
         ("fp8", "int4", {"block_size": 64}, False),
         ("fp8", "int4", {"symmetric": False}, True),
         ("int8", "nvfp4", {}, False),

@@ -121,7 +121,7 @@ def test_results_repeat_and_the_rest_of_the_model_is_untouched(device):
 
     def calibrated(seed):
         settings = nybble.Calibration(tokens=512, seed=seed, device=device)
-        return quantized_copy(original, "int4", formats={"down_proj": "fp8"}, calibrate=settings)
+        return quantized_copy(original, "int4", format_for={"down_proj": "fp8"}, calibrate=settings)
 
     first, again, other = map(calibrated, (1, 1, 2))
     for path, weight in packed_weights(first).items():

@@ -69,7 +69,7 @@ def test_a_model_equals_itself_on_its_own_text(files, device):
 )
 def test_the_layer_that_is_to_blame_comes_first(device, family, loud, pattern):
     original = with_structure(tiny_llama() if family == "llama" else tiny_experts(family))
-    model = quantized_copy(original, "int8", device, formats={pattern: "mxfp4"})
+    model = quantized_copy(original, "int8", device, format_for={pattern: "mxfp4"})
     assert model.model.get_submodule(loud).weight.format == "mxfp4"
     windows = torch.randint(256, (4, 64))
     layers = evaluation.costliest_layers(model, original, windows, 99)

@@ -216,7 +216,7 @@ def test_the_command_gives_the_same_model(family, tmp_path):
     original.save_pretrained(tmp_path / "dense")
     flags = ("--embeddings", "int8", "--head", "int8", "--format-for", "mlp=fp8")
     quantize(tmp_path / "dense", tmp_path / "packed", "nvfp4", *flags)
-    model = quantized_copy(original, embeddings="int8", head="int8", formats={"mlp": "fp8"})
+    model = quantized_copy(original, embeddings="int8", head="int8", format_for={"mlp": "fp8"})
     loaded = nybble.from_pretrained(tmp_path / "packed")
     assert formats_of(loaded) == formats_of(model)
     assert torch.equal(logits(loaded), logits(model))
@@ -287,7 +287,7 @@ def test_formats_by_pattern(tmp_path):
     recipe = {
         "format": "int4",
         "block_size": 32,
-        "formats": {"mlp": "nvfp4", "layers.0.mlp.down_proj": "fp8"},
+        "format_for": {"mlp": "nvfp4", "layers.0.mlp.down_proj": "fp8"},
     }
     model = quantized_copy(original, **recipe)
     formats = formats_of(model)
@@ -308,7 +308,7 @@ def test_formats_by_pattern(tmp_path):
 @pytest.mark.parametrize(("pattern", "cause"), [("k_proj", "q_proj"), ("absent", "absent")])
 def test_a_pattern_that_cannot_be_followed_is_refused(pattern, cause):
     with pytest.raises(ValueError, match=cause):
-        quantized_copy(tiny_llama(), formats={pattern: "fp8"})
+        quantized_copy(tiny_llama(), format_for={pattern: "fp8"})
 
 
 @pytest.mark.parametrize("family", ["tied", "scaled", "transposed", "mixtral", "gpt_oss", "llama4_text"])

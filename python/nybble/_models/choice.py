@@ -102,7 +102,7 @@ def choose_groups(
     config = facts.config if facts else "{}"
     shapes = {name: tuple(value.shape) for name, value in model.named_parameters()}
     shapes |= {name: slot.shape for name, slot in slots.items()}
-    patterns = list(recipe.formats.items())
+    patterns = list(recipe.format_for.items())
     formats = _native.choose_formats(list(shapes.items()), config, recipe.format, patterns, recipe.skip)
     format_of, table_formats = dict(zip(shapes, formats, strict=True)), _choose_tables(tables, facts, recipe)
     used = {*formats, *table_formats.values()}

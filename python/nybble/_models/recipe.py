@@ -16,7 +16,7 @@ class Recipe:
 
     format: str
     skip: list[str]
-    formats: dict[str, str]
+    format_for: dict[str, str]
     embeddings: str | None
     head: str | None
     options: dict[str, Any]
@@ -29,7 +29,7 @@ class Recipe:
             raise ValueError(
                 "a model cannot be calibrated as it loads; load it dense, then call quantize_model"
             )
-        for format in filter(None, (self.format, *self.formats.values(), self.embeddings, self.head)):
+        for format in filter(None, (self.format, *self.format_for.values(), self.embeddings, self.head)):
             bytes_per_weight(format, self.options_of(format))
 
     def options_of(self, format: str) -> dict[str, Any]:

@@ -41,7 +41,7 @@ class NybbleConfig(QuantizationConfigMixin):  # type: ignore[misc]
         format: str | None = None,
         *,
         skip: str | Iterable[str] = (),
-        formats: Mapping[str, str] | Iterable[tuple[str, str]] | None = None,
+        format_for: Mapping[str, str] | Iterable[tuple[str, str]] | None = None,
         embeddings: str | None = None,
         head: str | None = None,
         activations: str | None = None,
@@ -51,7 +51,7 @@ class NybbleConfig(QuantizationConfigMixin):  # type: ignore[misc]
         self.quant_method = METHOD
         self.format = format
         self.skip = [skip] if isinstance(skip, str) else list(skip)
-        self.formats = list(dict(formats or {}).items())  # Their order counts, and JSON would sort a dict.
+        self.format_for = list(dict(format_for or {}).items())  # Order counts, and JSON would sort a dict.
         self.embeddings = embeddings
         self.head = head
         self.activations = activations
@@ -60,14 +60,20 @@ class NybbleConfig(QuantizationConfigMixin):  # type: ignore[misc]
         register_hosts()  # A loader will look for the quantizer by this config's `quant_method`.
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        defaults: dict[str, Any] = {"formats": [], "embeddings": None, "head": None, "activations": None}
+        defaults: dict[str, Any] = {"format_for": [], "embeddings": None, "head": None, "activations": None}
         self.__dict__.update(defaults | state, quant_method=METHOD)
         register_hosts()
 
     def recipe(self) -> Recipe:
         format = self.format or "nvfp4"
         return Recipe(
-            format, self.skip, dict(self.formats), self.embeddings, self.head, self.options, self.activations
+            format,
+            self.skip,
+            dict(self.format_for),
+            self.embeddings,
+            self.head,
+            self.options,
+            self.activations,
         )
 
 
@@ -86,7 +92,7 @@ class AsStoredConfig(NybbleConfig):
 def as_stored_config(given: Any, format: str, source: str) -> AsStoredConfig:
     """For a checkpoint in `format`. `given` is the caller's config, which must ask for nothing else."""
     is_ours = isinstance(given, NybbleConfig) and given.format in (None, format)
-    asks_more = is_ours and any((given.formats, given.embeddings, given.head, given.options))
+    asks_more = is_ours and any((given.format_for, given.embeddings, given.head, given.options))
     if given is not None and (asks_more or not is_ours):
         raise ValueError(
             f"from_pretrained: {source} is already {format}, and stays as it is; "
