@@ -16,12 +16,12 @@ from torch import Tensor
 
 from ._core.ops import dequantize
 from ._core.requantize import requantize as requantize_weight
-from ._core.stored import StoredWeight
 from ._core.tensors import unpack
 from ._core.torch_internals import add_outer_hooks, carry_hooks
 from ._models import experts
 from ._models.dequantize import dense_like
 from ._models.footprint import packed_weights
+from ._models.offload import is_offloaded
 from ._models.quantize import take_over
 from ._models.tables import pack_embedding, unpack_embedding
 from .nn import Embedding, GroupedLinear, Linear
@@ -54,9 +54,7 @@ def packed_layers(adapted: Any) -> _Packed:
 def _thaw(adapted: Any) -> _Packed:
     """Puts float32 weights, in which even a small update survives, in place of those that it returns."""
     packed = packed_layers(adapted)
-    if any(
-        isinstance(each.weight, StoredWeight) and not isinstance(each, Embedding) for each in packed.values()
-    ):
+    if any(map(is_offloaded, packed.values())):
         raise ValueError(
             "an adapter cannot be merged into an offloaded layer; load the model onto one device"
         )

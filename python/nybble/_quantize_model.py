@@ -19,8 +19,7 @@ from ._models.quantize import install, install_shared, largest_magnitudes, quant
 from ._models.recipe import Group, Recipe
 from ._models.slots import Slot, find_slots, slot_of
 from ._models.tables import find_tables
-from .integrations._hosts import register_hosts
-from .integrations._optional import prepare_for_adapters
+from .integrations._hosts import prepare_for_adapters, register_hosts
 from .nn import _pop_weight
 
 Model = TypeVar("Model", bound=torch.nn.Module)
@@ -33,13 +32,11 @@ def pack_like_state_dict(model: torch.nn.Module, state: dict[str, Any], prefix: 
     """
     for name in [name for name, _ in model.named_parameters(remove_duplicate=False)]:
         key = prefix + (name if name.endswith(".weight") else f"{name}.weight")
-        is_dense = (
-            name in dict(model.named_parameters(remove_duplicate=False))
-            if f"{key}.settings" in state
-            else False
-        )
-        slot = slot_of(model, name) if is_dense else None
-        if slot is not None:
+        if f"{key}.settings" not in state:
+            continue
+        # Its layer may have been packed just now, under another name.
+        is_dense = name in dict(model.named_parameters(remove_duplicate=False))
+        if is_dense and (slot := slot_of(model, name)) is not None:
             weight: Any = _pop_weight(key, dict(state))
             install(model, name, slot, weight.to(model.get_parameter(name).device))
 

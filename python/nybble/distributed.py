@@ -1,6 +1,6 @@
 """Layers sharded over the ranks of a process group, without requantizing.
 
-Every rank passes the same whole weight, which may be a lazy one from `nybble.load`, and keeps its own share.
+Every rank passes the same whole weight, as from `nybble.load(path, mmap=True)`, and keeps its own share.
 """
 
 from collections.abc import Callable
@@ -120,7 +120,7 @@ class RowParallelLinear(_ParallelLinear):
 
     Args:
         weight: The whole weight, [out, in]. Each rank's share of `in` must be a multiple of 16 for nvfp4, and
-            of 32 for the MX formats, nf4 and fp4.
+            of 32 for the MX formats, nf4, fp4 and the integers.
         bias: The whole bias.
         group: By default all ranks.
         split_input: Take the whole input, not only this rank's share.

@@ -15,9 +15,10 @@ from .. import _native
 from .calls import autocast, deliver, is_direct, result_dtype, written
 from .captured import note_use
 from .gates import apply_gate, count_outputs
+from .library import assemble
 from .multiply import check_activations, multiply, packed_for
 from .routing import mix_experts
-from .tensors import PackedWeight, check_type, read_layout
+from .tensors import PackedWeight, check_type
 from .torch_internals import is_any_autocast_enabled
 
 Norm: TypeAlias = tuple[Tensor, float]
@@ -28,10 +29,8 @@ _LAYOUT_SEPARATOR = "|"
 
 
 def _assemble(storages: Sequence[Tensor], layouts: str) -> list[_native.PackedWeight]:
-    for storage in storages:
-        note_use(storage)
     pairs = zip(storages, layouts.split(_LAYOUT_SEPARATOR), strict=True)
-    return [read_layout(layout).native.assemble(storage) for storage, layout in pairs]
+    return [assemble(storage, layout) for storage, layout in pairs]
 
 
 def _flatten(weights: Sequence[PackedWeight]) -> tuple[list[Tensor], str]:

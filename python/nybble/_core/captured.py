@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from .formats import FORMATS
-from .scales import block_extents, groups_in_order, plain_scales, swizzled
+from .scales import block_extents, groups_in_order, swizzled, with_plain_scales
 from .tensors import PackedWeight, QuantizedTensor, as_bytes, fits_in, pack, unpack
 from .torch_internals import current_raw_stream
 
@@ -94,7 +94,7 @@ def _in_layout_of(q: QuantizedTensor, like: QuantizedTensor) -> QuantizedTensor 
     """The same values, except that a global scale is rounded if it has to be inverted."""
     if like.nested_scales is not None:
         return None
-    scales = _in_blocks_of(as_bytes(plain_scales(q)), q, like)
+    scales = _in_blocks_of(as_bytes(with_plain_scales(q).scales), q, like)
     if scales is None:
         return None
     scales = swizzled(scales) if like.scale_layout == "swizzled" else scales

@@ -22,3 +22,6 @@ FORMATS = {name: Facts(**fields) for name, fields in _native.formats().items()}
 
 # The tensors that a QuantizedTensor may have.
 PARTS = tuple(_native.parts())
+
+# Under double quantization, how many blocks' scales share one of `nested_scales`.
+NESTED_BLOCK_SIZE = 256

@@ -52,7 +52,7 @@ def _unflatten(
     )
 
 
-def _assemble(storage: Tensor, layout: str) -> _native.PackedWeight:
+def assemble(storage: Tensor, layout: str) -> _native.PackedWeight:
     note_use(storage)
     return read_layout(layout).native.assemble(storage)
 
@@ -129,7 +129,7 @@ def _(dtype: torch.dtype, parts: Sequence[Tensor], format: str, shape: Sequence[
 
 @custom_op("nybble::dequantize_packed", mutates_args=())
 def dequantize_packed(dtype: torch.dtype, storage: Tensor, layout: str) -> Tensor:
-    return _native.dequantize_packed(_assemble(storage, layout), dtype, None)
+    return _native.dequantize_packed(assemble(storage, layout), dtype, None)
 
 
 @dequantize_packed.register_fake
@@ -139,7 +139,7 @@ def _(dtype: torch.dtype, storage: Tensor, layout: str) -> Tensor:
 
 @custom_op("nybble::look_up_rows", mutates_args=())
 def look_up_rows(dtype: torch.dtype, storage: Tensor, layout: str, index: Tensor) -> Tensor:
-    return _native.look_up_rows(_assemble(storage, layout), index, dtype)
+    return _native.look_up_rows(assemble(storage, layout), index, dtype)
 
 
 @look_up_rows.register_fake
@@ -150,7 +150,7 @@ def _(dtype: torch.dtype, storage: Tensor, layout: str, index: Tensor) -> Tensor
 @custom_op("nybble::unpack", mutates_args=())
 def unpack(storage: Tensor, layout: str) -> list[Tensor]:
     """The parts that the weight has, in the order of PARTS."""
-    return list(parts_of(unpacked(_assemble(storage, layout), read_layout(layout).outline)).values())
+    return list(parts_of(unpacked(assemble(storage, layout), read_layout(layout).outline)).values())
 
 
 @unpack.register_fake
@@ -170,7 +170,7 @@ def linear(
     activations: str | None,
 ) -> Tensor:
     """With `offsets`, this is grouped_linear."""
-    return _native.linear(x, _assemble(storage, layout), offsets, bias, None, dtype, activations)
+    return _native.linear(x, assemble(storage, layout), offsets, bias, None, dtype, activations)
 
 
 @linear.register_fake
@@ -195,7 +195,7 @@ def linear_quantized(
     scale_layout: str,
 ) -> Tensor:
     x = _unflatten(parts, format, shape, block_size, divides, scale_layout)
-    return _native.linear_quantized(x, _assemble(storage, layout), offsets, bias, None, dtype)
+    return _native.linear_quantized(x, assemble(storage, layout), offsets, bias, None, dtype)
 
 
 @linear_quantized.register_fake
@@ -230,12 +230,12 @@ def _(a: Tensor, b: Tensor, scale_a: Any, scale_b: Any, split_k: int, dtype: tor
 # Decoding and multiplying are one operator, so that no compiler keeps the dense weight from the forward pass.
 @custom_op("nybble::linear_backward", mutates_args=())
 def linear_backward(storage: Tensor, layout: str, grad: Tensor) -> Tensor:
-    return input_gradient(_assemble(storage, layout), _weight_shape(layout), None, grad)
+    return input_gradient(assemble(storage, layout), _weight_shape(layout), None, grad)
 
 
 @custom_op("nybble::grouped_linear_backward", mutates_args=())
 def grouped_linear_backward(storage: Tensor, layout: str, grad: Tensor, offsets: Tensor) -> Tensor:
-    return input_gradient(_assemble(storage, layout), _weight_shape(layout), offsets, grad)
+    return input_gradient(assemble(storage, layout), _weight_shape(layout), offsets, grad)
 
 
 @linear_backward.register_fake

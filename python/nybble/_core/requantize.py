@@ -6,12 +6,10 @@ import math
 import torch
 from torch import Tensor
 
-from .formats import FORMATS
+from .formats import FORMATS, NESTED_BLOCK_SIZE
 from .ops import dequantize, quantize
-from .scales import block_extents, groups_in_order, in_tiles, plain_scales, swizzled
+from .scales import block_extents, groups_in_order, in_tiles, swizzled, with_plain_scales
 from .tensors import QuantizedTensor, as_bytes
-
-_SCALES_PER_NESTED_SCALE = 256
 
 # Nested scales bound what a block's scale can be, so values may outgrow them. New ones move every block's
 # scale, some for the worse, so they are taken only if they leave less than this share of the squared error.
@@ -67,7 +65,7 @@ def requantize(values: Tensor, old: QuantizedTensor) -> QuantizedTensor:
 
 
 def _unnested_scales(q: QuantizedTensor) -> Tensor:
-    return q.scales if q.nested_scales is None else plain_scales(q)
+    return q.scales if q.nested_scales is None else with_plain_scales(q).scales
 
 
 def _scales_to_try(fresh: QuantizedTensor, old: QuantizedTensor) -> Tensor:
@@ -75,9 +73,7 @@ def _scales_to_try(fresh: QuantizedTensor, old: QuantizedTensor) -> Tensor:
     scales = _unnested_scales(fresh)
     if old.nested_offset is not None:
         centred = scales - old.nested_offset.reshape(())
-        scales = quantize(
-            centred, "dynamic8", block_size=_SCALES_PER_NESTED_SCALE, scales=old.nested_scales
-        ).codes
+        scales = quantize(centred, "dynamic8", block_size=NESTED_BLOCK_SIZE, scales=old.nested_scales).codes
     return as_bytes(scales).reshape(old.scales.shape)
 
 

@@ -9,10 +9,10 @@ from . import slicing
 from .tensors import QuantizedTensor, rows_and_columns
 
 
-def plain_scales(q: QuantizedTensor) -> Tensor:
+def with_plain_scales(q: QuantizedTensor) -> QuantizedTensor:
     """Row-major and not nested, which is how any slice has them."""
     is_plain = q.nested_scales is None and q.scale_layout == "row_major"
-    return q.scales if is_plain else slicing.slice(q, 0, 0, q.shape[0]).scales
+    return q if is_plain else slicing.slice(q, 0, 0, q.shape[0])
 
 
 def block_extents(q: QuantizedTensor, matrix: Sequence[int]) -> list[int]:

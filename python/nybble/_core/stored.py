@@ -1,6 +1,7 @@
 """A layer's weight that is not packed: one that is offloaded, or a table whose rows are looked up."""
 
 import dataclasses
+import math
 import os
 import tempfile
 from collections.abc import Callable, Sequence
@@ -9,9 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import slicing
 from .formats import FORMATS
-from .scales import block_extents
+from .scales import block_extents, with_plain_scales
 from .tensors import (
     PackedWeight,
     QuantizedTensor,
@@ -87,15 +87,11 @@ def store(q: QuantizedTensor, folder: str | os.PathLike[str] | None = None) -> S
 
 def as_table(q: QuantizedTensor) -> QuantizedTensor:
     """The same values, in a form that `rows_of` can cut."""
-    _, block = block_extents(q, (1, q.shape.numel()))  # type: ignore[attr-defined]
-    if FORMATS[q.format].blocking == "flat" and q.shape[-1] % (
-        block or FORMATS[q.format].default_block_size[1]
-    ):
-        raise ValueError(
-            f"the rows of an embedding in {q.format} must be whole blocks, not {q.shape[-1]} long"
-        )
-    is_plain = q.nested_scales is None and q.scale_layout == "row_major"
-    return q if is_plain or q.codes.is_meta else slicing.slice(q, 0, 0, q.shape[0])
+    facts, length = FORMATS[q.format], q.shape[-1]
+    _, block = block_extents(q, (1, math.prod(q.shape)))
+    if facts.blocking == "flat" and length % (block or facts.default_block_size[1]):
+        raise ValueError(f"the rows of an embedding in {q.format} must be whole blocks, not {length} long")
+    return q if q.codes.is_meta else with_plain_scales(q)
 
 
 def rows_of(table: QuantizedTensor, index: Tensor) -> QuantizedTensor:

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from .._core.ops import dequantize
-from .._core.stored import StoredWeight
 from ..nn import Embedding, GroupedLinear
 from . import experts
+from .offload import is_offloaded
 from .quantize import take_over
 from .tables import unpack_embedding
 
@@ -31,9 +31,9 @@ def dense_like(old: Any, weight: torch.Tensor) -> torch.nn.Module:
 def dequantize_layers(model: torch.nn.Module, paths: Iterable[str], dtype: torch.dtype | None = None) -> None:
     """The packed layers at `paths` become dense and trainable. By default each keeps its type."""
     layers: dict[str, Any] = {path: model.get_submodule(path) for path in paths}
+    lacks_parameters = any(value.is_meta for value in model.parameters())
     for path, layer in layers.items():
-        is_offloaded = isinstance(layer.weight, StoredWeight) and not isinstance(layer, Embedding)
-        if is_offloaded or any(value.is_meta for value in model.parameters()):
+        if lacks_parameters or is_offloaded(layer):
             raise ValueError(f"cannot dequantize {path}: the model is offloaded; load it onto one device")
     dense: dict[int, Any] = {}  # By layer, for one that is used twice.
     for path in list(layers):

@@ -40,8 +40,7 @@ _hosts: list[Host] = []
 
 
 def register(host: Host) -> None:
-    if host not in _hosts:
-        _hosts.append(host)
+    _hosts.append(host)
 
 
 def describe(model: torch.nn.Module) -> Facts | None:

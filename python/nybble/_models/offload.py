@@ -8,12 +8,17 @@ import torch
 from .._core.stored import StoredWeight, as_table, store
 from .._core.tensors import PackedWeight, unpack
 from .._core.tied import TiedWeight
-from ..nn import _PackedModule
+from ..nn import Embedding, _PackedModule
 
 
 def running_device(device_map: dict[str, Any]) -> Any:
     """Where the layers run that a device map puts on the CPU or the disk."""
     return next((place for place in device_map.values() if str(place) not in ("cpu", "disk")), "cpu")
+
+
+def is_offloaded(layer: torch.nn.Module) -> bool:
+    """Whether each call fetches and packs its weight. An embedding holds that form wherever it lies."""
+    return isinstance(vars(layer).get("weight"), StoredWeight) and not isinstance(layer, Embedding)
 
 
 def _stored(packed: PackedWeight, folder: str | os.PathLike[str] | None) -> StoredWeight:

@@ -1,4 +1,4 @@
-"""Installs the integrations of the libraries that models come from."""
+"""Installs the integrations of the libraries that models come from, and that with peft."""
 
 import importlib
 import importlib.metadata
@@ -33,6 +33,12 @@ def register_hosts() -> None:
         _install("transformers")
     if has_diffusers:
         _install("diffusers")
+
+
+def prepare_for_adapters() -> None:
+    """Call this whenever a model gains packed layers. The program may import peft only afterwards."""
+    if _is_installed("peft"):
+        _install("peft")
 
 
 def enable() -> None:

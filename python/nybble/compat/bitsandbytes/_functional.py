@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._core.formats import NESTED_BLOCK_SIZE
 from ..._core.ops import dequantize, linear, quantize
 from ..._core.tensors import Device, PackedWeight, QuantizedTensor, pack
 
-_NESTED_BLOCK_SIZE = 256
 _PACKED_STATE = "quant_state.bitsandbytes__"
 
 
@@ -126,7 +126,7 @@ def from_4bit(q: QuantizedTensor, dtype: torch.dtype, storage: torch.dtype) -> t
     code = _code_book(q.format).to(q.device, copy=True)
     state = QuantState(q.scales, q.shape, code, q.block_size, q.format, dtype, q.nested_offset)
     if q.nested_scales is not None:
-        state.state2 = QuantState(q.nested_scales, None, q.code_book, _NESTED_BLOCK_SIZE, None, torch.float32)
+        state.state2 = QuantState(q.nested_scales, None, q.code_book, NESTED_BLOCK_SIZE, None, torch.float32)
     return q.codes.flatten().view(storage).unsqueeze(1), state
 
 
@@ -139,7 +139,7 @@ def to_4bit(codes: Tensor, state: QuantState) -> QuantizedTensor:
         scales=state.absmax,
         block_size=state.blocksize,
     )
-    if state.nested and state.state2.blocksize == _NESTED_BLOCK_SIZE:
+    if state.nested and state.state2.blocksize == NESTED_BLOCK_SIZE:
         q.nested_scales, q.code_book, q.nested_offset = state.state2.absmax, state.state2.code, state.offset
     else:
         q.scales = _plain_absmax(state)

@@ -19,7 +19,7 @@ from ..._models.dequantize import dequantize_layers
 from ..._models.footprint import footprint, packed_weights
 from ..._models.hosts import Facts
 from ..._models.intake import LEAVE_DENSE, Intake
-from .._optional import prepare_for_adapters
+from .._hosts import prepare_for_adapters
 from ..transformers._config import AsStoredConfig, as_stored_config
 from ..transformers._conversions import StandIn
 from ..transformers._files import detach_from_files

@@ -1,24 +1,15 @@
 """Saves a model with packed layers in a dialect, through diffusers' own `save_pretrained`."""
 
 import inspect
-import json
 import warnings
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
-from ... import _native
 from ..._models.footprint import packed_weights
 from ..._models.outlines import showing_outlines
 from ...nn import _pop_weight
 from ..transformers._config import AsStoredConfig
-from ..transformers._saving import (
-    activations_to_save,
-    removing_stale_layout,
-    with_offloaded,
-    without_wrappers,
-)
+from ..transformers._saving import in_dialect, removing_stale_layout, with_offloaded, without_wrappers
 from ._files import weight_names
 from ._quantizer import Quantizer, forget_quantization_config
 
@@ -28,14 +19,10 @@ def _stored_tensors(model: Any, names: list[str], dialect: str | None) -> tuple[
     state = model.state_dict()
     packed = {name: _pop_weight(name, state) for name in names}
     state = without_wrappers(model, with_offloaded(model, state) | packed)
-    dense = {name: value for name, value in state.items() if isinstance(value, torch.Tensor)}
-    quantized = {name: value for name, value in state.items() if name not in dense}
-    tensors, config, notes = _native.store(
-        quantized, dense, model.to_json_string(), dialect or "", *activations_to_save(model)
-    )
+    tensors, config, notes = in_dialect(model, state, model.to_json_string(), dialect)
     for note in notes:
         warnings.warn(note, stacklevel=4)
-    return dense | tensors, json.loads(config)
+    return tensors, config
 
 
 def save_pretrained(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:

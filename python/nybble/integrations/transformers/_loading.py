@@ -24,18 +24,17 @@ from ._conversions import StandIn
 from ._files import Source, declared_quantization, read_json, read_state_dict, usual_layout, weight_files
 from ._internals import get_model_conversion_mapping
 from ._loader import Opened
-from ._quantizer import opened
+from ._quantizer import UNSHARDED, opened
 
 HUB_OPTIONS = ("revision", "token", "cache_dir", "force_download", "local_files_only", "proxies")
 
-_UNSHARDED = "transformers cannot shard packed weights; use the layers of nybble.distributed"
 # The arguments that a quantized checkpoint cannot honour, unless they are None or False.
 _REFUSED = {
-    "device_mesh": _UNSHARDED,
-    "distributed_config": _UNSHARDED,
+    "device_mesh": UNSHARDED,
+    "distributed_config": UNSHARDED,
     "state_dict": "load the model without it, then call `load_state_dict`",
-    "tp_plan": _UNSHARDED,
-    "tp_size": _UNSHARDED,
+    "tp_plan": UNSHARDED,
+    "tp_size": UNSHARDED,
 }
 
 # By peft's `task_type`, the classes whose head an adapter brings along.

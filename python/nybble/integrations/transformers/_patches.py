@@ -122,7 +122,7 @@ def _num_parameters(
 ) -> int:
     """A tied table counts once, as an embedding."""
     weights = {} if only_trainable else packed_weights(model, remove_duplicate=False)
-    tied = {*_ties.packed_ties(model), *_ties.packed_ties(model).values()}
+    tied = _ties.tied_names(model)
     counted = {}
     for path, weight in weights.items():
         is_table = isinstance(model.get_submodule(path), Embedding)
@@ -141,7 +141,7 @@ def _resize_tables(
 ) -> Any:
     """New rows are there to be trained, so packed tables become dense."""
     tables = [model.get_input_embeddings(), model.get_output_embeddings()]
-    tied = {*_ties.packed_ties(model), *_ties.packed_ties(model).values()}
+    tied = _ties.tied_names(model)
     paths = [
         path
         for path in packed_weights(model, remove_duplicate=False)

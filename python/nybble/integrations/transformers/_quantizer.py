@@ -10,12 +10,14 @@ from transformers.quantizers import HfQuantizer
 
 from ..._models.dequantize import dequantize_layers
 from ..._models.footprint import footprint, packed_weights
-from .._optional import prepare_for_adapters
+from .._hosts import prepare_for_adapters
 from . import _saving, _ties, _trl
 from ._blocks import join_blocks
 from ._config import METHOD, AsStoredConfig, NybbleConfig
 from ._files import holds_codes, unmapped_tensors
 from ._loader import Loader, Opened
+
+UNSHARDED = "transformers cannot shard packed weights; use the layers of nybble.distributed"
 
 # What nybble has read, while transformers builds the model for it.
 opened: contextvars.ContextVar[Opened | None] = contextvars.ContextVar("opened", default=None)
@@ -62,7 +64,7 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
         if getattr(model.config, "distributed_config", None) is not None:
-            raise ValueError("transformers cannot shard packed weights; use the layers of nybble.distributed")
+            raise ValueError(UNSHARDED)
         config = self.quantization_config
         source = opened.get() if isinstance(config, AsStoredConfig) else config.recipe()
         if source is None:

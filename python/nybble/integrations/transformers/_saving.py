@@ -57,7 +57,7 @@ def check_destination(model: Any, folder: str | os.PathLike[str]) -> None:
         )
 
 
-def activations_to_save(model: Any, head: Any = None) -> tuple[dict[str, Any], str | None]:
+def _activations_to_save(model: Any, head: Any) -> tuple[dict[str, Any], str | None]:
     """The last arguments of `_native.store`. A model that came quantized says what its checkpoint said."""
     loaded = model.hf_quantizer.loaded_inputs or {}
     if isinstance(model.hf_quantizer.quantization_config, AsStoredConfig):
@@ -74,6 +74,17 @@ def activations_to_save(model: Any, head: Any = None) -> tuple[dict[str, Any], s
     return loaded, next(iter(permissions), None)
 
 
+def in_dialect(
+    model: Any, state: dict[str, Any], config: str, dialect: str | None, head: Any = None
+) -> tuple[dict[str, Tensor], dict[str, Any], list[str]]:
+    """The tensors that stand for `state`, the `quantization_config`, and notes for the user."""
+    dense = {name: value for name, value in state.items() if isinstance(value, Tensor)}
+    quantized = {name: value for name, value in state.items() if name not in dense}
+    activations = _activations_to_save(model, head)
+    tensors, declared, notes = _native.store(quantized, dense, config, dialect or "", *activations)
+    return dense | tensors, json.loads(declared), notes
+
+
 def stored_tensors(model: Any, given: dict[str, Any] | None, dialect: str | None) -> dict[str, Tensor]:
     """Also puts the dialect's config into the model's. `given` takes the place of the model's state dict."""
     state = model.state_dict() if given is None else dict(given)
@@ -88,21 +99,14 @@ def stored_tensors(model: Any, given: dict[str, Any] | None, dialect: str | None
     state = with_offloaded(model, remove_tied_weights_from_state_dict(state, model))
     state |= _ties.without_copies(model, packed)
     state = as_stored(model, without_wrappers(model, state))
-    dense = {name: value for name, value in state.items() if isinstance(value, Tensor)}
-    quantized = {name: value for name, value in state.items() if name not in dense}
+
     # `save_pretrained` names the class later too, and the dialect's config may depend on it.
     model.config.architectures = [type(model).__name__]
-    tensors, config, notes = _native.store(
-        quantized,
-        dense,
-        model.config.to_json_string(use_diff=False),
-        dialect or "",
-        *activations_to_save(model, model.get_output_embeddings()),
-    )
-    model.config.quantization_config = json.loads(config)
+    config, head = model.config.to_json_string(use_diff=False), model.get_output_embeddings()
+    tensors, model.config.quantization_config, notes = in_dialect(model, state, config, dialect, head)
     for note in notes:
         warnings.warn(note, stacklevel=6)
-    return dense | tensors
+    return tensors
 
 
 def update_side_configs(folder: str | os.PathLike[str], config: dict[str, Any]) -> None:

@@ -22,6 +22,11 @@ def packed_ties(model: torch.nn.Module) -> dict[str, str]:
     return getattr(model, "_packed_ties", {})
 
 
+def tied_names(model: torch.nn.Module) -> set[str]:
+    """Both ends of each of `packed_ties`."""
+    return {*packed_ties(model), *packed_ties(model).values()}
+
+
 def _have_same_values(first: Any, second: Any) -> bool:
     """Of two tensors in a checkpoint. Neither is decoded whole, and neither stays in memory."""
     first, second = (each[...] if isinstance(each, StandIn) else each for each in (first, second))

@@ -34,9 +34,8 @@ def _another_thread_uses_torch() -> bool:
     """Goes by the code that each is in. One that waits for work is in `threading` or the like."""
     frames = [frame for thread, frame in sys._current_frames().items() if thread != threading.get_ident()]
     modules = [frame.f_globals.get("__name__", "") for frame in frames if "torch" in frame.f_globals]
-    return any(
-        not name.startswith("torch._inductor.") for name in modules
-    )  # The compiler's wait in its code.
+    # The compiler's threads wait in its own code.
+    return any(not name.startswith("torch._inductor.") for name in modules)
 
 
 @contextlib.contextmanager

@@ -22,7 +22,7 @@ from ...._core.torch_internals import (
     hooks_around,
     is_compiled_in_place,
 )
-from ....nn import Embedding
+from ...._models.offload import is_offloaded
 from .._blocks.plans import BY_CLASS, only_records_outputs
 from .._blocks.reading import TRANSFORMERS, comes_from, functions_used
 
@@ -56,7 +56,7 @@ def check_model(model: Any) -> None:
             raise Unfit(f"{path or 'the model'} runs code that is not transformers' own")
         if is_compiled_in_place(module) or not all(map(only_records_outputs, hooks_around(module))):
             raise Unfit(f"{path or 'the model'} has a hook, or is compiled")
-        if isinstance(vars(module).get("weight"), StoredWeight) and not isinstance(module, Embedding):
+        if is_offloaded(module):
             raise Unfit(f"{path} is offloaded")  # Each call packs its weight, which waits for the stream.
 
 
