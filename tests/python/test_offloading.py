@@ -1,15 +1,20 @@
 """Models that `device_map` spreads over a GPU, the CPU and the disk."""
 
+import sys
+import types
+
 import pytest
 import torch
 
 import nybble
+from nybble._core import stored
 from nybble._models.offload import offload
 from support import (
     assert_near,
     assert_same_weight,
     gradients,
     quantized_copy,
+    random_weight,
     tiny_experts,
     tiny_llama,
     token_ids,
@@ -130,6 +135,18 @@ def test_transformers_loads_an_adapter_into_the_offloaded_layers(device, place, 
     beside.load_adapter(str(tmp_path / "adapter"))
     for model in (beside, nybble.from_pretrained(tmp_path / "adapter", **options)):
         assert_near(logits_on(device, model), logits_on(device, tuned))
+
+
+@pytest.mark.parametrize("platform", [sys.platform, "win32"])
+def test_a_weight_on_the_disk_can_be_overwritten_and_leaves_no_file(platform, tmp_path, monkeypatch):
+    first, second = random_weight(8, 64), random_weight(8, 64)
+    monkeypatch.setattr(stored, "sys", types.SimpleNamespace(platform=platform))
+    weight = stored.store(first, tmp_path)
+    assert_same_weight(weight, first)
+    weight.overwrite(second)
+    assert_same_weight(weight, second)
+    del weight
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_map_is_worked_out_from_the_packed_sizes(tmp_path):

@@ -2,10 +2,12 @@
 
 import dataclasses
 import math
+import mmap
 import os
+import sys
 import tempfile
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import IO, Any
 
 import torch
 from torch import Tensor
@@ -68,12 +70,19 @@ class StoredWeight(QuantizedTensor):
         self.dtype = state["dtype"]
 
 
+def _map(file: IO[bytes]) -> Tensor:
+    if sys.platform == "win32":  # There torch cannot open a file that is to vanish.
+        return torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=torch.uint8)
+    # Python's own mapping would keep a descriptor for each part, and a model has more than a process may.
+    return torch.from_file(file.name, shared=True, size=file.tell(), dtype=torch.uint8, device="cpu")
+
+
 def _in_file(part: Tensor, folder: str | os.PathLike[str]) -> Tensor:
     """A mapping of a file that has no name. So nothing can change it, and it goes when the tensor does."""
     with tempfile.NamedTemporaryFile(dir=folder, prefix="nybble_") as file:
         file.write(part.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
         file.flush()
-        mapped = torch.from_file(file.name, shared=True, size=part.nbytes, dtype=torch.uint8, device="cpu")
+        mapped = _map(file)
     return mapped.view(part.dtype).view(part.shape)
 
 
