@@ -161,6 +161,12 @@ def test_linear4bit_takes_a_params4bit_and_shows_its_state(device):
             assert torch.equal(operator.attrgetter(key)(layer), value)
 
 
+def test_a_linear4bit_counts_once_in_the_footprint():
+    model = torch.nn.Sequential(ours.Linear4bit(64, 8, bias=False))
+    assert nybble.footprint(model) == nybble.Footprint(packed={}, dense={"0.weight": 64 * 8 * 4})
+    assert nybble.footprint(model.cpu()) == nybble.Footprint(packed={"0": model[0].weight.nbytes}, dense={})
+
+
 def test_dense_values_replace_the_state_that_comes_with_them():
     old, values = ours.Params4bit(torch.randn(8, 64), quant_type="nf4").to("cpu"), torch.randn(8, 64)
     new = ours.Params4bit(values, **vars(old) | {"bnb_quantized": False}).to("cpu")

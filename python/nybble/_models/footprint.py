@@ -46,7 +46,8 @@ class Footprint:
 
 def footprint(model: torch.nn.Module) -> Footprint:
     """Lists what is packed and what is not. `model.parameters()` does not include packed weights."""
+    weights = packed_weights(model)  # That of a `Linear4bit` is a dense parameter until it is first moved.
     return Footprint(
-        packed={path: weight.nbytes for path, weight in packed_weights(model).items()},
+        packed={path: w.nbytes for path, w in weights.items() if not isinstance(w, torch.nn.Parameter)},
         dense={name: value.numel() * value.itemsize for name, value in model.named_parameters()},
     )
