@@ -29,9 +29,8 @@ model = nybble.from_pretrained(
 model = peft.get_peft_model(model, peft.LoraConfig(r=8, target_modules="all-linear"))
 
 tokenizer = AutoTokenizer.from_pretrained(args.model)
-batch = tokenizer("A nybble is half a byte, and holds one of sixteen values.", return_tensors="pt").to(
-    model.device
-)
+sentence = "A nybble is half a byte, and holds one of sixteen values."
+batch = tokenizer(sentence, return_tensors="pt").to(model.device)
 optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-3)
 model.train()
 for step in range(args.steps):
@@ -41,3 +40,4 @@ for step in range(args.steps):
     optimizer.zero_grad()
     print(f"step {step}: loss {loss.item():.3f}")
 model.save_pretrained(args.adapter)
+tokenizer.save_pretrained(args.adapter)

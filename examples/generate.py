@@ -11,8 +11,8 @@ from transformers import AutoTokenizer
 import nybble
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("model", help="a model on the Hugging Face Hub, or a folder")
-parser.add_argument("--format")
+parser.add_argument("model", help="a model or an adapter, on the Hugging Face Hub or in a folder")
+parser.add_argument("--format", help="quantize a 16-bit model as it is read")
 parser.add_argument("--question", default="What is the capital of France?")
 args = parser.parse_args()
 

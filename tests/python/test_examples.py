@@ -31,4 +31,4 @@ def test_a_short_lora_run_lowers_the_loss(run, smollm, tmp_path):
     output = run("examples/finetune.py", smollm, tmp_path, "--format", "nvfp4")
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", output)]
     assert losses[-1] < losses[0] / 2
-    assert (tmp_path / "adapter_model.safetensors").exists()
+    assert "lora_A" in run("examples/generate.py", tmp_path, "--format", "nvfp4")
