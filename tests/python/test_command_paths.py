@@ -86,6 +86,16 @@ def test_a_path_of_more_than_260_characters(tmp_path, source):
     )
 
 
+@pytest.mark.parametrize("end", ["", os.sep])
+@pytest.mark.parametrize("prefix", ["", "\\\\?\\", "//?/", "\\\\.\\"] if IS_WINDOWS else ["", "/./"])
+def test_every_spelling_of_a_source_gives_the_same_files(tmp_path, source, prefix, end):
+    config = {"auto_map": {"AutoModel": "net.Net"}, "transformers_weights": "./model.safetensors"}
+    add_files(source, {"config.json": config, "net.py": "open('./a.model'), open('sub//b.model')"})
+    add_files(source, ["a.model", "sub/b.model"])
+    assert quantize(f"{prefix}{source}{end}", tmp_path / "out")["notes"] == []
+    assert file_names(tmp_path / "out") == file_names(source)
+
+
 def test_lines_end_alike_everywhere(source):
     for words in (["inspect", source], ["inspect", source, "--json"], ["--help"]):
         printed = subprocess.check_output([command(), *words])

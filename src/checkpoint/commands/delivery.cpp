@@ -11,11 +11,17 @@ ModelFiles files_of_all(const fs::path& source, std::span<const Model> models) {
   return files;
 }
 
-}  // namespace
-
+/// The name of the component of `source` that `model` is, or empty if it is `source` itself.
 std::string component_name(const fs::path& source, const fs::path& model) {
   return model == source ? "" : to_text(model.filename());
 }
+
+/// What was appended to `folder` to make `file`. `lexically_relative` gives up on Windows' `\\?\C:\model`.
+fs::path part_below(const fs::path& folder, const fs::path& file) {
+  return fs::path(file.native().substr(folder.native().size())).relative_path();
+}
+
+}  // namespace
 
 Delivery::Delivery(const fs::path& source, std::span<const Model> models, const Destination& destination)
     : models_(models),
@@ -33,8 +39,7 @@ void Delivery::copy_side_files(const Progress& progress) {
   if (!os::is_folder(source)) return;
   Spelling spelling(source);
   std::set<fs::path> used;
-  for (const fs::path& file : source_.watch.paths())
-    used.insert(spelling.of(file.lexically_relative(source)));
+  for (const fs::path& file : source_.watch.paths()) used.insert(spelling.of(part_below(source, file)));
   std::set<fs::path> rewritten;
   for (const Model& model : models_)
     rewritten.insert(spelling.of(to_path(component_name(source, model.files.path))));

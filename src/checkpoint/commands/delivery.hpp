@@ -35,7 +35,4 @@ class Delivery {
   void note_entries(std::string_view what, const std::vector<fs::path>& entries);
 };
 
-/// The name of the component of `source` that `model` is, or empty if it is `source` itself.
-std::string component_name(const fs::path& source, const fs::path& model);
-
 }  // namespace nybble::checkpoint

@@ -6,10 +6,22 @@ namespace {
 constexpr std::wstring_view kLongPrefix = LR"(\\?\)";
 constexpr std::wstring_view kServerPrefix = LR"(UNC\)";
 
+/// For a path that has the prefix. Its start is meant to the letter, but a name such as `./a//b` may have
+/// been appended to it.
+std::wstring without_idle_steps(fs::path path) {
+  std::wstring name = path.make_preferred();
+  for (const std::wstring_view step : {LR"(\.\)", LR"(\\)"}) {
+    for (size_t at = kLongPrefix.size(); (at = name.find(step, at)) != std::wstring::npos;)
+      name.erase(at, step.size() - 1);
+  }
+  return name;
+}
+
 }  // namespace
 
 std::wstring long_form(const fs::path& path) {
-  if (path.empty() || path.native().starts_with(kLongPrefix)) return fs::path(path).make_preferred();
+  if (path.empty()) return {};
+  if (path.native().starts_with(kLongPrefix)) return without_idle_steps(path);
   // The prefix turns off Windows' own reading of slashes, dots and the current folder, so that comes first.
   std::wstring full = filled_by(
       [&](wchar_t* buffer, DWORD size) { return GetFullPathNameW(path.c_str(), size, buffer, nullptr); });
