@@ -190,6 +190,13 @@ def test_stacked_experts_are_quantized_along_their_inputs(
         assert all(relative_error(dense[name], tensors[name]) < 0.13 for name in tensors)
 
 
+def test_a_quantized_model_is_no_original(tmp_path):
+    """Its layers would not be compared, so a model that had lost them all would seem sound."""
+    quantize(write_model(tmp_path / "source", block()), tmp_path / "out")
+    emptied = write_model(tmp_path / "emptied", {"norm.weight": weight(8)})
+    assert_refused(["inspect", emptied, "--original", tmp_path / "out"], "it is quantized", "--original")
+
+
 @pytest.mark.parametrize(
     "names", [("up_proj", "down_proj"), ("fc1.weight", "fc2.weight"), ("gate_and_up_projs", "down_projs")]
 )

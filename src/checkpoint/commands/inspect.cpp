@@ -92,6 +92,8 @@ Report inspect_one(const fs::path& path, const fs::path& original, const Context
                    const Progress& progress) {
   const Model model = assemble(open_model(path));
   const Model source = original.empty() ? Model() : read_model(original);
+  if (!source.layers.empty())
+    fail_in(original, "it is quantized, so it is no original; give --original the unquantized model");
   const Tensors originals = original_weights(source);
   Report report{.source_bytes = total_bytes(model.files.contents.tensors), .faults = model.faults};
   report.bytes = report.source_bytes;
