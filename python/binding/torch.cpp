@@ -89,10 +89,6 @@ Device device_of(std::string_view argument, nb::handle tensor) {
   fail("`{}` is on {}; move it to the CPU or a GPU", argument, nb::str(tensor.attr("device")).c_str());
 }
 
-void* data_of(nb::handle tensor) {
-  return reinterpret_cast<void*>(nb::cast<std::uintptr_t>(tensor.attr(torch->data_ptr)()));
-}
-
 void check_is_tensor(std::string_view argument, nb::handle tensor) {
   if (nb::isinstance(tensor, torch->tensor_type)) return;
   throw nb::type_error(text("`{}` is a {}; pass a tensor", argument, nb::inst_name(tensor).c_str()).c_str());
@@ -156,6 +152,10 @@ nb::object from_device(Device device) {
     gpus.devices.append(torch->module.attr("device")(gpus.name, gpus.devices.size()));
   }
   return gpus.devices[device.index];
+}
+
+void* data_of(nb::handle tensor) {
+  return reinterpret_cast<void*>(nb::cast<std::uintptr_t>(tensor.attr(torch->data_ptr)()));
 }
 
 Tensor to_tensor(std::string_view argument, nb::handle tensor) {

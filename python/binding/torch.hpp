@@ -27,6 +27,8 @@ nb::object from_dtype(DType dtype);
 bool torch_reaches(Device device);
 nb::object from_device(Device device);
 
+void* data_of(nb::handle tensor);
+
 /// A view that does not keep `tensor` alive.
 Tensor to_tensor(std::string_view argument, nb::handle tensor);
 std::optional<Tensor> to_optional_tensor(std::string_view argument, nb::handle tensor);

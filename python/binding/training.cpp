@@ -78,7 +78,7 @@ class Stepper {
     if (!dtype.is(gradient.attr(dtype_)))
       fail("parameter {} and its gradient differ in type; give them one", number);
 
-    void* address = address_of(values);
+    void* address = data_of(values);
     if (address == nullptr || address != known.values || !dtype.is(from_dtype(known.dtype)) ||
         nb::cast<int64_t>(values.attr(numel_)()) != known.numel) {
       const Tensor tensor = to_tensor("params", values);
@@ -88,7 +88,7 @@ class Stepper {
     }
     const auto find = [&]<class Item>(Item*& memory, nb::handle tensor, std::string_view role, int64_t count,
                                       int64_t size) {
-      if (memory == nullptr || address_of(tensor) != memory)
+      if (memory == nullptr || data_of(tensor) != memory)
         memory = static_cast<Item*>(checked(tensor, role, known, count, size));
     };
     const int64_t size = size_of(known.dtype);
@@ -101,14 +101,10 @@ class Stepper {
     return known;
   }
 
-  [[nodiscard]] void* address_of(nb::handle tensor) const {
-    return reinterpret_cast<void*>(nb::cast<std::uintptr_t>(tensor.attr(data_ptr_)()));
-  }
-
   /// Room for `count` items of `size` bytes, on the parameter's device.
   [[nodiscard]] void* checked(nb::handle tensor, std::string_view role, const Known& parameter, int64_t count,
                               int64_t size) const {
-    void* address = address_of(tensor);
+    void* address = data_of(tensor);
     const int device = parameter.device.type == DeviceType::kCpu ? -1 : parameter.device.index;
     const bool fits = nb::cast<int64_t>(tensor.attr(nbytes_)) >= count * size &&
                       nb::cast<int>(tensor.attr(get_device_)()) == device &&
@@ -117,8 +113,7 @@ class Stepper {
         reinterpret_cast<std::uintptr_t>(address) % static_cast<size_t>(size) != 0) {
       fail(
           "the `{}` of parameter {} must be {} contiguous, aligned bytes on its device; if the model was "
-          "moved "
-          "or resized, make a new optimizer",
+          "moved or resized, make a new optimizer",
           role, parameter.stream, count * size);
     }
     return address;
@@ -128,7 +123,6 @@ class Stepper {
   std::vector<Known> known_;  ///< By number.
 
   nb::object contiguous_ = interned("contiguous");
-  nb::object data_ptr_ = interned("data_ptr");
   nb::object dtype_ = interned("dtype");
   nb::object get_device_ = interned("get_device");
   nb::object nbytes_ = interned("nbytes");

@@ -6,6 +6,15 @@
 #include "core/shape.hpp"
 
 namespace nybble::checkpoint {
+namespace {
+
+/// "a.weight" has "a.part" beside it, and a stack called "a.down_proj" has "a.down_proj_part".
+std::string name_beside(const Layer& layer, const char* part) {
+  const std::string module = module_of(layer.name);
+  return module + (module == layer.name ? "_" : ".") + part;
+}
+
+}  // namespace
 
 Activations Layer::input_type() const {
   if (inputs.are_unlike_weights) return inputs.type;
@@ -80,14 +89,9 @@ bool takes_input_scale(Format format) {
 }
 
 std::string input_scale_name(const Layer& layer) {
-  const std::string module = module_of(layer.name);
-  return module + (module == layer.name ? "_" : ".") +
-         (layer.weight.global_scale_divides ? "input_global_scale" : "input_scale");
+  return name_beside(layer, layer.weight.global_scale_divides ? "input_global_scale" : "input_scale");
 }
 
-std::string input_zero_point_name(const Layer& layer) {
-  const std::string module = module_of(layer.name);
-  return module + (module == layer.name ? "_" : ".") + "input_zero_point";
-}
+std::string input_zero_point_name(const Layer& layer) { return name_beside(layer, "input_zero_point"); }
 
 }  // namespace nybble::checkpoint

@@ -39,6 +39,7 @@ Subject read_subject(const std::filesystem::path& path) {
     }
   };
   for (const auto& entry : model.layers) {
+    if (weights >= kMostWeights) break;
     const QuantizedTensor q = entry.second.loaded().weight;
     each_matrix(q.shape, [&](auto rows) {
       subject.quantized[q.format].push_back(q.shape.size() == 2 ? q : checkpoint::rows_of(q, rows));

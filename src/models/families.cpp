@@ -4,6 +4,8 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
+#include "models/split.hpp"
+
 namespace nybble::models {
 namespace {
 
@@ -138,8 +140,7 @@ constexpr Family kFamilies[] = {
     {.types = "dinov2 dinov2_with_registers qianfan_ocr tipsv2_vision_model unlimited_ocr",
      .misread_in = "compressed-tensors"},
     {.types = "bailing_hybrid ernie4_5_vl_moe glm5_next* kimi_linear minimax_m3_vl nemo_speechlm olmo_hybrid "
-              "ovis2_5 "
-              "qwen4_exp* qwen4_moe* radio step3p7",
+              "ovis2_5 qwen4_exp* qwen4_moe* radio step3p7",
      .misread_in = "nvfp4 mxfp4"},
 
     // Heads that can be tied to the embedding.
@@ -385,14 +386,7 @@ constexpr Family kFamilies[] = {
                 "projector.layers>multi_modal_projector qkv_proj>q_proj|k_proj|v_proj"},
 };
 
-std::vector<std::string_view> words_of(std::string_view text) {
-  std::vector<std::string_view> words;
-  while (!text.empty()) {
-    words.push_back(text.substr(0, text.find(' ')));
-    text.remove_prefix(std::min(words.back().size() + 1, text.size()));
-  }
-  return words;
-}
+std::vector<std::string_view> words_of(std::string_view text) { return split(text, ' '); }
 
 bool includes(const Family& family, const std::set<std::string>& types) {
   return std::ranges::any_of(words_of(family.types), [&](std::string_view word) {

@@ -2,17 +2,10 @@
 
 #include <algorithm>
 
+#include "models/split.hpp"
+
 namespace nybble::models {
 namespace {
-
-std::vector<std::string_view> split(std::string_view text, char separator) {
-  std::vector<std::string_view> pieces;
-  while (!text.empty()) {
-    pieces.push_back(text.substr(0, text.find(separator)));
-    text.remove_prefix(std::min(pieces.back().size() + 1, text.size()));
-  }
-  return pieces;
-}
 
 /// Adds what the rule makes of `path` to `results`. `Architecture::renames` explains the rules.
 void rename(const ModulePath& path, std::string_view rule, std::vector<ModulePath>& results) {

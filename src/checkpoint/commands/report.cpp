@@ -13,7 +13,6 @@ void Report::add(const Layer& layer, const Dialect& dialect, std::optional<Devia
 }
 
 void Report::add(Report part, const std::string& component) {
-  uncalibrated.insert(uncalibrated.end(), part.uncalibrated.begin(), part.uncalibrated.end());
   if (component.empty()) {
     *this = std::move(part);
     return;

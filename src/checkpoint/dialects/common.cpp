@@ -20,6 +20,10 @@ const Shape& matrix_shape(const std::string& name, const Tensor& codes) {
   return codes.shape();
 }
 
+void refuse_other_scheme(const std::string& name) {
+  Parts::refuse(name, "changes what its layer computes, in a scheme that nybble cannot run");
+}
+
 Json take_json(Parts& parts, const std::string& name) {
   constexpr int64_t kMaxBytes = 4096;
   const Tensor& bytes = parts.take(name);

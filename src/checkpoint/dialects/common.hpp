@@ -20,6 +20,9 @@ bool holds_codes(const std::string& name, const Tensor& tensor, DType dtype);
 /// The shape of the tensor `name`, which is refused unless it is a matrix or a stack of them.
 const Shape& matrix_shape(const std::string& name, const Tensor& codes);
 
+/// Refuses a tensor that only a scheme which nybble lacks would store.
+[[noreturn]] void refuse_other_scheme(const std::string& name);
+
 /// The small JSON object whose text a tensor holds.
 Json take_json(Parts& parts, const std::string& name);
 

@@ -40,8 +40,7 @@ void check_is_beside_integers(const Parts& parts, const std::string& name, const
     const bool is_quarks = parts.method() == kQuark.method && codes != nullptr &&
                            (codes->dtype() == DType::kInt8 || codes->dtype() == DType::kInt32);
     if (is_quarks && part == "_zero_point") continue;
-    if (part == "_g_idx" || !all_within(tensor, 0))
-      Parts::refuse(name, "changes what its layer computes, in a scheme that nybble cannot run");
+    if (part == "_g_idx" || !all_within(tensor, 0)) refuse_other_scheme(name);
   }
 }
 

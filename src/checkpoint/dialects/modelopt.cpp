@@ -20,8 +20,7 @@ std::string unsupported(const ModelFiles& files) {
 
 std::optional<Layer> read(Parts& parts, const std::string& name, const Tensor& codes) {
   for (const char* suffix : {"pre_quant_scale", ".svdquant_lora_a", ".svdquant_lora_b"}) {
-    if (name.ends_with(suffix))
-      Parts::refuse(name, "changes what its layer computes, in a scheme that nybble cannot run");
+    if (name.ends_with(suffix)) refuse_other_scheme(name);
   }
   const bool declared = parts.method().starts_with(kModelOpt.method);
   if (parts.find(name + "_weight_scale") != nullptr) {

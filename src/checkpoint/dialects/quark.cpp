@@ -62,8 +62,7 @@ Layer read_fp4(Parts& parts, const std::string& name) {
 
 std::optional<Layer> read(Parts& parts, const std::string& name, const Tensor& codes) {
   if (parts.method() != kQuark.method) return {};
-  if (name.ends_with(".input_rotation"))
-    Parts::refuse(name, "changes what its layer computes, in a scheme that nybble cannot run");
+  if (name.ends_with(".input_rotation")) refuse_other_scheme(name);
   // Quark quantizes only linear layers, and other readers would take a stack for [experts, out, in].
   if (size_of(codes.dtype()) == 1 && codes.shape().size() == 3 && is_layer(name, codes.shape()))
     Parts::refuse(name, "is a stack of experts, whose axes Quark does not record");
