@@ -61,7 +61,9 @@ struct Command {
   void add_model_run(CLI::App& subcommand, CLI::Option* text = nullptr) {
     for (CLI::Option* option :
          {subcommand
-              .add_option("--tokens", model_run.tokens, "Most tokens to run the model on [16384 or more]")
+              .add_option("--tokens", model_run.tokens,
+                          text != nullptr ? "Most tokens to run the model on [16384 to 65536, by its width]"
+                                          : "Most tokens to run the model on [16384]")
               ->check(CLI::Range(512, 1 << 24)),
           subcommand.add_option("--seed", model_run.seed, "For the text that the model writes [0]"),
           subcommand.add_flag("--trust-remote-code", model_run.trust_remote_code,
