@@ -173,6 +173,15 @@ TEST_P(FastPaths, BlocksOfActivationsUnderAnyScale) {
   }
 }
 
+// Two tiles of rows share their tokens, and one row is odd.
+TEST_P(FastPaths, BlocksOfActivationsBesideATallWeight) {
+  const Product product{.w = random_weight(random, {Format::kNvfp4}, {200, 192}),
+                        .quantized_x = random_weight(random, {Format::kFp8, {1, 64}}, {3, 7, 192})};
+  product.w.scales.data<uint8_t>()[700] ^= E4M3::kSignBit;
+  EXPECT_EQ(fit_of(product.w, DType::kBFloat16), Fit::kOddRows);
+  verify(product, Splits::kAll);
+}
+
 TEST_P(FastPaths, QuantizedActivationsBesideActOrder) {
   const Encoding shuffled{.format = Format::kInt4, .block_size = BlockSize{1, 32}, .act_order = true};
   for (const Format format : {Format::kFp8, Format::kInt8, Format::kNvfp4}) {

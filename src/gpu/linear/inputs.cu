@@ -174,11 +174,6 @@ int significant_bits(const QuantizedView& q) {
   return lesser(of_element + mantissa_bits(q.scale_dtype) + 1, kOfFloat32);
 }
 
-bool has_elements_apart(const QuantizedView* q) {
-  return q != nullptr && blocking_of(q->format) == Blocking::kRectangles && q->group_index == nullptr &&
-         q->numel() > 0;
-}
-
 /// Points `x` to its elements, and `x_blocks` to their factors.
 std::shared_ptr<void> decode(Input& x, InputBlocks& x_blocks, const Stream& stream) {
   const QuantizedView& q = *x.codes;
@@ -200,6 +195,11 @@ std::shared_ptr<void> decode(Input& x, InputBlocks& x_blocks, const Stream& stre
 }
 
 }  // namespace
+
+bool has_elements_apart(const QuantizedView* q) {
+  return q != nullptr && blocking_of(q->format) == Blocking::kRectangles && q->group_index == nullptr &&
+         q->numel() > 0;
+}
 
 std::shared_ptr<void> decode_elements(Input& x, const Stream& stream) {
   if (!has_elements_apart(x.codes) || x.codes->blocks_per_row() > 1) return {};
@@ -229,8 +229,8 @@ void choose_terms(Problem& p, const QuantizedView* quantized_x) {
   p.keeps_weights = keeps_weights;
   p.terms.count =
       ceil_div(quantized_x != nullptr ? significant_bits(*quantized_x) : mantissa_bits(dtype) + 1, 8);
-  // Experts' tokens need not begin with a run, and odd rows are computed from `x` alone.
-  if (!has_elements_apart(p.x.codes) || p.groups.exist() || hints.in_bfloat16 == Fit::kOddRows) return;
+  // An expert's tokens need not begin with a run.
+  if (!has_elements_apart(p.x.codes) || p.groups.exist()) return;
   const int64_t cols = p.x.codes->block_cols;
   if (cols >= kTileCols && std::has_single_bit(static_cast<uint64_t>(cols)))
     p.x_blocks.shift = floor_log2(cols);

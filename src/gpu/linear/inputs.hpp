@@ -6,7 +6,10 @@
 
 namespace nybble::gpu {
 
-/// If `x` is quantized with one scale for each token, its elements alone fit bfloat16. This decodes those,
+/// Whether these are the codes of an `x` whose elements, without their scales, fit bfloat16.
+bool has_elements_apart(const QuantizedView* q);
+
+/// If `x` is quantized with one scale for each token, this decodes such elements,
 /// and leaves the scales to the ending. It returns scratch that the caller keeps, as do others here.
 std::shared_ptr<void> decode_elements(Input& x, const Stream& stream);
 

@@ -141,9 +141,9 @@ class Multiply {
       p_.terms = {};
       p_.keeps_weights = false;
     }
-    if (!kernel.takes_x_blocks) p_.x_blocks = {};
-    if (p_.x_blocks.exist()) drop_terms_for_x_blocks(p_);
+    if (kernel.takes_x_blocks && p_.x_blocks.exist()) drop_terms_for_x_blocks(p_);
     report_if_slow(p_, kernel, stream_);
+    if (!kernel.takes_x_blocks) p_.x_blocks = {};
     p_.schedule = plan.schedule;
     if (kernel.reads == Reads::kCodes) return kernel.launch(p_, plan, stream_);
 

@@ -64,12 +64,13 @@ struct OddRows {
     for (int first = static_cast<int>(thread_index()) * kRun; first < cols; first += kThreads * kRun) {
       const auto weights = row.template tiled_weights<kRun>(work.matrix, first);
       wait_for_predecessor();
+      Float64 own = 0;
       const auto add_products = [&](DType dtype, int bytes) {
         const uint8_t* x = p.row_of_token(work.first_token, bytes);
         NYBBLE_UNROLL
         for (int i = 0; i < kRun; ++i) {
           const Float64 product = weights[i] * load_float(x, dtype, lesser(first + i, cols - 1));
-          sum += first + i < cols ? product : Float64{};
+          own += first + i < cols ? product : Float64{};
         }
       };
       // With the type known, no branch parts the loads.
@@ -79,6 +80,8 @@ struct OddRows {
         add_products(DType::kBFloat16, 2);
       else
         add_products(DType::kFloat32, 4);
+      const InputBlocks& blocks = p.x_blocks;
+      sum += own * (blocks.exist() ? blocks.mantissas[blocks.place_of(work.first_token, first)] : 1.0F);
     }
     wait_for_predecessor();
     auto& by_wave = at<WaveSums>(shared_memory());

@@ -1,7 +1,7 @@
 // Why a multiply is not as quick as an ordinary one, in words for its caller.
 
 #include "core/fail.hpp"
-#include "gpu/linear/kernel.hpp"
+#include "gpu/linear/inputs.hpp"
 
 namespace nybble::gpu {
 namespace {
@@ -31,6 +31,14 @@ std::string cause_of_general_kernel(const Problem& p, const Gpu& gpu) {
               p.narrow_type() == DType::kFloat16 ? "float16" : "bfloat16");
 }
 
+/// See input_blocks.hpp.
+std::string_view why_not_in_blocks(const Problem& p, const Gpu& gpu) {
+  if (!gpu.has_wgmma || !has_elements_apart(p.x.codes)) return "";
+  if (p.groups.exist()) return ", and experts cannot apply those to their sums";
+  return p.x_blocks.exist() ? ", and applying those to the sums pays only for more tokens"
+                            : ", and only blocks of a power of two from 64 up can be applied to the sums";
+}
+
 }  // namespace
 
 void report_if_slow(const Problem& p, const Kernel& kernel, const Stream& stream) {
@@ -40,7 +48,8 @@ void report_if_slow(const Problem& p, const Kernel& kernel, const Stream& stream
     stream.report_slow_path("a multiply runs 10 to 50 times slower, without tensor cores: " +
                             cause_of_general_kernel(p, stream.gpu()));
   } else if (p.keeps_weights) {
-    if (p.tokens > kFewTokens || facts_of(p.w.quantized.format).has_code_book()) {
+    if (p.tokens > kFewTokens || p.layout.blocks_per_tile > 1 ||
+        facts_of(p.w.quantized.format).has_code_book()) {
       stream.report_slow_path(
           text("a multiply runs several times slower, so as not to round a weight in {} beside a {} `x`; "
                "pass bfloat16",
@@ -49,8 +58,8 @@ void report_if_slow(const Problem& p, const Kernel& kernel, const Stream& stream
   } else if (p.terms.count > 1 && p.x.codes != nullptr) {
     stream.report_slow_path(
         text("a multiply does {} times the arithmetic: `x` is {} with several scales for each token, which "
-             "bfloat16 cannot hold; give it one for each, or use nvfp4 or an MX format",
-             p.terms.count, name_of(p.x.codes->format)));
+             "bfloat16 cannot hold{}; give it one for each, or use nvfp4 or an MX format",
+             p.terms.count, name_of(p.x.codes->format), why_not_in_blocks(p, stream.gpu())));
   } else if (p.terms.count > 1 && p.x.values.dtype == DType::kFloat16) {
     stream.report_slow_path(text(
         "a multiply does twice the arithmetic: many rows of a weight in {} have scales too far apart for "

@@ -1,8 +1,8 @@
 #pragma once
 
 // nf4 and fp4. A byte of codes indexes a table of pairs. Each bank has its own copy, so look-ups never
-// conflict. The scale enters as two terms, so that a weight is rounded twice: in the table, and once it is
-// scaled.
+// conflict. An entry is rounded in the table. Where its scale is not left to the sums, that enters as two
+// terms, so that the weight is rounded only once more.
 
 #include "gpu/linear/decoders/interface.hpp"
 #include "gpu/linear/fusion.hpp"

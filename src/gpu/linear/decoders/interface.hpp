@@ -23,7 +23,7 @@ concept WeightDecoder = requires(D decoder, const Problem& p, const Work& work, 
   typename D::Tiled;  // a format whose tiles are like those that it reads
   D::kChunks;         // of codes, for two rows and one step
   D::kTableBytes;     // of shared memory
-  D::kScalesSums;     // if so, it also has `enter`, `advance` and `skip`
+  D::kScalesSums;     // if so, it also has `advance`, and fp8's `enter` and `skip`
   D::kHasEntries;     // weights before their scale, at less cost; if so, it also has `entries` and `values`
   { D::constants_for(p) } -> std::same_as<typename D::Constants>;
   decoder.prepare(&p, n, n);

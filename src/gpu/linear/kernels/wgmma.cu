@@ -151,7 +151,8 @@ bool has_x_blocks(const Problem& p) { return p.x_blocks.exist(); }
 template <int kTokens, int kKeptTokens = 0>
 Kernel row_for() {
   using Usual = Decoder<kDecoding, BFloat16>;
-  Kernel row = wgmma_row<ExactLoop, WgmmaShape{.tokens = kTokens, .has_tables = Usual::kTableBytes > 0}>();
+  constexpr WgmmaShape kShape{.tokens = kTokens, .has_tables = Usual::kTableBytes > 0};
+  Kernel row = wgmma_row<ExactLoop, kShape>();
   if constexpr (kDecoding == Decoding::kCodeBook) {
     if constexpr (kKeptTokens >= 48) {
       // This leaves registers for the second set of sums.

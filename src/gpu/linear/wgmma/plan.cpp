@@ -68,7 +68,8 @@ class WgmmaPlanner {
     }
     if (p.weight_terms() > 1) return (1010 + 3.3 * width) * crowding;
     // Of the sums: twice in a tile, or every few tiles.
-    const double rescaling = p.halves_tiles() ? 1.4 : p.keeps_weights || shape_.has_x_blocks ? 1.15 : 1;
+    const bool halves_tiles = p.halves_tiles() || (p.keeps_weights && p.layout.blocks_per_tile > 1);
+    const double rescaling = halves_tiles ? 1.4 : p.keeps_weights || shape_.has_x_blocks ? 1.15 : 1;
     const double look_ups = table_bytes_ == 0 ? 0 : width > 192 ? 720 : resident == 1 ? 350 : 200;
     return rescaling * overlapped(shape_.is_wide()
                                       ? (100 + 2.9 * width) * crowding
