@@ -120,6 +120,9 @@ struct Problem : Piece {
     return layout.scale_bytes == 0 && w.quantized.block_cols < lesser<int64_t>(w.quantized.cols, kTileCols);
   }
 
+  /// In each of its rows.
+  [[nodiscard]] constexpr int scales_in_tile() const { return halves_tiles() ? 2 : layout.blocks_per_tile; }
+
   /// Of `x`, once it has values.
   [[nodiscard]] constexpr const uint8_t* row_of_token(int token, int element_bytes) const {
     return static_cast<const uint8_t*>(x.values.data) +

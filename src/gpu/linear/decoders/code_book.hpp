@@ -15,7 +15,6 @@ using NarrowBook = std::array<uint16_t, 16>;
 template <class T>
 struct Decoder<Decoding::kCodeBook, T> : VariableBlocksBase<Nf4, NarrowBook> {
   static constexpr bool kHasEntries = true;
-  static constexpr int kTerms = 1;  // of an entry; see kept.hpp
   static constexpr int kEntryBytes = 128;
   static constexpr int kPairTableBytes = 256 * kEntryBytes;
   static constexpr int kBookBytes = 256 * sizeof(float);  // Each weight's, for nested scales.
@@ -116,7 +115,9 @@ struct Decoder<Decoding::kCodeBook, T> : VariableBlocksBase<Nf4, NarrowBook> {
     return look_up(0, codes->word[word]);
   }
 
-  [[nodiscard]] NYBBLE_DEVICE Chunk term(uint32_t word, int /*term*/) const { return look_up(0, word); }
+  [[nodiscard]] NYBBLE_DEVICE Chunk term(const Chunk* codes, int word, int /*term*/) const {
+    return entries(codes, word);
+  }
 
   [[nodiscard]] NYBBLE_DEVICE Chunk operand(const Chunk* codes, int word, Scale scale) const {
     Chunk pairs = entries(codes, word);

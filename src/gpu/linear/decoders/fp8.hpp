@@ -30,8 +30,8 @@ struct Decoder<Decoding::kFp8, T> : DecoderBase<Fp8, 0, Fp8Constants> {
     float scale[2];
     int block;
     uint32_t following[2];  ///< For `skip`: the bits of the scales that it will need next.
-    uint32_t quads[2]
-                  [2];  ///< For `advance`: this lane's among the present four blocks', and the next four's.
+    /// For `advance`: this lane's among the present four blocks', and the next four's.
+    uint32_t quads[2][2];
   };
 
   static Fp8Constants constants_for(const Problem& problem) {
@@ -103,6 +103,17 @@ struct Decoder<Decoding::kFp8, T> : DecoderBase<Fp8, 0, Fp8Constants> {
     for (int side = 0; side < 2; ++side)
       rows.following[side] = load_scale(rows, side, block_of(next_tile, half));
     return are_new;
+  }
+
+  /// For a kernel that skips no block, and sums each apart.
+  NYBBLE_DEVICE void values(Staged /*staged*/, RowState& rows, int k_tile, int step,
+                            float (&value)[2]) const {
+    advance(rows, k_tile, value, step / 2);
+    value[0] = rows.scale[0];
+    value[1] = rows.scale[1];
+  }
+  [[nodiscard]] NYBBLE_DEVICE Chunk term(const Chunk* codes, int word, int /*term*/) const {
+    return operand(codes, word, {});
   }
 
   [[nodiscard]] NYBBLE_DEVICE Scale scale(Staged /*staged*/, const RowState& /*rows*/, int /*k_tile*/,

@@ -64,6 +64,7 @@ struct DecoderBase {
   static constexpr int kTableBytes = 0;
   static constexpr bool kScalesSums = false;
   static constexpr bool kHasEntries = false;
+  static constexpr int kTerms = 1;  // of a weight; see kept.hpp
 
   using Tiled = F;
   /// What the host works out for each launch, from the format and shape. The kernel takes it as an argument.

@@ -68,8 +68,8 @@ struct KeptBookDecoder : Decoder<Decoding::kCodeBook, BFloat16> {
     Decoder::prepare(pieces, count, threads);
   }
 
-  [[nodiscard]] NYBBLE_DEVICE Chunk term(uint32_t word, int term) const {
-    return look_up(table_of(term), word);
+  [[nodiscard]] NYBBLE_DEVICE Chunk term(const Chunk* codes, int word, int term) const {
+    return look_up(table_of(term), codes->word[word]);
   }
 
  private:

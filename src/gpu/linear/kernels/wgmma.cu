@@ -2,7 +2,7 @@
 
 #include "gpu/linear/decoders/kept.hpp"
 #include "gpu/linear/decoders/staged_strip.hpp"
-#include "gpu/linear/wgmma/book_loop.hpp"
+#include "gpu/linear/wgmma/apart_loop.hpp"
 #include "gpu/linear/wgmma/launch.hpp"
 
 namespace nybble::gpu {
@@ -19,15 +19,20 @@ struct ExactLoop {
 
   static NYBBLE_DEVICE float restore_of(const Rescaling& rescaling) { return rescaling.restore; }
 
-  template <int kWidth, class Pipeline, WeightDecoder Decode>
+  /// Tries ApartLoop for tiles of `kBlocks` scales in a row, or more.
+  template <int kWidth, int kBlocks = 1, class Pipeline, WeightDecoder Decode>
   static NYBBLE_DEVICE void multiply(const Pipeline& pipeline, const Decode& decoder,
                                      typename Decode::RowState rows, TileRange<int> tiles, int warp,
                                      Ring& ring, float* sums) {
-    if constexpr (kDecoding == Decoding::kCodeBook && kWidth <= 192) {  // Wider, it has too few registers.
-      if (Decode::kTerms > 1 || pipeline.p.layout.blocks_per_tile == 1) [[likely]]
-        return BookLoop<kWidth, Pipeline, Decode>(pipeline, decoder, warp).run(rows, tiles, ring, sums);
+    if constexpr (Pipeline::kOwnShape.sums_apart(kDecoding, kWidth, kBlocks)) {
+      if (Decode::kTerms > 1 || pipeline.p.scales_in_tile() == kBlocks)
+        return ApartLoop<kWidth, kBlocks, Pipeline, Decode>(pipeline, decoder, warp)
+            .run(rows, tiles, ring, sums);
     }
-    run<kWidth>(pipeline, decoder, rows, tiles, warp, ring, sums);
+    if constexpr (kBlocks == 1)
+      multiply<kWidth, 2>(pipeline, decoder, rows, tiles, warp, ring, sums);
+    else
+      run<kWidth>(pipeline, decoder, rows, tiles, warp, ring, sums);
   }
 
   /// A batch, from that step of a stage's tile. It returns once the batch before has finished.

@@ -13,7 +13,7 @@ class WgmmaPlanner {
 
   std::optional<Plan> best() {
     const int64_t tokens = request_.group_tokens;
-    const bool is_plausible = shape_.least_width() < 2 * greater<int64_t>(tokens, 16) &&
+    const bool is_plausible = shape_.least_width() <= 2 * greater<int64_t>(tokens, 16) &&
                               shape_.tokens * 8 >= lesser<int64_t>(tokens, 1024);
     const bool is_possible =
         shape_.rounds() ? may_round(request_, shape_.rounding) : request_.suits_tensor_cores(true);
@@ -67,14 +67,15 @@ class WgmmaPlanner {
       return greater(200 + 0.85 * width, has_nibbles ? 140 + each * width : 0) * crowding;
     }
     if (p.weight_terms() > 1) return (1010 + 3.3 * width) * crowding;
-    // Of the sums: twice in a tile, or every few tiles.
-    const bool halves_tiles = p.halves_tiles() || (p.keeps_weights && p.layout.blocks_per_tile > 1);
-    const double rescaling = halves_tiles ? 1.4 : p.keeps_weights || shape_.has_x_blocks ? 1.15 : 1;
-    const double look_ups = table_bytes_ == 0 ? 0 : width > 192 ? 720 : resident == 1 ? 350 : 200;
-    return rescaling * overlapped(shape_.is_wide()
-                                      ? (100 + 2.9 * width) * crowding
-                                      : (225 + 3.65 * width) * (resident == 1 ? 1 : kPairedShare),
-                                  look_ups);
+    const double usual = shape_.is_wide() ? (100 + 2.9 * width) * crowding
+                                          : (225 + 3.65 * width) * (resident == 1 ? 1 : kPairedShare);
+    const int scales = p.scales_in_tile();
+    if (shape_.sums_apart(*decoding_of(p.w.quantized), greater(width, shape_.least_width()), scales))
+      return usual + (shape_.is_wide() ? 140 : resident == 1 ? 60 : 10) * scales;
+    if (table_bytes_ > 0) return overlapped(usual, shape_.is_wide() ? 720 : resident == 1 ? 520 : 390);
+    // To change the scale of the sums: twice in a tile, or every few tiles.
+    if (p.halves_tiles() || (p.keeps_weights && scales > 1)) return usual + (resident == 1 ? 650 : 440);
+    return usual * (p.keeps_weights || shape_.has_x_blocks ? 1.15 : 1);
   }
 
   /// To end an item, once its sums are whole.

@@ -2,6 +2,7 @@
 
 // The shapes of the kernel in pipeline.hpp.
 
+#include "gpu/linear/decoding.hpp"
 #include "gpu/linear/rounding.hpp"
 
 namespace nybble::gpu {
@@ -36,6 +37,13 @@ struct WgmmaShape {
   [[nodiscard]] constexpr int width_step() const { return rounds() ? 32 : 16; }
   [[nodiscard]] constexpr int least_width() const {
     return is_wide() ? tokens - 3 * width_step() : lesser(tokens, 48);
+  }
+
+  /// Whether tiles with that many scales in a row take apart_loop.hpp, which needs registers for their sums.
+  [[nodiscard]] constexpr bool sums_apart(Decoding decoding, int width, int scales) const {
+    if (scales == 1) return decoding == Decoding::kCodeBook && width <= 192;
+    return scales == 2 && (decoding == Decoding::kCodeBook || decoding == Decoding::kFp8) &&
+           width <= (most_resident() == 1 ? 64 : 16);
   }
 
   /// Of each thread's CarriedSums: those for which it has no registers.
