@@ -7,7 +7,7 @@
 // block ends, they are multiplied by the *ratio* of its mantissa to the next, and after the last tile by the
 // mantissa.
 
-#include "core/math.hpp"
+#include "gpu/runtime.hpp"
 
 namespace nybble::gpu {
 
