@@ -80,8 +80,12 @@ struct OddRows {
         add_products(DType::kBFloat16, 2);
       else
         add_products(DType::kFloat32, 4);
+#ifdef NYBBLE_PLATFORM_HIP
+      sum += own;  // No kernel of AMD's takes an `x` in blocks, and gfx90a has no register left for them.
+#else
       const InputBlocks& blocks = p.x_blocks;
       sum += own * (blocks.exist() ? blocks.mantissas[blocks.place_of(work.first_token, first)] : 1.0F);
+#endif
     }
     wait_for_predecessor();
     auto& by_wave = at<WaveSums>(shared_memory());
