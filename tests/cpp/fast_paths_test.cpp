@@ -119,6 +119,12 @@ TEST_P(FastPaths, ManyFloat32TokensBesideWeightsThatAreUsuallyRounded) {
   }
 }
 
+TEST_P(FastPaths, AFewFloat32TokensBesideACodeBookTakeOneLaunch) {
+  if (!has_wgmma()) GTEST_SKIP() << "other kernels take a launch for each term of the weight";
+  const Route route = route_of(random_product({Format::kNf4}, DType::kFloat32, 8, {24, 128}));
+  EXPECT_TRUE(route.kernel.starts_with("wgmma")) << route.kernel;
+}
+
 TEST_P(FastPaths, Float32ActivationsKeepEveryBit) {
   const Tensor identity = filled(0, DType::kFloat32, {64, 64});
   for (int64_t i = 0; i < 64; ++i) set_value(identity, i * 65, 1);

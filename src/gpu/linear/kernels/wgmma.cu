@@ -19,7 +19,7 @@ struct ExactLoop {
 
   static NYBBLE_DEVICE float restore_of(const Rescaling& rescaling) { return rescaling.restore; }
 
-  /// Tries ApartLoop for tiles of `kBlocks` scales in a row, or more.
+  /// Takes ApartLoop if that suits a row's one or two scales in a tile, and otherwise `run`.
   template <int kWidth, int kBlocks = 1, class Pipeline, WeightDecoder Decode>
   static NYBBLE_DEVICE void multiply(const Pipeline& pipeline, const Decode& decoder,
                                      typename Decode::RowState rows, TileRange<int> tiles, int warp,
