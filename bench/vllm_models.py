@@ -65,9 +65,12 @@ def draw_linear(format, rows, columns):
     codes = torch.empty(rows, columns // 16, dtype=torch.int64).random_(-(2**63), None)
     factors = torch.empty(rows, columns // SCHEMES[format][1]["group_size"]).uniform_(0.5, 1.5)
     if format == "int4":
+        # -8, stored as 0, becomes zero. With a mean below zero, every prompt would end in one of two states.
+        pairs = codes.view(torch.uint8)
+        pairs |= (pairs % 16 == 0).byte() * 0x08 | (pairs < 16).byte() * 0x80
         return {
             "weight_packed": codes.view(torch.int32),
-            "weight_scale": (factors * SPREAD / 4.6).bfloat16(),  # 4.6 is the codes' own spread.
+            "weight_scale": (factors * SPREAD / 4.2).bfloat16(),  # 4.2 is the codes' own spread.
             "weight_shape": torch.tensor([rows, columns]),
         }
     return {
