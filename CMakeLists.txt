@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.24)
-project(nybble VERSION 0.1.0 LANGUAGES CXX)
+project(nybble VERSION 0.2.0 LANGUAGES CXX)
 
 option(NYBBLE_BUILD_TESTS "Build the C++ tests" OFF)
 option(NYBBLE_BUILD_PYTHON "Build the Python package, into <build>/python" OFF)
