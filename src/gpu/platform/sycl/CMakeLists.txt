@@ -10,7 +10,7 @@ set(flags -fsycl "--gcc-install-dir=${gcc_folder}" -O2 -fPIC
 nybble_joined(joined kernels.cpp ${nybble_portable_kernels} "${CMAKE_CURRENT_SOURCE_DIR}/probe.cpp")
 set(stem "${CMAKE_CURRENT_BINARY_DIR}/kernels")
 add_custom_command(OUTPUT "${stem}.unlinked.o" DEPENDS "${joined}" DEPFILE "${stem}.d"
-  COMMAND "${NYBBLE_SYCL_COMPILER}" ${flags} -std=c++20 -DNDEBUG -fvisibility=hidden
+  COMMAND ${CMAKE_CXX_COMPILER_LAUNCHER} "${NYBBLE_SYCL_COMPILER}" ${flags} -std=c++20 -DNDEBUG -fvisibility=hidden
     -fno-sycl-id-queries-fit-in-int -Wall -Wextra -Wno-missing-field-initializers
     $<$<BOOL:${NYBBLE_WERROR}>:-Werror> -DNYBBLE_PLATFORM_SYCL
     "-I${PROJECT_SOURCE_DIR}/include" "-I${PROJECT_SOURCE_DIR}/src"
