@@ -5,6 +5,7 @@
 #include <mutex>
 #include <thread>
 
+#include "checks/estimates.hpp"
 #include "checks/product.hpp"
 #include "core/fail.hpp"
 #include "core/shape.hpp"
@@ -124,6 +125,16 @@ class Selftest {
       for (const Activations activations : {Activations::kFp8, Activations::kInt8})
         check_rounded(encoding, activations);
     }
+    for (const Encoding& encoding : plain_encodings()) {
+      for (const DType dtype : {DType::kBFloat16, DType::kFloat16}) {
+        // A GPU has other kernels for a few tokens than for many.
+        for (const int64_t tokens : {1, 40}) {
+          const Tensor x = random_tensor(random_, dtype, {tokens, 256});
+          check_whole_layers(encoding, x);
+          check_expert_block(encoding, x);
+        }
+      }
+    }
   }
 
   /// Blackwell's FP4 conversions, and its FP4 x FP4 kernel.
@@ -158,6 +169,10 @@ class Selftest {
   [[nodiscard]] QuantizedTensor upload(QuantizedTensor q) const {
     for_each_part(q, [&](std::string_view, Tensor& part) { part = upload(part); });
     return q;
+  }
+
+  [[nodiscard]] Layer packed(const HostLayer& layer) const {
+    return {pack(upload(layer.weight), context_), upload(layer.bias)};
   }
 
   /// `suffix` ends each subject's name.
@@ -260,6 +275,50 @@ class Selftest {
                             : linear(x, w, bias, options, forcing(kernel)));
       };
       return product.quantized_x ? multiply(upload(*product.quantized_x)) : multiply(upload(product.x));
+    });
+  }
+
+  /// As a transformer has them: q, k and v after a norm, a gate and its up, and a layer with a residual.
+  void check_whole_layers(const Encoding& encoding, const Tensor& x) {
+    constexpr int64_t kRows = 64;
+    const auto [tokens, cols] = std::pair(x.shape()[0], x.shape()[1]);
+    const auto check = [&](int count, std::string_view step, LinearOptions options) {
+      std::vector<HostLayer> layers;
+      while (std::ssize(layers) < count) layers.push_back(random_layer(random_, encoding, {kRows, cols}));
+      const Estimates expected = estimate_linear(x, layers, options);
+      const std::string details =
+          text("{} of w {}; x {}; {}", count, describe(layers[0].weight), describe(x), step);
+      record_.check("whole layers", details, [&] {
+        std::vector<Layer> on_device;
+        on_device.reserve(count);
+        for (const HostLayer& layer : layers) on_device.push_back(packed(layer));
+        if (options.norm) options.norm->weight = upload(options.norm->weight);
+        options.residual = upload(options.residual);
+        options.out = upload(filled(kNan, x.dtype(), {tokens, std::ssize(expected) / tokens}));
+        return fault_in(linear(upload(x), on_device, options, context_), expected);
+      });
+    };
+    check(3, "norm", {.norm = RmsNorm{random_tensor(random_, x.dtype(), {cols}, 2), 0.01F}});
+    check(2, "gate", {.gate = Gate::kSilu});
+    check(1, "residual", {.residual = random_tensor(random_, x.dtype(), {tokens, kRows})});
+  }
+
+  void check_expert_block(const Encoding& encoding, const Tensor& x) {
+    constexpr int64_t kExperts = 4;
+    constexpr int64_t kInner = 64;
+    const auto [tokens, cols] = std::pair(x.shape()[0], x.shape()[1]);
+    const HostLayer up = random_layer(random_, encoding, {kExperts, 2 * kInner, cols});
+    const HostLayer down = random_layer(random_, encoding, {kExperts, cols, kInner});
+    const Tensor weights = random_tensor(random_, DType::kFloat32, {tokens, 2});
+    const Tensor chosen = Tensor::empty(DType::kInt64, weights.shape());
+    const std::span indexes(chosen.data<int64_t>(), chosen.numel());
+    for (int64_t& index : indexes) index = random_.integer(0, kExperts - 1);
+    const Estimates expected = estimate_expert_block(x, up, down, indexes, weights, {});
+    record_.check("expert_block", text("up {}; x {}", describe(up.weight), describe(x)), [&] {
+      const ExpertBlockOptions options{.out = upload(filled(kNan, x.dtype(), x.shape()))};
+      return fault_in(expert_block(upload(x), packed(up), packed(down), upload(chosen), upload(weights),
+                                   options, context_),
+                      expected);
     });
   }
 

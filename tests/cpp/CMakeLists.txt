@@ -6,7 +6,6 @@ add_library(nybble_test_support OBJECT
   support/compare.cpp
   support/data.cpp
   support/device_test.cpp
-  support/estimates.cpp
   support/product.cpp)
 target_include_directories(nybble_test_support PUBLIC .)
 target_link_libraries(nybble_test_support PUBLIC nybble_checks GTest::gtest)

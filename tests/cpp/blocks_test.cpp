@@ -2,9 +2,10 @@
 
 #include <cmath>
 
+#include "checks/estimates.hpp"
 #include "core/fail.hpp"
 #include "ops/norm.hpp"
-#include "support/estimates.hpp"
+#include "support/device_test.hpp"
 
 namespace nybble::test {
 namespace {
@@ -28,18 +29,15 @@ struct Router {
   Activations rounded = Activations::kExact;
 };
 
+testing::AssertionResult admit(const Estimates& expected, const Tensor& y) {
+  return as_assertion(fault_in(y, expected));
+}
+
 class Fused : public DeviceTest {
  protected:
-  HostLayer random_layer(const Encoding& encoding, const Shape& shape) {
-    HostLayer layer{random_weight(random, encoding, shape, {-5, -2})};
-    if (random.one_in(2))
-      layer.bias = random_tensor(random, random.pick(kFloatingTypes), Shape(shape.begin(), shape.end() - 1));
-    return layer;
-  }
-
   std::vector<HostLayer> random_layers(const Encoding& encoding, const Shape& rows, int64_t cols) {
     std::vector<HostLayer> layers;
-    for (const int64_t count : rows) layers.push_back(random_layer(encoding, {count, cols}));
+    for (const int64_t count : rows) layers.push_back(random_layer(random, encoding, {count, cols}));
     return layers;
   }
 
@@ -68,23 +66,16 @@ class Fused : public DeviceTest {
     const DType other = steps.other_dtype.value_or(x.dtype());
     const int64_t tokens = x.shape()[0];
     const RmsNorm norm{random_tensor(random, other, {x.shape()[1]}, 2), 0.01F};
-    Estimates expected;
-    for (int64_t token = 0; token < tokens; ++token) {
-      const Estimates row = steps.norm ? normalized(row_of(x, token), norm, x.dtype()) : row_of(x, token);
-      Estimates sums;
-      for (const HostLayer& layer : layers) layer.multiply(row, x.dtype(), 0, sums, steps.rounded);
-      if (steps.gate) sums = gated(sums, *steps.gate, steps.gate == Gate::kGptOss && layers.size() == 1);
-      expected.insert(expected.end(), sums.begin(), sums.end());
-    }
-    const Placed out = poisoned(other, {tokens, std::ssize(expected) / tokens}, steps.layout);
+    int64_t width = 0;
+    for (const HostLayer& layer : layers) width += layer.weight.shape[0];
+    if (steps.gate && steps.gate != Gate::kRelu2) width /= 2;
+    const Placed out = poisoned(other, {tokens, width}, steps.layout);
     LinearOptions options{.out = out.view, .gate = steps.gate, .activations = steps.rounded};
-    if (steps.norm) options.norm = {place(norm.weight, steps.layout).view, norm.epsilon};
-    if (steps.residual) {
-      const Tensor residual = random_tensor(random, other, out.view.shape());
-      const std::vector<float> values = values_of(residual);
-      for (size_t i = 0; i < values.size(); ++i) expected[i].add({values[i]});
-      options.residual = place(residual, steps.layout).view;
-    }
+    if (steps.norm) options.norm = norm;
+    if (steps.residual) options.residual = random_tensor(random, other, out.view.shape());
+    const Estimates expected = estimate_linear(x, layers, options);
+    if (options.norm) options.norm->weight = place(norm.weight, steps.layout).view;
+    if (options.residual) options.residual = place(*options.residual, steps.layout).view;
     std::vector<Layer> on_device;
     std::string details =
         text("x {} {}; norm {}; gate {}; residual {}; out {}", describe(x), describe(steps.layout),
@@ -105,32 +96,20 @@ class Fused : public DeviceTest {
                       Layout layout = Layout::kContiguous) {
     const auto [tokens, cols] = std::pair(x.shape()[0], x.shape()[1]);
     const HostLayer up =
-        random_layer(encoding, {router.experts, gate == Gate::kRelu2 ? inner : 2 * inner, cols});
-    const HostLayer down = random_layer(encoding, {router.experts, cols, inner});
+        random_layer(random, encoding, {router.experts, gate == Gate::kRelu2 ? inner : 2 * inner, cols});
+    const HostLayer down = random_layer(random, encoding, {router.experts, cols, inner});
     const DType index_type = random.one_in(2) ? DType::kInt32 : DType::kInt64;
     const std::array<int64_t, 3> strays = {-1, router.experts,
                                            index_type == DType::kInt64 ? int64_t{1} << 32 : -(1 << 30)};
     const Tensor weights = random_tensor(random, random.pick(kFloatingTypes), {tokens, router.top_k});
     std::vector<int64_t> chosen;
-    Estimates expected(tokens * cols);
     for (int64_t visit = 0; visit < weights.numel(); ++visit) {
-      const int64_t token = visit / router.top_k;
-      if (router.strays && random.one_in(3)) {
-        chosen.push_back(random.pick(strays));
-        set_value(weights, visit, kNan);
-        continue;
-      }
-      chosen.push_back(random.integer(0, router.experts - 1));
-      Estimates sums;
-      up.multiply(row_of(x, token), x.dtype(), chosen.back(), sums, router.rounded);
-      Estimates active = gated(sums, gate, gate == Gate::kGptOss);
-      for (Estimate& one : active) one = one.in(x.dtype());
-      sums.clear();
-      down.multiply(active, x.dtype(), chosen.back(), sums, router.rounded);
-      for (int64_t col = 0; col < cols; ++col)
-        expected[token * cols + col].add(sums[col].in(x.dtype()),
-                                         load_float(weights.data(), weights.dtype(), visit));
+      const bool is_stray = router.strays && random.one_in(3);
+      chosen.push_back(is_stray ? random.pick(strays) : random.integer(0, router.experts - 1));
+      if (is_stray) set_value(weights, visit, kNan);
     }
+    const Estimates expected =
+        estimate_expert_block(x, up, down, chosen, weights, {.gate = gate, .activations = router.rounded});
     const Layer first = packed(up);
     const Layer second = packed(down);
     const Tensor input = place(x, layout).view;
@@ -226,7 +205,8 @@ TEST_P(Fused, WeightsThatCannotShareALaunch) {
   const std::vector<Encoding> encodings = weight_encodings();
   for (int trial = 0; trial < 12; ++trial) {
     verify(x,
-           {random_layer(random.pick(encodings), {32, 128}), random_layer(random.pick(encodings), {32, 128})},
+           {random_layer(random, random.pick(encodings), {32, 128}),
+            random_layer(random, random.pick(encodings), {32, 128})},
            {.norm = random.one_in(2), .gate = Gate::kGelu});
   }
   verify(x, random_layers({Format::kNvfp4}, {8, 0, 3, 64, 1}, 128), {.residual = true});
@@ -307,7 +287,7 @@ TEST_P(Fused, SumsThatOverflowOnlyBeforeTheirScales) {
 }
 
 TEST_P(Fused, TheResidualMayBeTheOutput) {
-  const Layer layer = packed(random_layer({Format::kNvfp4}, {64, 64}));
+  const Layer layer = packed(random_layer(random, {Format::kNvfp4}, {64, 64}));
   const Tensor x = upload(random_tensor(random, DType::kBFloat16, {3, 64}));
   const Tensor residual = upload(random_tensor(random, DType::kBFloat16, {3, 64}));
   const Tensor apart = linear(x, layer.weight, layer.bias, {.residual = residual}, context);
@@ -353,7 +333,9 @@ TEST_P(Fused, ThousandsOfVisits) {
 
 TEST_P(Fused, RefusesBadArguments) {
   const Tensor x = upload(random_tensor(random, DType::kBFloat16, {2, 64}));
-  const auto layer = [&](const Shape& shape) { return packed(random_layer({Format::kNvfp4}, shape)); };
+  const auto layer = [&](const Shape& shape) {
+    return packed(random_layer(random, {Format::kNvfp4}, shape));
+  };
   const Layer odd = layer({3, 64});
   EXPECT_REFUSED("no weight", linear(x, std::span<const Layer>()));
   EXPECT_REFUSED("`x` has 64 columns", linear(x, std::array{odd, layer({3, 32})}));

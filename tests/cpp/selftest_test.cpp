@@ -14,7 +14,7 @@ NYBBLE_ON_EVERY_DEVICE(Selftest);
 TEST_P(Selftest, PassesEveryOperationAndKernel) {
   const std::vector<Verdict> verdicts = selftest(info(), context);
   const bool has_opt_in = std::ranges::any_of(info().kernels, &KernelInfo::is_opt_in);
-  EXPECT_EQ(verdicts.size(), (has_opt_in ? 8 : 5) + info().kernels.size());
+  EXPECT_EQ(verdicts.size(), (has_opt_in ? 10 : 7) + info().kernels.size());
   for (const Verdict& verdict : verdicts) {
     EXPECT_TRUE(as_assertion(verdict.fault)) << verdict.subject;
     EXPECT_GT(verdict.cases, verdict.subject.ends_with("opt-in") ? 15 : 20) << verdict.subject;

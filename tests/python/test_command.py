@@ -315,7 +315,8 @@ def test_selftest_checks_every_kernel(device):
     present = next(each for each in report("info")["devices"] if each["device"].startswith(device))
     checks = report("selftest", "--device", device)["checks"]
     kernels = {f"kernel {kernel['name']}" for kernel in present["kernels"]}
-    assert kernels | {"quantize", "dequantize", "pack"} <= {check["name"] for check in checks}
+    operations = {"quantize", "dequantize", "pack", "whole layers", "expert_block"}
+    assert kernels | operations <= {check["name"] for check in checks}
     assert not any(check["fault"] for check in checks)
 
 
