@@ -114,6 +114,18 @@ def test_a_script_gets_its_argument_as_it_was_given(tmp_path):
     assert_refused(["inspect", name], f"says: {name.encode().hex()}\n", executable=alone, cwd=folder)
 
 
+@pytest.mark.skipif(IS_WINDOWS, reason="a link to Python needs a privilege")
+@pytest.mark.parametrize("environment", ["with a space", "/".join(["long" * 20] * 4)], ids=["space", "long"])
+def test_a_script_runs_wherever_its_python_is(tmp_path, environment):
+    python = tmp_path / environment / "python"
+    python.parent.mkdir(parents=True)
+    python.symlink_to(sys.executable)
+    alone, script = shutil.copy(command(), tmp_path), tmp_path / "nybble-download"
+    script.write_text(f"#!{python}\nimport json, sys; print(json.dumps({{'error': sys.executable}}))")
+    script.chmod(0o755)
+    assert_refused(["inspect", "me/model"], f"says: {python}\n", executable=alone, cwd=tmp_path)
+
+
 def test_a_file_that_is_named_in_two_spellings_is_copied_once(tmp_path, source):
     code = "open('Vocab.txt'), open('Xconfig.json'), open('xconfig.json')"
     add_files(source, {"config.json": {"auto_map": {"AutoModel": "net.Net"}}, "net.py": code})

@@ -12,6 +12,7 @@
 
 #include "os/posix/check.hpp"
 #include "os/posix/system.hpp"
+#include "os/script.hpp"
 
 namespace nybble::os {
 namespace {
@@ -49,6 +50,11 @@ bool print(std::FILE* stream, std::string_view utf8) {
 bool standard_error_is_terminal() { return isatty(STDERR_FILENO) != 0; }
 
 std::optional<std::string> output_of(const fs::path& program, const std::string& argument) {
+  // The system would cut an interpreter's path at a space, or for its length.
+  const std::string interpreter = interpreter_of(program);
+  std::vector<const char*> words = {program.c_str(), argument.c_str(), nullptr};
+  if (access(interpreter.c_str(), X_OK) == 0) words.insert(words.begin(), interpreter.c_str());
+
   std::array<int, 2> ends{};
   check(pipe(ends.data()), program, "run it");
   for (const int end : ends) fcntl(end, F_SETFD, FD_CLOEXEC);
@@ -56,10 +62,9 @@ std::optional<std::string> output_of(const fs::path& program, const std::string&
   posix_spawn_file_actions_t actions;
   posix_spawn_file_actions_init(&actions);
   posix_spawn_file_actions_adddup2(&actions, writing, STDOUT_FILENO);
-  std::array arguments = {const_cast<char*>(program.c_str()), const_cast<char*>(argument.c_str()),
-                          static_cast<char*>(nullptr)};
   pid_t child = 0;
-  const int error = posix_spawn(&child, program.c_str(), &actions, nullptr, arguments.data(), environment());
+  const int error =
+      posix_spawn(&child, words[0], &actions, nullptr, const_cast<char**>(words.data()), environment());
   posix_spawn_file_actions_destroy(&actions);
   close(writing);
 

@@ -5,8 +5,8 @@
 #include <array>
 #include <atomic>
 
-#include "os/files.hpp"
 #include "os/folders.hpp"
+#include "os/script.hpp"
 #include "os/windows/system.hpp"
 
 // It needs windows.h before it.
@@ -50,15 +50,12 @@ std::wstring in_quotes(std::wstring_view argument) {
   return result.append(backslashes, L'\\') + L'"';
 }
 
-/// Windows does not read a script's first line, but installers write their Python there all the same.
-fs::path interpreter_of(const fs::path& script) {
-  const File file(script, File::Mode::kRead);
-  std::string line(file.version().size, '\0');
-  file.read(0, line);
-  line.resize(std::min(line.find_first_of("\r\n"), line.size()));
-  std::erase(line, '"');
-  if (!line.starts_with("#!")) fail_in(script, "cannot run it: its first line names no interpreter");
-  return fs::path(widened(line.substr(2))).make_preferred();
+/// Windows does not read a script's first line itself.
+fs::path program_for(const fs::path& script) {
+  std::string interpreter = interpreter_of(script);
+  if (interpreter.empty()) fail_in(script, "cannot run it: its first line names no interpreter");
+  std::erase(interpreter, '"');
+  return fs::path(widened(interpreter)).make_preferred();
 }
 
 /// A group whose processes end when this one does, even if it is killed.
@@ -72,7 +69,7 @@ Handle new_job(const fs::path& program) {
 }
 
 Handle start(const fs::path& script, const std::string& argument, HANDLE output, HANDLE job) {
-  const fs::path interpreter = interpreter_of(script);
+  const fs::path interpreter = program_for(script);
   std::wstring line = in_quotes(interpreter.native()) + L' ' + in_quotes(script.native()) + L' ' +
                       in_quotes(widened(argument));
   STARTUPINFOW streams{.cb = sizeof streams,
