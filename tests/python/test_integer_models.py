@@ -130,6 +130,26 @@ def test_saving_in_one_dialect_over_another(tmp_path, options):
         model.save_pretrained(out, dialect="modelopt")
 
 
+@pytest.mark.parametrize("is_dense", [False, True])
+@pytest.mark.parametrize(
+    ("format", "dialect", "side_config"),
+    [("int4", "gptq", "quantize_config.json"), ("nvfp4", "modelopt", "hf_quant_config.json")],
+)
+def test_saving_in_place_leaves_no_config_of_the_old_weights(
+    tmp_path, format, dialect, side_config, is_dense
+):
+    out = tmp_path / "out"
+    tiny_llama().save_pretrained(tmp_path / "dense")
+    quantize(tmp_path / "dense", out, format, "--dialect", dialect)
+    model = nybble.from_pretrained(out)
+    model.save_pretrained(out, dialect=dialect)
+    assert (out / side_config).exists()
+    (model.dequantize() if is_dense else model).save_pretrained(out)
+    assert not (out / side_config).exists()
+    run("inspect", out)
+    assert_near(logits(nybble.from_pretrained(out)), logits(model))
+
+
 READ_WITH_GPTQMODEL = """
 import json, sys, torch
 from gptqmodel import GPTQModel

@@ -21,6 +21,7 @@ from ...nn import _pop_weight
 _CONFIGS = ("config.json", "generation_config.json", "adapter_config.json")
 _STATE_ENTRIES = (".weight.settings", ".weight.codes", ".weight.scales")  # Every packed layer has these.
 # Where GPTQ, AWQ and auto-round repeat their config, or kept it before config.json had a place for it.
+MODELOPT_CONFIG = "hf_quant_config.json"
 QWEIGHT_CONFIGS = ("quantize_config.json", "quant_config.json", "quantization_config.json")
 
 
@@ -107,7 +108,7 @@ def declared_quantization(folder: Path) -> dict[str, Any] | None:
         if isinstance(part, dict) and part.get("quantization_config"):
             return part["quantization_config"]
     in_older_file = any(is_qweight_config(folder / name) for name in QWEIGHT_CONFIGS)
-    return {} if in_older_file or (folder / "hf_quant_config.json").is_file() else None
+    return {} if in_older_file or (folder / MODELOPT_CONFIG).is_file() else None
 
 
 def has_codes(folder: Path) -> bool:

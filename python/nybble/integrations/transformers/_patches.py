@@ -100,9 +100,14 @@ def _save_pretrained(original: Callable[..., Any], model: Any, *args: Any, **kwa
     folder = call.arguments["save_directory"]
     _saving.check_destination(model, folder)
     weights = list(packed_weights(model).values())
+    saves_only_adapter = getattr(model, "_hf_peft_config_loaded", False)
+    writes_weights = call.arguments.get("is_main_process", True) and not saves_only_adapter
     if not weights:
         with _without_our_config(model.config):
-            return original(model, *args, **kwargs)
+            result = original(model, *args, **kwargs)
+        if writes_weights and getattr(model, "_was_packed", False) and not hasattr(model, "hf_quantizer"):
+            _saving.update_side_configs(folder, {})
+        return result
     if not isinstance(getattr(model, "hf_quantizer", None), Quantizer):  # Only a part of it was quantized.
         mark_quantized(model, AsStoredConfig(weights[0].format))
     # The quantizer restores the original names on whole weights. transformers must not repeat that on parts.
@@ -112,7 +117,7 @@ def _save_pretrained(original: Callable[..., Any], model: Any, *args: Any, **kwa
     context.run(dialect_to_save.set, dialect)
     with _saving.removing_stale_layout(folder, weight_file_names(call.arguments.get("variant"))):
         result = context.run(original, *call.args, **call.kwargs)
-    if call.arguments.get("is_main_process", True) and not getattr(model, "_hf_peft_config_loaded", False):
+    if writes_weights:
         _saving.update_side_configs(folder, model.config.quantization_config)
     return result
 

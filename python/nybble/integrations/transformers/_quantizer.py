@@ -114,6 +114,7 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
     def remove_quantization_config(self, model: Any) -> None:
         super().remove_quantization_config(model)
         vars(model).pop("hqq_quantized", None)
+        model._was_packed = True  # It may be saved over its checkpoint, whose side configs must then go.
 
     def is_serializable(self) -> bool:
         return True

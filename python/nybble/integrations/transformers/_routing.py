@@ -14,7 +14,7 @@ from transformers.quantizers import AutoQuantizationConfig
 
 from .._hosts import is_enabled
 from ._config import AsStoredConfig, NybbleConfig, is_readable
-from ._files import QWEIGHT_CONFIGS, Source, declared_quantization, has_codes
+from ._files import MODELOPT_CONFIG, QWEIGHT_CONFIGS, Source, declared_quantization, has_codes
 from ._loading import HUB_OPTIONS, open_model
 from ._quantizer import opened
 from ._trl import is_trls_default
@@ -24,7 +24,7 @@ def _find_configs(source: Source) -> Path | None:
     """The folder of a model's configs. As transformers fetches them, so that its cache serves offline."""
     if os.path.isdir(source.name):
         return Path(source.name, source.subfolder)
-    files = ("config.json", "adapter_config.json", "hf_quant_config.json", *QWEIGHT_CONFIGS)
+    files = ("config.json", "adapter_config.json", MODELOPT_CONFIG, *QWEIGHT_CONFIGS)
     found = [Path(path) for file in files if (path := _cached_file(source, file))]
     return found[0].parent if found else None
 

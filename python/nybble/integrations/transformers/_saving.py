@@ -18,7 +18,7 @@ from ...nn import _pop_weight
 from . import _ties
 from ._config import AsStoredConfig
 from ._conversions import as_stored
-from ._files import QWEIGHT_CONFIGS, is_qweight_config
+from ._files import MODELOPT_CONFIG, QWEIGHT_CONFIGS, is_qweight_config
 from ._internals import load_offloaded_parameter, remove_tied_weights_from_state_dict
 
 
@@ -110,12 +110,15 @@ def stored_tensors(model: Any, given: dict[str, Any] | None, dialect: str | None
 
 
 def update_side_configs(folder: str | os.PathLike[str], config: dict[str, Any]) -> None:
-    """GPTQModel prefers these files to config.json, so none may be left that describes older weights."""
+    """Some readers prefer these files to config.json, so none may be left that describes older weights."""
+    method = config.get("quant_method")
     paths = [Path(folder, name) for name in QWEIGHT_CONFIGS]
     for path in filter(is_qweight_config, paths):
         path.unlink()
-    if config["quant_method"] == "gptq" and not paths[0].exists():
+    if method == "gptq" and not paths[0].exists():
         paths[0].write_text(json.dumps(config, indent=2))
+    if method != "modelopt":
+        Path(folder, MODELOPT_CONFIG).unlink(missing_ok=True)
 
 
 def _versions(paths: list[Path]) -> dict[Path, tuple[int, int]]:
