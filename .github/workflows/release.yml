@@ -16,14 +16,14 @@ jobs:
     steps:
       - run: apt-get update && apt-get install --yes git
       - uses: actions/checkout@v4
+      - if: github.ref_type == 'tag'
+        name: The tag names the version
+        run: grep -F "project(nybble VERSION ${GITHUB_REF_NAME#v} " CMakeLists.txt
       - uses: ./.github/actions/prepare
         with:
           cache: release-x86-64
       - run: python3 scripts/matrix --markdown wheel sdist >>"$GITHUB_STEP_SUMMARY"
       - run: mkdir dist && cp build/matrix/wheel/dist/*.whl build/matrix/sdist/*.tar.gz dist
-      - if: github.ref_type == 'tag'
-        name: The tag names the version
-        run: test -f "dist/nybble-${GITHUB_REF_NAME#v}.tar.gz"
       - uses: actions/upload-artifact@v4
         with:
           name: dist-x86-64
@@ -81,9 +81,9 @@ jobs:
         env:
           CXX: g++
           CMAKE_GENERATOR: Ninja
+      - run: python -m pip install dist/*.whl --requirement tests/python/windows-requirements.txt
+      - run: python -m pytest tests/python/test_command*.py tests/python/test_changing_files.py
       - uses: actions/upload-artifact@v4
         with:
           name: dist-windows
           path: dist
-      - run: python -m pip install dist/*.whl --requirement tests/python/windows-requirements.txt
-      - run: python -m pytest tests/python/test_command*.py tests/python/test_changing_files.py

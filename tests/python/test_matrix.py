@@ -129,6 +129,7 @@ def test_mistakes_are_named(tmp_path, arguments, declared, cause):
     [
         ("docs/python.md", set()),
         ("python/nybble/nn.py", {"wheel", "wheel-aarch64", "macos", "sdist", "sycl", "windows"}),
+        ("tests/python/test_command_windows.py", {"windows"}),
         ("src/gpu/platform/hip/runtime.cpp", {"hip", "wheel"}),
         ("src/gpu/platform/sycl/runtime.cpp", {"sycl"}),
         ("src/formats/elements.hpp", None),
