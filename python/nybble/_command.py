@@ -154,7 +154,9 @@ def _calibrate(request: Request) -> dict[str, Any]:
 
 def answer(question: str) -> str:
     if not all(map(importlib.util.find_spec, ("transformers", "accelerate"))):
-        return json.dumps({"error": 'running a model needs transformers: pip install "nybble[models]"'})
+        return json.dumps(
+            {"error": "running a model needs more packages: pip install transformers accelerate"}
+        )
     import transformers
 
     transformers.logging.disable_progress_bar()

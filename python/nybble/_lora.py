@@ -183,7 +183,10 @@ def merge_lora(model: Any, *, requantize: bool = False) -> torch.nn.Module:
             of it is left and how much error came in.
     """
     if not hasattr(model, "merge_and_unload"):
-        raise TypeError(f"merge_lora: `model` is a {type(model).__name__}; pass a peft model")
+        raise TypeError(
+            f"merge_lora: `model` is a {type(model).__name__}; pass a peft model. To get one from a saved "
+            "adapter, call nybble.enable() and open it with peft's AutoPeftModelForCausalLM or the like"
+        )
     paths = [
         path for path, module in model.named_modules() if _nested(module) and not path.endswith(".base_layer")
     ]

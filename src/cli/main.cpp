@@ -54,7 +54,7 @@ struct Command {
   static CLI::Option* add_activations(CLI::App& subcommand, Activations& type, const std::string& help) {
     const auto take = [&type](const std::string& name) { type = parse_activations(name); };
     return subcommand.add_option_function<std::string>("--activations", take, help)
-        ->check(CLI::IsMember({"fp8", "int8"}));
+        ->check(CLI::IsMember({"exact", "fp8", "int8"}));
   }
 
   /// Each of these options needs `text`, unless that is null.

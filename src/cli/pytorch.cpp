@@ -13,8 +13,10 @@ namespace {
 fs::path find_script(std::string_view wanted_by, const ModelRun& run) {
   fs::path script = os::own_program().parent_path() / "nybble-torch";
   if (!checkpoint::is_present(script)) {
-    fail("{} runs the model in PyTorch; use the command that `pip install \"nybble[models]\"` installs",
-         wanted_by);
+    fail(
+        "{} runs the model in PyTorch; use the command that `pip install '.[models]'` installs from a "
+        "checkout",
+        wanted_by);
   }
   const fs::path file = to_path(run.text);
   if (!file.empty() && !checkpoint::is_present(file)) fail_in(file, "there is no such text file");
