@@ -23,6 +23,14 @@ if(NOT NYBBLE_CUDA)
   return()
 endif()
 
+# `nvcc -E` shows ccache the code of only one target, so an edit to another's would find the old object.
+if(NOT DEFINED CMAKE_CUDA_COMPILER_LAUNCHER)
+  set(CMAKE_CUDA_COMPILER_LAUNCHER $ENV{CMAKE_CUDA_COMPILER_LAUNCHER} CACHE STRING "A cache to run nvcc through")
+endif()
+if(CMAKE_CUDA_COMPILER_LAUNCHER)
+  list(PREPEND CMAKE_CUDA_COMPILER_LAUNCHER "${CMAKE_COMMAND}" -E env CCACHE_DEPEND=1)
+endif()
+
 if(NYBBLE_CUDA_DRIVER_ONLY)
   include(${CMAKE_CURRENT_LIST_DIR}/cuda_driver_only.cmake)
 else()

@@ -20,8 +20,9 @@ target_include_directories(nybble_internal SYSTEM PRIVATE "${NYBBLE_CUDA_HEADERS
 # Makes the object library `name` of one source, which nvcc compiles with the remaining arguments.
 function(nybble_cuda_object name source)
   set(stem "${CMAKE_CURRENT_BINARY_DIR}/${name}")
+  # --fatbin overrides -c, without which ccache takes this for a link.
   add_custom_command(OUTPUT "${stem}.fatbin" "${stem}.bytes" DEPENDS "${source}" DEPFILE "${stem}.d"
-    COMMAND "${NYBBLE_NVCC}" --fatbin -std=c++20 -O3 -DNDEBUG ${ARGN}
+    COMMAND ${CMAKE_CUDA_COMPILER_LAUNCHER} "${NYBBLE_NVCC}" -c --fatbin -std=c++20 -O3 -DNDEBUG ${ARGN}
       "-D$<JOIN:$<TARGET_PROPERTY:${name},COMPILE_DEFINITIONS>,;-D>"
       "-I$<JOIN:$<TARGET_PROPERTY:${name},INCLUDE_DIRECTORIES>,;-I>"
       -MD -MF "${stem}.d" "${source}" -o "${stem}.fatbin"
