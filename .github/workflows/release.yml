@@ -40,7 +40,7 @@ jobs:
         with:
           cache: release-aarch64
       - run: scripts/setup build cuda-13.0 wheel
-      - run: CUDACXX=$PWD/.cuda-13.0/bin/nvcc TARGETS='80;87;90a;100;110;120' scripts/wheel build/wheel
+      - run: CUDACXX=$PWD/.cuda-13.0/bin/nvcc TARGETS='80;90a;100;110;120' scripts/wheel build/wheel
       - uses: actions/upload-artifact@v4
         with:
           name: dist-aarch64
