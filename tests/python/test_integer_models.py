@@ -150,6 +150,15 @@ def test_saving_in_place_leaves_no_config_of_the_old_weights(
     assert_near(logits(nybble.from_pretrained(out)), logits(model))
 
 
+def test_saving_in_modelopt_over_another_format_leaves_no_config_of_it(tmp_path):
+    out = tmp_path / "out"
+    tiny_llama().save_pretrained(tmp_path / "dense")
+    quantize(tmp_path / "dense", out, "fp8", "--dialect", "modelopt")
+    nybble.quantize_model(tiny_llama(), "nvfp4").save_pretrained(out, dialect="modelopt")
+    assert not (out / "hf_quant_config.json").exists()
+    run("inspect", out)
+
+
 READ_WITH_GPTQMODEL = """
 import json, sys, torch
 from gptqmodel import GPTQModel

@@ -18,7 +18,7 @@ from ...nn import _pop_weight
 from . import _ties
 from ._config import AsStoredConfig
 from ._conversions import as_stored
-from ._files import MODELOPT_CONFIG, QWEIGHT_CONFIGS, is_qweight_config
+from ._files import MODELOPT_CONFIG, QWEIGHT_CONFIGS, is_qweight_config, read_json
 from ._internals import load_offloaded_parameter, remove_tied_weights_from_state_dict
 
 
@@ -109,6 +109,14 @@ def stored_tensors(model: Any, given: dict[str, Any] | None, dialect: str | None
     return tensors
 
 
+def _modelopt_format(side_config: Path) -> str | None:
+    try:
+        fields = read_json(side_config)
+    except ValueError:
+        return None
+    return fields.get("quantization", fields).get("quant_algo")
+
+
 def update_side_configs(folder: str | os.PathLike[str], config: dict[str, Any]) -> None:
     """Some readers prefer these files to config.json, so none may be left that describes older weights."""
     method = config.get("quant_method")
@@ -117,8 +125,9 @@ def update_side_configs(folder: str | os.PathLike[str], config: dict[str, Any]) 
         path.unlink()
     if method == "gptq" and not paths[0].exists():
         paths[0].write_text(json.dumps(config, indent=2))
-    if method != "modelopt":
-        Path(folder, MODELOPT_CONFIG).unlink(missing_ok=True)
+    older = Path(folder, MODELOPT_CONFIG)
+    if method != "modelopt" or _modelopt_format(older) != config.get("quant_algo"):
+        older.unlink(missing_ok=True)
 
 
 def _versions(paths: list[Path]) -> dict[Path, tuple[int, int]]:
